@@ -1,0 +1,30 @@
+"""Federated learning on text. The names here are the public API; other modules may change."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedsyn.config.load import load_config
+    from fedsyn.config.schema import Config, Settings
+    from fedsyn.errors import InputError, RunError
+    from fedsyn.runs.server import Server
+    from fedsyn.strategy import Strategy
+
+__all__ = ["Config", "InputError", "RunError", "Server", "Settings", "Strategy", "load_config"]
+
+# Imported on first use, so that `fedsyn --help` does not wait for PyTorch.
+_HOMES = {
+    "Config": "config.schema",
+    "InputError": "errors",
+    "RunError": "errors",
+    "Server": "runs.server",
+    "Settings": "config.schema",
+    "Strategy": "strategy",
+    "load_config": "config.load",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedsyn' has no attribute {name!r}")
+    return getattr(import_module(f"fedsyn.{_HOMES[name]}"), name)

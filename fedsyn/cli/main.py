@@ -1,0 +1,124 @@
+"""The `fedsyn` command. Heavy imports wait inside the commands that need them."""
+
+import json
+import os
+import signal
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedsyn.errors import InputError, RunError
+from fedsyn.network import NO_TELEMETRY
+
+if TYPE_CHECKING:
+    from fedsyn.runs.plan import Plan
+
+app = typer.Typer(
+    help="Federated learning on text, through logits on synthetic text.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ConfigArgument = Annotated[
+    str, typer.Argument(help="A TOML file, or a shipped config such as quickstart or cpu/sst2.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as rounds=2."),
+]
+
+
+class Engine(StrEnum):
+    ray = "ray"
+    local = "local"
+
+
+@app.command()
+def run(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run folder. By default, a new one under runs/.")
+    ] = None,
+    engine: Annotated[
+        Engine, typer.Option(help="ray: Flower's simulation. local: all in this process.")
+    ] = Engine.ray,
+) -> None:
+    """Run an experiment and write its run folder."""
+    plan = _plan(config, overrides)
+    from fedsyn.federation.engines import run_plan
+    from fedsyn.runs.folder import RunFolder
+
+    folder = RunFolder.create(out, plan.config)
+    if engine == Engine.ray:
+        print("Starting Flower and Ray…", flush=True)
+    run_plan(plan, folder, engine.value)
+
+
+@app.command()
+def check(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Validate a config, read its data, and show the partition and the cost. Trains nothing."""
+    plan = _plan(config, overrides)
+    from fedsyn.runs.overview import describe, overview
+
+    print(json.dumps(overview(plan), indent=2) if as_json else describe(plan))
+
+
+@app.command()
+def predict(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    file: Annotated[Path, typer.Argument(help="A CSV, TSV, JSONL or Parquet file.")],
+    client: Annotated[
+        int | None, typer.Option(help="Use this client's model instead of the global one.")
+    ] = None,
+    text: Annotated[
+        list[str] | None,
+        typer.Option(help="The file's text column, if named unlike the run's. Twice for pairs."),
+    ] = None,
+) -> None:
+    """Print a file's rows as CSV, with a prediction and class probabilities."""
+    from fedsyn.runs.folder import RunFolder
+    from fedsyn.runs.predict import predict as write_predictions
+
+    for note in write_predictions(RunFolder(run), file, sys.stdout, client, text):
+        print(f"Note: {note}", file=sys.stderr)
+
+
+@app.command()
+def strategies() -> None:
+    """List the built-in strategies and their settings."""
+    from fedsyn.strategy import builtin_strategies, find_strategy
+
+    for name in builtin_strategies():
+        strategy = find_strategy(name)
+        print(f"{name:<11}{(strategy.__doc__ or '').splitlines()[0]}")
+        for field in strategy.settings_class.model_fields.values():
+            default = "(unset)" if field.default is None else f"= {field.default}"
+            print(f"{'':<13}strategy.{name}.{field.alias} {default}")
+
+
+def _plan(source: str, overrides: list[str] | None) -> "Plan":
+    from fedsyn.config.load import load_config
+
+    config = load_config(source, overrides or [])
+    from fedsyn.runs.plan import Plan
+
+    return Plan.of(config)
+
+
+def main() -> None:
+    os.environ.update(NO_TELEMETRY)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    try:
+        app()
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

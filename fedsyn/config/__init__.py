@@ -1,0 +1,1 @@
+"""The experiment config: its types, and how it is loaded."""

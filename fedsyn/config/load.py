@@ -1,0 +1,123 @@
+"""Reading a config: find the file, follow `extends`, lay the overrides over it."""
+
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fedsyn.config.schema import Config
+from fedsyn.config.validate import validate
+from fedsyn.errors import InputError, suggest
+
+Table = dict[str, Any]
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the configs inside the package; a checkout and a Flower bundle, beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
+    """Read a TOML file or a shipped config by name, with `KEY=VALUE` overrides."""
+    table = _read_with_bases(find_config(source, Path.cwd()), ())
+    for override in overrides:
+        table = _merge(table, _anchor_paths(_parse_override(override), Path.cwd()))
+    return validate(Config, {"data": {}, **table})
+
+
+def save_config(config: Config, path: Path) -> None:
+    path.write_text(tomli_w.dumps(config.as_table()), encoding="utf-8")
+
+
+def shipped_configs() -> list[str]:
+    return sorted(
+        p.relative_to(SHIPPED).with_suffix("").as_posix() for p in SHIPPED.rglob("*.toml")
+    )
+
+
+def find_config(source: str | Path, folder: Path) -> Path:
+    for candidate in (folder / Path(source).expanduser(), SHIPPED / f"{source}.toml"):
+        if candidate.is_file():
+            return candidate.resolve()
+    raise InputError(
+        f"There is no config file {folder / source}, and no shipped config of that name. "
+        + suggest(str(source), shipped_configs())
+    )
+
+
+def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> Table:
+    if path in extended_by:
+        raise InputError(
+            f"{path} extends itself, by way of {extended_by[-1]}; remove one `extends`."
+        )
+    table = _anchor_paths(_read_toml(path), path.parent)
+    base = table.pop("extends", None)
+    if base is None:
+        return table
+    if not isinstance(base, str):
+        raise InputError(f"{path}: `extends` takes one config's name or path, in quotes.")
+    return _merge(_read_with_bases(find_config(base, path.parent), (*extended_by, path)), table)
+
+
+def _read_toml(path: Path) -> Table:
+    try:
+        raw = path.read_bytes()
+        utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
+        return tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _parse_override(override: str) -> Table:
+    key, equals, value = override.partition("=")
+    if equals:
+        # The second form makes a bare word a string.
+        for line in (override, f"{key}={tomli_w.dumps({'_': value}).partition('=')[2]}"):
+            try:
+                return tomllib.loads(line)
+            except tomllib.TOMLDecodeError:
+                if value.startswith(("[", "{")):
+                    raise InputError(
+                        f"The value of {override!r} is not valid TOML. Strings in a list need "
+                        f'quotes that the shell leaves alone: \'{key}=["a", "b"]\'.'
+                    ) from None
+    raise InputError(f"The override {override!r} is not of the form KEY=VALUE, as in rounds=2.")
+
+
+def _merge(base: Table, over: Table) -> Table:
+    merged = dict(base)
+    for key, value in over.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both_tables else value
+    return merged
+
+
+def _anchor_paths(table: Table, folder: Path) -> Table:
+    """Make files and local model folders absolute, so that the config runs from anywhere."""
+
+    def file(name: Any) -> Any:
+        return str((folder / Path(name).expanduser()).resolve()) if isinstance(name, str) else name
+
+    def model(entry: Any) -> Any:
+        if isinstance(entry, list):
+            return [model(item) for item in entry]
+        if isinstance(entry, dict) and "name" in entry:
+            return {**entry, "name": model(entry["name"])}
+        is_folder = entry and isinstance(entry, str) and Path(file(entry)).is_dir()
+        return file(entry) if is_folder else entry
+
+    for section, key, anchor in (
+        ("data", "train", file),
+        ("data", "test", file),
+        ("clients", "models", model),
+        ("server", "model", model),
+        ("generator", "model", model),
+    ):
+        if isinstance(table.get(section), dict) and key in table[section]:
+            table[section][key] = anchor(table[section][key])
+    return table

@@ -1,0 +1,195 @@
+"""The typed experiment config. docs/configuration.md describes every key."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+MAX_CLIENTS = 100_000
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_names(value: Any) -> Any:
+    return [str(item) if type(item) is int else item for item in _as_list(value)]
+
+
+def _as_model_tables(value: Any) -> Any:
+    return [{"name": item} if isinstance(item, str) else item for item in _as_list(value)]
+
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_as_names), Field(min_length=1)]
+File = Annotated[Path, Field(strict=False)]
+
+
+class Settings(BaseModel):
+    """A frozen table of settings: kebab-case keys, no unknown ones, and no silent conversions."""
+
+    model_config = ConfigDict(
+        alias_generator=lambda name: name.replace("_", "-"),
+        validate_by_name=True,
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+    )
+
+    def as_table(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+class StrategyConfig(Settings):
+    """The strategy's name, beside one table per strategy that the strategy itself validates."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Name = "fedstg"
+
+    @property
+    def tables(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+
+class DataConfig(Settings):
+    name: Name | None = None
+    train: File | None = None
+    test: File | None = None
+    text: Annotated[Names, Field(max_length=2)] | None = None
+    label: Name | None = None
+    labels: Annotated[Names, Field(min_length=2)] | None = None
+    max_length: Annotated[int, Field(ge=8)] = 128
+    limit: Count | None = None
+    test_limit: Count | None = None
+    test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if self.name is None and self.train is None:
+            raise ValueError("set data.name to a built-in task, or data.train to your own file")
+        return self
+
+
+class PartitionConfig(Settings):
+    kind: Literal["dirichlet", "iid"] = "dirichlet"
+    alpha: Positive = 1.0
+
+
+class ClientModel(Settings):
+    """A client's model. What it leaves unset comes from [clients]."""
+
+    name: Name
+    epochs: Count | None = None
+    batch_size: Count | None = None
+    learning_rate: Positive | None = None
+
+
+class ClientsConfig(Settings):
+    count: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 10
+    fraction: Share = 1.0
+    models: Annotated[list[ClientModel], BeforeValidator(_as_model_tables), Field(min_length=1)] = [
+        ClientModel(name="bert-base-uncased")
+    ]
+    epochs: Count = 3
+    batch_size: Count = 16
+    learning_rate: Positive = 2e-5
+    weight_decay: NonNegative = 0.01
+    tuning: Literal["full"] = "full"
+    threads: Count = 2
+    timeout: Positive = 6 * 3600.0
+
+    @model_validator(mode="after")
+    def _every_model_is_dealt(self) -> Self:
+        if len(self.models) > self.count:
+            raise ValueError(
+                f"clients.models lists {len(self.models)} models for {self.count} clients; "
+                "raise clients.count or list fewer"
+            )
+        return self
+
+    def model_of(self, client: int) -> ClientModel:
+        """Models are dealt in equal blocks: of two, the first goes to half the clients."""
+        return self.models[client * len(self.models) // self.count]
+
+    def settings_of(self, client: int) -> "ClientsConfig":
+        """These settings, with those of the client's own model laid over them."""
+        own = self.model_of(client).model_dump(exclude={"name"}, exclude_none=True)
+        return self.model_copy(update=own)
+
+
+class ServerConfig(Settings):
+    model: Name = "bert-base-uncased"
+    batch_size: Count = 16
+    learning_rate: Positive = 2e-5
+    weight_decay: NonNegative = 0.01
+
+
+class GeneratorConfig(Settings):
+    backend: Literal["transformers"] = "transformers"
+    model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    texts_per_round: Count = 512
+    max_replaced: NonNegative = 0.5
+    batch_size: Count = 128
+
+    max_new_tokens: Count = 100
+    temperature: Positive = 0.8
+    top_k: Whole = 50
+    top_p: Share = 0.9
+    no_repeat_ngram_size: Whole = 3
+
+    learning_rate: Positive = 3e-6
+    train_batch_size: Count = 16
+    max_grad_norm: Positive = 10.0
+    clip_range: Positive = 0.2
+    lora_rank: Count = 16
+    lora_alpha: Count = 32
+    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    lora_modules: Names | None = None
+
+
+class PromptConfig(Settings):
+    """What is left unset comes from the task's own prompt."""
+
+    system: str | None = None
+    user: Name | None = None
+    labels: dict[str, Name] | None = None
+    attributes: dict[str, Names] | None = None
+    openings: list[str] | None = None
+    parts: Names | None = None
+
+
+class PrivacyConfig(Settings):
+    epsilon: Annotated[float, Field(allow_inf_nan=True)] | None = None
+    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+
+    @field_validator("epsilon")
+    @classmethod
+    def _promises_nothing(cls, epsilon: float) -> None:
+        if epsilon != math.inf:
+            raise ValueError(
+                "this version has no differentially private training, so it cannot give an ε; "
+                "remove the key to run without a guarantee"
+            )
+
+
+class Config(Settings):
+    seed: Whole = 0
+    rounds: Count = 3
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    strategy: StrategyConfig = StrategyConfig()
+    data: DataConfig
+    partition: PartitionConfig = PartitionConfig()
+    clients: ClientsConfig = ClientsConfig()
+    server: ServerConfig = ServerConfig()
+    generator: GeneratorConfig = GeneratorConfig()
+    prompt: PromptConfig = PromptConfig()
+    privacy: PrivacyConfig | None = None

@@ -1,0 +1,1 @@
+"""Tasks, file readers and partitions."""

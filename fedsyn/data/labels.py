@@ -1,0 +1,50 @@
+"""From the labels as a file spells them to the task's label names."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from fedsyn.data.table import fold
+from fedsyn.errors import InputError, listing
+
+MAX_CLASSES = 1000
+_NUMBER = re.compile(r"-?\d{1,15}(\.\d+)?")
+
+
+def is_number(label: str) -> bool:
+    return _NUMBER.fullmatch(label) is not None
+
+
+def label_key(label: str) -> str:
+    """`Positive` and `positive ` are one label, and so are `1` and `1.0`."""
+    return _tidy(fold(label))
+
+
+def discover_labels(values: Iterable[str], source: str) -> list[str]:
+    """The distinct labels in sorted order, each in its commonest spelling."""
+    spelling: dict[str, str] = {}
+    for value, _ in Counter(values).most_common():
+        spelling.setdefault(label_key(value), _tidy(value))
+    names = [spelling[key] for key in sorted(spelling)]
+    if any(name.startswith("[") and name.endswith("]") for name in names):
+        raise InputError(f"{source} holds lists of labels; give each row exactly one label.")
+    if not 2 <= len(names) <= MAX_CLASSES:
+        raise InputError(
+            f"{source} has {len(names)} distinct label(s), and a task needs 2 to {MAX_CLASSES}. "
+            "Is data.label the right column?"
+        )
+    return sorted(names, key=float) if all(map(is_number, names)) else names
+
+
+def label_ids(names: Sequence[str]) -> dict[str, int]:
+    """Each label's id by its key. Labels that have names may also be given by number, from 0."""
+    ids = {label_key(name): index for index, name in enumerate(names)}
+    if len(ids) < len(names):
+        raise InputError(f"data.labels lists a label twice: {listing(names)}.")
+    if any(map(is_number, names)):
+        return ids
+    return ids | {str(index): index for index in range(len(names))}
+
+
+def _tidy(label: str) -> str:
+    return re.sub(r"\.0+$", "", label) if is_number(label) else label

@@ -1,0 +1,45 @@
+"""A file's rows as text, whatever its format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from fedsyn.errors import InputError, suggest
+
+
+def fold(name: str) -> str:
+    """What is left of a header or a label once stray spaces and letter case are ignored."""
+    return name.strip().casefold()
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str
+    columns: list[str]
+    rows: list[list[str]]
+    lines: Sequence[int]  # where each row stands in the source, for messages
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # of numbered labels, by column
+    notes: list[str] = field(default_factory=list)
+
+    def position(self, name: str) -> int:
+        exact = [i for i, column in enumerate(self.columns) if column == name]
+        matches = exact or [
+            i for i, column in enumerate(self.columns) if fold(column) == fold(name)
+        ]
+        if not matches:
+            raise missing_column(self.source, name, self.columns)
+        if len(matches) > 1:
+            raise InputError(
+                f"{self.source} has {len(matches)} columns named {name!r}; rename one."
+            )
+        return matches[0]
+
+    def column(self, name: str) -> list[str]:
+        position = self.position(name)
+        return [row[position].strip() for row in self.rows]
+
+
+def missing_column(source: str, name: str, columns: Sequence[str]) -> InputError:
+    return InputError(
+        f"{source} has no column {name!r}. {suggest(name, (column[:40] for column in columns))} "
+        "data.text and data.label name the columns, which need a header row."
+    )

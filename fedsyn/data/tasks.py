@@ -1,0 +1,138 @@
+"""From [data] to a task: its label names, training rows and test sets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsyn.config.schema import DataConfig
+from fedsyn.data.builtin import Builtin, find_builtin
+from fedsyn.data.examples import Examples, Task, Text
+from fedsyn.data.labels import discover_labels, is_number, label_ids, label_key
+from fedsyn.data.readers import read_table
+from fedsyn.data.table import Table
+from fedsyn.errors import InputError, listing
+from fedsyn.seeds import random_stream
+
+
+def load_task(data: DataConfig, seed: int) -> Task:
+    builtin = find_builtin(data.name) if data.name else None
+    text = data.text or (builtin.text if builtin else ["text"])
+    label = data.label or "label"
+    if label in text:
+        raise InputError(f"The column {label!r} is both data.text and data.label; change one.")
+    train_table, test_tables = _read_tables(data, builtin, [*text, label])
+    notes: list[str] = []
+    rows = _Rows.of(train_table, text, label, notes)
+
+    if builtin and not (text == builtin.text and rows.fit(builtin.labels)):
+        builtin = None  # other columns or other labels make it a task of its own
+    names = data.labels or (builtin.labels if builtin else rows.label_names())
+    if builtin and set(names) != set(builtin.labels):
+        builtin = None
+    if builtin and data.train:
+        notes.append(
+            f"{data.train} is read as {builtin.name}, with its prompt and its labels "
+            f"({listing(names)}). If it is another task, set data.labels."
+        )
+
+    train = rows.examples(names)
+    tests = {
+        suffix: _Rows.of(table, text, label, notes).examples(names)
+        for suffix, table in test_tables.items()
+    }
+    if not tests:
+        train, tests[""] = stratified_split(train, data.test_fraction, seed)
+    train = _subsample(train, data.limit, seed)
+    tests = {suffix: _subsample(test, data.test_limit, seed) for suffix, test in tests.items()}
+    seen = set(train.texts)
+    if repeated := sum(text in seen for text in tests[""].texts):
+        notes.append(f"{repeated:,} of {len(tests['']):,} test texts are also training texts.")
+    return Task(builtin.name if builtin else None, text, list(names), train, tests, notes)
+
+
+def stratified_split(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
+    """Hold out `fraction` of each class, but at least one row of it and never all."""
+    random = random_stream(seed, "split")
+    held_out = np.zeros(len(examples), dtype=bool)
+    for label in np.unique(examples.labels):
+        rows = random.permutation(np.flatnonzero(examples.labels == label))
+        held_out[rows[: min(max(1, round(fraction * len(rows))), len(rows) - 1)]] = True
+    if not held_out.any():
+        raise InputError(
+            "No label has two rows, so none can be held out; add rows or set data.test."
+        )
+    return examples.take(np.flatnonzero(~held_out)), examples.take(np.flatnonzero(held_out))
+
+
+def _subsample(examples: Examples, limit: int | None, seed: int) -> Examples:
+    if limit is None or limit >= len(examples):
+        return examples
+    return examples.take(np.sort(random_stream(seed, "limit").permutation(len(examples))[:limit]))
+
+
+def _read_tables(
+    data: DataConfig, builtin: Builtin | None, columns: list[str]
+) -> tuple[Table, dict[str, Table]]:
+    tests = {"": read_table(data.test, columns)} if data.test else {}
+    if data.train:
+        return read_table(data.train, columns), tests
+    assert builtin, "the config demands a name or a file"
+    train = builtin.read("train")
+    return train, tests or {suffix: builtin.read(split) for suffix, split in builtin.tests.items()}
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A table's complete rows, with labels still as it spells them."""
+
+    source: str
+    texts: list[Text]
+    labels: list[str]
+    lines: list[int]
+    stored_names: list[str] | None
+
+    @classmethod
+    def of(cls, table: Table, text: Sequence[str], label: str, notes: list[str]) -> "_Rows":
+        texts = list(zip(*map(table.column, text), strict=True))
+        labels = table.column(label)
+        stored = table.class_names.get(table.columns[table.position(label)])
+        if stored:
+            by_number = {str(index): name for index, name in enumerate(stored)}
+            labels = [by_number.get(value, value) for value in labels]
+        complete = [bool(value) and all(t) for t, value in zip(texts, labels, strict=True)]
+        notes += table.notes
+        if skipped := [line for line, ok in zip(table.lines, complete, strict=True) if not ok]:
+            notes.append(
+                f"{table.source}: skipped {len(skipped):,} row(s) without a text or a label, "
+                f"at line {listing(skipped, most=5)}."
+            )
+        kept = [row for row, ok in enumerate(complete) if ok]
+        if not kept:
+            raise InputError(f"{table.source} has no row with both a text and a label.")
+        return cls(
+            table.source,
+            [texts[row] for row in kept],
+            [labels[row] for row in kept],
+            [table.lines[row] for row in kept],
+            stored,
+        )
+
+    def label_names(self) -> list[str]:
+        return self.stored_names or discover_labels(self.labels, self.source)
+
+    def fit(self, names: Sequence[str]) -> bool:
+        return {label_key(value) for value in set(self.labels)} <= label_ids(names).keys()
+
+    def examples(self, names: Sequence[str]) -> Examples:
+        known = label_ids(names)
+        ids = {value: known.get(label_key(value)) for value in set(self.labels)}
+        for value, line in zip(self.labels, self.lines, strict=True):
+            if ids[value] is None:
+                by_number = " Numbered labels count from 0." if is_number(value) else ""
+                raise InputError(
+                    f"{self.source}, line {line}: the label {value[:40]!r} is not among the task's "
+                    f"({listing(names)}). Correct the row, or list every label in data.labels."
+                    + by_number
+                )
+        return Examples(self.texts, np.array([ids[value] for value in self.labels], dtype=np.int64))

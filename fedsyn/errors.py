@@ -1,0 +1,32 @@
+"""The two ways a command fails, and help for wording them."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(Exception):
+    """Something the user gave is wrong. The message names the cause and the fix."""
+
+
+class RunError(Exception):
+    """A run started and could not finish."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence offering the nearest of `choices`, or all of them if none is near."""
+    options = list(choices)
+    if nearest := get_close_matches(word, options, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {listing(options, most=20)}."
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    words = [str(item) for item in items]
+    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+def cause_of(error: BaseException) -> str:
+    """Our own errors speak for themselves; any other needs its type to be understood."""
+    if isinstance(error, InputError | RunError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

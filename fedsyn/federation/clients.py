@@ -1,0 +1,124 @@
+"""The server's handle on its clients: typed calls, each of them one exchange."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from flwr.serverapp import Grid
+from torch import Tensor
+
+from fedsyn.data.examples import Text
+from fedsyn.errors import RunError
+from fedsyn.federation.messages import Address, Payload
+from fedsyn.federation.transport import Transport
+from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.plan import Plan
+from fedsyn.runs.progress import Progress
+from fedsyn.seeds import random_stream
+from fedsyn.training.metrics import Scores
+from fedsyn.training.objectives import Distillation
+
+
+@dataclass
+class Client:
+    id: int
+    model: str
+    examples: int
+    version: int = 0
+    scores: Scores = field(default_factory=dict)  # of this version; empty until it is evaluated
+
+    @property
+    def name(self) -> str:
+        return f"Client {self.id} ({self.model})"
+
+
+class Clients:
+    """All of a run's clients. One without rows takes no part: it has no model and no score."""
+
+    def __init__(self, grid: Grid, plan: Plan, folder: RunFolder, progress: Progress) -> None:
+        self.config = plan.config
+        self.classes = len(plan.task.label_names)
+        self.all = [
+            Client(id, self.config.clients.model_of(id).name, len(rows))
+            for id, rows in enumerate(plan.partition)
+        ]
+        self.active = [client for client in self.all if client.examples]
+        self.transport = Transport(grid, self.config.clients.timeout, lambda id: self.all[id].name)
+        self._run, self._folder = folder.read_result()["run_id"], str(folder.path)
+        self._progress = progress
+
+    def sample(self, round_number: int) -> "Cohort":
+        """max(ceil(C·K), 1) of the K clients that have rows, the same for every strategy."""
+        # Rounded first, because 0.07 × 100 is a little over 7 in floating point.
+        size = max(math.ceil(round(self.config.clients.fraction * len(self.active), 9)), 1)
+        order = random_stream(self.config.seed, "sample", round_number).permutation(
+            len(self.active)
+        )
+        return Cohort(self, [self.active[index] for index in sorted(order[:size])])
+
+    def evaluate(self) -> None:
+        """Score the clients whose models have changed on the task's test sets."""
+        stale = [client for client in self.active if not client.scores]
+        for client, reply in self.ask("evaluate", stale, Payload()):
+            client.scores = reply.values
+
+    def export(self) -> None:
+        """Have each client save its model in transformers' format."""
+        list(self.ask("query.export", self.active, Payload()))
+
+    def ask(
+        self,
+        message_type: str,
+        members: Sequence[Client],
+        payload: Payload,
+        work: Sequence[int] | None = None,
+        unit: str = "clients",
+    ) -> Iterator[tuple[Client, Payload]]:
+        """One exchange, with replies in id order. `work` is each member's share of its progress."""
+        work = work or [1] * len(members)
+        action = message_type.rpartition(".")[2]
+        with self._progress.phase(action, sum(work), unit) as phase:
+            addresses = [
+                Address(self._run, self._folder, c.id, c.version, phase.id) for c in members
+            ]
+            replies = self.transport.exchange(message_type, addresses, payload, phase.heartbeat)
+            for client, share, reply in zip(members, work, replies, strict=True):
+                if message_type.startswith("train"):
+                    client.version += 1
+                    client.scores = {}
+                phase.advance(share)
+                yield client, reply
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """The clients sampled for a round."""
+
+    clients: Clients
+    members: list[Client]
+
+    def train(self) -> None:
+        """Each trains its own model on its own rows, with a fresh optimizer."""
+        settings = self.clients.config.clients
+        work = [client.examples * settings.settings_of(client.id).epochs for client in self.members]
+        list(self.clients.ask("train", self.members, Payload(), work, "examples"))
+
+    def score(self, texts: Sequence[Text]) -> Iterator[tuple[float, Tensor]]:
+        """Each member's weight n_k / Σn, and its logits [texts, labels]."""
+        total = sum(client.examples for client in self.members)
+        work = [len(texts)] * len(self.members)
+        request = Payload({"texts": texts})
+        for client, reply in self.clients.ask("query.score", self.members, request, work, "texts"):
+            logits = reply.tensors["logits"]
+            if logits.shape != (len(texts), self.clients.classes) or not logits.isfinite().all():
+                raise RunError(f"{client.name} sent logits that are misshapen or not finite.")
+            yield client.examples / total, logits
+
+    def distil(self, texts: Sequence[Text], objective: Distillation, passes: int) -> None:
+        """Each trains on the texts, with one optimizer for all of a round's distillation."""
+        request = Payload(
+            {"texts": texts, "temperature": objective.temperature, "passes": passes},
+            {"labels": objective.labels, "teacher": objective.teacher},
+        )
+        work = [len(texts) * passes] * len(self.members)
+        list(self.clients.ask("train.distil", self.members, request, work, "texts"))

@@ -1,0 +1,92 @@
+"""What a worker process keeps between messages. All of it can be rebuilt from the run folder."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from fedsyn.data.examples import Examples
+from fedsyn.data.tasks import load_task
+from fedsyn.devices import Compute
+from fedsyn.errors import RunError
+from fedsyn.federation.store import ClientStore
+from fedsyn.models.classifier import Classifier
+from fedsyn.models.tokens import Tokens
+from fedsyn.runs.folder import RunFolder
+from fedsyn.seeds import derive_seed
+from fedsyn.training.metrics import Evaluator
+
+MAX_NETWORKS = 3
+
+
+@dataclass
+class _Network:
+    """One network per pretrained model, into which its clients' weights are copied in turn."""
+
+    classifier: Classifier
+    holds: tuple[int, int] | None = None  # (client, version); None while it is being changed
+
+
+class Worker:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.config = folder.read_config()
+        self.compute = Compute.choose(self.config.device, self.config.precision)
+        self.task = load_task(self.config.data, self.config.seed)
+        self._rows, fingerprint = folder.read_partition()
+        if fingerprint != self.task.train.fingerprint():
+            raise RunError(
+                "Its training data is not what the server partitioned. Did a file change?"
+            )
+        self._networks: OrderedDict[str, _Network] = OrderedDict()
+        self._evaluators: dict[str, Evaluator] = {}
+        self._tokens: dict[int, Tokens] = {}
+
+    def store(self, client: int) -> ClientStore:
+        return ClientStore(self.folder.client(client))
+
+    def examples(self, client: int) -> Examples:
+        return self.task.train.take(self._rows[client])
+
+    def tokens(self, client: int, classifier: Classifier) -> Tokens:
+        if client not in self._tokens:
+            self._tokens[client] = classifier.tokenize(self.examples(client).texts)
+        return self._tokens[client]
+
+    def evaluator(self, client: int, classifier: Classifier) -> Evaluator:
+        name = self._model(client)
+        if name not in self._evaluators:
+            self._evaluators[name] = Evaluator(self.task.tests, classifier)
+        return self._evaluators[name]
+
+    def classifier(self, client: int, version: int) -> Classifier:
+        """The client's model at that version. It is valid until the next call."""
+        name = self._model(client)
+        network = self._networks.pop(name, None)
+        if network is None or (version == 0 and network.holds != (client, 0)):
+            while len(self._networks) >= MAX_NETWORKS:
+                self._networks.popitem(last=False)
+            network = _Network(self._pretrained(client), holds=(client, 0))
+        if network.holds != (client, version):
+            network.classifier.load_weights(self.store(client).read(version).weights)
+            network.holds = (client, version)
+        self._networks[name] = network
+        return network.classifier
+
+    def mark(self, client: int, version: int | None) -> None:
+        """Record which version the client's network now holds; None, while that is no version."""
+        self._networks[self._model(client)].holds = None if version is None else (client, version)
+
+    def _model(self, client: int) -> str:
+        return self.config.clients.model_of(client).name
+
+    def _pretrained(self, client: int) -> Classifier:
+        seed = derive_seed(self.config.seed, "head", client)
+        labels, max_length = self.task.label_names, self.config.data.max_length
+        return Classifier.pretrained(self._model(client), labels, max_length, self.compute, seed)
+
+
+@lru_cache(maxsize=1)
+def worker_for(run: str, folder: str) -> Worker:
+    """`run` is part of the key, since a folder's name can be used again."""
+    return Worker(RunFolder(Path(folder)))

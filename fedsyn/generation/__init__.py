@@ -1,0 +1,1 @@
+"""Prompts, the generator's back ends and its reward training."""

@@ -1,0 +1,129 @@
+"""Sampling a batch of continuations from a causal language model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+
+from fedsyn.config.schema import GeneratorConfig
+from fedsyn.errors import RunError
+from fedsyn.generation.prefix_tree import additive_mask, plant_trees
+from fedsyn.generation.sampling import PADDING, candidates, draw
+
+
+@torch.no_grad()
+def decode(
+    model: Any,
+    prompts: Sequence[list[int]],
+    uniforms: Tensor,
+    ends_text: Tensor,
+    settings: GeneratorConfig,
+    advance: Callable[[int], None] = lambda texts: None,
+) -> list[tuple[list[int], float]]:
+    """Each prompt's sampled tokens, and their log-probability under the model.
+
+    `uniforms` [prompts, max new tokens] is all the randomness. `ends_text` [vocabulary] marks the
+    tokens after which a row stops.
+    """
+    device, steps = model.device, uniforms.shape[1]
+    width = max(map(len, prompts))
+    history = torch.tensor([[PADDING] * (width - len(p)) + p for p in prompts], device=device)
+    logits, layers = _read_prompts(model, prompts, width, steps)
+    cache = Cache(layers=layers)
+
+    uniforms = uniforms.to(device)
+    rows = torch.arange(len(prompts), device=device)  # those still being written
+    sampled = torch.full((len(prompts), steps), PADDING, device=device)
+    log_probs = torch.zeros(len(prompts), device=device)
+    for step in range(steps):
+        log_totals = logits.logsumexp(-1)
+        if not log_totals.isfinite().all():
+            raise RunError("The generator's logits are not finite: lower generator.learning-rate.")
+        tokens = draw(*candidates(logits, history, settings), uniforms[rows, step])
+        sampled[rows, step] = tokens
+        log_probs[rows] += logits.gather(1, tokens[:, None])[:, 0] - log_totals
+        history = torch.cat([history, tokens[:, None]], dim=1)
+
+        finished = ends_text[tokens] | (step == steps - 1)
+        advance(int(finished.sum()))
+        if finished.all():
+            break
+        if finished.any():
+            kept = _fill_gaps(finished, layers)
+            rows, history = rows[kept], history[kept]
+
+        real = history != PADDING
+        logits = (
+            model(
+                input_ids=history[:, -1:],
+                position_ids=real.sum(1, keepdim=True) - 1,
+                attention_mask=additive_mask(real[:, None, None], model.dtype),
+                cache=cache,
+                use_cache=True,
+            )
+            .logits[:, 0]
+            .float()
+        )
+    texts = [[token for token in row if token != PADDING] for row in sampled.tolist()]
+    return list(zip(texts, log_probs.tolist(), strict=True))
+
+
+class _ReservedLayer(DynamicLayer):
+    """A layer's keys and values in memory reserved once. The stock layer copies them every step."""
+
+    def __init__(self, like: Any, rows: int, length: int, room: int) -> None:
+        super().__init__()
+        self.lazy_initialization(like.keys, like.values)
+        self.reserved = [
+            states.new_zeros(rows, states.shape[1], length + room, states.shape[3])
+            for states in (like.keys, like.values)
+        ]
+        self.length = length
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start, self.length = self.length, self.length + keys.shape[2]
+        for reserved, states in zip(self.reserved, (keys, values), strict=True):
+            reserved[: len(states), :, start : self.length] = states
+        self.keys, self.values = (r[: len(keys), :, : self.length] for r in self.reserved)
+        return self.keys, self.values
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+
+def _read_prompts(
+    model: Any, prompts: Sequence[list[int]], width: int, room: int
+) -> tuple[Tensor, list[_ReservedLayer]]:
+    """The first token's logits, and a cache holding each prompt, right-aligned, in its own row."""
+    layers: list[_ReservedLayer] = []
+    first_logits: dict[int, Tensor] = {}
+    for rows, tree in plant_trees(prompts):
+        # Padding repeats the first node, which the mask then hides.
+        nodes = torch.tensor([[0] * (width - len(p)) + p for p in tree.paths], device=model.device)
+        ends, end_of_row = nodes[:, -1].unique(return_inverse=True)
+        cache = DynamicCache()
+        inputs = tree.inputs(model.device, model.dtype)
+        logits = model(**inputs, cache=cache, use_cache=True, logits_to_keep=ends).logits[0]
+        first_logits.update(zip(rows, logits[end_of_row], strict=True))
+        layers = layers or [
+            _ReservedLayer(like, len(prompts), width, room) for like in cache.layers
+        ]
+        for layer, source in zip(layers, cache.layers, strict=True):
+            for reserved, states in zip(layer.reserved, (source.keys, source.values), strict=True):
+                reserved[rows, :, :width] = states[0][:, nodes].transpose(0, 1)
+    return torch.stack([first_logits[row] for row in range(len(prompts))]).float(), layers
+
+
+def _fill_gaps(finished: Tensor, layers: Sequence[_ReservedLayer]) -> Tensor:
+    """Drop finished rows by moving the last live ones into their places; return the new order."""
+    live = int((~finished).sum())
+    gaps = finished[:live].nonzero()[:, 0]
+    moved = (~finished[live:]).nonzero()[:, 0] + live
+    for layer in layers:
+        for reserved in layer.reserved:
+            reserved[gaps, :, : layer.length] = reserved[moved, :, : layer.length]
+    order = torch.arange(live, device=finished.device)
+    order[gaps] = moved
+    return order

@@ -1,0 +1,127 @@
+"""The generator as a strategy sees it: labels in, usable texts out, and a reward to learn from."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fedsyn.config.schema import GeneratorConfig
+from fedsyn.data.examples import Text
+from fedsyn.errors import RunError
+from fedsyn.generation.backend import Backend, Completion, Trace
+from fedsyn.generation.prompts import Prompts
+from fedsyn.seeds import derive_seed, random_stream
+
+QUOTES = '"“”'
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A text stays in one piece with its label, so dropping one can never shift the other."""
+
+    text: Text
+    label: int
+    trace: Trace
+
+
+def labels_of(samples: Sequence[Sample]) -> Tensor:
+    return torch.tensor([sample.label for sample in samples], dtype=torch.long)
+
+
+def replacement_cap(settings: GeneratorConfig) -> int:
+    """How many unusable texts a round may generate again."""
+    return math.floor(round(settings.max_replaced * settings.texts_per_round, 9))
+
+
+@dataclass
+class Tally:
+    """A round's generations: generated = kept + replaced + dropped."""
+
+    generated: int = 0
+    kept: int = 0
+    replaced: int = 0
+    dropped: int = 0
+
+
+class Generator:
+    def __init__(self, backend: Backend, prompts: Prompts, settings: GeneratorConfig) -> None:
+        self.backend = backend
+        self.prompts = prompts
+        self.replacement_cap = replacement_cap(settings)
+        self.tally = Tally()
+
+    def write(
+        self, count: int, seed: int, advance: Callable[[int], None] = lambda texts: None
+    ) -> list[Sample]:
+        """Up to `count` texts, for labels drawn uniformly.
+
+        An unusable text is replaced by one of the same label until the round's cap is reached.
+        """
+        labels = (
+            random_stream(seed, "labels").integers(len(self.prompts.labels), size=count).tolist()
+        )
+        samples: list[Sample] = []
+        attempt = 0
+        while labels:
+            # Replacements come on top of `count`, so they are not reported as progress.
+            report = advance if attempt == 0 else lambda texts: None
+            written = self._attempt(labels, derive_seed(seed, attempt), report)
+            samples += [sample for sample in written if all(sample.text)]
+            failed = [sample.label for sample in written if not all(sample.text)]
+            labels = failed[: self.replacement_cap - self.tally.replaced]
+            self.tally.generated += len(written)
+            self.tally.replaced += len(labels)
+            self.tally.dropped += len(failed) - len(labels)
+            attempt += 1
+        self.tally.kept += len(samples)
+        return samples
+
+    def reinforce(
+        self,
+        samples: Sequence[Sample],
+        rewards: Tensor,
+        seed: int,
+        advance: Callable[[int], None] = lambda texts: None,
+    ) -> None:
+        self.backend.reinforce([sample.trace for sample in samples], rewards, seed, advance)
+
+    def end_round(self) -> Tally:
+        tally, self.tally = self.tally, Tally()
+        if tally.generated and not tally.kept:
+            raise RunError(
+                f"None of the round's {tally.generated} generated texts was usable. Start the "
+                "generator's reply with prompt.openings, or choose another generator.model."
+            )
+        return tally
+
+    def save(self, folder: Path) -> None:
+        self.backend.save(folder)
+
+    def _attempt(
+        self, labels: list[int], seed: int, advance: Callable[[int], None]
+    ) -> list[Sample]:
+        random = random_stream(seed, "prompts")
+        chats = [self.prompts.draw(label, random) for label in labels]
+        lines: list[list[str]] = [[] for _ in labels]
+        traces: list[list[Completion]] = [[] for _ in labels]
+        for sentence in range(self.prompts.sentences):
+            requests = list(map(self.prompts.ask_for_next, chats, lines))
+            completions = self.backend.complete(requests, derive_seed(seed, sentence), advance)
+            for row, completion in enumerate(completions):
+                opening = chats[row].reply if sentence == 0 else ""
+                lines[row].append((opening + completion.text).strip())
+                traces[row].append(completion)
+        return [
+            Sample(tuple(map(_clean, written, trace)), label, trace)
+            for written, label, trace in zip(lines, labels, traces, strict=True)
+        ]
+
+
+def _clean(line: str, completion: Completion) -> str:
+    """The sentence without the quotes around it, or "" if the model wrote none."""
+    says_something = any(character.isalnum() for character in completion.text)
+    is_preamble = line.endswith(":")  # "Here is an example:", with the example on the next line
+    return line.strip(QUOTES + " ") if says_something and not is_preamble else ""

@@ -1,0 +1,90 @@
+"""Prompts: a template whose label, attributes and opening words vary from text to text."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedsyn.config.schema import PromptConfig
+from fedsyn.errors import InputError, listing, suggest
+from fedsyn.generation.backend import Chat
+
+PLACEHOLDER = re.compile(r"\{([\w-]+)\}")
+
+
+@dataclass(frozen=True)
+class Prompts:
+    system: str
+    user: str
+    labels: list[str]  # what stands for {label}, by label id
+    attributes: dict[str, list[str]]
+    openings: list[str]
+    parts: list[str]  # the names of a pair's sentences; empty for single texts
+
+    @classmethod
+    def of(cls, config: PromptConfig, label_names: Sequence[str], sentences: int) -> "Prompts":
+        """Check a prompt, already completed from its task's, against that task."""
+        system, user, attributes = config.system or "", config.user or "", config.attributes or {}
+        wording = config.labels or {}
+        for name in wording.keys() - set(label_names):
+            raise InputError(
+                f"prompt.labels names {name!r}, not a label. {suggest(name, label_names)}"
+            )
+        used = set(PLACEHOLDER.findall(f"{system}\n{user}"))
+        if "label" not in used:
+            raise InputError("prompt.user never says which label to write for; put {label} in it.")
+        for name in used - {"label", *attributes}:
+            raise InputError(
+                f"The prompt uses {{{name}}}, but prompt.attributes has no list of that name. "
+                + suggest(name, ["label", *attributes])
+            )
+        parts = config.parts or []
+        if len(parts) != (2 if sentences == 2 else 0):
+            raise InputError(
+                f"prompt.parts lists {listing(parts) or 'nothing'}, but the task has {sentences} "
+                "text column(s). Give two names for a pair, and none for single texts."
+            )
+        return cls(
+            system=system,
+            user=user,
+            labels=[wording.get(name, name) for name in label_names],
+            attributes={name: attributes[name] for name in sorted(used - {"label"})},
+            openings=config.openings or [""],
+            parts=parts,
+        )
+
+    @property
+    def sentences(self) -> int:
+        return len(self.parts) or 1
+
+    def draw(self, label: int, random: np.random.Generator) -> Chat:
+        return self._fill(
+            self.labels[label], lambda options: options[random.integers(len(options))]
+        )
+
+    def longest(self) -> Chat:
+        return self._fill(max(self.labels, key=len), lambda options: max(options, key=len))
+
+    def ask_for_next(self, chat: Chat, written: Sequence[str]) -> Chat:
+        """The chat that has a text's next sentence written, after those `written` so far.
+
+        We write the names of a pair's parts ourselves, so even a small model keeps to the form.
+        """
+        if not self.parts:
+            return chat
+        lines = [
+            f"{part}: {text}".rstrip() for part, text in zip(self.parts, written, strict=False)
+        ]
+        opening = "" if written else chat.reply
+        return replace(
+            chat, reply="\n".join([*lines, f"{self.parts[len(written)]}: {opening}".rstrip()])
+        )
+
+    def _fill(self, label: str, pick: Callable[[list[str]], str]) -> Chat:
+        values = {name: pick(options) for name, options in self.attributes.items()}
+        values["label"] = label
+        system, user = (
+            PLACEHOLDER.sub(lambda m: values[m[1]], t) for t in (self.system, self.user)
+        )
+        return Chat(system, user, reply=pick(self.openings).rstrip())

@@ -1,0 +1,101 @@
+"""Training the generator's LoRA adapter towards texts that earned a high reward."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import peft
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedsyn.config.schema import GeneratorConfig
+from fedsyn.errors import InputError
+from fedsyn.generation.backend import Completion, Trace
+from fedsyn.generation.prefix_tree import plant_trees
+
+
+def agreement_reward(logits: Tensor, labels: Tensor) -> Tensor:
+    """2·softmax(z)[y] − 1: from −1 where a client rules the prompt's label out, to 1."""
+    return 2 * logits.softmax(-1).gather(1, labels[:, None])[:, 0] - 1
+
+
+def policy_loss(new: Tensor, old: Tensor, rewards: Tensor, clip_range: float) -> Tensor:
+    """The clipped-ratio loss on mean token log-probabilities ℓ.
+
+    Where ℓ_new = ℓ_old, its gradient is that of the paper's −mean(r·(ℓ_new − ℓ_old)).
+    """
+    ratio = (new - old).exp()
+    clipped = ratio.clamp(1 - clip_range, 1 + clip_range)
+    return -torch.minimum(ratio * rewards, clipped * rewards).mean()
+
+
+def log_probs(model: Any, completions: Sequence[Completion]) -> Tensor:
+    """Each completion's log-probability. Logits are computed at generated positions only."""
+    sequences = [c.prompt_ids + c.token_ids[:-1] for c in completions]
+    totals: dict[int, Tensor] = {}
+    for rows, tree in plant_trees(sequences):
+        generated = [completions[row].token_ids for row in rows]
+        nodes = [
+            n for path, ids in zip(tree.paths, generated, strict=True) for n in path[-len(ids) :]
+        ]
+        targets = torch.tensor([token for ids in generated for token in ids], device=model.device)
+        logits = model(
+            **tree.inputs(model.device, model.dtype),
+            use_cache=False,
+            logits_to_keep=torch.tensor(nodes, device=model.device),
+        ).logits[0]
+        per_token = -F.cross_entropy(logits.float(), targets, reduction="none")
+        for row, span in zip(rows, per_token.split([len(ids) for ids in generated]), strict=True):
+            totals[row] = span.sum()
+    return torch.stack([totals[row] for row in range(len(completions))])
+
+
+class RewardTrainer:
+    """Puts a LoRA adapter into `model`, in place, and trains nothing else."""
+
+    def __init__(self, model: Any, settings: GeneratorConfig, seed: int) -> None:
+        self.model = model
+        self.settings = settings
+        lora = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=settings.lora_rank,
+            lora_alpha=settings.lora_alpha,
+            lora_dropout=settings.lora_dropout,
+            target_modules=settings.lora_modules,  # peft's default is the query and the value
+        )
+        torch.manual_seed(seed)
+        try:
+            self.adapter = peft.get_peft_model(model, lora)
+        except ValueError as error:
+            raise InputError(
+                f"Cannot add an adapter to {settings.model!r}; set generator.lora-modules to the "
+                f"names of its attention projections. ({error})"
+            ) from error
+        model.eval()
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.parameters, lr=settings.learning_rate, fused=True)
+
+    def update(
+        self, traces: Sequence[Trace], rewards: Tensor, seed: int, advance: Callable[[int], None]
+    ) -> None:
+        """One step per `train_batch_size` texts, all sampled from the adapter as it is now."""
+        torch.manual_seed(seed)
+        self.model.train()
+        size = self.settings.train_batch_size
+        for start in range(0, len(traces), size):
+            batch = slice(start, start + size)
+            self._step(traces[batch], rewards[batch].to(self.model.device), on_policy=start == 0)
+            advance(len(traces[batch]))
+        self.model.eval()
+
+    def _step(self, traces: Sequence[Trace], rewards: Tensor, on_policy: bool) -> None:
+        per_sentence = log_probs(self.model, [c for trace in traces for c in trace])
+        lengths = rewards.new_tensor([sum(len(c.token_ids) for c in trace) for trace in traces])
+        new = per_sentence.view(len(traces), -1).sum(1) / lengths
+        sampled = rewards.new_tensor([sum(c.log_prob for c in trace) for trace in traces]) / lengths
+        # On the first step only dropout tells the two apart, and that must not trigger clipping.
+        old = new.detach() if on_policy else sampled
+        policy_loss(new, old, rewards, self.settings.clip_range).backward()
+        torch.nn.utils.clip_grad_norm_(self.parameters, self.settings.max_grad_norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()

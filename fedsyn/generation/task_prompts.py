@@ -1,0 +1,95 @@
+"""Each built-in task's prompt, and the one made up for a task of the user's own.
+
+What varies stands late in a template, so that the prompts of a batch share a long prefix.
+"""
+
+from fedsyn.config.schema import PromptConfig
+from fedsyn.data.examples import Task
+
+_MOVIE_REVIEWS = PromptConfig(
+    system="You are a film critic.",
+    user="Write one sentence from a {label} review of a {genre}, about its {aspect}.",
+    labels={"negative": "very negative", "positive": "very positive"},
+    attributes={
+        "genre": ["comedy", "drama", "thriller", "romance", "documentary", "horror film"],
+        "aspect": [
+            *("acting", "plot", "script", "direction", "pacing", "characters"),
+            *("ending", "dialogue", "visuals", "humor", "ideas", "mood"),
+        ],
+    },
+    openings=[
+        *('"The', '"A', '"An', '"This', '"It', '"Its', '"What', '"One', '"I', '"There'),
+        *('"If', '"Despite', '"While', '"Even', '"For', '"With', '"Not', '"You'),
+    ],
+)
+
+_TOPICS = [
+    *("travel", "money", "health", "history", "science", "sport", "food", "politics"),
+    *("music", "school", "work", "family", "computers", "nature", "cities", "books"),
+]
+_QUESTION_WORDS = ["What", "How", "Why", "Which", "Where", "When", "Who", "Is", "Can"]
+
+_BUILTIN = {
+    "sst2": _MOVIE_REVIEWS,
+    "rotten-tomatoes": _MOVIE_REVIEWS,
+    "qqp": PromptConfig(
+        system="You write pairs of short questions, as people ask them on a forum.",
+        user="Write two questions that {label}. The topic is {topic}.",
+        labels={
+            "not_duplicate": "ask for different things",
+            "duplicate": "ask the same thing in different words",
+        },
+        attributes={"topic": _TOPICS},
+        openings=_QUESTION_WORDS,
+        parts=["Question 1", "Question 2"],
+    ),
+    "qnli": PromptConfig(
+        system="You write a question and one sentence from an encyclopedia.",
+        user="Write a question, then a sentence that {label}. The topic is {topic}.",
+        labels={
+            "entailment": "contains its answer",
+            "not_entailment": "is on the same subject but does not answer it",
+        },
+        attributes={"topic": _TOPICS},
+        openings=_QUESTION_WORDS[:7],
+        parts=["Question", "Sentence"],
+    ),
+    "mnli": PromptConfig(
+        system="You write examples of natural language inference.",
+        user="Write a one-sentence premise, then a short hypothesis that {label}. "
+        "The topic is {topic}.",
+        labels={
+            "entailment": "must be true if the premise is",
+            "neutral": "may or may not be true, given the premise",
+            "contradiction": "cannot be true if the premise is",
+        },
+        attributes={"topic": _TOPICS},
+        openings=["The", "A", "In", "He", "She", "We", "They", "I", "Many", "After"],
+        parts=["Premise", "Hypothesis"],
+    ),
+}
+
+
+def complete_prompt(given: PromptConfig, task: Task) -> PromptConfig:
+    """The task's prompt, with each key that the config gives in place of the task's."""
+    default = _BUILTIN[task.builtin] if task.builtin else _from_label_names(task)
+    return default.model_copy(update=given.model_dump(exclude_none=True))
+
+
+def _from_label_names(task: Task) -> PromptConfig:
+    """Made of column and label names alone: a prompt never quotes a row."""
+    parts = [column.replace("_", " ").capitalize() for column in task.text_columns]
+    is_pair = len(parts) == 2
+    # Past a few dozen, a list of the classes only drowns the request.
+    names = [name.replace("_", " ") for name in task.label_names]
+    classes = f" Its classes are: {', '.join(names)}." if len(names) <= 30 else ""
+    subject = f"pair ({parts[0]}, {parts[1]})" if is_pair else parts[0].lower()
+    return PromptConfig(
+        system=f"You write realistic examples for a text classifier.{classes}".replace("{", "("),
+        user=f'Write one short {subject.replace("{", "(")} of the class "{{label}}". '
+        "Give the example alone.",
+        labels=dict(zip(task.label_names, names, strict=True)),
+        # An open quotation mark keeps a model from starting with "Sure, here is".
+        openings=['"', '"The', '"A', '"I', '"This', '"We', '"My', '"It'],
+        parts=parts if is_pair else None,
+    )

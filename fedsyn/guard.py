@@ -1,0 +1,67 @@
+"""Running a command so that nothing it starts outlives us.
+
+The command runs under a small guard process that watches a pipe from us. The pipe closes however
+we end, even by SIGKILL, and the guard then ends everything beneath it.
+"""
+
+import ctypes
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+GRACE_SECONDS = 3
+PR_SET_CHILD_SUBREAPER = 36
+
+
+@contextmanager
+def guarded(
+    command: Sequence[str], env: Mapping[str, str], log: Path
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Yield the guard, which exits with the command's status if the command ends by itself."""
+    with log.open("ab") as output:
+        guard = subprocess.Popen(
+            [sys.executable, "-P", __file__, *command],
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # Ctrl-C is ours to handle
+        )
+    try:
+        yield guard
+    finally:
+        guard.communicate()
+
+
+def _guard(command: Sequence[str]) -> int:
+    if sys.platform == "linux":
+        # Orphans become our children instead of init's, so we can still find them.
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    try:
+        while child.poll() is None and not select.select([sys.stdin], [], [], 0.1)[0]:
+            pass
+        return child.returncode or 0
+    finally:
+        _end_descendants()
+
+
+def _end_descendants() -> None:
+    ending = signal.SIGTERM
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(ending)
+        psutil.wait_procs(descendants, timeout=GRACE_SECONDS)
+        ending = signal.SIGKILL
+
+
+if __name__ == "__main__":
+    sys.exit(_guard(sys.argv[1:]))

@@ -1,0 +1,118 @@
+"""A Hugging Face sequence classifier with its own tokenizer."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from fedsyn.data.examples import Text
+from fedsyn.devices import Compute
+from fedsyn.errors import InputError, RunError
+from fedsyn.files import atomically
+from fedsyn.models.hub import load_model_config, load_tokenizer, load_weights
+from fedsyn.models.tokens import Tokens, tokenize
+
+# Inference keeps no activations, so it can take far larger batches than training.
+TOKENS_PER_INFERENCE_BATCH = 2048
+
+
+@dataclass
+class Classifier:
+    network: Any
+    tokenizer: Any
+    compute: Compute
+
+    @classmethod
+    def pretrained(
+        cls, name: str, labels: Sequence[str], max_length: int, compute: Compute, seed: int
+    ) -> "Classifier":
+        """A pretrained model whose new classification head is drawn from `seed`."""
+        tokenizer = load_tokenizer(name)
+        tokenizer.model_max_length = max_length
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        torch.manual_seed(seed)
+        network = load_weights(
+            transformers.AutoModelForSequenceClassification,
+            name,
+            num_labels=len(labels),
+            id2label=dict(enumerate(labels)),
+            label2id={label: index for index, label in enumerate(labels)},
+            problem_type="single_label_classification",
+            ignore_mismatched_sizes=True,
+            dtype=torch.float32,
+        )
+        network.config.pad_token_id = tokenizer.pad_token_id
+        return cls(network.to(compute.device), tokenizer, compute)
+
+    @classmethod
+    def saved(cls, folder: Path, compute: Compute) -> "Classifier":
+        network = load_weights(transformers.AutoModelForSequenceClassification, str(folder))
+        return cls(network.to(compute.device), load_tokenizer(str(folder)), compute)
+
+    @property
+    def labels(self) -> list[str]:
+        names = self.network.config.id2label
+        return [names[index] for index in range(len(names))]
+
+    def weights(self) -> dict[str, Tensor]:
+        """Everything that training can change, with a tied tensor under one of its names."""
+        return dict(chain(self.network.named_parameters(), self.network.named_buffers()))
+
+    @torch.no_grad()
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        for name, tensor in self.weights().items():
+            tensor.copy_(weights[name])
+
+    def save(self, folder: Path) -> None:
+        with atomically(folder) as draft:
+            self.network.save_pretrained(draft)
+            self.tokenizer.save_pretrained(draft)
+
+    def tokenize(self, texts: Sequence[Text]) -> Tokens:
+        # BERT tells a pair's sentences apart by segment ids; DistilBERT takes none.
+        takes_segments = "token_type_ids" in inspect.signature(
+            self.network.forward
+        ).parameters and (
+            "token_type_ids" in self.tokenizer.model_input_names
+            or getattr(self.network.config, "type_vocab_size", 0) > 1
+        )
+        return tokenize(self.tokenizer, texts, with_segments=takes_segments)
+
+    def forward(self, batch: dict[str, Tensor]) -> Tensor:
+        inputs = {name: tensor.to(self.compute.device) for name, tensor in batch.items()}
+        with self.compute.autocast():
+            return self.network(**inputs).logits.float()
+
+    @torch.no_grad()
+    def logits(self, tokens: Tokens) -> Tensor:
+        """[texts, labels] on the CPU, in the texts' order, without dropout."""
+        self.network.eval()
+        logits = torch.empty(len(tokens), self.network.config.num_labels)
+        for rows in tokens.longest_first(TOKENS_PER_INFERENCE_BATCH):
+            logits[rows] = self.forward(tokens.batch(rows)).cpu()
+        if not logits.isfinite().all():
+            raise RunError("The model's logits are not finite: lower its learning rate.")
+        return logits
+
+
+def check_classifier(name: str, max_length: int) -> None:
+    """Refuse a model that cannot serve as a classifier, without fetching its weights."""
+    config = load_model_config(name)
+    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise InputError(
+            f"The model {name!r} is a {config.model_type}, for which transformers has no sequence "
+            "classifier. Choose one such as bert-base-uncased."
+        )
+    limits = (getattr(config, "max_position_embeddings", 0), load_tokenizer(name).model_max_length)
+    longest = min(limit for limit in limits if limit > 0)
+    if max_length > longest:
+        raise InputError(
+            f"data.max-length is {max_length}, but {name!r} reads {longest} tokens; lower it."
+        )

@@ -1,0 +1,63 @@
+"""Opening models from the Hugging Face hub or a folder: safetensors only, and no remote code."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError
+
+from fedsyn.errors import InputError
+
+# A new classification head is expected, and its warning would bury the progress lines.
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def load_model_config(name: str) -> Any:
+    with _explaining(name):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_tokenizer(name: str) -> Any:
+    with _explaining(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Without its files, transformers builds an empty tokenizer that reads every word as unknown.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(
+            f"The model {name!r} has no tokenizer files; save its tokenizer beside it."
+        )
+    return tokenizer
+
+
+def load_weights(auto_class: Any, name: str, **options: Any) -> Any:
+    with _explaining(name):
+        return auto_class.from_pretrained(
+            name, use_safetensors=True, trust_remote_code=False, **options
+        )
+
+
+def revision_of(name: str) -> str | None:
+    """The hub commit that a model which has been opened came from; None for a folder."""
+    if Path(name).is_dir():
+        return None
+    cached = try_to_load_from_cache(name, "config.json")
+    return Path(cached).parent.name if isinstance(cached, str) else None
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if isinstance(error.__cause__, GatedRepoError):
+            raise InputError(
+                f"The model {name!r} is gated. Ask for access at https://huggingface.co/{name}, "
+                "then run `hf auth login` or set HF_TOKEN."
+            ) from error
+        raise InputError(
+            f"Cannot open the model {name!r}. Give a name on the Hugging Face hub, or a folder "
+            f"with config.json, a tokenizer and safetensors weights. ({str(error).splitlines()[0]})"
+        ) from error

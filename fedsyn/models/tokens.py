@@ -1,0 +1,70 @@
+"""Texts tokenized once and stored without padding; a batch is padded to its own longest text."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsyn.data.examples import Text
+
+# The tokenizer returns Python lists, which take many times the memory of the arrays kept.
+TEXTS_PER_CALL = 4096
+
+
+@dataclass(frozen=True)
+class Tokens:
+    columns: dict[str, np.ndarray]  # every text's ids (and segment ids), end to end
+    starts: np.ndarray
+    lengths: np.ndarray
+    pad_id: int
+    pad_left: bool
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def batch(self, rows: np.ndarray) -> dict[str, Tensor]:
+        lengths = self.lengths[rows, None]
+        width = lengths.max()
+        offsets = np.arange(width) - (width - lengths if self.pad_left else 0)
+        real = (offsets >= 0) & (offsets < lengths)
+        places = np.where(real, self.starts[rows, None] + offsets, 0)
+        arrays = {"attention_mask": real}
+        for name, column in self.columns.items():
+            arrays[name] = np.where(real, column[places], self.pad_id if name == "input_ids" else 0)
+        return {name: torch.from_numpy(array).long() for name, array in arrays.items()}
+
+    def longest_first(self, tokens_per_batch: int) -> Iterator[np.ndarray]:
+        """All rows, in batches of like length that hold about `tokens_per_batch` tokens."""
+        rows = np.argsort(-self.lengths, kind="stable")
+        while len(rows):
+            size = max(1, tokens_per_batch // self.lengths[rows[0]])
+            yield rows[:size]
+            rows = rows[size:]
+
+
+def tokenize(tokenizer: Any, texts: Sequence[Text], with_segments: bool) -> Tokens:
+    pieces: dict[str, list[np.ndarray]] = {}
+    lengths: list[int] = []
+    for start in range(0, len(texts), TEXTS_PER_CALL):
+        sentences = map(list, zip(*texts[start : start + TEXTS_PER_CALL], strict=True))
+        encoded = tokenizer(
+            *sentences,
+            truncation=True,
+            return_attention_mask=False,
+            return_token_type_ids=with_segments,
+        )
+        lengths += map(len, encoded["input_ids"])
+        for name, rows in encoded.items():
+            pieces.setdefault(name, []).append(np.fromiter(chain.from_iterable(rows), np.int32))
+    sizes = np.array(lengths, dtype=np.int64)
+    return Tokens(
+        columns={name: np.concatenate(arrays) for name, arrays in pieces.items()},
+        starts=sizes.cumsum() - sizes,
+        lengths=sizes,
+        pad_id=tokenizer.pad_token_id,
+        pad_left=tokenizer.padding_side == "left",
+    )

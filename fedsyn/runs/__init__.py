@@ -1,0 +1,1 @@
+"""A run: its plan, its folder, its progress and what is made of its result."""

@@ -1,0 +1,137 @@
+"""The run folder: every file a run leaves, and its format. docs/results.md describes them."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from fedsyn.config.load import load_config, save_config
+from fedsyn.config.schema import Config
+from fedsyn.errors import InputError
+from fedsyn.files import write_json
+
+FORMAT = 1  # of the folder as a whole; recorded in result.json
+ENGINE_LOG = "flower.log"  # the one file that is written before the ServerApp starts
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def create(cls, out: Path | None, config: Config) -> "RunFolder":
+        """An empty folder: `out`, or a new one under runs/, named by time, strategy and seed."""
+        try:
+            if out is None:
+                return cls(_new_folder(config))
+            out = out.expanduser().resolve()
+            out.mkdir(parents=True, exist_ok=True)
+            if any(entry.name != ENGINE_LOG for entry in out.iterdir()):
+                raise InputError(
+                    f"{out} is not empty, and a run overwrites nothing; name a new folder."
+                )
+            if not os.access(out, os.W_OK):
+                raise InputError(f"Cannot write to {out}; name another run folder.")
+            return cls(out)
+        except OSError as error:
+            raise InputError(
+                f"Cannot create the run folder {error.filename}: {error.strerror}. Name another."
+            ) from None
+
+    @property
+    def log(self) -> Path:
+        return self.path / "progress.log"
+
+    @property
+    def engine_log(self) -> Path:
+        return self.path / ENGINE_LOG
+
+    @property
+    def adapter(self) -> Path:
+        return self.path / "generator"
+
+    def client(self, client: int) -> Path:
+        return self.path / "clients" / str(client)
+
+    def model(self, client: int | None = None) -> Path:
+        """Where the global model is saved, or a client's."""
+        return (self.path if client is None else self.client(client)) / "model"
+
+    def claim(self, config: Config) -> None:
+        """Write the config. Of two runs that found the folder empty, only one gets past this."""
+        try:
+            (self.path / "config.toml").touch(exist_ok=False)
+        except FileExistsError:
+            raise InputError(f"Another run is using {self.path}; name a new folder.") from None
+        save_config(config, self.path / "config.toml")
+
+    def read_config(self) -> Config:
+        return load_config(self.path / "config.toml")
+
+    def write_partition(self, rows: Sequence[Sequence[int]], train_sha256: str) -> None:
+        content = {"format": FORMAT, "train_sha256": train_sha256, "clients": rows}
+        write_json(self.path / "partition.json", content, indent=None)
+
+    def read_partition(self) -> tuple[list[list[int]], str]:
+        content = self._read_json("partition.json")
+        return content["clients"], content["train_sha256"]
+
+    def write_result(self, result: Record) -> None:
+        write_json(self.path / "result.json", {"format": FORMAT, **result})
+
+    def has_result(self) -> bool:
+        return (self.path / "result.json").is_file()
+
+    def read_result(self) -> Record:
+        return self._read_json("result.json")
+
+    def mark_unfinished(self, status: str, error: str) -> None:
+        self.write_result({**self.read_result(), "status": status, "error": error})
+
+    def add_metrics(self, record: Record) -> None:
+        self._append("metrics.jsonl", [record])
+
+    def add_texts(self, records: Iterable[Record]) -> None:
+        self._append("synthetic.jsonl", records)
+
+    def read_texts(self) -> Iterator[Record]:
+        if (self.path / "synthetic.jsonl").is_file():
+            with (self.path / "synthetic.jsonl").open(encoding="utf-8") as file:
+                yield from map(json.loads, file)
+
+    def _append(self, name: str, records: Iterable[Record]) -> None:
+        lines = [json.dumps(record, allow_nan=False) + "\n" for record in records]
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.writelines(lines)
+
+    def _read_json(self, name: str) -> Record:
+        try:
+            content = json.loads((self.path / name).read_text(encoding="utf-8"))
+            version = content["format"]
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(
+                f"{self.path} is not a run folder: it has no readable {name}."
+            ) from None
+        if version > FORMAT:
+            raise InputError(f"{self.path} was written by a newer fedsyn; upgrade to open it.")
+        return content
+
+
+def _new_folder(config: Config) -> Path:
+    strategy = config.strategy.name.rpartition(":")[2]
+    stem = f"{datetime.now():%Y%m%d-%H%M%S}-{strategy}-seed{config.seed}"
+    Path("runs").mkdir(exist_ok=True)
+    for attempt in count(1):
+        folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}").resolve()
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder

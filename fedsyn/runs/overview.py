@@ -1,0 +1,83 @@
+"""What `fedsyn check` shows of a plan."""
+
+import numpy as np
+
+from fedsyn.data.examples import Examples
+from fedsyn.generation.generator import replacement_cap
+from fedsyn.runs.folder import Record
+from fedsyn.runs.plan import Plan
+from fedsyn.runs.summary import MAX_CLIENT_ROWS, plain_table, printable
+from fedsyn.seeds import random_stream
+
+MAX_LABEL_COLUMNS = 8
+
+
+def overview(plan: Plan) -> Record:
+    config, task = plan.config, plan.task
+
+    def label_counts(*sets: Examples) -> dict[str, int]:
+        labels = np.concatenate([examples.labels for examples in sets])
+        counts = np.bincount(labels, minlength=len(task.label_names)).tolist()
+        return dict(zip(task.label_names, counts, strict=True))
+
+    clients: list[Record] = [
+        {
+            "id": client,
+            "model": config.clients.model_of(client).name,
+            "examples": len(rows),
+            "epochs": config.clients.settings_of(client).epochs,
+            "labels": label_counts(task.train.take(rows)),
+        }
+        for client, rows in enumerate(plan.partition if plan.strategy.uses_clients else [])
+    ]
+    per_round = sum(client["examples"] * client["epochs"] for client in clients)
+    generates = config.rounds if plan.strategy.uses_generator else 0
+    texts = config.generator.texts_per_round
+    return {
+        "strategy": config.strategy.name,
+        "rounds": config.rounds,
+        "device": plan.compute.device.type,
+        "train_rows": len(task.train),
+        "test_rows": len(task.test),
+        "labels": label_counts(task.train, task.test),
+        "clients": clients,
+        "epsilon": None,
+        "training_examples": round(config.rounds * per_round * config.clients.fraction),
+        "synthetic_texts": generates * texts,
+        "most_generated_texts": generates * (texts + replacement_cap(config.generator)),
+        "notes": plan.notes,
+    }
+
+
+def describe(plan: Plan) -> str:
+    facts = overview(plan)
+    counts = ", ".join(f"{name} {count:,}" for name, count in facts["labels"].items())
+    lines = [
+        f"Strategy  {facts['strategy']}, {facts['rounds']} round(s), on {facts['device']}",
+        f"Data      {facts['train_rows']:,} training rows and {facts['test_rows']:,} test rows",
+        f"Labels    {counts}",
+        "Privacy   no guarantee",
+        f"Cost      about {facts['training_examples']:,} training examples on clients; "
+        f"{facts['synthetic_texts']:,} synthetic texts "
+        f"({facts['most_generated_texts']:,} at most, with replacements)",
+    ]
+    if plan.strategy.uses_generator:
+        chat = plan.prompts.ask_for_next(plan.prompts.draw(0, random_stream(plan.config.seed)), [])
+        lines += [f"Prompt    {chat.system}", f"          {chat.user}", f"          {chat.reply}…"]
+    lines += [f"Note      {note}" for note in facts["notes"]]
+    return "\n\n".join(filter(None, ["\n".join(map(printable, lines)), _partition(facts)]))
+
+
+def _partition(facts: Record) -> str:
+    labels = list(facts["labels"])[:MAX_LABEL_COLUMNS]
+    rows = [
+        [
+            str(c["id"]),
+            c["model"],
+            *(f"{n:,}" for n in (c["examples"], *map(c["labels"].get, labels))),
+        ]
+        for c in facts["clients"][:MAX_CLIENT_ROWS]
+    ]
+    if len(facts["clients"]) > MAX_CLIENT_ROWS or len(facts["labels"]) > MAX_LABEL_COLUMNS:
+        rows.append(["…", "--json shows every client and label"])
+    return plain_table(["client", "model", "rows", *labels], rows) if rows else ""

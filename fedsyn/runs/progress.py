@@ -1,0 +1,83 @@
+"""Progress as plain lines, which read the same in a terminal, a file and Flower's log stream."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+UPDATE_SECONDS = 10
+HEARTBEAT_SECONDS = 60
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+@dataclass
+class Phase:
+    id: str  # unique in the run and the same on every rerun, so it can name a random stream
+    title: str
+    total: int
+    unit: str
+    say: Callable[[str], None]
+    done: int = 0
+    started: float = field(default_factory=time.monotonic)
+    spoke: float = field(default_factory=time.monotonic)
+
+    def advance(self, amount: int) -> None:
+        self.done += amount
+        if self.done < self.total and time.monotonic() - self.spoke > UPDATE_SECONDS:
+            self.report()
+
+    def heartbeat(self) -> None:
+        if time.monotonic() - self.spoke > HEARTBEAT_SECONDS:
+            self.report()
+
+    def report(self) -> None:
+        self.spoke = time.monotonic()
+        elapsed = self.spoke - self.started
+        parts = [self.title, f"{self.done:,}/{self.total:,} {self.unit}"]
+        if not self.done:
+            parts.append(f"working for {duration(elapsed)}")
+        else:
+            rate = self.done / max(elapsed, 1e-9)
+            left = f"{duration((self.total - self.done) / rate)} left"
+            parts.append(f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s")
+            parts.append(left if self.done < self.total else f"took {duration(elapsed)}")
+        self.say("  ".join(parts))
+
+
+class Progress:
+    """Says what a run is doing, to standard output and to its log, and times its phases."""
+
+    def __init__(self, log: Path, rounds: int) -> None:
+        self.log = log
+        self.rounds = rounds
+        self.round = 0
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._repeats: Counter[tuple[int, str]] = Counter()
+        self._spoke = 0.0
+
+    def say(self, text: str) -> None:
+        self._spoke = time.monotonic()
+        print(text, flush=True)
+        with self.log.open("a", encoding="utf-8") as file:
+            file.write(text + "\n")
+
+    @contextmanager
+    def phase(self, name: str, total: int, unit: str) -> Iterator[Phase]:
+        self._repeats[self.round, name] += 1
+        repeat = self._repeats[self.round, name]
+        label = name if repeat == 1 else f"{name} #{repeat}"
+        title = f"round {self.round}/{self.rounds}  {label:<14}"
+        phase = Phase(f"{self.round}/{name}/{repeat}", title, total, unit, self.say)
+        yield phase
+        self.seconds[name] += time.monotonic() - phase.started
+        # A round of a thousand short exchanges must not print five thousand lines.
+        if total and (repeat == 1 or time.monotonic() - self._spoke > UPDATE_SECONDS):
+            phase.done = total
+            phase.report()

@@ -1,0 +1,68 @@
+"""The contents of result.json and metrics.jsonl."""
+
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+from statistics import fmean
+from uuid import uuid4
+
+import torch
+
+from fedsyn.models.hub import revision_of
+from fedsyn.runs.folder import Record
+from fedsyn.runs.plan import Plan
+from fedsyn.training.metrics import Scores
+
+PACKAGES = ("fedsyn", "flwr", "ray", "torch", "transformers", "peft", "datasets", "numpy")
+
+
+def opening_result(plan: Plan) -> Record:
+    """What is known at the start. It holds no score until the run has completed."""
+    config, task = plan.config, plan.task
+    # A hash would let anyone who can guess a private file confirm the guess.
+    public = config.data.train is None and config.data.test is None
+    return {
+        "status": "running",
+        "run_id": uuid4().hex,
+        "strategy": config.strategy.name,
+        "seed": config.seed,
+        "rounds": config.rounds,
+        "accuracy": None,
+        "epsilon": None,
+        "delta": None,
+        "privacy_unit": None,
+        "bytes_up": 0,
+        "bytes_down": 0,
+        "seconds": {"total": 0.0},
+        "clients": [],
+        "data": {
+            "task": task.builtin,
+            "text_columns": task.text_columns,
+            "labels": task.label_names,
+            "train_rows": len(task.train),
+            "test_rows": len(task.test),
+            "train_sha256": task.train.fingerprint() if public else None,
+            "test_sha256": task.test.fingerprint() if public else None,
+        },
+        "notes": plan.notes,
+        "models": {name: revision_of(name) for name in plan.models},
+        "device": plan.compute.device.type,
+        "precision": str(plan.compute.dtype).removeprefix("torch."),
+        "server_threads": torch.get_num_threads(),
+        "versions": {"python": platform.python_version(), **{p: _version(p) for p in PACKAGES}},
+    }
+
+
+def headline(global_scores: Scores | None, client_scores: Sequence[Scores]) -> Record:
+    """The global model's scores or, without one, the clients' mean; then the latter in any case."""
+    means = (
+        {m: fmean(s[m] for s in client_scores) for m in client_scores[0]} if client_scores else {}
+    )
+    return {**(global_scores or means), "client_accuracy_mean": means.get("accuracy")}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

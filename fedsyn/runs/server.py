@@ -1,0 +1,83 @@
+"""What a strategy works with: the clients, the global model and the generator."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from flwr.serverapp import Grid
+from torch import Tensor
+
+from fedsyn.data.examples import Text
+from fedsyn.federation.clients import Clients
+from fedsyn.generation.generator import Generator, Sample
+from fedsyn.generation.in_process import InProcessBackend
+from fedsyn.models.classifier import Classifier
+from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.plan import Plan
+from fedsyn.runs.progress import Phase, Progress
+from fedsyn.seeds import derive_seed
+from fedsyn.training.objectives import Objective
+from fedsyn.training.trainer import Trainer
+
+
+class Server:
+    """Each call seeds itself from the run's seed and its place in the round, and shows progress."""
+
+    def __init__(self, grid: Grid, plan: Plan, folder: RunFolder, progress: Progress) -> None:
+        self.config = plan.config
+        self.labels = plan.task.label_names
+        self.clients = Clients(grid, plan, folder, progress)
+        self._plan = plan
+        self._folder = folder
+        self._progress = progress
+
+    @cached_property
+    def model(self) -> Classifier:
+        """The global model."""
+        config, seed = self.config, derive_seed(self.config.seed, "head", "server")
+        return Classifier.pretrained(
+            config.server.model, self.labels, config.data.max_length, self._plan.compute, seed
+        )
+
+    @cached_property
+    def generator(self) -> Generator:
+        plan, settings = self._plan, self.config.generator
+        trainable = plan.strategy.trains_generator
+        backend = InProcessBackend(settings, plan.compute, self.config.seed, trainable)
+        return Generator(backend, plan.prompts, settings)
+
+    def generate(self, count: int) -> list[Sample]:
+        """Texts for `count` uniformly drawn labels, less those that could not be replaced."""
+        sentences = self._plan.prompts.sentences
+        unit = "texts" if sentences == 1 else "sentences"
+        with self._progress.phase("generate", count * sentences, unit) as phase:
+            return self.generator.write(count, self._seed(phase), phase.advance)
+
+    def reinforce(self, samples: Sequence[Sample], rewards: Tensor) -> None:
+        """Train the generator on texts that it has written since its last update."""
+        with self._progress.phase("reward", len(samples), "texts") as phase:
+            self.generator.reinforce(samples, rewards, self._seed(phase), phase.advance)
+
+    def fit(self, texts: Sequence[Text], objective: Objective, passes: int) -> None:
+        """Train the global model, with one optimizer for the whole run."""
+        with self._progress.phase("train-global", len(texts) * passes, "texts") as phase:
+            tokens = self.model.tokenize(texts)
+            self._trainer.fit(tokens, objective, passes, self._seed(phase), phase.advance)
+
+    def record_texts(self, samples: Sequence[Sample], **figures: Tensor) -> None:
+        """Add the texts to synthetic.jsonl, each with its entry of every one of `figures`."""
+        self._folder.add_texts(
+            {
+                "round": self._progress.round,
+                "label": self.labels[sample.label],
+                **dict(zip(("text", "text_pair"), sample.text, strict=False)),
+                **{name: values[row].item() for name, values in figures.items()},
+            }
+            for row, sample in enumerate(samples)
+        )
+
+    @cached_property
+    def _trainer(self) -> Trainer:
+        return Trainer(self.model, self.config.server)
+
+    def _seed(self, phase: Phase) -> int:
+        return derive_seed(self.config.seed, "server", phase.id)

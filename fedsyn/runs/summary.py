@@ -1,0 +1,87 @@
+"""What a run says when it ends: a table, a few synthetic texts and where it all is."""
+
+import io
+import textwrap
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.progress import duration
+
+MAX_CLIENT_ROWS = 20
+SHOWN_TEXTS = 4
+
+
+def closing_summary(folder: RunFolder) -> str:
+    result = folder.read_result()
+    sections = [
+        _scores(result),
+        f"Clients sent {_size(result['bytes_up'])} and received {_size(result['bytes_down'])}. "
+        f"The run took {duration(result['seconds']['total'])}. It has no privacy guarantee.",
+        _texts(folder.read_texts(), result["rounds"]),
+        f"Run folder: {folder.path}",
+    ]
+    return "\n" + "\n\n".join(filter(None, sections))
+
+
+def plain_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 2) -> str:
+    """Cells are shown as they are, never read as markup. The first `left` columns are words."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(printable(name), justify="left" if index < left else "right")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    text = io.StringIO()
+    Console(file=text, width=200, markup=False, emoji=False, color_system=None).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _scores(result: Record) -> str:
+    metrics = [key for key in result if key.startswith(("accuracy", "f1"))]
+
+    def row(who: str, model: str, examples: str, scores: Record) -> list[str]:
+        figures = ["-" if scores.get(m) is None else f"{scores[m]:.3f}" for m in metrics]
+        return [who, model, examples, *figures]
+
+    clients = result["clients"]
+    rows = [row("global", result["global_model"], "", result)] if result["global_model"] else []
+    rows += [
+        row(f"client {client['id']}", client["model"], f"{client['examples']:,}", client)
+        for client in clients[:MAX_CLIENT_ROWS]
+    ]
+    if len(clients) > MAX_CLIENT_ROWS:
+        rows.append([f"{len(clients) - MAX_CLIENT_ROWS:,} more", "see result.json"])
+    if scored := [client for client in clients if client["examples"]]:
+        rows.append(row("clients' mean", "", "", {m: fmean(c[m] for c in scored) for m in metrics}))
+    return plain_table(["", "model", "rows", *metrics], rows)
+
+
+def _texts(records: Iterable[Record], last_round: int) -> str:
+    """The last round's first texts, with no label shown more than twice."""
+    shown: list[Record] = []
+    for record in records:
+        if record["round"] == last_round and sum(r["label"] == record["label"] for r in shown) < 2:
+            shown.append(record)
+        if len(shown) == SHOWN_TEXTS:
+            break
+    lines = []
+    for record in shown:
+        text = " | ".join(record[key] for key in ("text", "text_pair") if key in record)
+        lines.append("  " + textwrap.shorten(printable(f"{record['label']}: {text}"), 160))
+    return "\n".join(["Synthetic texts of the last round:", *lines]) if lines else ""
+
+
+def _size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} bytes"

@@ -1,0 +1,73 @@
+"""The base class of strategies, and finding one by name."""
+
+from abc import ABC, abstractmethod
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from fedsyn.config.schema import Settings, StrategyConfig
+from fedsyn.config.validate import validate
+from fedsyn.errors import InputError, cause_of, suggest
+
+if TYPE_CHECKING:
+    from fedsyn.runs.server import Server
+
+
+class Strategy(ABC):
+    """An algorithm, as the server runs it. Its docstring's first line is its summary.
+
+    After each round the server evaluates the global model and the clients, and after the last it
+    saves them and the generator's adapter.
+    """
+
+    settings_class: ClassVar[type[Settings]] = Settings  # the keys of [strategy.<name>]
+    uses_clients: ClassVar[bool] = True
+    uses_global_model: ClassVar[bool] = True
+    uses_generator: ClassVar[bool] = False
+    trains_generator: ClassVar[bool] = False
+
+    def __init__(self, server: "Server", settings: Any) -> None:
+        self.server = server
+        self.settings = settings
+
+    @abstractmethod
+    def run_round(self, number: int) -> dict[str, float]:
+        """Run a round, counted from 1, and return its own figures for metrics.jsonl."""
+
+
+def builtin_strategies() -> dict[str, str]:
+    """Each built-in strategy's `module:Class`, by name."""
+    return import_module("strategies").BUILT_IN
+
+
+def find_strategy(name: str) -> type[Strategy]:
+    """`name` is a built-in strategy's, or `package.module:Class`."""
+    module, colon, attribute = builtin_strategies().get(name, name).partition(":")
+    if not colon:
+        raise InputError(
+            f"There is no strategy {name!r}. {suggest(name, builtin_strategies())} "
+            "Name one of your own as package.module:Class."
+        )
+    try:
+        found = getattr(import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"Cannot load the strategy {name!r} ({cause_of(error)}). Install its package, or put "
+            "its folder on PYTHONPATH."
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, Strategy)):
+        raise InputError(f"{name!r} is not a strategy; derive it from fedsyn.Strategy.")
+    return found
+
+
+def strategy_settings(config: StrategyConfig) -> Settings:
+    """The chosen strategy's settings. The other built-in ones' tables are checked too."""
+    chosen = find_strategy(config.name)
+    for name, table in config.tables.items():
+        if name in builtin_strategies():
+            validate(find_strategy(name).settings_class, table, f"strategy.{name}.")
+        elif ":" not in name:
+            keys = [f"{config.name}.{f.alias}" for f in chosen.settings_class.model_fields.values()]
+            known = [f"strategy.{key}" for key in ("name", *builtin_strategies(), *keys)]
+            raise InputError(f"Unknown key 'strategy.{name}'. {suggest(f'strategy.{name}', known)}")
+    table = config.tables.get(config.name, {})
+    return validate(chosen.settings_class, table, f"strategy.{config.name}.")

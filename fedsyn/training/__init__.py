@@ -1,0 +1,1 @@
+"""Batching, objectives, the trainer and metrics."""

@@ -1,0 +1,137 @@
+"""Driving a strategy through its rounds, and recording what comes of them."""
+
+import time
+from collections import Counter
+from dataclasses import asdict
+
+from flwr.serverapp import Grid
+
+from fedsyn import Server
+from fedsyn.errors import cause_of
+from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.plan import Plan
+from fedsyn.runs.progress import Progress, duration
+from fedsyn.runs.result import headline, opening_result
+from fedsyn.runs.summary import closing_summary, printable
+from fedsyn.training.metrics import Evaluator
+
+
+class Run:
+    def __init__(self, grid: Grid, plan: Plan, folder: RunFolder) -> None:
+        self.started = time.monotonic()
+        self.plan, self.folder = plan, folder
+        folder.claim(plan.config)
+        folder.write_partition(
+            [rows.tolist() for rows in plan.partition], plan.task.train.fingerprint()
+        )
+        folder.write_result(opening_result(plan))
+        self.progress = Progress(folder.log, plan.config.rounds)
+        self.server = Server(grid, plan, folder, self.progress)
+        self.evaluator: Evaluator | None = None
+        self.texts: Counter[str] = Counter()
+
+    def execute(self) -> None:
+        try:
+            self._open()
+            scores = self._run_rounds()
+            self._save_models()
+            self._complete(scores)
+        except Exception as error:
+            self.folder.mark_unfinished("failed", cause_of(error))
+            raise
+        self.progress.say(closing_summary(self.folder))
+
+    def _open(self) -> None:
+        """Load the server's models now, so that a bad one is found before any client trains."""
+        plan, task = self.plan, self.plan.task
+        self.progress.say(
+            f"{plan.config.strategy.name} on {len(task.train):,} training rows, scored on "
+            f"{len(task.test):,}; {plan.compute.device.type}; writing to {self.folder.path}"
+        )
+        for note in plan.notes:
+            self.progress.say(f"Note: {printable(note)}")
+        if plan.strategy.uses_global_model:
+            self.evaluator = Evaluator(task.tests, self.server.model)
+        if plan.strategy.uses_generator:
+            _ = self.server.generator
+        self.progress.seconds["load"] = time.monotonic() - self.started
+
+    def _run_rounds(self) -> Record:
+        strategy = self.plan.strategy(self.server, self.plan.settings)
+        rounds, began = self.plan.config.rounds, time.monotonic()
+        for number in range(1, rounds + 1):
+            self.progress.round = number
+            figures = {**strategy.run_round(number), **self._count_texts()}
+            scores = self._evaluate()
+            self.folder.add_metrics({"round": number, **scores, **figures, **self._costs()})
+            left = (time.monotonic() - began) / number * (rounds - number)
+            self.progress.say(f"round {number}/{rounds}  {self._brief(scores, figures, left)}")
+        return scores
+
+    def _count_texts(self) -> Record:
+        if not self.plan.strategy.uses_generator:
+            return {}
+        tally = asdict(self.server.generator.end_round())
+        self.texts.update(tally)
+        return {"texts": tally}
+
+    def _evaluate(self) -> Record:
+        global_scores = None
+        if self.evaluator:
+            with self.progress.phase("evaluate-global", len(self.plan.task.test), "texts"):
+                global_scores = self.evaluator(self.server.model)
+        clients = self.server.clients.all if self.plan.strategy.uses_clients else []
+        if clients:
+            self.server.clients.evaluate()
+        return {
+            **headline(global_scores, [client.scores for client in clients if client.examples]),
+            "clients": [
+                {"id": c.id, "model": c.model, "examples": c.examples}
+                | {"accuracy": None, **c.scores, "epsilon": None}
+                for c in clients
+            ],
+        }
+
+    def _costs(self) -> Record:
+        transport = self.server.clients.transport
+        seconds = {"total": time.monotonic() - self.started, **self.progress.seconds}
+        return {
+            "bytes_up": transport.bytes_up,
+            "bytes_down": transport.bytes_down,
+            "seconds": {phase: round(spent, 3) for phase, spent in seconds.items()},
+        }
+
+    def _brief(self, scores: Record, figures: Record, seconds_left: float) -> str:
+        shown = {
+            "global accuracy": scores["accuracy"] if self.evaluator else None,
+            "clients' mean": scores["client_accuracy_mean"],
+            **{name: value for name, value in figures.items() if name != "texts"},
+        }
+        parts = [f"{name} {value:.3f}" for name, value in shown.items() if value is not None]
+        parts += [
+            f"{n} texts {fate}"
+            for fate in ("replaced", "dropped")
+            if (n := figures.get("texts", {}).get(fate))
+        ]
+        return ", ".join(parts) + (
+            f"; about {duration(seconds_left)} to go" if seconds_left else ""
+        )
+
+    def _save_models(self) -> None:
+        if self.plan.strategy.uses_global_model:
+            self.server.model.save(self.folder.model())
+        if self.plan.strategy.uses_generator:
+            self.server.generator.save(self.folder.adapter)
+        if self.plan.strategy.uses_clients:
+            self.server.clients.export()
+
+    def _complete(self, scores: Record) -> None:
+        global_model = self.plan.config.server.model if self.evaluator else None
+        outcome = {
+            "status": "completed",
+            "global_model": global_model,
+            "texts": dict(self.texts) or None,
+        }
+        self.folder.write_result(
+            {**self.folder.read_result(), **outcome, **scores, **self._costs()}
+        )

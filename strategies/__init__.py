@@ -1,0 +1,7 @@
+"""The built-in strategies, one file each. They are imported only when used."""
+
+BUILT_IN = {
+    "fedstg": "strategies.fedstg:FedSTG",
+    "local": "strategies.local:Local",
+    "zero-shot": "strategies.zero_shot:ZeroShot",
+}

@@ -1,0 +1,28 @@
+"""The baseline without clients."""
+
+from fedsyn import Settings, Strategy
+from fedsyn.config.schema import Count
+from fedsyn.generation.generator import labels_of
+from fedsyn.training.objectives import Supervised
+
+
+class ZeroShotSettings(Settings):
+    passes: Count = 1
+
+
+class ZeroShot(Strategy):
+    """The global model learns from synthetic texts and their prompts' labels alone."""
+
+    settings_class = ZeroShotSettings
+    uses_clients = False
+    uses_generator = True
+
+    settings: ZeroShotSettings
+
+    def run_round(self, number: int) -> dict[str, float]:
+        server = self.server
+        if samples := server.generate(server.config.generator.texts_per_round):
+            server.record_texts(samples)
+            texts = [sample.text for sample in samples]
+            server.fit(texts, Supervised(labels_of(samples)), self.settings.passes)
+        return {}
