@@ -1,5 +1,6 @@
 """Federated learning on text. The names here are the public API; other modules may change."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,10 @@ if TYPE_CHECKING:
     from fedsyn.errors import InputError, RunError
     from fedsyn.runs.server import Server
     from fedsyn.strategy import Strategy
+
+# Large CPU tensors come and go at every step, and touching fresh small pages can take a fifth of
+# the time. This asks PyTorch for huge pages; it must be set before its first allocation.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 __all__ = ["Config", "InputError", "RunError", "Server", "Settings", "Strategy", "load_config"]
 

@@ -11,7 +11,7 @@ from fedsyn.errors import cause_of
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress, duration
-from fedsyn.runs.result import headline, opening_result
+from fedsyn.runs.result import headline, open_run
 from fedsyn.runs.summary import closing_summary, printable
 from fedsyn.training.metrics import Evaluator
 
@@ -20,11 +20,7 @@ class Run:
     def __init__(self, grid: Grid, plan: Plan, folder: RunFolder) -> None:
         self.started = time.monotonic()
         self.plan, self.folder = plan, folder
-        folder.claim(plan.config)
-        folder.write_partition(
-            [rows.tolist() for rows in plan.partition], plan.task.train.fingerprint()
-        )
-        folder.write_result(opening_result(plan))
+        open_run(plan, folder)
         self.progress = Progress(folder.log, plan.config.rounds)
         self.server = Server(grid, plan, folder, self.progress)
         self.evaluator: Evaluator | None = None

@@ -77,19 +77,21 @@ class FinishedRun(RunFolder):
         """All that a run computed: its figures, its texts and every weight, but no timing."""
         ignored = {"seconds", "run_id", "server_threads"}
         records = [self.read_result(), *self.lines("metrics.jsonl"), *self.read_texts()]
-        weights = {f.relative_to(self.path): f.read_bytes() for f in self.path.rglob("*.safetensors")}
+        weights = {
+            f.relative_to(self.path): f.read_bytes() for f in self.path.rglob("*.safetensors")
+        }
         return [{k: v for k, v in r.items() if k not in ignored} for r in records], weights
 
 
 @pytest.fixture(scope="session")
-def open_run():
+def finished_run():
     return FinishedRun
 
 
 @pytest.fixture(scope="session")
 def run_locally(tmp_path_factory, toy_config):
-    def run(*overrides, config=toy_config):
-        folder = FinishedRun(tmp_path_factory.mktemp("run"))
+    def run(*overrides, config=toy_config, out=None):
+        folder = FinishedRun(out or tmp_path_factory.mktemp("run"))
         run_plan(Plan.of(load_config(config, overrides)), folder, "local")
         return folder
 

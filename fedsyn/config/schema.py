@@ -137,7 +137,7 @@ class GeneratorConfig(Settings):
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     texts_per_round: Count = 512
     max_replaced: NonNegative = 0.5
-    batch_size: Count = 128
+    batch_size: Count = 256
 
     max_new_tokens: Count = 100
     temperature: Positive = 0.8

@@ -29,7 +29,8 @@ def _explain(problem: ErrorDetails, schema: type[Settings], prefix: str) -> str:
             known = list(_keys(schema, prefix))
             # A right key in the wrong table is as common as a misspelt one.
             misplaced = [k for k in known if k.split(".")[-1] == problem["loc"][-1]]
-            hint = suggest(key, misplaced or known) if known else "This table takes no keys."
+            word = misplaced[0] if len(misplaced) == 1 else key
+            hint = suggest(word, misplaced or known) if known else "This table takes no keys."
             return f"Unknown key {key!r}. {hint}"
         case "missing":
             return f"The key {key!r} is missing; add it to the config."

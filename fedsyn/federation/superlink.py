@@ -23,8 +23,8 @@ START_SECONDS = 120
 @contextmanager
 def private_superlink(home: Path, log: Path) -> Iterator[dict[str, str]]:
     """Yield the environment in which `flwr` reaches it as CONNECTION."""
-    port = _free_port()
-    env = _environment(home)
+    port = free_port()
+    env = private_environment(home)
     connection = {"address": f"127.0.0.1:{port}", "insecure": True}
     (home / "config.toml").write_text(tomli_w.dumps({"superlink": {CONNECTION: connection}}))
     command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
@@ -37,7 +37,7 @@ def private_superlink(home: Path, log: Path) -> Iterator[dict[str, str]]:
         yield env
 
 
-def _environment(home: Path) -> dict[str, str]:
+def private_environment(home: Path) -> dict[str, str]:
     # Ray asks cloud metadata servers where it is, even with usage reports off, unless it finds
     # this file in HOME. So HOME moves, and the caches that depend on it are pinned in place.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -63,7 +63,7 @@ def _environment(home: Path) -> dict[str, str]:
     }
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 

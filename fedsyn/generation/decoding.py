@@ -12,8 +12,10 @@ from fedsyn.errors import RunError
 from fedsyn.generation.prefix_tree import additive_mask, plant_trees
 from fedsyn.generation.sampling import PADDING, candidates, draw
 
+ROWS_IN_CACHE = 16  # of logits; a whole batch's would need a fresh block of memory at every step
 
-@torch.no_grad()
+
+@torch.inference_mode()
 def decode(
     model: Any,
     prompts: Sequence[list[int]],
@@ -38,7 +40,7 @@ def decode(
     sampled = torch.full((len(prompts), steps), PADDING, device=device)
     log_probs = torch.zeros(len(prompts), device=device)
     for step in range(steps):
-        log_totals = logits.logsumexp(-1)
+        log_totals = torch.cat([few.logsumexp(-1) for few in logits.split(ROWS_IN_CACHE)])
         if not log_totals.isfinite().all():
             raise RunError("The generator's logits are not finite: lower generator.learning-rate.")
         tokens = draw(*candidates(logits, history, settings), uniforms[rows, step])
@@ -77,7 +79,7 @@ class _ReservedLayer(DynamicLayer):
         super().__init__()
         self.lazy_initialization(like.keys, like.values)
         self.reserved = [
-            states.new_zeros(rows, states.shape[1], length + room, states.shape[3])
+            states.new_empty(rows, states.shape[1], length + room, states.shape[3])
             for states in (like.keys, like.values)
         ]
         self.length = length

@@ -49,6 +49,7 @@ class Classifier:
             dtype=torch.float32,
         )
         network.config.pad_token_id = tokenizer.pad_token_id
+        _match_inputs(tokenizer, network)
         return cls(network.to(compute.device), tokenizer, compute)
 
     @classmethod
@@ -76,14 +77,7 @@ class Classifier:
             self.tokenizer.save_pretrained(draft)
 
     def tokenize(self, texts: Sequence[Text]) -> Tokens:
-        # BERT tells a pair's sentences apart by segment ids; DistilBERT takes none.
-        takes_segments = "token_type_ids" in inspect.signature(
-            self.network.forward
-        ).parameters and (
-            "token_type_ids" in self.tokenizer.model_input_names
-            or getattr(self.network.config, "type_vocab_size", 0) > 1
-        )
-        return tokenize(self.tokenizer, texts, with_segments=takes_segments)
+        return tokenize(self.tokenizer, texts)
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         inputs = {name: tensor.to(self.compute.device) for name, tensor in batch.items()}
@@ -100,6 +94,17 @@ class Classifier:
         if not logits.isfinite().all():
             raise RunError("The model's logits are not finite: lower its learning rate.")
         return logits
+
+
+def _match_inputs(tokenizer: Any, network: Any) -> None:
+    """BERT tells a pair's sentences apart by segment ids, and DistilBERT takes none."""
+    takes_segments = "token_type_ids" in inspect.signature(network.forward).parameters and (
+        "token_type_ids" in tokenizer.model_input_names
+        or getattr(network.config, "type_vocab_size", 0) > 1
+    )
+    names = ["input_ids", *(["token_type_ids"] if takes_segments else []), "attention_mask"]
+    # Also among the arguments that are saved, so that plain transformers feeds the model as we do.
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
 
 
 def check_classifier(name: str, max_length: int) -> None:

@@ -46,17 +46,12 @@ class Tokens:
             rows = rows[size:]
 
 
-def tokenize(tokenizer: Any, texts: Sequence[Text], with_segments: bool) -> Tokens:
+def tokenize(tokenizer: Any, texts: Sequence[Text]) -> Tokens:
     pieces: dict[str, list[np.ndarray]] = {}
     lengths: list[int] = []
     for start in range(0, len(texts), TEXTS_PER_CALL):
         sentences = map(list, zip(*texts[start : start + TEXTS_PER_CALL], strict=True))
-        encoded = tokenizer(
-            *sentences,
-            truncation=True,
-            return_attention_mask=False,
-            return_token_type_ids=with_segments,
-        )
+        encoded = tokenizer(*sentences, truncation=True, return_attention_mask=False)
         lengths += map(len, encoded["input_ids"])
         for name, rows in encoded.items():
             pieces.setdefault(name, []).append(np.fromiter(chain.from_iterable(rows), np.int32))

@@ -9,14 +9,23 @@ from uuid import uuid4
 import torch
 
 from fedsyn.models.hub import revision_of
-from fedsyn.runs.folder import Record
+from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.training.metrics import Scores
 
 PACKAGES = ("fedsyn", "flwr", "ray", "torch", "transformers", "peft", "datasets", "numpy")
 
 
-def opening_result(plan: Plan) -> Record:
+def open_run(plan: Plan, folder: RunFolder) -> None:
+    """Write all that is settled before training; simulated clients read it from there."""
+    folder.claim(plan.config)
+    folder.write_partition(
+        [rows.tolist() for rows in plan.partition], plan.task.train.fingerprint()
+    )
+    folder.write_result(_opening_result(plan))
+
+
+def _opening_result(plan: Plan) -> Record:
     """What is known at the start. It holds no score until the run has completed."""
     config, task = plan.config, plan.task
     # A hash would let anyone who can guess a private file confirm the guess.

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install quickstart test test-full lint bench lock
+
+install: .venv/installed
+
+.venv/installed: requirements.lock pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fedsyn needs Python 3.11 or newer: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements.lock
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+quickstart: install
+	$(BIN)/fedsyn run quickstart
+
+test: install
+	$(BIN)/pytest -m "not slow"
+
+# Everything; ONLY=slow leaves out what `make test` has already run.
+test-full: install
+	$(BIN)/pytest -m "$(ONLY)"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python benchmarks/training_speed.py
+	$(BIN)/python benchmarks/generation_speed.py
+
+# Pins what .venv holds. PyTorch keeps its plain version and picks its own GPU libraries.
+lock:
+	{ echo "# Written by \`make lock\`."; $(BIN)/pip freeze --exclude-editable \
+		| sed -E 's/\+(cpu|cu[0-9]+)$$//; /^(nvidia-|cuda-|triton)/d'; } > requirements.lock

@@ -1,0 +1,152 @@
+"""The server's handle and the real ClientApp, joined by the local grid."""
+
+import pytest
+import torch
+
+from client_app import app
+from fedsyn import RunError, load_config
+from fedsyn.devices import torch_threads
+from fedsyn.federation import transport, worker
+from fedsyn.federation.clients import Clients
+from fedsyn.federation.local_grid import LocalGrid
+from fedsyn.federation.site import Site
+from fedsyn.federation.store import ClientStore
+from fedsyn.models.classifier import Classifier
+from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.plan import Plan
+from fedsyn.runs.progress import Progress
+from fedsyn.runs.result import open_run
+from fedsyn.seeds import derive_seed
+from fedsyn.training.objectives import Distillation
+from fedsyn.training.trainer import Trainer
+from tests import toy
+
+TEXTS = [("the film is good",), ("the plot is very dull",), ("bad",)]
+OBJECTIVE = Distillation(torch.tensor([1, 0, 0]), torch.tensor([[0.0, 1], [2, 0], [1, 1]]), 2.0)
+
+
+@pytest.fixture
+def connect(toy_config, tmp_path_factory):
+    def connect(*overrides, grid=LocalGrid):
+        plan = Plan.of(load_config(toy_config, ["clients.epochs=1", *overrides]))
+        folder = RunFolder(tmp_path_factory.mktemp("run"))
+        open_run(plan, folder)
+        return Clients(grid(app), plan, folder, Progress(folder.log, 1)), folder
+
+    return connect
+
+
+def a_round(clients):
+    cohort = clients.sample(1)
+    cohort.train()
+    cohort.distil(TEXTS, OBJECTIVE, passes=1)
+    cohort.distil(TEXTS, OBJECTIVE, passes=1)
+    return torch.stack([logits for _, logits in cohort.score(TEXTS)])
+
+
+class Twice(LocalGrid):
+    def pull_messages(self, message_ids):
+        waiting = dict(self._waiting)
+        super().pull_messages(message_ids)
+        self._waiting = waiting
+        return super().pull_messages(message_ids)
+
+
+class Backwards(LocalGrid):
+    def pull_messages(self, message_ids):
+        return super().pull_messages(reversed(message_ids))
+
+
+class NewWorkerEachTime(LocalGrid):
+    def pull_messages(self, message_ids):
+        worker.worker_for.cache_clear()
+        return super().pull_messages(message_ids)
+
+
+class LosesClientTwo(LocalGrid):
+    def pull_messages(self, message_ids):
+        ids = [id for id in message_ids if self._waiting[id].content["address"]["client"] != 2]
+        return super().pull_messages(ids)
+
+
+@pytest.mark.parametrize("grid", [Twice, Backwards, NewWorkerEachTime])
+def test_repeats_order_and_workers_do_not_change_the_numbers(connect, grid, monkeypatch):
+    expected = a_round(connect()[0])
+    monkeypatch.setattr(transport, "MAX_IN_FLIGHT", 3)
+    monkeypatch.setattr(worker, "MAX_NETWORKS", 1)
+    assert torch.equal(a_round(connect(grid=grid)[0]), expected)
+    assert not torch.equal(expected[0], expected[1])
+
+
+def test_distillation_keeps_one_optimizer_across_exchanges(connect, cpu):
+    clients, folder = connect()
+    cohort = clients.sample(1)
+    cohort.train()
+    config = clients.config
+    expected = Classifier.pretrained(config.clients.models[0].name, list(toy.WORDS), 128, cpu, 0)
+    expected.load_weights(ClientStore(folder.client(0)).read(1).weights)
+    trainer = Trainer(expected, config.clients)
+
+    for exchange in (1, 2, 3):
+        cohort.distil(TEXTS, OBJECTIVE, passes=1)
+        with torch_threads(config.clients.threads):
+            seed = derive_seed(config.seed, 0, f"0/distil/{exchange}")
+            trainer.fit(expected.tokenize(TEXTS), OBJECTIVE, 1, seed)
+
+    torch.testing.assert_close(ClientStore(folder.client(0)).read(4).weights, expected.weights())
+    assert [file.name for file in folder.client(0).iterdir()] == ["state-4.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("count", "fraction", "size"), [(10, 0.25, 3), (10, 0.01, 1), (100, 0.07, 7), (10, 1.0, 10)]
+)
+def test_a_round_samples_the_ceiling_of_c_times_k(connect, count, fraction, size):
+    clients, _ = connect(
+        "partition.kind=iid", f"clients.count={count}", f"clients.fraction={fraction}"
+    )
+    cohorts = [[client.id for client in clients.sample(number).members] for number in range(1, 200)]
+    assert {len(set(cohort)) for cohort in cohorts} == {size}
+    assert {id for cohort in cohorts for id in cohort} == set(range(count))
+
+
+def test_weights_are_shares_of_the_sampled_clients_rows(connect):
+    cohort = connect("clients.fraction=0.5")[0].sample(1)
+    first, second = (client.examples for client in cohort.members)
+    weights = [weight for weight, _ in cohort.score(TEXTS)]
+    assert weights == pytest.approx([first / (first + second), second / (first + second)])
+
+
+def test_traffic_is_the_texts_down_and_the_logits_up(connect):
+    clients, _ = connect()
+    list(clients.sample(1).score([("the film is good",)] * 1000))
+    assert clients.transport.bytes_up == pytest.approx(4 * 1000 * 2 * 4, rel=0.02)
+    assert clients.transport.bytes_down == pytest.approx(
+        4 * 1000 * len('["the film is good"],'), rel=0.01
+    )
+
+
+def test_a_missing_reply_names_the_client(connect):
+    clients, _ = connect("clients.timeout=0.2", grid=LosesClientTwo)
+    with pytest.raises(RunError, match=r"Client 2 \(.*distilbert.*\) sent no reply to `train`"):
+        clients.sample(1).train()
+
+
+def test_a_clients_error_names_the_client_and_the_cause(connect, monkeypatch):
+    monkeypatch.setattr(Site, "train", lambda site: 1 / (site.address.client - 1))
+    with pytest.raises(RunError, match=r"Client 1 .* failed in `train`: ZeroDivisionError"):
+        connect()[0].sample(1).train()
+
+
+def test_a_lost_model_is_an_error_and_not_a_fresh_start(connect):
+    clients, folder = connect()
+    clients.sample(1).train()
+    ClientStore(folder.client(0)).discard(1)
+    with pytest.raises(RunError, match=r"Client 0 .* is missing"):
+        clients.evaluate()
+
+
+def test_data_that_changed_after_partitioning_is_noticed(connect, tmp_path):
+    clients, _ = connect(f"data.train={toy.write_reviews(tmp_path / 'rows.csv', 100, seed=1)}")
+    toy.write_reviews(tmp_path / "rows.csv", 100, seed=2)
+    with pytest.raises(RunError, match="not what the server partitioned"):
+        clients.sample(1).train()

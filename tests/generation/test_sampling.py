@@ -1,0 +1,154 @@
+"""The fast sampler against transformers' own logits processors and `generate`."""
+
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import chi2_contingency
+
+from fedsyn.config.schema import GeneratorConfig
+from fedsyn.generation import prefix_tree
+from fedsyn.generation.decoding import decode
+from fedsyn.generation.sampling import PADDING, candidates, draw
+
+VOCABULARY = 24
+END = 1
+
+
+def reference_distribution(logits, history, settings):
+    processors = transformers.LogitsProcessorList()
+    if settings.no_repeat_ngram_size:
+        processors.append(transformers.NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram_size))
+    processors.append(transformers.TemperatureLogitsWarper(settings.temperature))
+    if settings.top_k:
+        processors.append(transformers.TopKLogitsWarper(settings.top_k))
+    processors.append(transformers.TopPLogitsWarper(settings.top_p))
+    return processors(torch.tensor([history]), logits[None].clone())[0].softmax(-1)
+
+
+def random_model(family):
+    """Large random weights, so that the next token depends strongly on all that came before."""
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    if family != "gpt2":
+        shape |= {"num_key_value_heads": 2, "intermediate_size": 64}
+    config = transformers.AutoConfig.for_model(
+        family,
+        vocab_size=VOCABULARY,
+        initializer_range=0.3,
+        bos_token_id=0,
+        eos_token_id=END,
+        **shape,
+    )
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def ends_at(*tokens):
+    return torch.isin(torch.arange(VOCABULARY), torch.tensor(tokens))
+
+
+@given(
+    histories=st.lists(
+        st.lists(st.integers(0, 3), min_size=1, max_size=12), min_size=1, max_size=4
+    ),
+    top_k=st.sampled_from([0, 1, 5, 50]),
+    top_p=st.sampled_from([0.3, 0.9, 1.0]),
+    temperature=st.sampled_from([0.5, 0.8, 2.0]),
+    ngram=st.integers(0, 4),
+    seed=st.integers(0, 1000),
+)
+def test_next_token_distribution_equals_transformers(
+    histories, top_k, top_p, temperature, ngram, seed
+):
+    settings = GeneratorConfig(
+        top_k=top_k, top_p=top_p, temperature=temperature, no_repeat_ngram_size=ngram
+    )
+    logits = torch.randn(len(histories), VOCABULARY, generator=torch.Generator().manual_seed(seed))
+    logits[:, :4] += 2  # the tokens that can be banned should matter
+    width = max(map(len, histories))
+    padded = torch.tensor([[PADDING] * (width - len(h)) + h for h in histories])
+
+    tokens, probabilities = candidates(logits.clone(), padded, settings)
+
+    ours = torch.zeros_like(logits).scatter(1, tokens, probabilities)
+    for row, history in enumerate(histories):
+        torch.testing.assert_close(
+            ours[row], reference_distribution(logits[row], history, settings)
+        )
+
+
+def test_extreme_uniforms_never_draw_an_excluded_token():
+    probabilities = torch.tensor([[0.7, 0.3, 0.0]] * 2)
+    uniforms = torch.tensor([0.0, 1 - 2**-24])
+    assert draw(torch.tensor([[5, 6, 7]] * 2), probabilities, uniforms).tolist() == [5, 6]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
+@pytest.mark.parametrize("max_nodes", [8, 512])
+@torch.no_grad()
+def test_decoding_equals_one_uncached_text_at_a_time(family, max_nodes, monkeypatch):
+    monkeypatch.setattr(prefix_tree, "MAX_NODES", max_nodes)
+    model = random_model(family)
+    settings = GeneratorConfig(top_k=10, no_repeat_ngram_size=2)
+    prompts = [[2, 3, 4, 5], [2, 3, 4, 5], [2, 3], [2, 3, 6, 7, 8, 9, 10], [11], [2, 12, 4, 5]] * 3
+    uniforms = torch.rand(len(prompts), 10)
+    endings = ends_at(END, 13, 14)
+
+    samples = decode(model, prompts, uniforms, endings, settings)
+
+    for prompt, numbers, (tokens, log_prob) in zip(prompts, uniforms, samples, strict=True):
+        expected, expected_log_prob = [], 0.0
+        for uniform in numbers:
+            logits = model(torch.tensor([prompt + expected])).logits[0, -1]
+            shares, order = reference_distribution(logits, prompt + expected, settings).sort(
+                descending=True
+            )
+            expected.append(int(order[torch.searchsorted(shares.cumsum(0), uniform)]))
+            expected_log_prob += float(logits.log_softmax(-1)[expected[-1]])
+            if endings[expected[-1]]:
+                break
+        assert tokens == expected
+        assert log_prob == pytest.approx(expected_log_prob, abs=1e-3)
+    assert len({len(tokens) for tokens, _ in samples}) > 3, "rows should finish at different steps"
+
+
+def p_value_of_same_distribution(first, second):
+    first, second = Counter(first), Counter(second)
+    common = [text for text, count in (first + second).items() if count >= 20]
+    table = [[counts[text] for text in common] for counts in (first, second)]
+    table = [
+        [*row, counts.total() - sum(row)]
+        for row, counts in zip(table, (first, second), strict=True)
+    ]
+    return chi2_contingency(table).pvalue
+
+
+def test_whole_texts_are_distributed_as_those_of_generate():
+    model, prompt, count, length = random_model("llama"), [2, 3, 4, 2, 3], 6000, 3
+    sampling = {"temperature": 0.8, "top_k": 6, "top_p": 0.9, "no_repeat_ngram_size": 2}
+    generated = model.generate(
+        torch.tensor([prompt] * count),
+        do_sample=True,
+        max_new_tokens=length,
+        pad_token_id=END,
+        **sampling,
+    )
+    theirs = [tuple(row[len(prompt) :]) for row in generated.tolist()]
+
+    def ours(**changes):
+        settings = GeneratorConfig(**sampling | changes)
+        samples = decode(model, [prompt] * count, torch.rand(count, length), ends_at(END), settings)
+        return [tuple((tokens + [END] * length)[:length]) for tokens, _ in samples]
+
+    assert p_value_of_same_distribution(theirs, ours()) > 0.01
+    # The comparison is sharp enough to notice a mistake in any one setting.
+    for mistake in (
+        {"temperature": 1.0},
+        {"top_k": 4},
+        {"top_p": 1.0},
+        {"no_repeat_ngram_size": 0},
+    ):
+        assert p_value_of_same_distribution(theirs, ours(**mistake)) < 1e-4, mistake

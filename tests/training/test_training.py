@@ -1,0 +1,114 @@
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import accuracy_score, f1_score
+
+from fedsyn import InputError, RunError
+from fedsyn.config.schema import ServerConfig
+from fedsyn.devices import Compute
+from fedsyn.models.classifier import Classifier
+from fedsyn.seeds import random_stream
+from fedsyn.training.batching import batches_by_length
+from fedsyn.training.metrics import score
+from fedsyn.training.objectives import Distillation, Supervised
+from fedsyn.training.trainer import Trainer
+from tests import toy
+
+NAMES = list(toy.WORDS)
+LABELS = torch.tensor([0, 1] * 32)
+TEXTS = [(toy.sentence(NAMES[label], random.Random(row)),) for row, label in enumerate(LABELS)]
+SETTINGS = ServerConfig(learning_rate=3e-3)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def new_classifier(classifier_folder, cpu):
+    return lambda compute=cpu: Classifier.pretrained(
+        classifier_folder("bert"), NAMES, 32, compute, 0
+    )
+
+
+@given(
+    st.lists(st.integers(1, 99), min_size=1, max_size=400), st.integers(1, 9), st.integers(0, 99)
+)
+def test_an_epoch_holds_every_row_once(lengths, batch_size, seed):
+    batches = batches_by_length(np.array(lengths), batch_size, random_stream(seed))
+    assert sorted(np.concatenate(batches)) == list(range(len(lengths)))
+    assert len(batches) == math.ceil(len(lengths) / batch_size)
+    assert max(map(len, batches)) <= batch_size
+
+
+def test_batches_are_nearly_free_of_padding_and_differ_between_epochs():
+    stream = random_stream(0)
+    lengths = stream.integers(3, 60, size=4000)
+    first, second = (batches_by_length(lengths, 16, stream) for _ in range(2))
+    assert sum(lengths[rows].max() * len(rows) for rows in first) < 1.05 * lengths.sum()
+    assert not {frozenset(rows) for rows in first} & {frozenset(rows) for rows in second}
+
+
+@given(st.integers(2, 5), st.data())
+def test_metrics_equal_scikit_learns(classes, data):
+    label = st.integers(0, classes - 1)
+    predicted, true = np.array(data.draw(st.lists(st.tuples(label, label), min_size=1))).T
+    f1 = f1_score(true, predicted, average="binary" if classes == 2 else "macro", zero_division=0)
+    expected = {"accuracy": accuracy_score(true, predicted), "f1": f1}
+    assert score(predicted, true, classes) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("tau", [1.0, 3.0])
+def test_distillation_loss_is_the_papers(tau):
+    torch.manual_seed(0)
+    student, teacher, labels = torch.randn(2, 3), torch.randn(5, 3), torch.tensor([0, 1, 2, 0, 1])
+    rows = np.array([4, 2])
+    p, q = (teacher[rows] / tau).softmax(-1), (student / tau).softmax(-1)
+    cross_entropy = -student.softmax(-1)[[0, 1], labels[rows]].log()
+    expected = (cross_entropy + tau**2 * (p * (p / q).log()).sum(-1)).mean()
+    torch.testing.assert_close(Distillation(labels, teacher, tau)(student, rows), expected)
+
+
+def test_the_trainer_takes_the_steps_of_a_plain_padded_loop(new_classifier):
+    ours, plain = new_classifier(), new_classifier()
+    for module in (*ours.network.modules(), *plain.network.modules()):
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    one_batch = SETTINGS.model_copy(update={"batch_size": len(TEXTS)})
+    Trainer(ours, one_batch).fit(ours.tokenize(TEXTS), Supervised(LABELS), epochs=5, seed=0)
+
+    inputs = plain.tokenizer([text for (text,) in TEXTS], padding="max_length", return_tensors="pt")
+    optimizer = torch.optim.AdamW(plain.network.parameters(), lr=SETTINGS.learning_rate)
+    for _ in range(5):
+        plain.network.train()(**inputs, labels=LABELS).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    tokens = ours.tokenize(TEXTS)
+    torch.testing.assert_close(ours.logits(tokens), plain.logits(tokens), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_model_learns_in_each_precision_with_float32_weights(new_classifier, device, precision):
+    classifier = new_classifier(Compute.choose(device, precision))
+    tokens = classifier.tokenize(TEXTS)
+    Trainer(classifier, SETTINGS).fit(tokens, Supervised(LABELS), epochs=15, seed=0)
+    assert classifier.logits(tokens).argmax(1).tolist() == LABELS.tolist()
+    assert {p.dtype for p in classifier.network.parameters()} == {torch.float32}
+
+
+def test_divergence_is_an_error(new_classifier):
+    classifier = new_classifier()
+    trainer = Trainer(classifier, ServerConfig(learning_rate=1e30))
+    with pytest.raises(RunError, match="diverged"):
+        trainer.fit(classifier.tokenize(TEXTS), Supervised(LABELS), epochs=2, seed=0)
+
+
+def test_asking_for_a_missing_gpu_is_an_error(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert Compute.choose() == Compute(torch.device("cpu"), torch.float32)
+    with pytest.raises(InputError, match="sees no GPU"):
+        Compute.choose("cuda")
