@@ -1,8 +1,8 @@
 """Generation against transformers' `generate` at batch 16.
 
 Both sides use the same weights, prompts, sampling settings and ending tokens. They take turns, and
-the median of the turns' ratios is the result. `generate` handles each 16 texts alone, so it is timed
-on fewer of them.
+the median of the turns' ratios is the result. `generate` handles each 16 texts alone, so it is
+timed on fewer of them.
 """
 
 import argparse

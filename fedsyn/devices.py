@@ -8,6 +8,11 @@ import torch
 
 from fedsyn.errors import InputError
 
+GPU_FOR_CLIENTS = (
+    "Under `flwr run`, clients see a GPU only with "
+    '--federation-config "client-resources-num-gpus=1".'
+)
+
 
 @dataclass(frozen=True)
 class Compute:
@@ -21,8 +26,7 @@ class Compute:
         elif device == "cuda" and not torch.cuda.is_available():
             raise InputError(
                 'device is "cuda", but PyTorch sees no GPU in this process. Use device=auto, or '
-                "check the driver. Under `flwr run`, clients see a GPU only with "
-                '--federation-config "client-resources-num-gpus=1".'
+                f"check the driver. {GPU_FOR_CLIENTS}"
             )
         if precision == "auto":
             native = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

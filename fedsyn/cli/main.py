@@ -1,5 +1,6 @@
 """The `fedsyn` command. Heavy imports wait inside the commands that need them."""
 
+import io
 import json
 import os
 import signal
@@ -116,6 +117,8 @@ def _plan(source: str, overrides: list[str] | None) -> "Plan":
 
 def main() -> None:
     os.environ.update(NO_TELEMETRY)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # users' texts do not follow the locale
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         app()

@@ -1,5 +1,6 @@
 """Reading a config: find the file, follow `extends`, lay the overrides over it."""
 
+import os
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -37,13 +38,18 @@ def shipped_configs() -> list[str]:
 
 
 def find_config(source: str | Path, folder: Path) -> Path:
-    for candidate in (folder / Path(source).expanduser(), SHIPPED / f"{source}.toml"):
-        if candidate.is_file():
+    for candidate in (_within(folder, source), SHIPPED / f"{source}.toml"):
+        if os.path.isfile(candidate):
             return candidate.resolve()
     raise InputError(
         f"There is no config file {folder / source}, and no shipped config of that name. "
         + suggest(str(source), shipped_configs())
     )
+
+
+def _within(folder: Path, name: str | Path) -> Path:
+    # Unlike pathlib's, the functions of os.path do not raise on an unknown ~user or a long name.
+    return Path(os.path.realpath(folder / os.path.expanduser(name)))
 
 
 def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> Table:
@@ -81,7 +87,7 @@ def _parse_override(override: str) -> Table:
             try:
                 return tomllib.loads(line)
             except tomllib.TOMLDecodeError:
-                if value.startswith(("[", "{")):
+                if value.startswith("[") and value.endswith("]"):
                     raise InputError(
                         f"The value of {override!r} is not valid TOML. Strings in a list need "
                         f'quotes that the shell leaves alone: \'{key}=["a", "b"]\'.'
@@ -101,14 +107,14 @@ def _anchor_paths(table: Table, folder: Path) -> Table:
     """Make files and local model folders absolute, so that the config runs from anywhere."""
 
     def file(name: Any) -> Any:
-        return str((folder / Path(name).expanduser()).resolve()) if isinstance(name, str) else name
+        return str(_within(folder, name)) if isinstance(name, str) else name
 
     def model(entry: Any) -> Any:
         if isinstance(entry, list):
             return [model(item) for item in entry]
         if isinstance(entry, dict) and "name" in entry:
             return {**entry, "name": model(entry["name"])}
-        is_folder = entry and isinstance(entry, str) and Path(file(entry)).is_dir()
+        is_folder = entry and isinstance(entry, str) and os.path.isdir(file(entry))
         return file(entry) if is_folder else entry
 
     for section, key, anchor in (

@@ -30,7 +30,7 @@ class Builtin:
             table = _rotten_tomatoes()
         else:
             table = _from_hub(self.name, split)
-        return replace(table, class_names={"label": self.labels})
+        return replace(table, class_names={"label": self.labels} | table.class_names)
 
 
 BUILTINS = {

@@ -15,7 +15,7 @@ MAX_FIELD_CHARACTERS = 1_000_000
 def read_delimited(source: str, content: str, wanted: Sequence[str], likely: str) -> Table:
     """The header is the first line that holds the `wanted` columns; it also tells the delimiter."""
     csv.field_size_limit(MAX_FIELD_CHARACTERS)
-    lines = io.StringIO(content).readlines()
+    lines = io.StringIO(content.rstrip("\n")).readlines()
     top, delimiter = _find_header(source, lines, wanted, likely)
     if delimiter != "\t":
         return _parse(source, lines, top, delimiter, quoted=True)
@@ -29,6 +29,8 @@ def read_delimited(source: str, content: str, wanted: Sequence[str], likely: str
             complaints.append(complaint)
     if not readings:
         raise complaints[-1]
+    if len(readings[0].columns) == 1:
+        return readings[0]  # any line fits one column, so only the quotes can tell
     # If both fit but quoting gives fewer rows, a stray quote has swallowed whole lines.
     return max(readings, key=lambda table: len(table.rows))
 
@@ -70,11 +72,14 @@ def _parse(source: str, lines: list[str], top: int, delimiter: str, quoted: bool
         line = top + reader.line_num + 1
         named = max(i for i, name in enumerate(header) if name) + 1
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                if len(cells) < named or any(cell.strip() for cell in cells[len(header) :]):
+            if not any(cell.strip() for cell in cells):
+                # With one column, a blank line is an empty cell; with more, it is no row at all.
+                cells = [""] if len(header) == 1 else []
+            if cells:
+                if len(cells) < named or any(cell.strip() for cell in cells[named:]):
                     raise InputError(
                         f"{source}, line {line}: {len(cells)} fields under a header of "
-                        f"{len(header)}. Put quotes around a text that holds {delimiter!r} or a "
+                        f"{named}. Put quotes around a text that holds {delimiter!r} or a "
                         "line break, and give every row all its fields."
                     )
                 rows.append((cells + [""] * len(header))[: len(header)])

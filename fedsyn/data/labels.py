@@ -28,6 +28,12 @@ def discover_labels(values: Iterable[str], source: str) -> list[str]:
     names = [spelling[key] for key in sorted(spelling)]
     if any(name.startswith("[") and name.endswith("]") for name in names):
         raise InputError(f"{source} holds lists of labels; give each row exactly one label.")
+    for key, name in spelling.items():
+        if key.endswith(".") and key[:-1] in spelling:
+            raise InputError(
+                f"{source} has both the labels {spelling[key[:-1]]!r} and {name!r}. Correct one "
+                "or, if they really differ, list every label in data.labels."
+            )
     if not 2 <= len(names) <= MAX_CLASSES:
         raise InputError(
             f"{source} has {len(names)} distinct label(s), and a task needs 2 to {MAX_CLASSES}. "
@@ -36,12 +42,12 @@ def discover_labels(values: Iterable[str], source: str) -> list[str]:
     return sorted(names, key=float) if all(map(is_number, names)) else names
 
 
-def label_ids(names: Sequence[str]) -> dict[str, int]:
-    """Each label's id by its key. Labels that have names may also be given by number, from 0."""
+def label_ids(names: Sequence[str], by_number: bool) -> dict[str, int]:
+    """Each label's id by its key. With `by_number`, a named label may also be given by its id."""
     ids = {label_key(name): index for index, name in enumerate(names)}
     if len(ids) < len(names):
         raise InputError(f"data.labels lists a label twice: {listing(names)}.")
-    if any(map(is_number, names)):
+    if not by_number or any(map(is_number, names)):
         return ids
     return ids | {str(index): index for index in range(len(names))}
 

@@ -1,5 +1,6 @@
 """A file's rows as text, whatever its format."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -7,8 +8,8 @@ from fedsyn.errors import InputError, suggest
 
 
 def fold(name: str) -> str:
-    """What is left of a header or a label once stray spaces and letter case are ignored."""
-    return name.strip().casefold()
+    """What is left of a header or a label without stray spaces, case and Unicode variants."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 @dataclass(frozen=True)

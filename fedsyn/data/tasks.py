@@ -14,10 +14,12 @@ from fedsyn.data.table import Table
 from fedsyn.errors import InputError, listing
 from fedsyn.seeds import random_stream
 
+DEFAULT_TEXT = ["text"]
+
 
 def load_task(data: DataConfig, seed: int) -> Task:
     builtin = find_builtin(data.name) if data.name else None
-    text = data.text or (builtin.text if builtin else ["text"])
+    text = data.text or (builtin.text if builtin else DEFAULT_TEXT)
     label = data.label or "label"
     if label in text:
         raise InputError(f"The column {label!r} is both data.text and data.label; change one.")
@@ -25,7 +27,8 @@ def load_task(data: DataConfig, seed: int) -> Task:
     notes: list[str] = []
     rows = _Rows.of(train_table, text, label, notes)
 
-    if builtin and not (text == builtin.text and rows.fit(builtin.labels)):
+    # Any file might have a `text` column and labels 0 and 1, so those alone identify no task.
+    if builtin and not (text == builtin.text and rows.fit(builtin.labels, text != DEFAULT_TEXT)):
         builtin = None  # other columns or other labels make it a task of its own
     names = data.labels or (builtin.labels if builtin else rows.label_names())
     if builtin and set(names) != set(builtin.labels):
@@ -36,9 +39,11 @@ def load_task(data: DataConfig, seed: int) -> Task:
             f"({listing(names)}). If it is another task, set data.labels."
         )
 
-    train = rows.examples(names)
+    # Numbers can stand for names only if someone has said in which order the names come.
+    by_number = bool(data.labels or builtin or rows.stored_names)
+    train = rows.examples(names, by_number)
     tests = {
-        suffix: _Rows.of(table, text, label, notes).examples(names)
+        suffix: _Rows.of(table, text, label, notes).examples(names, by_number)
         for suffix, table in test_tables.items()
     }
     if not tests:
@@ -98,8 +103,8 @@ class _Rows:
         labels = table.column(label)
         stored = table.class_names.get(table.columns[table.position(label)])
         if stored:
-            by_number = {str(index): name for index, name in enumerate(stored)}
-            labels = [by_number.get(value, value) for value in labels]
+            name_of = {str(index): name for index, name in enumerate(stored)}
+            labels = [name_of.get(value, value) for value in labels]
         complete = [bool(value) and all(t) for t, value in zip(texts, labels, strict=True)]
         notes += table.notes
         if skipped := [line for line, ok in zip(table.lines, complete, strict=True) if not ok]:
@@ -121,18 +126,20 @@ class _Rows:
     def label_names(self) -> list[str]:
         return self.stored_names or discover_labels(self.labels, self.source)
 
-    def fit(self, names: Sequence[str]) -> bool:
-        return {label_key(value) for value in set(self.labels)} <= label_ids(names).keys()
+    def fit(self, names: Sequence[str], by_number: bool) -> bool:
+        return {label_key(value) for value in set(self.labels)} <= label_ids(
+            names, by_number
+        ).keys()
 
-    def examples(self, names: Sequence[str]) -> Examples:
-        known = label_ids(names)
+    def examples(self, names: Sequence[str], by_number: bool) -> Examples:
+        known = label_ids(names, by_number)
         ids = {value: known.get(label_key(value)) for value in set(self.labels)}
         for value, line in zip(self.labels, self.lines, strict=True):
             if ids[value] is None:
-                by_number = " Numbered labels count from 0." if is_number(value) else ""
+                hint = " Numbered labels count from 0, in its order." if is_number(value) else ""
                 raise InputError(
                     f"{self.source}, line {line}: the label {value[:40]!r} is not among the task's "
                     f"({listing(names)}). Correct the row, or list every label in data.labels."
-                    + by_number
+                    + hint
                 )
         return Examples(self.texts, np.array([ids[value] for value in self.labels], dtype=np.int64))

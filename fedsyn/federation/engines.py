@@ -27,6 +27,7 @@ MAX_NODES = 64
 
 def run_plan(plan: Plan, folder: RunFolder, engine: Engine) -> None:
     """Return only if the run has completed."""
+    folder.claim(folder.log)
     # Under /tmp if TMPDIR is long: Ray's socket paths must fit in about a hundred bytes.
     base = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
     with tempfile.TemporaryDirectory(prefix="fedsyn", dir=base) as scratch:
@@ -100,8 +101,6 @@ def _resources(plan: Plan) -> str:
 
 def _show_progress(folder: RunFolder, shown: int) -> int:
     """Print the whole lines that the log has gained beyond `shown` bytes; return the new mark."""
-    if not folder.log.exists():
-        return shown
     with folder.log.open("rb") as log:
         log.seek(shown)
         lines, newline, _ = log.read().rpartition(b"\n")

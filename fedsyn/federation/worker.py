@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedsyn.data.examples import Examples
 from fedsyn.data.tasks import load_task
-from fedsyn.devices import Compute
+from fedsyn.devices import GPU_FOR_CLIENTS, Compute
 from fedsyn.errors import RunError
 from fedsyn.federation.store import ClientStore
 from fedsyn.models.classifier import Classifier
@@ -32,6 +32,8 @@ class Worker:
         self.folder = folder
         self.config = folder.read_config()
         self.compute = Compute.choose(self.config.device, self.config.precision)
+        if self.compute.device.type == "cpu" and folder.read_result()["device"] == "cuda":
+            print(f"Warning: the server has a GPU, but clients run on the CPU. {GPU_FOR_CLIENTS}")
         self.task = load_task(self.config.data, self.config.seed)
         self._rows, fingerprint = folder.read_partition()
         if fingerprint != self.task.train.fingerprint():

@@ -35,7 +35,7 @@ class Backend(Protocol):
     def complete(
         self, chats: Sequence[Chat], seed: int, advance: Callable[[int], None]
     ) -> list[Completion]:
-        """Carry each reply on to the end of its line, telling `advance` how many are finished."""
+        """Carry each reply on to the end of its line, telling `advance` of the progress."""
 
     def reinforce(
         self, traces: Sequence[Trace], rewards: Tensor, seed: int, advance: Callable[[int], None]

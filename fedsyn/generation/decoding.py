@@ -39,6 +39,7 @@ def decode(
     rows = torch.arange(len(prompts), device=device)  # those still being written
     sampled = torch.full((len(prompts), steps), PADDING, device=device)
     log_probs = torch.zeros(len(prompts), device=device)
+    reported = 0
     for step in range(steps):
         log_totals = torch.cat([few.logsumexp(-1) for few in logits.split(ROWS_IN_CACHE)])
         if not log_totals.isfinite().all():
@@ -49,10 +50,14 @@ def decode(
         history = torch.cat([history, tokens[:, None]], dim=1)
 
         finished = ends_text[tokens] | (step == steps - 1)
-        advance(int(finished.sum()))
-        if finished.all():
+        live = len(rows) - int(finished.sum())
+        # A text under way counts in part, or progress would stand still for most of a batch.
+        progress = len(prompts) - live + live * (step + 1) // steps
+        advance(progress - reported)
+        reported = progress
+        if not live:
             break
-        if finished.any():
+        if live < len(rows):
             kept = _fill_gaps(finished, layers)
             rows, history = rows[kept], history[kept]
 

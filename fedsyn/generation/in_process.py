@@ -16,7 +16,7 @@ from fedsyn.generation.backend import Chat, Completion, Trace
 from fedsyn.generation.chat import continuation, encode_chat, ending_tokens
 from fedsyn.generation.decoding import decode
 from fedsyn.generation.reward import RewardTrainer
-from fedsyn.models.hub import load_model_config, load_tokenizer, load_weights
+from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
 from fedsyn.seeds import derive_seed, random_stream
 
 
@@ -82,7 +82,7 @@ def check_generator(settings: GeneratorConfig, longest: Chat, sentences: int) ->
         not {"position_ids", "cache", "logits_to_keep"} <= takes
         or not layer_types <= {"full_attention", "sliding_attention"}
         or getattr(text_config, "alibi", False)
-        or not getattr(text_config, "is_decoder", True)
+        or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     ):
         raise InputError(
             f"generator.model {settings.model!r} is a {config.model_type}. It must be a causal "
@@ -97,3 +97,4 @@ def check_generator(settings: GeneratorConfig, longest: Chat, sentences: int) ->
                 f"The prompt and its text take up to {needed} tokens, but {settings.model!r} reads "
                 f"{getattr(text_config, limit)}. Lower generator.max-new-tokens."
             )
+    check_weights(settings.model)

@@ -80,7 +80,9 @@ class RewardTrainer:
     ) -> None:
         """One step per `train_batch_size` texts, all sampled from the adapter as it is now."""
         torch.manual_seed(seed)
-        self.model.train()
+        # Dropout in the frozen model would set ℓ_new below the ℓ_old that sampling measured.
+        for name, module in self.model.named_modules():
+            module.training = "lora_dropout" in name
         size = self.settings.train_batch_size
         for start in range(0, len(traces), size):
             batch = slice(start, start + size)

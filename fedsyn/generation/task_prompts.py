@@ -73,7 +73,11 @@ _BUILTIN = {
 def complete_prompt(given: PromptConfig, task: Task) -> PromptConfig:
     """The task's prompt, with each key that the config gives in place of the task's."""
     default = _BUILTIN[task.builtin] if task.builtin else _from_label_names(task)
-    return default.model_copy(update=given.model_dump(exclude_none=True))
+    changes = given.model_dump(exclude_none=True)
+    for table in ("labels", "attributes"):
+        if table in changes:
+            changes[table] = (getattr(default, table) or {}) | changes[table]
+    return default.model_copy(update=changes)
 
 
 def _from_label_names(task: Task) -> PromptConfig:

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 import transformers
+from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
 from fedsyn.data.examples import Text
 from fedsyn.devices import Compute
 from fedsyn.errors import InputError, RunError
 from fedsyn.files import atomically
-from fedsyn.models.hub import load_model_config, load_tokenizer, load_weights
+from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
 from fedsyn.models.tokens import Tokens, tokenize
 
 # Inference keeps no activations, so it can take far larger batches than training.
@@ -32,7 +33,7 @@ class Classifier:
     def pretrained(
         cls, name: str, labels: Sequence[str], max_length: int, compute: Compute, seed: int
     ) -> "Classifier":
-        """A pretrained model whose new classification head is drawn from `seed`."""
+        """A pretrained model with a head drawn from `seed`, unless it has one for these labels."""
         tokenizer = load_tokenizer(name)
         tokenizer.model_max_length = max_length
         if tokenizer.pad_token is None:
@@ -48,8 +49,11 @@ class Classifier:
             ignore_mismatched_sizes=True,
             dtype=torch.float32,
         )
+        if _has_foreign_head(load_model_config(name), labels):
+            _reset_head(network)
         network.config.pad_token_id = tokenizer.pad_token_id
         _match_inputs(tokenizer, network)
+        _separate_pairs(tokenizer)
         return cls(network.to(compute.device), tokenizer, compute)
 
     @classmethod
@@ -96,6 +100,27 @@ class Classifier:
         return logits
 
 
+def _has_foreign_head(config: Any, labels: Sequence[str]) -> bool:
+    has_head = any("Classification" in kind for kind in config.architectures or ())
+    return has_head and config.id2label != dict(enumerate(labels))
+
+
+def _reset_head(network: Any) -> None:
+    body = set(network.base_model.modules())
+    for module in network.modules():
+        if isinstance(module, torch.nn.Linear) and module not in body:
+            module.reset_parameters()
+
+
+def _separate_pairs(tokenizer: Any) -> None:
+    """GPT-2's and Qwen's tokenizers would run a pair's two sentences together."""
+    if tokenizer.is_fast and not tokenizer.num_special_tokens_to_add(pair=True):
+        separator = (tokenizer.pad_token, tokenizer.pad_token_id)
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            single="$A", pair=["$A", separator[0], "$B"], special_tokens=[separator]
+        )
+
+
 def _match_inputs(tokenizer: Any, network: Any) -> None:
     """BERT tells a pair's sentences apart by segment ids, and DistilBERT takes none."""
     takes_segments = "token_type_ids" in inspect.signature(network.forward).parameters and (
@@ -121,3 +146,4 @@ def check_classifier(name: str, max_length: int) -> None:
         raise InputError(
             f"data.max-length is {max_length}, but {name!r} reads {longest} tokens; lower it."
         )
+    check_weights(name)

@@ -1,5 +1,6 @@
 """Opening models from the Hugging Face hub or a folder: safetensors only, and no remote code."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,11 +10,13 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
 
-from fedsyn.errors import InputError
+from fedsyn.errors import InputError, listing
 
 # A new classification head is expected, and its warning would bury the progress lines.
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+# Else a repository without safetensors is sent to a conversion service, which opens a pull request.
+os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
 
 
 def load_model_config(name: str) -> Any:
@@ -32,11 +35,27 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def load_weights(auto_class: Any, name: str, **options: Any) -> Any:
+def check_weights(name: str) -> None:
     with _explaining(name):
-        return auto_class.from_pretrained(
-            name, use_safetensors=True, trust_remote_code=False, **options
+        files = ("model.safetensors", "model.safetensors.index.json")
+        if not any(transformers.utils.has_file(name, file) for file in files):
+            raise OSError("It has no model.safetensors.")
+
+
+def load_weights(auto_class: Any, name: str, **options: Any) -> Any:
+    """Only a head and its pooler may be absent from the files, and so start at random."""
+    with _explaining(name):
+        model, report = auto_class.from_pretrained(
+            name, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
         )
+    absent = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    body = [k for k in absent if k.startswith(f"{model.base_model_prefix}.") and "pooler" not in k]
+    if body:
+        raise InputError(
+            f"The weights of {name!r} do not fit its config.json: {listing(sorted(body), most=3)} "
+            "would be random. Save the model again with save_pretrained."
+        )
+    return model
 
 
 def revision_of(name: str) -> str | None:

@@ -15,7 +15,7 @@ from fedsyn.errors import InputError
 from fedsyn.files import write_json
 
 FORMAT = 1  # of the folder as a whole; recorded in result.json
-ENGINE_LOG = "flower.log"  # the one file that is written before the ServerApp starts
+LOG, ENGINE_LOG = "progress.log", "flower.log"  # an engine opens both before the ServerApp starts
 
 Record = dict[str, Any]
 
@@ -32,7 +32,7 @@ class RunFolder:
                 return cls(_new_folder(config))
             out = out.expanduser().resolve()
             out.mkdir(parents=True, exist_ok=True)
-            if any(entry.name != ENGINE_LOG for entry in out.iterdir()):
+            if any(entry.name not in (LOG, ENGINE_LOG) for entry in out.iterdir()):
                 raise InputError(
                     f"{out} is not empty, and a run overwrites nothing; name a new folder."
                 )
@@ -46,7 +46,7 @@ class RunFolder:
 
     @property
     def log(self) -> Path:
-        return self.path / "progress.log"
+        return self.path / LOG
 
     @property
     def engine_log(self) -> Path:
@@ -63,13 +63,16 @@ class RunFolder:
         """Where the global model is saved, or a client's."""
         return (self.path if client is None else self.client(client)) / "model"
 
-    def claim(self, config: Config) -> None:
-        """Write the config. Of two runs that found the folder empty, only one gets past this."""
+    def claim(self, file: Path) -> Path:
+        """Create a file. Of two runs that found the folder empty, only one gets past this."""
         try:
-            (self.path / "config.toml").touch(exist_ok=False)
+            file.touch(exist_ok=False)
         except FileExistsError:
-            raise InputError(f"Another run is using {self.path}; name a new folder.") from None
-        save_config(config, self.path / "config.toml")
+            raise InputError(f"Another run has taken {self.path}; name a new folder.") from None
+        return file
+
+    def write_config(self, config: Config) -> None:
+        save_config(config, self.claim(self.path / "config.toml"))
 
     def read_config(self) -> Config:
         return load_config(self.path / "config.toml")

@@ -18,7 +18,7 @@ PACKAGES = ("fedsyn", "flwr", "ray", "torch", "transformers", "peft", "datasets"
 
 def open_run(plan: Plan, folder: RunFolder) -> None:
     """Write all that is settled before training; simulated clients read it from there."""
-    folder.claim(plan.config)
+    folder.write_config(plan.config)
     folder.write_partition(
         [rows.tolist() for rows in plan.partition], plan.task.train.fingerprint()
     )
@@ -28,7 +28,7 @@ def open_run(plan: Plan, folder: RunFolder) -> None:
 def _opening_result(plan: Plan) -> Record:
     """What is known at the start. It holds no score until the run has completed."""
     config, task = plan.config, plan.task
-    # A hash would let anyone who can guess a private file confirm the guess.
+    # This file gets published, and a hash lets anyone who can guess a private file confirm it.
     public = config.data.train is None and config.data.test is None
     return {
         "status": "running",

@@ -27,7 +27,10 @@ def test_the_quick_start_learns_from_its_clients(start_fedsyn, run_locally, fini
         ("test", task.test, task.test.labels),
     ):
         with (tmp_path / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
-            rows = [(text, label) for (text,), label in zip(examples.texts, labels, strict=True)]
+            rows = [
+                (text, task.label_names[y])
+                for (text,), y in zip(examples.texts, labels, strict=True)
+            ]
             csv.writer(file).writerows([("text", "label"), *rows])
     files = [f"data.{name}={tmp_path / name}.csv" for name in ("train", "test")]
     flipped = run_locally(*files, config="quickstart").read_result()

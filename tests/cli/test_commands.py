@@ -60,6 +60,7 @@ def test_strategies_lists_each_with_its_settings(fedsyn):
     [
         ("data.label=stars", "has no column 'stars'"),
         ("data.train=missing.csv", "There is no file"),
+        ("data.train=~nobody-at-all/a.csv", "There is no file"),
         ("data.name=sst", "Did you mean 'sst2'"),
         ("clients.count=401", "only 400 training rows"),
         ("server.model=/no/such/folder", "Cannot open the model"),
@@ -81,6 +82,13 @@ def test_a_run_overwrites_nothing(fedsyn, toy_config, toy_run):
     assert status == 2 and "is not empty" in err
     assert fedsyn("run", toy_config, "--out", toy_config / "below-a-file")[0] == 2
     assert toy_run.numbers() == before
+
+
+def test_two_runs_cannot_share_a_folder(fedsyn, toy_config, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "progress.log").touch()  # as a run leaves it while Flower starts
+    status, _, err = fedsyn("run", toy_config, "--out", "out")
+    assert status == 2 and "Another run has taken" in err
 
 
 def test_a_failing_client_is_status_1(fedsyn, toy_config, tmp_path):

@@ -29,7 +29,7 @@ def test_paths_are_relative_to_their_file_and_in_overrides_to_the_working_direct
 ):
     (tmp_path / "base" / "model").mkdir(parents=True)
     (tmp_path / "base" / "a.toml").write_text(
-        'seed = 4\n[data]\ntrain = "train.csv"\n[clients]\ncount = 3\nepochs = 2\nmodels = ["model"]'
+        'seed = 4\ndata.train = "train.csv"\n[clients]\ncount = 3\nepochs = 2\nmodels = ["model"]'
     )
     (tmp_path / "b.toml").write_text('extends = "base/a.toml"\n[clients]\nepochs = 5')
     (tmp_path / "elsewhere").mkdir()
@@ -46,6 +46,7 @@ def test_paths_are_relative_to_their_file_and_in_overrides_to_the_working_direct
 def test_override_values_are_toml_and_a_bare_word_is_a_string():
     overrides = ["partition.alpha=100", "server.model=org/name-1.0", 'data.text=["a", "b"]']
     config = load_config("quickstart", [*overrides, 'prompt.user=Say "{label}" = yes'])
+    assert load_config("quickstart", ["prompt.user={label}, now"]).prompt.user == "{label}, now"
     assert config.partition.alpha == 100.0
     assert config.server.model == "org/name-1.0"
     assert config.data.text == ["a", "b"]

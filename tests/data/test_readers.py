@@ -81,6 +81,7 @@ def test_a_stray_quote_in_a_tsv_swallows_no_rows(tmp_path, last):
         ("a.csv", b'text,label\nfine,yes\n"open,no\nnext,yes\n', "line 3: .*Close every quoted"),
         ("a.csv", b"texts;label\nfine;yes\n", "no column 'text'. Did you mean 'texts'"),
         ("a.csv", b"text,label,text\na,b,c\n", "2 columns named 'text'"),
+        ("a.csv", b"label,text,,\nyes,not, quoted,\n", "line 2: 4 fields under a header of 2"),
         ("a.csv", b"text,label\n", "has no rows"),
         ("a.csv", b"", "is empty"),
         ("a.csv", "text,label\né,yes\n".encode() + b"\xe9,no\n", "line 3: not UTF-8"),
@@ -101,3 +102,9 @@ def test_the_size_limit_holds_for_what_a_file_unpacks_to(tmp_path, monkeypatch):
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"text,label\n" + b"a,b\n" * 1000))
     with pytest.raises(InputError, match="give a sample"):
         rows_of(tmp_path / "a.csv.gz")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_a_single_column_keeps_its_empty_cells_and_line_breaks(tmp_path, name):
+    (tmp_path / name).write_text('text\ngood\n\n"two\nlines"\n\n')
+    assert read_table(tmp_path / name, ["text"]).column("text") == ["good", "", "two\nlines"]

@@ -78,6 +78,7 @@ def test_the_demo_data_is_the_8530_rotten_tomatoes_sentences():
     [
         (["Spam", "ham", "spam ", "spam"], None, ["ham", "spam"], [1, 0, 1, 1]),
         (["10", "2.0", "2", "-1"], None, ["-1", "2", "10"], [2, 1, 1, 0]),
+        (["caf\u00e9", "cafe\u0301", "bar"], None, ["bar", "caf\u00e9"], [1, 1, 0]),
         (["1", "0"], ["ham", "spam"], ["ham", "spam"], [1, 0]),
         (["b", "b"], ["c", "b", "a"], ["c", "b", "a"], [1, 1]),
         (["1", "2"], [1, 2], ["1", "2"], [0, 1]),
@@ -94,6 +95,17 @@ def test_a_file_keeps_the_builtin_task_only_if_it_has_its_labels(own_task):
 
     assert builtin_for(["0", "1"]) == builtin_for(["Positive", "negative"]) == "sst2"
     assert builtin_for(["ham", "spam"]) is None
+    assert own_task(["0", "1"], name="rotten-tomatoes").builtin is None
+
+
+def test_a_parquet_files_own_label_names_decide_what_its_numbers_mean(tmp_path, monkeypatch):
+    rows = datasets.Dataset.from_dict({"sentence": ["fine", "poor"], "label": [0, 1]})
+    for split in ("train", "validation"):
+        named = rows.cast_column("label", datasets.ClassLabel(names=["positive", "negative"]))
+        named.to_parquet(tmp_path / "sst2" / f"{split}.parquet")
+    monkeypatch.setenv("FEDSYN_DATA_DIR", str(tmp_path))
+    task = load_task(DataConfig(name="sst2"), seed=0)
+    assert [task.label_names[label] for label in task.test.labels] == ["positive", "negative"]
 
 
 def test_incomplete_rows_are_skipped_and_counted(own_task):
@@ -105,6 +117,10 @@ def test_incomplete_rows_are_skipped_and_counted(own_task):
 def test_labels_that_cannot_work_are_refused(own_task):
     with pytest.raises(InputError, match=r"test\.csv, line 3: the label 'c' is not among"):
         own_task(["a", "b"], ["a", "c"])
+    with pytest.raises(InputError, match=r"both the labels 'a' and 'a\.'"):
+        own_task(["a", "b", "a."])
+    with pytest.raises(InputError, match="the label '1' is not among"):
+        own_task(["fraud", "legit"], ["1", "0"])
     with pytest.raises(InputError, match="1 distinct label"):
         own_task(["a", "A"])
     with pytest.raises(InputError, match="1001 distinct label"):

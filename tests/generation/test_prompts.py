@@ -33,6 +33,12 @@ def test_an_own_task_gets_a_prompt_from_its_label_and_column_names():
     assert prompts_for(columns=["claim", "source_text"]).parts == ["Claim", "Source text"]
 
 
+def test_rewording_one_label_leaves_the_others():
+    task = BUILTINS["qqp"]
+    prompts = prompts_for(task.labels, task.text, task.name, labels={"duplicate": "agree"})
+    assert prompts.labels == ["ask for different things", "agree"]
+
+
 def test_attributes_and_openings_vary_and_braces_in_values_stay_text():
     prompts = prompts_for(
         user='{label} on {day} as {"json": 1}',

@@ -86,7 +86,7 @@ def test_extreme_uniforms_never_draw_an_excluded_token():
     assert draw(torch.tensor([[5, 6, 7]] * 2), probabilities, uniforms).tolist() == [5, 6]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "gpt_neox"])
 @pytest.mark.parametrize("max_nodes", [8, 512])
 @torch.no_grad()
 def test_decoding_equals_one_uncached_text_at_a_time(family, max_nodes, monkeypatch):

@@ -62,6 +62,30 @@ def test_a_batch_is_padded_as_its_tokenizer_would(classifier_folder, cpu, side):
     torch.testing.assert_close(classifier.tokenize(PAIRS).batch([3, 1]), dict(expected))
 
 
+def test_a_tokenizer_without_separators_gets_one_between_a_pair(generator_folder, cpu, tmp_path):
+    Classifier.pretrained(generator_folder, LABELS, 24, cpu, seed=0).save(tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    assert tokenizer.decode(tokenizer("the film", "bad")["input_ids"]) == "the film <end> bad"
+
+
+def test_a_trained_head_is_kept_only_for_the_same_labels(classifier_folder, cpu, tmp_path):
+    first = Classifier.pretrained(classifier_folder("bert"), LABELS, 24, cpu, seed=0)
+    first.save(tmp_path / "model")
+
+    def keeps_head(labels):
+        second = Classifier.pretrained(str(tmp_path / "model"), labels, 24, cpu, seed=1)
+        return torch.equal(second.network.classifier.weight, first.network.classifier.weight)
+
+    assert keeps_head(LABELS) and not keeps_head(LABELS[::-1])
+
+
+def test_missing_weights_are_not_filled_in_at_random(classifier_folder, cpu, tmp_path):
+    folder = shutil.copytree(classifier_folder("bert"), tmp_path / "deeper")
+    transformers.AutoConfig.from_pretrained(folder, num_hidden_layers=2).save_pretrained(folder)
+    with pytest.raises(InputError, match=r"layer\.1\..* would be random"):
+        Classifier.pretrained(str(folder), LABELS, 24, cpu, seed=0)
+
+
 def test_a_broken_model_is_never_scored(classifier_folder, cpu):
     classifier = Classifier.pretrained(classifier_folder("bert"), LABELS, 24, cpu, seed=0)
     classifier.network.classifier.bias.data[0] = torch.nan
@@ -87,3 +111,5 @@ def test_pickled_weights_are_not_loaded(classifier_folder, cpu, tmp_path):
     (folder / "model.safetensors").unlink()
     with pytest.raises(InputError, match="safetensors weights"):
         Classifier.pretrained(str(folder), LABELS, 24, cpu, seed=0)
+    with pytest.raises(InputError, match=r"no model\.safetensors"):
+        check_classifier(str(folder), 128)
