@@ -10,9 +10,9 @@ from fedsyn import Server
 from fedsyn.errors import cause_of
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.progress import Progress, duration
+from fedsyn.runs.progress import Progress
 from fedsyn.runs.result import headline, open_run
-from fedsyn.runs.summary import closing_summary, printable
+from fedsyn.runs.summary import closing_summary, printable, round_summary
 from fedsyn.training.metrics import Evaluator
 
 
@@ -57,11 +57,19 @@ class Run:
         rounds, began = self.plan.config.rounds, time.monotonic()
         for number in range(1, rounds + 1):
             self.progress.round = number
-            figures = {**strategy.run_round(number), **self._count_texts()}
+            figures = strategy.run_round(number)
+            texts = self._count_texts()
             scores = self._evaluate()
-            self.folder.add_metrics({"round": number, **scores, **figures, **self._costs()})
+            record = {"round": number, **scores, **figures, "texts": texts or None}
+            self.folder.add_metrics(record | self._costs())
+            shown = {
+                "global accuracy": scores["accuracy"] if self.evaluator else None,
+                "clients' mean": scores["client_accuracy_mean"],
+            }
             left = (time.monotonic() - began) / number * (rounds - number)
-            self.progress.say(f"round {number}/{rounds}  {self._brief(scores, figures, left)}")
+            self.progress.say(
+                f"round {number}/{rounds}  {round_summary(shown | figures, texts, left)}"
+            )
         return scores
 
     def _count_texts(self) -> Record:
@@ -69,7 +77,7 @@ class Run:
             return {}
         tally = asdict(self.server.generator.end_round())
         self.texts.update(tally)
-        return {"texts": tally}
+        return tally
 
     def _evaluate(self) -> Record:
         global_scores = None
@@ -96,22 +104,6 @@ class Run:
             "bytes_down": transport.bytes_down,
             "seconds": {phase: round(spent, 3) for phase, spent in seconds.items()},
         }
-
-    def _brief(self, scores: Record, figures: Record, seconds_left: float) -> str:
-        shown = {
-            "global accuracy": scores["accuracy"] if self.evaluator else None,
-            "clients' mean": scores["client_accuracy_mean"],
-            **{name: value for name, value in figures.items() if name != "texts"},
-        }
-        parts = [f"{name} {value:.3f}" for name, value in shown.items() if value is not None]
-        parts += [
-            f"{n} texts {fate}"
-            for fate in ("replaced", "dropped")
-            if (n := figures.get("texts", {}).get(fate))
-        ]
-        return ", ".join(parts) + (
-            f"; about {duration(seconds_left)} to go" if seconds_left else ""
-        )
 
     def _save_models(self) -> None:
         if self.plan.strategy.uses_global_model:

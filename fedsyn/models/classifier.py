@@ -61,11 +61,6 @@ class Classifier:
         network = load_weights(transformers.AutoModelForSequenceClassification, str(folder))
         return cls(network.to(compute.device), load_tokenizer(str(folder)), compute)
 
-    @property
-    def labels(self) -> list[str]:
-        names = self.network.config.id2label
-        return [names[index] for index in range(len(names))]
-
     def weights(self) -> dict[str, Tensor]:
         """Everything that training can change, with a tied tensor under one of its names."""
         return dict(chain(self.network.named_parameters(), self.network.named_buffers()))

@@ -1,4 +1,4 @@
-"""What a run says when it ends: a table, a few synthetic texts and where it all is."""
+"""What a run says after each round, and when it ends."""
 
 import io
 import textwrap
@@ -14,6 +14,12 @@ from fedsyn.runs.progress import duration
 
 MAX_CLIENT_ROWS = 20
 SHOWN_TEXTS = 4
+
+
+def round_summary(figures: Record, texts: Record, seconds_left: float) -> str:
+    parts = [f"{name} {value:.3f}" for name, value in figures.items() if value is not None]
+    parts += [f"texts {fate} {texts[fate]}" for fate in ("replaced", "dropped") if texts.get(fate)]
+    return ", ".join(parts) + (f"; about {duration(seconds_left)} to go" if seconds_left else "")
 
 
 def closing_summary(folder: RunFolder) -> str:
