@@ -1,8 +1,9 @@
 """The one training loop, for private rows and synthetic texts, on clients and on the server."""
 
 import math
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -50,14 +51,15 @@ class Trainer:
         random = random_stream(seed)
         self.classifier.network.train()
         total = torch.zeros((), device=self.classifier.compute.device)
-        for _ in range(epochs):
-            for rows in batches_by_length(tokens.lengths, self.batch_size, random):
-                loss = objective(self.classifier.forward(tokens.batch(rows)), rows)
-                loss.backward()
-                self.optimizer.step()
-                self.optimizer.zero_grad()
-                total += loss.detach() * len(rows)
-                advance(len(rows))
+        with _reusing_embedding_gradient(self.classifier.network) as clear_gradients:
+            for _ in range(epochs):
+                for rows in batches_by_length(tokens.lengths, self.batch_size, random):
+                    clear_gradients()
+                    loss = objective(self.classifier.forward(tokens.batch(rows)), rows)
+                    loss.backward()
+                    self.optimizer.step()
+                    total += loss.detach() * len(rows)
+                    advance(len(rows))
         mean_loss = total.item() / (epochs * len(tokens))
         if not math.isfinite(mean_loss):
             raise RunError("Training diverged (the loss is not finite): lower the learning rate.")
@@ -74,3 +76,29 @@ class Trainer:
             index, name = key.split(".")
             saved["state"].setdefault(int(index), {})[name] = tensor.clone()
         self.optimizer.load_state_dict(saved)
+
+
+@contextmanager
+def _reusing_embedding_gradient(network: Any) -> Iterator[Callable[[], None]]:
+    """Yield what clears the gradients before a step.
+
+    The word table is most of a small model, and on a CPU it is slow to build its gradient in new
+    memory at every step. A sparse gradient added into one dense buffer gives the same numbers.
+    """
+    table = network.get_input_embeddings()
+    reuse = isinstance(table, torch.nn.Embedding) and table.weight.is_cpu
+    buffer = torch.empty_like(table.weight) if reuse else None
+    parameters = list(network.parameters())
+
+    def clear() -> None:
+        for parameter in parameters:
+            parameter.grad = None
+        if buffer is not None:
+            table.weight.grad = buffer.zero_()
+
+    table.sparse = reuse
+    try:
+        yield clear
+    finally:
+        table.sparse = False
+        network.zero_grad()

@@ -100,6 +100,14 @@ def test_a_model_learns_in_each_precision_with_float32_weights(new_classifier, d
     assert {p.dtype for p in classifier.network.parameters()} == {torch.float32}
 
 
+@pytest.mark.parametrize("family", ["distilbert", "roberta", "gpt2"])
+def test_other_families_learn_too(classifier_folder, cpu, family):
+    classifier = Classifier.pretrained(classifier_folder(family), NAMES, 32, cpu, seed=0)
+    tokens = classifier.tokenize(TEXTS)
+    Trainer(classifier, SETTINGS).fit(tokens, Supervised(LABELS), epochs=15, seed=0)
+    assert classifier.logits(tokens).argmax(1).tolist() == LABELS.tolist()
+
+
 def test_divergence_is_an_error(new_classifier):
     classifier = new_classifier()
     trainer = Trainer(classifier, ServerConfig(learning_rate=1e30))
