@@ -71,7 +71,7 @@ def test_configs_saved_on_windows_load(tmp_path, encoding):
         ("partition.alpha=nan", "finite"),
         ("rounds=true", "rounds is True, but should be a valid integer"),
         ("partition=iid", r"should be a table: write \[partition\]"),
-        ("clients.count=1", "lists 2 models for 1 clients"),
+        ("clients.count=1", "lists 4 models for 1 clients"),
         ("clients.models=[a, b]", "need quotes"),
         ("rounds", "KEY=VALUE"),
         ("privacy.epsilon=8", "cannot give an ε"),
