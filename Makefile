@@ -31,6 +31,7 @@ lint: install
 bench: install
 	$(BIN)/python benchmarks/training_speed.py
 	$(BIN)/python benchmarks/generation_speed.py
+	$(BIN)/python benchmarks/gpu.py
 
 # Pins what .venv holds. PyTorch keeps its plain version and picks its own GPU libraries.
 lock:

@@ -6,9 +6,8 @@ timed on fewer of them.
 """
 
 import argparse
-from statistics import median
 
-from timing import hardware, seconds
+from timing import hardware, median_ratio
 
 from fedsyn import load_config
 from fedsyn.generation.chat import encode_chat
@@ -62,17 +61,14 @@ def main():
         f"{len(set(chats))} distinct prompts, {hardware(plan.compute)}"
     )
 
-    def rate(sample, chats):
-        return len(chats) / seconds(lambda: sample(backend, chats))
-
     for sample in (with_generate, with_fedsyn):
-        rate(sample, chats[:2])  # warm up
-    ratios = []
-    for _ in range(args.turns):
-        plain, ours = rate(with_generate, chats[: args.generate_texts]), rate(with_fedsyn, chats)
-        ratios.append(ours / plain)
-        print(f"generate {plain:.2f} texts/s, fedsyn {ours:.2f}: {ratios[-1]:.2f}×", flush=True)
-    print(f"generation: {median(ratios):.1f}×")
+        sample(backend, chats[:2])  # warm up
+    fewer = chats[: args.generate_texts]
+    sides = {
+        "generate": (len(fewer), lambda: with_generate(backend, fewer)),
+        "fedsyn": (len(chats), lambda: with_fedsyn(backend, chats)),
+    }
+    print(f"generation: {median_ratio(sides, 'texts', args.turns):.1f}×")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What the speed benchmarks share."""
 
 import time
+from statistics import median
 
 import torch
 
@@ -11,6 +12,18 @@ def seconds(work):
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter() - started
+
+
+def median_ratio(sides, unit, turns):
+    """Two sides, each (amount, work) by name, take turns. The second's rate over the first's."""
+    ratios = []
+    for _ in range(turns):
+        rates = {name: amount / seconds(work) for name, (amount, work) in sides.items()}
+        first, second = rates.values()
+        ratios.append(second / first)
+        shown = ", ".join(f"{name} {rate:.4g} {unit}/s" for name, rate in rates.items())
+        print(f"{shown}: {ratios[-1]:.2f}×", flush=True)
+    return median(ratios)
 
 
 def hardware(compute):

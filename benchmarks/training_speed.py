@@ -5,10 +5,9 @@ turns' ratios is the result.
 """
 
 import argparse
-from statistics import median
 
 import torch
-from timing import hardware, seconds
+from timing import hardware, median_ratio
 
 from fedsyn.config.schema import ClientsConfig, DataConfig
 from fedsyn.data.tasks import load_task
@@ -52,20 +51,13 @@ def main():
     compute = Compute.choose()
     print(f"{args.model}, {len(task.train):,} rows, {hardware(compute)}")
 
-    def rate(train, rows):
+    def side(train):
         classifier = Classifier.pretrained(args.model, task.label_names, 128, compute, seed=0)
-        return len(rows) / seconds(lambda: train(classifier, rows))
+        train(classifier, task.train.take(range(32)))  # warm up
+        return len(task.train), lambda: train(classifier, task.train)
 
-    for train in (plain_loop, fedsyn_trainer):
-        rate(train, task.train.take(range(32)))  # warm up
-    ratios = []
-    for _ in range(args.turns):
-        plain, ours = rate(plain_loop, task.train), rate(fedsyn_trainer, task.train)
-        ratios.append(ours / plain)
-        print(
-            f"plain loop {plain:.1f} examples/s, fedsyn {ours:.1f}: {ratios[-1]:.2f}×", flush=True
-        )
-    print(f"training: {median(ratios):.1f}×")
+    sides = {"plain loop": side(plain_loop), "fedsyn": side(fedsyn_trainer)}
+    print(f"training: {median_ratio(sides, 'examples', args.turns):.1f}×")
 
 
 if __name__ == "__main__":

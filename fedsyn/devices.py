@@ -1,12 +1,14 @@
 """Where tensors live, in which precision, and on how many threads."""
 
+import resource
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
-from fedsyn.errors import InputError
+from fedsyn.errors import InputError, RunError
 
 GPU_FOR_CLIENTS = (
     "Under `flwr run`, clients see a GPU only with "
@@ -33,9 +35,43 @@ class Compute:
             precision = "bfloat16" if native else "float32"
         return cls(torch.device(device), getattr(torch, precision))
 
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def name(self) -> str:
+        on_gpu = self.device.type == "cuda"
+        return f"cuda ({torch.cuda.get_device_name(self.device)})" if on_gpu else "cpu"
+
+    def reset_peak_memory(self) -> None:
+        if self.device.type == "cuda" and torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats(self.device)
+
+    def peak_memory(self) -> int:
+        """Bytes: of tensors on the GPU since the last reset, or else of the process ever."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
     def autocast(self) -> torch.autocast:
         """Lower the precision of the arithmetic while the weights stay in float32."""
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+
+
+@contextmanager
+def explaining_memory(activity: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # PyTorch has a class only for its own GPU allocator's failure.
+        signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+            sign in str(error) for sign in signs
+        ):
+            raise RunError(f"Out of memory while {activity}. {advice}.") from error
+        raise
 
 
 @contextmanager

@@ -8,6 +8,10 @@ class InputError(Exception):
     """Something the user gave is wrong. The message names the cause and the fix."""
 
 
+class Unavailable(InputError):
+    """The config may be right, but this machine lacks something that it names."""
+
+
 class RunError(Exception):
     """A run started and could not finish."""
 

@@ -1,4 +1,6 @@
-"""The switches that keep our dependencies from contacting anything but the model and data hub."""
+"""Staying on loopback, and keeping our dependencies from contacting anything but the hub."""
+
+import socket
 
 # Each library reads its switch when it is imported, so these must be set before that.
 NO_TELEMETRY = {
@@ -8,4 +10,11 @@ NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
 }
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

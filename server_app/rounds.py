@@ -2,18 +2,24 @@
 
 import time
 from collections import Counter
+from contextlib import closing
 from dataclasses import asdict
 
 from flwr.serverapp import Grid
 
 from fedsyn import Server
+from fedsyn.devices import explaining_memory
 from fedsyn.errors import cause_of
+from fedsyn.federation.cluster import check_nodes, cluster_address
+from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress
 from fedsyn.runs.result import headline, open_run
 from fedsyn.runs.summary import closing_summary, printable, round_summary
 from fedsyn.training.metrics import Evaluator
+
+MEMORY_ADVICE = "Lower gpus.generator-memory or clients.at-once, or give gpus.server a freer GPU"
 
 
 class Run:
@@ -23,14 +29,16 @@ class Run:
         open_run(plan, folder)
         self.progress = Progress(folder.log, plan.config.rounds)
         self.server = Server(grid, plan, folder, self.progress)
+        self.on_cluster = bool(cluster_address()) and not isinstance(grid, LocalGrid)
         self.evaluator: Evaluator | None = None
         self.texts: Counter[str] = Counter()
 
     def execute(self) -> None:
         try:
-            self._open()
-            scores = self._run_rounds()
-            self._save_models()
+            with closing(self.server), explaining_memory("running the server", MEMORY_ADVICE):
+                self._open()
+                scores = self._run_rounds()
+                self._save_models()
             self._complete(scores)
         except Exception as error:
             self.folder.mark_unfinished("failed", cause_of(error))
@@ -46,11 +54,19 @@ class Run:
         )
         for note in plan.notes:
             self.progress.say(f"Note: {printable(note)}")
+        if self.on_cluster and plan.strategy.uses_clients:
+            self._check_cluster()
+        if plan.strategy.uses_generator:  # first, since vLLM measures the memory that is free
+            _ = self.server.generator
         if plan.strategy.uses_global_model:
             self.evaluator = Evaluator(task.tests, self.server.model)
-        if plan.strategy.uses_generator:
-            _ = self.server.generator
         self.progress.seconds["load"] = time.monotonic() - self.started
+
+    def _check_cluster(self) -> None:
+        written = filter(None, [self.folder.path, self.plan.config.clients.state_folder])
+        waiting = self.progress.waiting_for("the Ray cluster")
+        nodes = check_nodes(list(written), self.plan.client_inputs, waiting)
+        self.progress.say(f"All {nodes} node(s) of the Ray cluster see the run's files and code")
 
     def _run_rounds(self) -> Record:
         strategy = self.plan.strategy(self.server, self.plan.settings)
@@ -92,6 +108,7 @@ class Run:
             "clients": [
                 {"id": c.id, "model": c.model, "examples": c.examples}
                 | {"accuracy": None, **c.scores, "epsilon": None}
+                | {"device": c.device, "peak_memory_bytes": c.peak_memory}
                 for c in clients
             ],
         }

@@ -1,8 +1,11 @@
 import json
 import os
+import shlex
+import sysconfig
 from functools import cache
+from pathlib import Path
 
-from fedsyn.network import NO_TELEMETRY
+from fedsyn.network import NO_TELEMETRY, free_port
 
 os.environ.update(NO_TELEMETRY)  # before any library reads its switch
 
@@ -13,9 +16,12 @@ from hypothesis import settings
 from fedsyn import load_config
 from fedsyn.devices import Compute
 from fedsyn.federation.engines import run_plan
+from fedsyn.federation.superlink import private_environment
+from fedsyn.guard import guarded
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from tests import toy
+from tests.watched import Watched
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -75,12 +81,18 @@ class FinishedRun(RunFolder):
 
     def numbers(self):
         """All that a run computed: its figures, its texts and every weight, but no timing."""
-        ignored = {"seconds", "run_id", "server_threads"}
+        ignored = {"seconds", "run_id", "server_threads", "peak_memory_bytes"}
         records = [self.read_result(), *self.lines("metrics.jsonl"), *self.read_texts()]
         weights = {
             f.relative_to(self.path): f.read_bytes() for f in self.path.rglob("*.safetensors")
         }
-        return [{k: v for k, v in r.items() if k not in ignored} for r in records], weights
+        return _without(ignored, records), weights
+
+
+def _without(keys, value):
+    if isinstance(value, dict):
+        return {key: _without(keys, item) for key, item in value.items() if key not in keys}
+    return [_without(keys, item) for item in value] if isinstance(value, list) else value
 
 
 @pytest.fixture(scope="session")
@@ -101,3 +113,37 @@ def run_locally(tmp_path_factory, toy_config):
 @pytest.fixture(scope="session")
 def toy_run(run_locally):
     return run_locally()
+
+
+@pytest.fixture
+def start_fedsyn(tmp_path):
+    started = []
+
+    def start(*arguments, **env):
+        command = [Path(sysconfig.get_path("scripts"), "fedsyn"), *arguments]
+        started.append(Watched(command, tmp_path, os.environ | env))
+        return started[-1]
+
+    yield start
+    for watched in started:
+        watched.process.kill()
+        watched.process.wait()
+
+
+@pytest.fixture
+def flwr_run(tmp_path_factory, tmp_path, finished_run):
+    """Plain `flwr run` in the checkout. The guard ends the SuperLink that it leaves."""
+
+    def run(config, *overrides, options=(), **extra_env):
+        env = private_environment(tmp_path_factory.mktemp("h"))
+        env |= {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()), "RAY_TMPDIR": "/tmp"}
+        out, log, settings = (tmp_path / name for name in ("out", "log", "run.toml"))
+        run_config = {"config": str(config), "overrides": shlex.join(overrides), "out": str(out)}
+        settings.write_text(tomli_w.dumps(run_config))
+        checkout = Path(__file__).parents[1]
+        command = ["flwr", "run", str(checkout), "--stream", "-c", str(settings), *options]
+        with guarded(command, env | extra_env, log) as flwr:
+            flwr.wait(timeout=600)
+        return finished_run(out), log.read_text()
+
+    return run

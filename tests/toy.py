@@ -79,7 +79,7 @@ def save_classifier(folder, family):
     return folder
 
 
-def save_generator(folder):
+def save_generator(folder, head_size=12):
     """A two-layer Llama, trained to answer "write <label> <thing>" with a toy sentence or pair."""
     special = ["<unk>", "<end>", "<system>", "<user>", "<assistant>"]
     core = _word_tokenizer([*special, "\n", *VOCABULARY])
@@ -99,6 +99,7 @@ def save_generator(folder):
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=2,
+        head_dim=head_size,
         max_position_embeddings=256,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,

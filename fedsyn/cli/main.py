@@ -38,6 +38,11 @@ class Engine(StrEnum):
     local = "local"
 
 
+EngineOption = Annotated[
+    Engine, typer.Option(help="ray: Flower's simulation. local: all in this process.")
+]
+
+
 @app.command()
 def run(
     config: ConfigArgument,
@@ -45,9 +50,7 @@ def run(
     out: Annotated[
         Path | None, typer.Option(help="The run folder. By default, a new one under runs/.")
     ] = None,
-    engine: Annotated[
-        Engine, typer.Option(help="ray: Flower's simulation. local: all in this process.")
-    ] = Engine.ray,
+    engine: EngineOption = Engine.ray,
 ) -> None:
     """Run an experiment and write its run folder."""
     plan = _plan(config, overrides)
@@ -61,15 +64,37 @@ def run(
 
 
 @app.command()
+def batch(
+    configs: Annotated[
+        str, typer.Argument(help="A folder of TOML files, or a shipped one such as fedstg.")
+    ],
+    out: Annotated[Path, typer.Option(help="Gets a run folder for each config.")],
+    overrides: Overrides = None,
+    engine: EngineOption = Engine.ray,
+) -> None:
+    """Run every config in a folder. Run it again to do those that have not completed."""
+    from fedsyn.config.load import load_folder
+
+    loaded = load_folder(configs, overrides or [])
+    from fedsyn.runs.batch import run_batch
+
+    run_batch(loaded, out, engine.value)
+
+
+@app.command()
 def check(
     config: ConfigArgument,
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Validate a config, read its data, and show the partition and the cost. Trains nothing."""
-    plan = _plan(config, overrides)
-    from fedsyn.runs.overview import describe, overview
+    from fedsyn.config.load import load_config
 
+    loaded = load_config(config, overrides or [])
+    from fedsyn.runs.overview import describe, overview
+    from fedsyn.runs.plan import Plan
+
+    plan = Plan.draft(loaded)
     print(json.dumps(overview(plan), indent=2) if as_json else describe(plan))
 
 

@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,24 @@ Table = dict[str, Any]
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout and a Flower bundle, beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+PLACEMENTS = SHIPPED / "placements"
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
     """Read a TOML file or a shipped config by name, with `KEY=VALUE` overrides."""
     table = _read_with_bases(find_config(source, Path.cwd()), ())
     for override in overrides:
-        table = _merge(table, _anchor_paths(_parse_override(override), Path.cwd()))
+        table = _merge(table, _resolve(_parse_override(override), Path.cwd()))
     return validate(Config, {"data": {}, **table})
+
+
+def load_folder(source: str, overrides: Sequence[str] = ()) -> dict[str, Config]:
+    """Every config in a folder, or in a shipped one, by its name."""
+    for folder in (_within(Path.cwd(), source), SHIPPED / source):
+        if os.path.isdir(folder) and (files := sorted(folder.glob("[!.]*.toml"))):
+            return {file.stem: load_config(file, overrides) for file in files}
+    shipped = sorted({name.rpartition("/")[0] for name in shipped_configs()} - {""})
+    raise InputError(f"{source} is no folder with TOML files in it. {suggest(source, shipped)}")
 
 
 def save_config(config: Config, path: Path) -> None:
@@ -32,9 +42,8 @@ def save_config(config: Config, path: Path) -> None:
 
 
 def shipped_configs() -> list[str]:
-    return sorted(
-        p.relative_to(SHIPPED).with_suffix("").as_posix() for p in SHIPPED.rglob("*.toml")
-    )
+    files = (file for file in SHIPPED.rglob("*.toml") if file.parent != PLACEMENTS)
+    return sorted(file.relative_to(SHIPPED).with_suffix("").as_posix() for file in files)
 
 
 def find_config(source: str | Path, folder: Path) -> Path:
@@ -57,13 +66,26 @@ def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> Table:
         raise InputError(
             f"{path} extends itself, by way of {extended_by[-1]}; remove one `extends`."
         )
-    table = _anchor_paths(_read_toml(path), path.parent)
+    table = _resolve(_read_toml(path), path.parent)
     base = table.pop("extends", None)
     if base is None:
         return table
     if not isinstance(base, str):
         raise InputError(f"{path}: `extends` takes one config's name or path, in quotes.")
     return _merge(_read_with_bases(find_config(base, path.parent), (*extended_by, path)), table)
+
+
+def _resolve(table: Table, folder: Path) -> Table:
+    """A file's or an override's table, laid over the `placement` that it names."""
+    name = table.pop("placement", None)
+    if name is None:
+        return _anchor_paths(table, folder)
+    for candidate in (_within(folder, str(name)), PLACEMENTS / f"{name}.toml"):
+        if os.path.isfile(candidate):
+            placement = _anchor_paths(_read_toml(candidate), candidate.parent)
+            return _merge(placement, _anchor_paths(table, folder))
+    shipped = sorted(file.stem for file in PLACEMENTS.glob("*.toml"))
+    raise InputError(f"There is no placement {name!r}. {suggest(str(name), shipped)}")
 
 
 def _read_toml(path: Path) -> Table:
@@ -117,12 +139,20 @@ def _anchor_paths(table: Table, folder: Path) -> Table:
         is_folder = entry and isinstance(entry, str) and os.path.isdir(file(entry))
         return file(entry) if is_folder else entry
 
+    def command(name: Any) -> Any:
+        # Links are kept: a virtual environment is known by where its command seems to be.
+        is_path = isinstance(name, str) and os.sep in name
+        return os.path.abspath(folder / os.path.expanduser(name)) if is_path else name
+
     for section, key, anchor in (
         ("data", "train", file),
         ("data", "test", file),
         ("clients", "models", model),
         ("server", "model", model),
         ("generator", "model", model),
+        ("generator", "executable", command),
+        ("generator", "adapter-folder", file),
+        ("clients", "state-folder", file),
     ):
         if isinstance(table.get(section), dict) and key in table[section]:
             table[section][key] = anchor(table[section][key])

@@ -1,12 +1,23 @@
 """The typed experiment config. docs/configuration.md describes every key."""
 
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
 
 MAX_CLIENTS = 100_000
+_KEY_ADVICE = "since the config is saved with the run; keys come from the environment"
 
 
 def _as_list(value: Any) -> Any:
@@ -29,6 +40,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], BeforeValidator(_as_names), Field(min_length=1)]
 File = Annotated[Path, Field(strict=False)]
+Gpus = Annotated[list[Whole], BeforeValidator(_as_list), Field(min_length=1)]
 
 
 class Settings(BaseModel):
@@ -104,6 +116,8 @@ class ClientsConfig(Settings):
     weight_decay: NonNegative = 0.01
     tuning: Literal["full"] = "full"
     threads: Count = 2
+    at_once: Annotated[int, Field(ge=1, le=1024)] | None = None
+    state_folder: File | None = None
     timeout: Positive = 6 * 3600.0
 
     @model_validator(mode="after")
@@ -133,7 +147,7 @@ class ServerConfig(Settings):
 
 
 class GeneratorConfig(Settings):
-    backend: Literal["transformers"] = "transformers"
+    backend: Literal["transformers", "vllm", "openai"] = "transformers"
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     texts_per_round: Count = 512
     max_replaced: NonNegative = 0.5
@@ -153,6 +167,76 @@ class GeneratorConfig(Settings):
     lora_alpha: Count = 32
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     lora_modules: Names | None = None
+    micro_batch_tokens: Count = 512
+    gradient_checkpointing: bool | None = None  # unset: on a GPU
+
+    url: Name | None = None
+    served_name: Name | None = None
+    api_key_variable: Name | None = None
+    timeout: Positive = 600.0
+    outage: Positive = 30.0
+    adapter_folder: File | None = None
+    adapter_folder_on_server: Annotated[str, Field(pattern="^/")] | None = None
+    executable: Name | None = None
+    serve_arguments: list[str] = []
+    start_timeout: Positive = 1800.0
+    request_fields: dict[str, JsonValue] = {}
+
+    @field_validator("url")
+    @classmethod
+    def _is_a_plain_address(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise ValueError(f"it may hold no password or query, {_KEY_ADVICE}")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("give an address such as http://127.0.0.1:8000")
+        return url
+
+    @field_validator("serve_arguments")
+    @classmethod
+    def _holds_no_key(cls, arguments: list[str]) -> list[str]:
+        if any(a.replace("_", "-").startswith(("--api-key", "--hf-token")) for a in arguments):
+            raise ValueError(f"it may hold no key or token, {_KEY_ADVICE}")
+        return arguments
+
+    @field_validator("api_key_variable")
+    @classmethod
+    def _names_a_variable(cls, name: str) -> str:
+        if not re.fullmatch("[A-Z_][A-Z0-9_]*", name):
+            raise ValueError("give the name of an environment variable, in capitals, not the key")
+        return name
+
+    @model_validator(mode="after")
+    def _has_one_server(self) -> Self:
+        if self.backend == "transformers" and (self.url or self.executable):
+            raise ValueError('a url or an executable needs generator.backend = "vllm" or "openai"')
+        if self.backend == "openai" and not self.url:
+            raise ValueError('the "openai" back end needs generator.url')
+        if self.url and self.executable:
+            raise ValueError("set either url, for a running server, or executable, to start one")
+        if self.request_fields and self.backend != "openai":
+            raise ValueError('request-fields is only for the "openai" back end')
+        return self
+
+
+class GpusConfig(Settings):
+    """GPUs by their numbers in PyTorch."""
+
+    generator: Gpus | None = None
+    server: Whole | None = None
+    clients: Gpus | None = None
+    generator_memory: Share | None = None
+
+    @field_validator("generator", "clients")
+    @classmethod
+    def _lists_each_once(cls, gpus: list[int]) -> list[int]:
+        if len(set(gpus)) < len(gpus):
+            raise ValueError("list each GPU once; clients.at-once lets clients share them")
+        return gpus
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.as_table())
 
 
 class PromptConfig(Settings):
@@ -191,5 +275,6 @@ class Config(Settings):
     clients: ClientsConfig = ClientsConfig()
     server: ServerConfig = ServerConfig()
     generator: GeneratorConfig = GeneratorConfig()
+    gpus: GpusConfig = GpusConfig()
     prompt: PromptConfig = PromptConfig()
     privacy: PrivacyConfig | None = None

@@ -10,6 +10,12 @@ from fedsyn.data.table import Table
 from fedsyn.errors import InputError, cause_of, suggest
 
 GLUE = "nyu-mll/glue"
+DATA_FOLDER = "FEDSYN_DATA_DIR"
+
+
+def data_folder() -> Path | None:
+    folder = os.environ.get(DATA_FOLDER)
+    return Path(folder).absolute() if folder else None
 
 
 @dataclass(frozen=True)
@@ -21,9 +27,9 @@ class Builtin:
     tests: dict[str, str] = field(default_factory=lambda: {"": "validation"})
 
     def read(self, split: str) -> Table:
-        folder = os.environ.get("FEDSYN_DATA_DIR")
-        if folder and not Path(folder).is_dir():
-            raise InputError(f"FEDSYN_DATA_DIR is {folder!r}, which is no folder; fix or unset it.")
+        folder = data_folder()
+        if folder and not folder.is_dir():
+            raise InputError(f"{DATA_FOLDER} is '{folder}', which is no folder; fix or unset it.")
         if folder and (file := Path(folder, self.name, f"{split}.parquet")).is_file():
             table = read_table(file, self.text)
         elif self.name == "rotten-tomatoes":

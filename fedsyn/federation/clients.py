@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from flwr.serverapp import Grid
 from torch import Tensor
 
+from fedsyn.data.builtin import data_folder
 from fedsyn.data.examples import Text
+from fedsyn.devices import GPU_FOR_CLIENTS
 from fedsyn.errors import RunError
-from fedsyn.federation.messages import Address, Payload
+from fedsyn.federation.messages import Address, Payload, Usage
 from fedsyn.federation.transport import Transport
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
@@ -26,6 +28,8 @@ class Client:
     examples: int
     version: int = 0
     scores: Scores = field(default_factory=dict)  # of this version; empty until it is evaluated
+    device: str | None = None
+    peak_memory: int | None = None
 
     @property
     def name(self) -> str:
@@ -43,9 +47,14 @@ class Clients:
             for id, rows in enumerate(plan.partition)
         ]
         self.active = [client for client in self.all if client.examples]
-        self.transport = Transport(grid, self.config.clients.timeout, lambda id: self.all[id].name)
+        settings = self.config.clients
+        self.transport = Transport(
+            grid, settings.timeout, lambda id: self.all[id].name, settings.at_once
+        )
         self._run, self._folder = folder.read_result()["run_id"], str(folder.path)
+        self._data_folder = str(data_folder() or "")
         self._progress = progress
+        self._expects_gpu = plan.compute.device.type == "cuda"
 
     def sample(self, round_number: int) -> "Cohort":
         """max(ceil(C·K), 1) of the K clients that have rows, the same for every strategy."""
@@ -79,15 +88,26 @@ class Clients:
         action = message_type.rpartition(".")[2]
         with self._progress.phase(action, sum(work), unit) as phase:
             addresses = [
-                Address(self._run, self._folder, c.id, c.version, phase.id) for c in members
+                Address(self._run, self._folder, c.id, c.version, phase.id, self._data_folder)
+                for c in members
             ]
             replies = self.transport.exchange(message_type, addresses, payload, phase.heartbeat)
-            for client, share, reply in zip(members, work, replies, strict=True):
+            for client, share, (reply, usage) in zip(members, work, replies, strict=True):
+                self._record(client, usage)
                 if message_type.startswith("train"):
                     client.version += 1
                     client.scores = {}
                 phase.advance(share)
                 yield client, reply
+
+    def _record(self, client: Client, usage: Usage) -> None:
+        client.device = usage.device
+        client.peak_memory = max(client.peak_memory or 0, usage.peak_memory)
+        if self._expects_gpu and usage.device == "cpu":
+            self._expects_gpu = False
+            self._progress.say(
+                f"Note: the server has a GPU, but clients run on the CPU. {GPU_FOR_CLIENTS}"
+            )
 
 
 @dataclass(frozen=True)

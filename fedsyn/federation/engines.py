@@ -1,21 +1,26 @@
 """The two ways to simulate a run. Both execute the same ServerApp and ClientApp."""
 
 import os
+import shutil
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
 import tomli_w
-import torch
 
 from fedsyn.config.load import save_config
 from fedsyn.errors import RunError
+from fedsyn.federation.cluster import Cluster, cluster_address
 from fedsyn.federation.local_grid import LocalGrid, context_with
-from fedsyn.federation.superlink import CONNECTION, private_superlink
+from fedsyn.federation.store import run_state_folder
+from fedsyn.federation.superlink import CONNECTION, private_environment, private_superlink
 from fedsyn.guard import guarded
+from fedsyn.placement import Workers
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 
@@ -23,10 +28,14 @@ Engine = Literal["ray", "local"]
 
 SERVER_APP, CLIENT_APP = "server_app", "client_app"
 MAX_NODES = 64
+LAST_WORDS_SECONDS = 5  # for a traceback to reach the log
 
 
 def run_plan(plan: Plan, folder: RunFolder, engine: Engine) -> None:
     """Return only if the run has completed."""
+    address = cluster_address() if engine == "ray" else None
+    cluster = Cluster.at(address) if address else None
+    resources = ray_resources(plan, cluster)
     folder.claim(folder.log)
     # Under /tmp if TMPDIR is long: Ray's socket paths must fit in about a hundred bytes.
     base = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
@@ -43,22 +52,28 @@ def run_plan(plan: Plan, folder: RunFolder, engine: Engine) -> None:
                 grid = LocalGrid(import_module(CLIENT_APP).app)
                 import_module(SERVER_APP).app(grid, context_with(run_config))
             else:
-                _run_on_ray(plan, folder, run_config, home)
+                env = private_environment(home, cluster.address if cluster else None)
+                env |= {} if cluster else plan.placement.ray_environment()
+                _run_on_ray(folder, _stage_app(home, run_config), resources, env)
         except KeyboardInterrupt:
             if folder.has_result() and folder.read_result()["status"] != "completed":
                 folder.mark_unfinished("interrupted", "Stopped by the user.")
             raise
+        finally:
+            _tidy_up(plan, folder)
 
 
-def _run_on_ray(plan: Plan, folder: RunFolder, run_config: dict[str, str], home: Path) -> None:
+def _run_on_ray(folder: RunFolder, app: Path, resources: str, env: dict[str, str]) -> None:
     log = folder.engine_log
-    submit = ["flwr", "run", str(_stage_app(home, run_config)), CONNECTION, "--stream"]
-    submit += ["--federation-config", _resources(plan)]
-    with private_superlink(home, log) as env, guarded(submit, env, log) as flwr:
+    submit = ["flwr", "run", str(app), CONNECTION, "--stream", "--federation-config", resources]
+    with private_superlink(app.parent, env, log), guarded(submit, env, log) as flwr:
         shown = 0
-        while flwr.poll() is None:
+        # After a failure Flower would wait for every client that is still training.
+        while flwr.poll() is None and not _has_failed(folder):
             shown = _show_progress(folder, shown)
-            time.sleep(0.1)
+            time.sleep(0.2)
+        with suppress(subprocess.TimeoutExpired):
+            flwr.wait(LAST_WORDS_SECONDS)
     _show_progress(folder, shown)
 
     # `flwr run` exits with 0 whatever became of the run, so only the run's own word counts.
@@ -85,18 +100,40 @@ def _stage_app(home: Path, run_config: dict[str, str]) -> Path:
     return app
 
 
-def _resources(plan: Plan) -> str:
-    """One worker per GPU, or as many as the cores allow; never more than there are clients."""
-    clients = plan.config.clients
-    on_gpu = plan.compute.device.type == "cuda"
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    room = torch.cuda.device_count() if on_gpu else cores // clients.threads
-    workers = max(1, min(room, clients.count))
-    return (
-        f"num-supernodes={min(clients.count, MAX_NODES)} "
-        f"client-resources-num-cpus={clients.threads} client-resources-num-gpus={float(on_gpu)} "
-        f"init-args-num-cpus={workers * clients.threads}"
-    )
+def ray_resources(plan: Plan, cluster: Cluster | None) -> str:
+    """Flower's --federation-config. Flower starts as many workers as Ray has room for."""
+    config, threads = plan.config, plan.config.clients.threads
+    if cluster:
+        gpus = 0 if config.device == "cpu" else cluster.total("GPU")
+        cluster.check_room(threads, bool(gpus or config.gpus.clients or config.device == "cuda"))
+        workers, totals = Workers.on(config, cluster.total("CPU"), gpus), {}
+    else:
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        gpus = len(plan.placement.client_gpus)
+        workers = Workers.on(config, cores, gpus)
+        totals = {"init-args-num-cpus": workers.count * threads, "init-args-num-gpus": gpus}
+    settings = {
+        "num-supernodes": min(config.clients.count, max(MAX_NODES, workers.count)),
+        "client-resources-num-cpus": threads,
+        "client-resources-num-gpus": workers.gpu_share,
+        **totals,
+    }
+    return " ".join(f"{key}={value}" for key, value in settings.items())
+
+
+def _has_failed(folder: RunFolder) -> bool:
+    return folder.has_result() and folder.read_result()["status"] == "failed"
+
+
+def _tidy_up(plan: Plan, folder: RunFolder) -> None:
+    """A server that was killed has had no chance to."""
+    if not folder.has_result():
+        return
+    run = folder.read_result()["run_id"]
+    if plan.config.clients.state_folder:
+        shutil.rmtree(run_state_folder(plan.config.clients.state_folder, run), ignore_errors=True)
+    for adapter in plan.generator.clear_adapters(run, folder.path):
+        print(f"Note: vLLM may still hold {adapter.name}. Once it does not, delete {adapter}.")
 
 
 def _show_progress(folder: RunFolder, shown: int) -> int:

@@ -41,6 +41,7 @@ class Address:
     client: int
     version: int  # how many requests have changed this client's model
     request: str  # the same for a repeated request, and the source of its randomness
+    data_folder: str = ""  # FEDSYN_DATA_DIR, since a cluster's workers lack our environment
 
     def encode(self) -> ConfigRecord:
         return ConfigRecord(asdict(self))
@@ -48,4 +49,20 @@ class Address:
     @classmethod
     def decode(cls, content: RecordDict) -> "Address":
         record: Any = content["address"]
+        return cls(**record)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Where a request ran. It travels beside the payload, so that traffic is the same anywhere."""
+
+    device: str
+    peak_memory: int
+
+    def encode(self) -> ConfigRecord:
+        return ConfigRecord(asdict(self))
+
+    @classmethod
+    def decode(cls, content: RecordDict) -> "Usage":
+        record: Any = content["usage"]
         return cls(**record)

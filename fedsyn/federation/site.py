@@ -9,9 +9,9 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
 
 from fedsyn.data.examples import Text
-from fedsyn.devices import torch_threads
+from fedsyn.devices import explaining_memory, torch_threads
 from fedsyn.errors import InputError, RunError, cause_of
-from fedsyn.federation.messages import Address, Payload
+from fedsyn.federation.messages import Address, Payload, Usage
 from fedsyn.federation.store import ClientState
 from fedsyn.federation.worker import worker_for
 from fedsyn.models.classifier import Classifier
@@ -20,13 +20,15 @@ from fedsyn.training.metrics import Scores
 from fedsyn.training.objectives import Distillation, Supervised
 from fedsyn.training.trainer import Trainer
 
+MEMORY_ADVICE = "Lower clients.batch-size, clients.at-once or data.max-length"
+
 
 class Site:
     """One client, for the length of one request."""
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self.worker = worker_for(address.run, address.folder)
+        self.worker = worker_for(address.run, address.folder, address.data_folder)
         self.settings = self.worker.config.clients.settings_of(address.client)
         self.store = self.worker.store(address.client)
         self.seed = derive_seed(self.worker.config.seed, address.client, address.request)
@@ -87,13 +89,17 @@ def handler(
     def handle(message: Message, context: Context) -> Message:
         try:
             site = Site(Address.decode(message.content))
-            with torch_threads(site.settings.threads):
+            compute = site.worker.compute
+            compute.reset_peak_memory()
+            with torch_threads(site.settings.threads), explaining_memory("at work", MEMORY_ADVICE):
                 reply = step(site, Payload.decode(message.content)) or Payload()
         except Exception as error:
             if not isinstance(error, InputError | RunError):
                 traceback.print_exc()
             failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, cause_of(error))
             return Message(failure, reply_to=message)
-        return Message(RecordDict({"payload": reply.encode()}), reply_to=message)
+        usage = Usage(compute.name, compute.peak_memory())
+        content = RecordDict({"payload": reply.encode(), "usage": usage.encode()})
+        return Message(content, reply_to=message)
 
     return handle

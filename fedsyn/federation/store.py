@@ -16,6 +16,11 @@ from fedsyn.files import atomically
 FORMAT = "1"
 
 
+def run_state_folder(state_folder: Path, run: str) -> Path:
+    """A run's own part of `clients.state-folder`."""
+    return state_folder / f"fedsyn-{run}"
+
+
 @dataclass(frozen=True)
 class ClientState:
     weights: dict[str, Tensor]

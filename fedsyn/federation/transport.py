@@ -7,7 +7,7 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedsyn.errors import RunError
-from fedsyn.federation.messages import Address, Payload, payload_bytes
+from fedsyn.federation.messages import Address, Payload, Usage, payload_bytes
 
 MAX_IN_FLIGHT = 64  # also bounds the replies held back to keep their order
 POLL_SECONDS = 0.02
@@ -17,10 +17,13 @@ NODE_TIMEOUT_SECONDS = 300
 class Transport:
     """Clients are not nodes: in simulation, any node can act for any client."""
 
-    def __init__(self, grid: Grid, timeout: float, name_of: Callable[[int], str]) -> None:
+    def __init__(
+        self, grid: Grid, timeout: float, name_of: Callable[[int], str], at_once: int | None = None
+    ) -> None:
         self.grid = grid
         self.timeout = timeout
         self.name_of = name_of
+        self.at_once = at_once or MAX_IN_FLIGHT
         self.bytes_up = 0
         self.bytes_down = 0
 
@@ -30,21 +33,22 @@ class Transport:
         addresses: Sequence[Address],
         payload: Payload,
         while_waiting: Callable[[], None],
-    ) -> Iterator[Payload]:
+    ) -> Iterator[tuple[Payload, Usage]]:
         """Send `payload` to each address, and yield the replies in the same order."""
         nodes = self._nodes()
         body = payload.encode()
         action = message_type.rpartition(".")[2]
         waiting: dict[str, int] = {}  # message id to position in `addresses`
-        arrived: dict[int, Payload] = {}
+        arrived: dict[int, tuple[Payload, Usage]] = {}
         sent = 0
         for position, address in enumerate(addresses):
-            while sent < min(len(addresses), position + MAX_IN_FLIGHT):
-                content = RecordDict({"address": addresses[sent].encode(), "payload": body})
-                waiting[self._push(content, nodes[sent % len(nodes)], message_type)] = sent
-                sent += 1
             deadline = time.monotonic() + self.timeout
+            window = min(len(addresses), position + max(MAX_IN_FLIGHT, self.at_once))
             while position not in arrived:
+                while sent < window and len(waiting) < self.at_once:
+                    content = RecordDict({"address": addresses[sent].encode(), "payload": body})
+                    waiting[self._push(content, nodes[sent % len(nodes)], message_type)] = sent
+                    sent += 1
                 replies = list(self.grid.pull_messages(list(waiting)))
                 for reply in replies:
                     sender = waiting.pop(reply.metadata.reply_to_message_id)
@@ -69,11 +73,11 @@ class Transport:
         self.bytes_down += payload_bytes(content)
         return ids[0]
 
-    def _open(self, reply: Message, client: int, action: str) -> Payload:
+    def _open(self, reply: Message, client: int, action: str) -> tuple[Payload, Usage]:
         if reply.has_error():
             raise RunError(f"{self.name_of(client)} failed in `{action}`: {_reason(reply)}")
         self.bytes_up += payload_bytes(reply.content)
-        return Payload.decode(reply.content)
+        return Payload.decode(reply.content), Usage.decode(reply.content)
 
     def _nodes(self) -> list[int]:
         """Nodes register while the ServerApp starts, so there may be none yet."""
@@ -89,8 +93,7 @@ def _reason(reply: Message) -> str:
     reason = reply.error.reason or f"Flower's error code {reply.error.code}"
     if "ActorDiedError" in reason or "OutOfMemoryError'" in reason:
         return (
-            "its worker process died. If memory ran out, lower clients.batch-size, or raise "
-            "clients.threads so that fewer clients run at once. Ray says: "
-            + " ".join(reason.split())
+            "its worker process died. If memory ran out, lower clients.batch-size or "
+            "clients.at-once. Ray says: " + " ".join(reason.split())
         )
     return reason

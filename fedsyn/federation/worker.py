@@ -1,17 +1,19 @@
 """What a worker process keeps between messages. All of it can be rebuilt from the run folder."""
 
+import os
 from collections import OrderedDict
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from fedsyn.data.builtin import DATA_FOLDER
 from fedsyn.data.examples import Examples
 from fedsyn.data.tasks import load_task
-from fedsyn.devices import GPU_FOR_CLIENTS, Compute
 from fedsyn.errors import RunError
-from fedsyn.federation.store import ClientStore
+from fedsyn.federation.store import ClientStore, run_state_folder
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.tokens import Tokens
+from fedsyn.placement import client_compute
 from fedsyn.runs.folder import RunFolder
 from fedsyn.seeds import derive_seed
 from fedsyn.training.metrics import Evaluator
@@ -28,12 +30,11 @@ class _Network:
 
 
 class Worker:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, run: str, folder: RunFolder) -> None:
         self.folder = folder
         self.config = folder.read_config()
-        self.compute = Compute.choose(self.config.device, self.config.precision)
-        if self.compute.device.type == "cpu" and folder.read_result()["device"] == "cuda":
-            print(f"Warning: the server has a GPU, but clients run on the CPU. {GPU_FOR_CLIENTS}")
+        self.run = run
+        self.compute = client_compute(self.config)
         self.task = load_task(self.config.data, self.config.seed)
         self._rows, fingerprint = folder.read_partition()
         if fingerprint != self.task.train.fingerprint():
@@ -45,6 +46,8 @@ class Worker:
         self._tokens: dict[int, Tokens] = {}
 
     def store(self, client: int) -> ClientStore:
+        if elsewhere := self.config.clients.state_folder:
+            return ClientStore(run_state_folder(elsewhere, self.run) / str(client))
         return ClientStore(self.folder.client(client))
 
     def examples(self, client: int) -> Examples:
@@ -89,6 +92,8 @@ class Worker:
 
 
 @lru_cache(maxsize=1)
-def worker_for(run: str, folder: str) -> Worker:
+def worker_for(run: str, folder: str, data_folder: str = "") -> Worker:
     """`run` is part of the key, since a folder's name can be used again."""
-    return Worker(RunFolder(Path(folder)))
+    if data_folder:
+        os.environ[DATA_FOLDER] = data_folder
+    return Worker(run, RunFolder(Path(folder)))

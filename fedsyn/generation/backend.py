@@ -25,6 +25,7 @@ class Completion:
     prompt_ids: list[int]
     token_ids: list[int]
     log_prob: float  # of `token_ids` together, before temperature, top-k and top-p
+    whole: bool = False  # the text is all of its sentence, and does not carry on the reply
 
 
 # The completions that one synthetic text is made of: one per sentence.

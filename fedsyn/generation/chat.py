@@ -34,12 +34,17 @@ def encode_chat(tokenizer: Any, chat: Chat) -> list[int]:
     return tokenizer.encode(request + chat.reply, add_special_tokens=False)
 
 
-def ending_tokens(tokenizer: Any, generation_config: Any) -> set[int]:
-    """The model's own end-of-turn and end-of-text tokens, and every token with a line break."""
+def end_of_turn_tokens(tokenizer: Any, generation_config: Any) -> set[int]:
     declared = generation_config.eos_token_id
     endings = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
+    return endings - {None}
+
+
+def ending_tokens(tokenizer: Any, generation_config: Any) -> set[int]:
+    """The model's own end-of-turn and end-of-text tokens, and every token with a line break."""
     pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-    return (endings - {None}) | {token for token, piece in enumerate(pieces) if "\n" in piece}
+    line_ends = {token for token, piece in enumerate(pieces) if "\n" in piece}
+    return end_of_turn_tokens(tokenizer, generation_config) | line_ends
 
 
 def continuation(tokenizer: Any, prompt_ids: list[int], token_ids: list[int]) -> str:

@@ -111,7 +111,7 @@ class Generator:
             requests = list(map(self.prompts.ask_for_next, chats, lines))
             completions = self.backend.complete(requests, derive_seed(seed, sentence), advance)
             for row, completion in enumerate(completions):
-                opening = chats[row].reply if sentence == 0 else ""
+                opening = chats[row].reply if sentence == 0 and not completion.whole else ""
                 lines[row].append((opening + completion.text).strip())
                 traces[row].append(completion)
         return [

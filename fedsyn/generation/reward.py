@@ -1,15 +1,21 @@
 """Training the generator's LoRA adapter towards texts that earned a high reward."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.errors import InputError
+from fedsyn.files import atomically
 from fedsyn.generation.backend import Completion, Trace
 from fedsyn.generation.prefix_tree import plant_trees
 
@@ -30,9 +36,13 @@ def policy_loss(new: Tensor, old: Tensor, rewards: Tensor, clip_range: float) ->
 
 
 def log_probs(model: Any, completions: Sequence[Completion]) -> Tensor:
-    """Each completion's log-probability. Logits are computed at generated positions only."""
+    return torch.stack([per_token.sum() for per_token in token_log_probs(model, completions)])
+
+
+def token_log_probs(model: Any, completions: Sequence[Completion]) -> list[Tensor]:
+    """Per completion, of each generated token. Logits are computed at those positions only."""
     sequences = [c.prompt_ids + c.token_ids[:-1] for c in completions]
-    totals: dict[int, Tensor] = {}
+    spans: dict[int, Tensor] = {}
     for rows, tree in plant_trees(sequences):
         generated = [completions[row].token_ids for row in rows]
         nodes = [
@@ -45,9 +55,8 @@ def log_probs(model: Any, completions: Sequence[Completion]) -> Tensor:
             logits_to_keep=torch.tensor(nodes, device=model.device),
         ).logits[0]
         per_token = -F.cross_entropy(logits.float(), targets, reduction="none")
-        for row, span in zip(rows, per_token.split([len(ids) for ids in generated]), strict=True):
-            totals[row] = span.sum()
-    return torch.stack([totals[row] for row in range(len(completions))])
+        spans.update(zip(rows, per_token.split([len(ids) for ids in generated]), strict=True))
+    return [spans[row] for row in range(len(completions))]
 
 
 class RewardTrainer:
@@ -80,24 +89,68 @@ class RewardTrainer:
     ) -> None:
         """One step per `train_batch_size` texts, all sampled from the adapter as it is now."""
         torch.manual_seed(seed)
-        # Dropout in the frozen model would set ℓ_new below the ℓ_old that sampling measured.
-        for name, module in self.model.named_modules():
-            module.training = "lora_dropout" in name
         size = self.settings.train_batch_size
-        for start in range(0, len(traces), size):
-            batch = slice(start, start + size)
-            self._step(traces[batch], rewards[batch].to(self.model.device), on_policy=start == 0)
-            advance(len(traces[batch]))
-        self.model.eval()
+        with self._learning():
+            for start in range(0, len(traces), size):
+                batch = slice(start, start + size)
+                self._step(traces[batch], rewards[batch].to(self.model.device), start == 0)
+                advance(len(traces[batch]))
+
+    def save(self, folder: Path) -> None:
+        with atomically(folder) as draft:
+            self.adapter.save_pretrained(draft, save_embedding_layers=False)
 
     def _step(self, traces: Sequence[Trace], rewards: Tensor, on_policy: bool) -> None:
+        # Each part's logits, a vocabulary for every token, are freed before the next is computed.
+        for part in _micro_batches(traces, self.settings.micro_batch_tokens):
+            loss = self._loss(traces[part], rewards[part], on_policy)
+            (loss * (len(traces[part]) / len(traces))).backward()
+        torch.nn.utils.clip_grad_norm_(self.parameters, self.settings.max_grad_norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def _loss(self, traces: Sequence[Trace], rewards: Tensor, on_policy: bool) -> Tensor:
         per_sentence = log_probs(self.model, [c for trace in traces for c in trace])
-        lengths = rewards.new_tensor([sum(len(c.token_ids) for c in trace) for trace in traces])
+        lengths = rewards.new_tensor([_length(trace) for trace in traces])
         new = per_sentence.view(len(traces), -1).sum(1) / lengths
         sampled = rewards.new_tensor([sum(c.log_prob for c in trace) for trace in traces]) / lengths
         # On the first step only dropout tells the two apart, and that must not trigger clipping.
         old = new.detach() if on_policy else sampled
-        policy_loss(new, old, rewards, self.settings.clip_range).backward()
-        torch.nn.utils.clip_grad_norm_(self.parameters, self.settings.max_grad_norm)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        return policy_loss(new, old, rewards, self.settings.clip_range)
+
+    @contextmanager
+    def _learning(self) -> Iterator[None]:
+        # Dropout in the frozen model would set ℓ_new below the ℓ_old that sampling measured.
+        for name, module in self.model.named_modules():
+            module.training = "lora_dropout" in name
+        # transformers' own checkpointing needs training mode, and so that dropout.
+        wanted = self.settings.gradient_checkpointing
+        recompute = self.model.device.type == "cuda" if wanted is None else wanted
+        layers = [
+            m
+            for m in self.model.modules()
+            if recompute and isinstance(m, GradientCheckpointingLayer)
+        ]
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del layer.forward
+            self.model.eval()
+
+
+def _length(trace: Trace) -> int:
+    return sum(len(completion.token_ids) for completion in trace)
+
+
+def _micro_batches(traces: Sequence[Trace], most_tokens: int) -> Iterator[slice]:
+    """Runs of texts with at most that many generated tokens, or one text that has more."""
+    start = tokens = 0
+    for row, trace in enumerate(traces):
+        if row > start and tokens + _length(trace) > most_tokens:
+            yield slice(start, row)
+            start, tokens = row, 0
+        tokens += _length(trace)
+    yield slice(start, len(traces))

@@ -8,9 +8,9 @@ from typing import Any
 
 import transformers
 from huggingface_hub import try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
 
-from fedsyn.errors import InputError, listing
+from fedsyn.errors import InputError, Unavailable, listing
 
 # A new classification head is expected, and its warning would bury the progress lines.
 transformers.logging.set_verbosity_error()
@@ -22,6 +22,13 @@ os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
 def load_model_config(name: str) -> Any:
     with _explaining(name):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_generation_config(name: str) -> Any:
+    try:
+        return transformers.GenerationConfig.from_pretrained(name)
+    except OSError:
+        return transformers.GenerationConfig.from_model_config(load_model_config(name))
 
 
 def load_tokenizer(name: str) -> Any:
@@ -62,7 +69,10 @@ def revision_of(name: str) -> str | None:
     """The hub commit that a model which has been opened came from; None for a folder."""
     if Path(name).is_dir():
         return None
-    cached = try_to_load_from_cache(name, "config.json")
+    try:
+        cached = try_to_load_from_cache(name, "config.json")
+    except ValueError:  # a server's own name for a model, such as "llama3:8b"
+        return None
     return Path(cached).parent.name if isinstance(cached, str) else None
 
 
@@ -71,12 +81,31 @@ def _explaining(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        if isinstance(error.__cause__, GatedRepoError):
-            raise InputError(
-                f"The model {name!r} is gated. Ask for access at https://huggingface.co/{name}, "
-                "then run `hf auth login` or set HF_TOKEN."
+        causes = list(_causes(error))
+        access = (
+            f"ask for access at https://huggingface.co/{name}, then run `hf auth login` or set "
+            "HF_TOKEN"
+        )
+        if any(isinstance(cause, GatedRepoError) for cause in causes):
+            raise Unavailable(f"The model {name!r} is gated: {access}.") from error
+        if any(isinstance(c, HfHubHTTPError) and c.response.status_code == 403 for c in causes):
+            raise Unavailable(
+                f"Cannot open the model {name!r}: the hub denies access. Check its name; if it is "
+                f"gated, {access}."
+            ) from error
+        if any(isinstance(cause, LocalEntryNotFoundError) for cause in causes):
+            raise Unavailable(
+                f"Cannot open the model {name!r}: the hub is out of reach, and it is not in the "
+                f"cache. Download it elsewhere and name its folder; if it is gated, {access}."
             ) from error
         raise InputError(
             f"Cannot open the model {name!r}. Give a name on the Hugging Face hub, or a folder "
-            f"with config.json, a tokenizer and safetensors weights. ({str(error).splitlines()[0]})"
+            "with config.json, a tokenizer and safetensors weights; for a private one, run "
+            f"`hf auth login` or set HF_TOKEN. ({str(error).splitlines()[0]})"
         ) from error
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__

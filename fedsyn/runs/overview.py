@@ -46,6 +46,7 @@ def overview(plan: Plan) -> Record:
         "synthetic_texts": generates * texts,
         "most_generated_texts": generates * (texts + replacement_cap(config.generator)),
         "notes": plan.notes,
+        "needed_to_run": list(plan.obstacles),
     }
 
 
@@ -65,6 +66,7 @@ def describe(plan: Plan) -> str:
         chat = plan.prompts.ask_for_next(plan.prompts.draw(0, random_stream(plan.config.seed)), [])
         lines += [f"Prompt    {chat.system}", f"          {chat.user}", f"          {chat.reply}…"]
     lines += [f"Note      {note}" for note in facts["notes"]]
+    lines += [f"Not ready {obstacle}" for obstacle in plan.obstacles]
     return "\n\n".join(filter(None, ["\n".join(map(printable, lines)), _partition(facts)]))
 
 

@@ -1,19 +1,27 @@
 """Everything that can be settled, and refused, before any training."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fedsyn.config.schema import Config, Settings, StrategyConfig
+from fedsyn.data.builtin import data_folder
 from fedsyn.data.examples import Task
 from fedsyn.data.labels import is_number
 from fedsyn.data.partition import partition
 from fedsyn.data.tasks import load_task
 from fedsyn.devices import Compute
-from fedsyn.errors import listing
+from fedsyn.errors import InputError, listing
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
+from fedsyn.placement import Placement
 from fedsyn.strategy import Strategy, find_strategy, strategy_settings
+
+if TYPE_CHECKING:
+    from fedsyn.generation.backends import GeneratorSpec
 
 
 @dataclass(frozen=True)
@@ -21,15 +29,25 @@ class Plan:
     config: Config  # with the prompt and the strategy's settings written out
     strategy: type[Strategy]
     settings: Settings
-    compute: Compute
+    placement: Placement
     task: Task
     partition: list[np.ndarray]
     prompts: Prompts
+    obstacles: tuple[str, ...] = ()  # what this machine lacks for the generator's server
 
     @classmethod
     def of(cls, config: Config) -> "Plan":
+        """A plan that can run here."""
+        plan = cls.draft(config)
+        if plan.obstacles:
+            raise InputError("\n".join(plan.obstacles))
+        return plan
+
+    @classmethod
+    def draft(cls, config: Config) -> "Plan":
         settings = strategy_settings(config.strategy)
-        compute = Compute.choose(config.device, config.precision)
+        placement = Placement.of(config)
+        _check_folders(config)
         task = load_task(config.data, config.seed)
         prompt = complete_prompt(config.prompt, task)
         tables = {**config.strategy.tables, config.strategy.name: settings.as_table()}
@@ -38,15 +56,31 @@ class Plan:
             config=config.model_copy(update={"prompt": prompt, "strategy": strategy}),
             strategy=find_strategy(config.strategy.name),
             settings=settings,
-            compute=compute,
+            placement=placement,
             task=task,
             partition=partition(
                 task.train.labels, config.clients.count, config.partition, config.seed
             ),
             prompts=Prompts.of(prompt, task.label_names, len(task.text_columns)),
         )
-        plan._check_models()
-        return plan
+        return replace(plan, obstacles=tuple(plan._check_models()))
+
+    @property
+    def compute(self) -> Compute:
+        return self.placement.server
+
+    @property
+    def generator(self) -> "GeneratorSpec":
+        from fedsyn.generation.backends import GeneratorSpec
+
+        return GeneratorSpec(self.config.generator, self.prompts, self.strategy.trains_generator)
+
+    @property
+    def client_inputs(self) -> list[Path]:
+        """The files and folders that simulated clients read."""
+        data, models = self.config.data, [Path(m.name) for m in self.config.clients.models]
+        paths = [data.train, data.test, data_folder(), *(m for m in models if m.is_absolute())]
+        return list(dict.fromkeys(filter(None, paths)))
 
     @property
     def classifiers(self) -> list[str]:
@@ -76,14 +110,26 @@ class Plan:
                 "The labels are numbers, which tell the generator nothing. Say what each means in "
                 f'[prompt.labels], as in: "{self.task.label_names[0]}" = "a complaint".'
             )
+        if self.strategy.uses_generator and self.config.generator.backend == "openai":
+            notes.append(
+                "OpenAI's protocol has no top-k and no ban on repeated n-grams, so the server's "
+                "defaults stand in for generator.top-k and generator.no-repeat-ngram-size."
+            )
         return notes
 
-    def _check_models(self) -> None:
+    def _check_models(self) -> list[str]:
         # Imported last: transformers takes seconds, and most mistakes are found without it.
-        from fedsyn.generation.in_process import check_generator
         from fedsyn.models.classifier import check_classifier
 
         for name in self.classifiers:
             check_classifier(name, self.config.data.max_length)
-        if self.strategy.uses_generator:
-            check_generator(self.config.generator, self.prompts.longest(), self.prompts.sentences)
+        return self.generator.obstacles() if self.strategy.uses_generator else []
+
+
+def _check_folders(config: Config) -> None:
+    for key, folder in (
+        ("clients.state-folder", config.clients.state_folder),
+        ("generator.adapter-folder", config.generator.adapter_folder),
+    ):
+        if folder and not (os.path.isdir(folder) and os.access(folder, os.W_OK)):  # noqa: PTH112
+            raise InputError(f"{key} is {folder}, which is no folder to write in; create it.")

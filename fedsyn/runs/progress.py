@@ -24,16 +24,19 @@ class Phase:
     total: int
     unit: str
     say: Callable[[str], None]
+    watch: Callable[[], None]
     done: int = 0
     started: float = field(default_factory=time.monotonic)
     spoke: float = field(default_factory=time.monotonic)
 
     def advance(self, amount: int) -> None:
+        self.watch()
         self.done += amount
         if self.done < self.total and time.monotonic() - self.spoke > UPDATE_SECONDS:
             self.report()
 
     def heartbeat(self) -> None:
+        self.watch()
         if time.monotonic() - self.spoke > HEARTBEAT_SECONDS:
             self.report()
 
@@ -59,6 +62,7 @@ class Progress:
         self.rounds = rounds
         self.round = 0
         self.seconds: dict[str, float] = defaultdict(float)
+        self.watch: Callable[[], None] = lambda: None  # raises if the run cannot go on
         self._repeats: Counter[tuple[int, str]] = Counter()
         self._spoke = 0.0
 
@@ -68,13 +72,23 @@ class Progress:
         with self.log.open("a", encoding="utf-8") as file:
             file.write(text + "\n")
 
+    def waiting_for(self, what: str) -> Callable[[], None]:
+        """What to call while waiting, so that a long silence is explained."""
+        started = time.monotonic()
+
+        def waiting() -> None:
+            if time.monotonic() - max(self._spoke, started) > HEARTBEAT_SECONDS / 2:
+                self.say(f"waiting for {what}, {duration(time.monotonic() - started)} so far")
+
+        return waiting
+
     @contextmanager
     def phase(self, name: str, total: int, unit: str) -> Iterator[Phase]:
         self._repeats[self.round, name] += 1
         repeat = self._repeats[self.round, name]
         label = name if repeat == 1 else f"{name} #{repeat}"
         title = f"round {self.round}/{self.rounds}  {label:<14}"
-        phase = Phase(f"{self.round}/{name}/{repeat}", title, total, unit, self.say)
+        phase = Phase(f"{self.round}/{name}/{repeat}", title, total, unit, self.say, self.watch)
         yield phase
         self.seconds[name] += time.monotonic() - phase.started
         # A round of a thousand short exchanges must not print five thousand lines.

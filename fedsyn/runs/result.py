@@ -55,8 +55,9 @@ def _opening_result(plan: Plan) -> Record:
         },
         "notes": plan.notes,
         "models": {name: revision_of(name) for name in plan.models},
+        "generator_backend": config.generator.backend if plan.strategy.uses_generator else None,
         "device": plan.compute.device.type,
-        "precision": str(plan.compute.dtype).removeprefix("torch."),
+        "precision": plan.compute.precision,
         "server_threads": torch.get_num_threads(),
         "versions": {"python": platform.python_version(), **{p: _version(p) for p in PACKAGES}},
     }

@@ -1,15 +1,16 @@
 """What a strategy works with: the clients, the global model and the generator."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cached_property
 
 from flwr.serverapp import Grid
 from torch import Tensor
 
 from fedsyn.data.examples import Text
+from fedsyn.devices import explaining_memory
 from fedsyn.federation.clients import Clients
 from fedsyn.generation.generator import Generator, Sample
-from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.models.classifier import Classifier
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
@@ -29,6 +30,11 @@ class Server:
         self._plan = plan
         self._folder = folder
         self._progress = progress
+        self._resources = ExitStack()
+
+    def close(self) -> None:
+        """Let go of the generator's server."""
+        self._resources.close()
 
     @cached_property
     def model(self) -> Classifier:
@@ -40,26 +46,38 @@ class Server:
 
     @cached_property
     def generator(self) -> Generator:
-        plan, settings = self._plan, self.config.generator
-        trainable = plan.strategy.trains_generator
-        backend = InProcessBackend(settings, plan.compute, self.config.seed, trainable)
-        return Generator(backend, plan.prompts, settings)
+        plan, run = self._plan, self._folder.read_result()["run_id"]
+        waiting = self._progress.waiting_for("the generator's server")
+        opening = plan.generator.open(
+            plan.placement, self.config.seed, run, self._folder.path, waiting
+        )
+        backend, self._progress.watch = self._resources.enter_context(opening)
+        return Generator(backend, plan.prompts, self.config.generator)
 
     def generate(self, count: int) -> list[Sample]:
         """Texts for `count` uniformly drawn labels, less those that could not be replaced."""
         sentences = self._plan.prompts.sentences
         unit = "texts" if sentences == 1 else "sentences"
-        with self._progress.phase("generate", count * sentences, unit) as phase:
+        with (
+            self._progress.phase("generate", count * sentences, unit) as phase,
+            explaining_memory("generating", "Lower generator.batch-size"),
+        ):
             return self.generator.write(count, self._seed(phase), phase.advance)
 
     def reinforce(self, samples: Sequence[Sample], rewards: Tensor) -> None:
         """Train the generator on texts that it has written since its last update."""
-        with self._progress.phase("reward", len(samples), "texts") as phase:
+        with (
+            self._progress.phase("reward", len(samples), "texts") as phase,
+            explaining_memory("training the generator", "Lower generator.micro-batch-tokens"),
+        ):
             self.generator.reinforce(samples, rewards, self._seed(phase), phase.advance)
 
     def fit(self, texts: Sequence[Text], objective: Objective, passes: int) -> None:
         """Train the global model, with one optimizer for the whole run."""
-        with self._progress.phase("train-global", len(texts) * passes, "texts") as phase:
+        with (
+            self._progress.phase("train-global", len(texts) * passes, "texts") as phase,
+            explaining_memory("training the global model", "Lower server.batch-size"),
+        ):
             tokens = self.model.tokenize(texts)
             self._trainer.fit(tokens, objective, passes, self._seed(phase), phase.advance)
 

@@ -1,28 +1,24 @@
 """`fedsyn run` and `flwr run` as users start them, on a real SuperLink and Ray."""
 
-import shlex
 import signal
 import zipfile
 from io import BytesIO
 from pathlib import Path
 
 import pytest
-import tomli_w
 from flwr.cli.build import build_fab_from_disk
 
 import server_app
-from fedsyn.federation.superlink import free_port, private_environment
-from fedsyn.guard import guarded
+from tests.watched import LOOPBACK, WATCHMAN
 
 ROOT = Path(__file__).parents[2]
-LOOPBACK = {"localhost", "127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
 def test_ray_gives_the_local_engines_numbers_on_loopback_and_leaves_nothing(
     start_fedsyn, toy_config, toy_run, finished_run, tmp_path
 ):
     watchman = {
-        "PYTHONPATH": str(Path(__file__).parent / "watchman"),
+        "PYTHONPATH": str(WATCHMAN),
         "WATCHMAN_LOG": str(tmp_path / "hosts"),
     }
     run = start_fedsyn("run", toy_config, **watchman).watch()
@@ -71,25 +67,10 @@ def test_a_dead_server_fails_the_run(long_run):
     assert folder.read_result()["status"] == "failed"
 
 
-def test_plain_flwr_run_works_on_the_default_federation(
-    toy_config, toy_run, finished_run, tmp_path_factory, tmp_path
-):
-    env = private_environment(tmp_path_factory.mktemp("h", numbered=False))
-    env |= {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()), "RAY_TMPDIR": "/tmp"}
-    run_config = {
-        "config": str(toy_config),
-        "overrides": shlex.join(["seed=0"]),
-        "out": str(tmp_path / "out"),
-    }
-    (tmp_path / "run.toml").write_text(tomli_w.dumps(run_config))
-    command = ["flwr", "run", str(ROOT), "--stream", "-c", str(tmp_path / "run.toml")]
-
-    with guarded(command, env, tmp_path / "log") as flwr:  # the guard ends the SuperLink it leaves
-        flwr.wait(timeout=600)
-
-    log = (tmp_path / "log").read_text()
+def test_plain_flwr_run_works_on_the_default_federation(flwr_run, toy_config, toy_run):
+    folder, log = flwr_run(toy_config, "seed=0")
     assert "2 simulated SuperNodes" in log and "Run folder" in log, log
-    assert finished_run(tmp_path / "out").numbers() == toy_run.numbers()
+    assert folder.numbers() == toy_run.numbers()
 
 
 def test_the_bundle_holds_code_and_configs_alone():

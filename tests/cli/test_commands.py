@@ -2,30 +2,12 @@ import csv
 import io
 import json
 import shutil
-import signal
-import sys
 
 import pytest
 import transformers
 
-from fedsyn.cli.main import main
 from fedsyn.runs.progress import Phase
 from fedsyn.runs.summary import plain_table
-
-
-@pytest.fixture
-def fedsyn(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def call(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["fedsyn", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_check_reports_the_data_and_the_partition_that_a_run_uses(

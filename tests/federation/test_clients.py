@@ -150,3 +150,15 @@ def test_data_that_changed_after_partitioning_is_noticed(connect, tmp_path):
     toy.write_reviews(tmp_path / "rows.csv", 100, seed=2)
     with pytest.raises(RunError, match="not what the server partitioned"):
         clients.sample(1).train()
+
+
+def test_no_more_clients_are_asked_at_once_than_the_config_allows(connect):
+    in_flight = []
+
+    class Counting(LocalGrid):
+        def pull_messages(self, message_ids):
+            in_flight.append(len(self._waiting))
+            return super().pull_messages(message_ids)
+
+    connect("clients.at-once=2", grid=Counting)[0].sample(1).train()
+    assert in_flight == [2, 2, 2, 1]

@@ -6,8 +6,8 @@ from fedsyn.config.schema import GeneratorConfig, PromptConfig
 from fedsyn.data.builtin import BUILTINS
 from fedsyn.data.examples import Task
 from fedsyn.generation.backend import Chat
+from fedsyn.generation.backends import GeneratorSpec
 from fedsyn.generation.chat import encode_chat, ending_tokens
-from fedsyn.generation.in_process import check_generator
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.seeds import random_stream
@@ -90,10 +90,13 @@ def test_a_chat_is_spelt_with_the_models_template_or_as_plain_lines(generator_fo
 def test_generators_that_would_be_sampled_wrongly_are_refused(
     generator_folder, classifier_folder, tmp_path
 ):
-    chat = Chat("", "write good", "")
+    def check(**settings):
+        pairs = Prompts("", "write {label}", ["good"], {}, [""], ["First", "Second"])
+        GeneratorSpec(GeneratorConfig(**settings), pairs, trainable=False).obstacles()
+
     transformers.BloomConfig().save_pretrained(tmp_path)  # its positions come from the mask
     for model in (str(tmp_path), classifier_folder("bert"), classifier_folder("distilbert")):
         with pytest.raises(InputError, match="must be a causal language model"):
-            check_generator(GeneratorConfig(model=model), chat, 1)
+            check(model=model)
     with pytest.raises(InputError, match=r"reads 256\. Lower generator\.max-new-tokens"):
-        check_generator(GeneratorConfig(model=generator_folder, max_new_tokens=200), chat, 2)
+        check(model=generator_folder, max_new_tokens=200)

@@ -1,3 +1,5 @@
+import weakref
+
 import peft
 import pytest
 import torch
@@ -69,8 +71,9 @@ def test_log_probabilities_count_generated_tokens_only(make_generator):
 
 
 @pytest.mark.parametrize("parts", [(), ("First", "Second")])
-def test_one_step_has_the_gradient_of_the_papers_loss(make_generator, parts):
-    generator = make_generator(parts, lora_dropout=0.0)
+@pytest.mark.parametrize("saving", [{}, {"micro_batch_tokens": 30, "gradient_checkpointing": True}])
+def test_one_step_has_the_gradient_of_the_papers_loss(make_generator, parts, saving):
+    generator = make_generator(parts, lora_dropout=0.0, **saving)
     trainer = generator.backend.trainer
     samples = generator.write(16, seed=0)
     rewards = torch.linspace(-1, 1, len(samples))
@@ -90,6 +93,31 @@ def test_one_step_has_the_gradient_of_the_papers_loss(make_generator, parts):
     generator.reinforce(samples, rewards, seed=0)
 
     torch.testing.assert_close(seen, list(expected), atol=1e-5, rtol=1e-3)
+
+
+def test_micro_batches_bound_the_logits_and_checkpointing_the_activations(make_generator):
+    def most_kept(**saving):
+        generator = make_generator(**saving)
+        samples = generator.write(16, seed=0)
+        alive, peak, logit_rows = weakref.WeakSet(), [0], []
+
+        class Kept:
+            def __init__(self, tensor):
+                self.tensor = tensor.detach()
+                alive.add(self)
+                peak[0] = max(peak[0], sum(kept.tensor.numel() for kept in alive))
+
+        generator.backend.model.lm_head.register_forward_hook(
+            lambda module, inputs, logits: logit_rows.append(logits.shape[1])
+        )
+        with torch.autograd.graph.saved_tensors_hooks(Kept, lambda kept: kept.tensor):
+            generator.reinforce(samples, torch.ones(16), seed=0)
+        return peak[0], max(logit_rows)
+
+    everything, all_logits = most_kept()
+    in_parts, part_logits = most_kept(micro_batch_tokens=20)
+    assert all_logits > 80 and part_logits <= 20 and in_parts < everything
+    assert most_kept(gradient_checkpointing=True)[0] < everything / 4
 
 
 def test_later_steps_stop_pushing_a_text_that_has_already_moved():

@@ -23,14 +23,11 @@ NAMES = list(toy.WORDS)
 LABELS = torch.tensor([0, 1] * 32)
 TEXTS = [(toy.sentence(NAMES[label], random.Random(row)),) for row, label in enumerate(LABELS)]
 SETTINGS = ServerConfig(learning_rate=3e-3)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture
 def new_classifier(classifier_folder, cpu):
-    return lambda compute=cpu: Classifier.pretrained(
-        classifier_folder("bert"), NAMES, 32, compute, 0
-    )
+    return lambda: Classifier.pretrained(classifier_folder("bert"), NAMES, 32, cpu, 0)
 
 
 @given(
@@ -88,16 +85,6 @@ def test_the_trainer_takes_the_steps_of_a_plain_padded_loop(new_classifier):
 
     tokens = ours.tokenize(TEXTS)
     torch.testing.assert_close(ours.logits(tokens), plain.logits(tokens), atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_a_model_learns_in_each_precision_with_float32_weights(new_classifier, device, precision):
-    classifier = new_classifier(Compute.choose(device, precision))
-    tokens = classifier.tokenize(TEXTS)
-    Trainer(classifier, SETTINGS).fit(tokens, Supervised(LABELS), epochs=15, seed=0)
-    assert classifier.logits(tokens).argmax(1).tolist() == LABELS.tolist()
-    assert {p.dtype for p in classifier.network.parameters()} == {torch.float32}
 
 
 @pytest.mark.parametrize("family", ["distilbert", "roberta", "gpt2"])

@@ -1,12 +1,14 @@
-import os
+"""Starting a command as a user would, and seeing what it starts and listens on."""
+
 import subprocess
-import sysconfig
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import pytest
+
+LOOPBACK = {"localhost", "127.0.0.1", "::1", "::ffff:127.0.0.1"}
+WATCHMAN = Path(__file__).parent / "watchman"
 
 
 class Watched:
@@ -45,18 +47,3 @@ class Watched:
                 if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                     alive.append(process)
         return alive
-
-
-@pytest.fixture
-def start_fedsyn(tmp_path):
-    started = []
-
-    def start(*arguments, **env):
-        command = [Path(sysconfig.get_path("scripts"), "fedsyn"), *arguments]
-        started.append(Watched(command, tmp_path, os.environ | env))
-        return started[-1]
-
-    yield start
-    for watched in started:
-        watched.process.kill()
-        watched.process.wait()

@@ -13,7 +13,7 @@ def watch(event, arguments):
         host = arguments[0]
     else:
         return
-    with open(os.environ["WATCHMAN_LOG"], "a") as log:  # noqa: PTH123
+    with open(os.environ.get("WATCHMAN_LOG", os.devnull), "a") as log:  # noqa: PTH123
         log.write(f"{host}\n")
     if host not in LOOPBACK:
         raise OSError(f"{host} is beyond loopback")

@@ -1,0 +1,1 @@
+"""Generators that run in a server of their own, reached over HTTP."""

@@ -1,0 +1,174 @@
+"""JSON over HTTP: many requests in flight, deadlines, and retries where a retry can help."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from threading import Event
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+
+from fedsyn.config.schema import GeneratorConfig
+from fedsyn.errors import InputError, RunError
+
+Json = dict[str, Any]
+
+KEY_VARIABLES = {"vllm": "VLLM_API_KEY", "openai": "OPENAI_API_KEY"}
+# A server that is busy or restarting. Its other errors, 500 included, would only come again.
+PASSING_STATUSES = {408, 429, 502, 503, 504}
+CONNECT_SECONDS = 5
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 4.0
+POLL_SECONDS = 0.2
+
+
+class Refused(RunError):
+    """The server answered, with an error."""
+
+    def __init__(self, server: str, status: int, reason: str) -> None:
+        super().__init__(f"{server} answered {status}: {reason}")
+        self.status, self.reason = status, reason
+
+
+def key_variable(settings: GeneratorConfig) -> str:
+    return settings.api_key_variable or KEY_VARIABLES[settings.backend]
+
+
+def api_key(settings: GeneratorConfig) -> str:
+    variable = key_variable(settings)
+    key = os.environ.get(variable, "").strip()
+    if settings.api_key_variable and not key:
+        raise InputError("The variable that generator.api-key-variable names is not set; set it.")
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{variable} holds characters that no API key has; set it again.")
+    return key
+
+
+class Endpoint:
+    def __init__(self, url: str, key: str, settings: GeneratorConfig) -> None:
+        url = url.rstrip("/")
+        self.api = url if urlsplit(url).path else f"{url}/v1"
+        self.name = f"The generator's server at {url}"
+        self.settings = settings
+        self.watch: Callable[[], None] = lambda: None  # raises once waiting is known to be futile
+        self._key = key
+        self._options: Json = {
+            "headers": {"Authorization": f"Bearer {key}"} if key else {},
+            "timeout": httpx.Timeout(None, connect=CONNECT_SECONDS),
+            "verify": httpx.create_ssl_context(),  # slow to make, so shared
+            "trust_env": urlsplit(url).hostname not in ("localhost", "127.0.0.1", "::1"),  # proxies
+        }
+
+    def is_healthy(self) -> bool:
+        """Whether vLLM says, at once, that its engine is alive."""
+        options: Json = self._options | {"timeout": CONNECT_SECONDS}
+        try:
+            return httpx.get(f"{self.api.removesuffix('/v1')}/health", **options).is_success
+        except httpx.HTTPError:
+            return False
+
+    def ask(self, path: str, body: Json | None = None, patience: float | None = None) -> Any:
+        """POST `body`, or GET without one. An outage is borne for `patience` seconds."""
+        return self.ask_all(path, [body], patience=patience)[0]
+
+    def ask_all(
+        self,
+        path: str,
+        bodies: Sequence[Json | None],
+        advance: Callable[[int], None] = lambda requests: None,
+        patience: float | None = None,
+    ) -> list[Any]:
+        """The answers, in order. The first failure cancels all that is in flight."""
+        answers: dict[int, Any] = {}
+        rows = iter(range(len(bodies)))
+        patience = self.settings.outage if patience is None else patience
+        abandoned = Event()
+
+        async def lane() -> None:
+            # A connection each: httpx's pool takes quadratic time to share hundreds.
+            async with httpx.AsyncClient(**self._options) as client:
+                for row in rows:
+                    answers[row] = await self._persist(client, path, bodies[row], patience)
+
+        async def all_lanes() -> None:
+            count = min(len(bodies), self.settings.batch_size)
+            lanes = {asyncio.create_task(lane()) for _ in range(count)}
+            while lanes and not abandoned.is_set():
+                ended, lanes = await asyncio.wait(lanes, timeout=POLL_SECONDS)
+                for error in filter(None, [task.exception() for task in ended]):
+                    raise error
+
+        # On a thread of its own, since the caller's may have an event loop already (a notebook).
+        with ThreadPoolExecutor(1) as thread:
+            work, reported = thread.submit(asyncio.run, all_lanes()), 0
+            try:
+                while not wait([work], POLL_SECONDS).done:
+                    self.watch()
+                    fresh = len(answers) - reported
+                    advance(fresh)
+                    reported += fresh
+            finally:
+                abandoned.set()
+        work.result()
+        advance(len(answers) - reported)
+        return [answers[row] for row in range(len(bodies))]
+
+    async def _persist(
+        self, client: httpx.AsyncClient, path: str, body: Json | None, patience: float
+    ) -> Any:
+        pause, failing_since = FIRST_PAUSE, None
+        while True:
+            try:
+                async with asyncio.timeout(self.settings.timeout):
+                    method = "GET" if body is None else "POST"
+                    response = await client.request(method, f"{self.api}/{path}", json=body)
+                if response.status_code not in PASSING_STATUSES:
+                    return self._open(response)
+                trouble = f"{response.status_code}: {self._reason(response)}"
+            except httpx.TransportError as error:
+                trouble = self._scrub(str(error) or type(error).__name__)
+            except TimeoutError:
+                raise RunError(
+                    f"{self.name} left a request unanswered for {self.settings.timeout:g} s. If it "
+                    "is only busy, raise generator.timeout or lower generator.batch-size."
+                ) from None
+            failing_since = failing_since or time.monotonic()
+            if time.monotonic() - failing_since >= patience:
+                self.watch()
+                raise RunError(self.gone(trouble, patience))
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+    def gone(self, trouble: str, seconds: float) -> str:
+        if not seconds:
+            return f"{self.name} does not answer ({trouble}). Start it, or correct generator.url."
+        return (
+            f"{self.name} has not answered for {seconds:g} s ({trouble}). See its log; to wait "
+            "longer for a restart, raise generator.outage."
+        )
+
+    def _open(self, response: httpx.Response) -> Any:
+        if response.status_code in (401, 403):
+            raise RunError(
+                f"{self.name} {'rejects the' if self._key else 'wants an'} API key. Put the right "
+                f"one in the environment variable {key_variable(self.settings)}."
+            )
+        if not response.is_success:
+            raise Refused(self.name, response.status_code, self._reason(response))
+        try:
+            return response.json()
+        except ValueError:
+            return response.text
+
+    def _reason(self, response: httpx.Response) -> str:
+        try:
+            return self._scrub(str(response.json()["error"]["message"]))
+        except (ValueError, KeyError, TypeError):
+            return self._scrub(response.text or response.reason_phrase)
+
+    def _scrub(self, words: str) -> str:
+        """A server's words, made fit for a message: short, printable, and without our key."""
+        words = words.replace(self._key, "<API key>") if self._key else words
+        return "".join(filter(str.isprintable, " ".join(words.split())))[:400]

@@ -1,0 +1,122 @@
+"""Starting and stopping a vLLM server of our own, on loopback."""
+
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedsyn.config.schema import GeneratorConfig
+from fedsyn.errors import InputError, RunError, Unavailable
+from fedsyn.generation.served.endpoint import Endpoint
+from fedsyn.guard import guarded
+from fedsyn.models.hub import revision_of
+from fedsyn.network import NO_TELEMETRY, free_port
+
+PLUGIN_FOLDER = Path(__file__).parent / "plugin"
+PLUGIN = "fedsyn_ngram:NoRepeatNGram"
+RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank accepts
+OUT_OF_MEMORY = re.compile(
+    "out of memory|No available memory|Free memory on device|larger than the available KV cache"
+)
+
+
+@dataclass(frozen=True)
+class Hosting:
+    """What a server of our own is given."""
+
+    dtype: str
+    context: int  # the most tokens of a prompt and its text together
+    gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them; none on a CPU
+    memory_share: float
+    log: Path
+
+
+def find_executable(settings: GeneratorConfig, trainable: bool) -> str:
+    if trainable and settings.lora_rank > RANKS[-1]:
+        raise InputError(f"vLLM serves ranks up to {RANKS[-1]}; lower generator.lora-rank.")
+    name = settings.executable or "vllm"
+    if found := shutil.which(name):
+        return found
+    raise Unavailable(
+        f"There is no executable {name!r}. Install vLLM in an environment of its own and set "
+        "generator.executable to its bin/vllm, or set generator.url to a running server."
+    )
+
+
+@contextmanager
+def own_server(
+    settings: GeneratorConfig, hosting: Hosting, trainable: bool, waiting: Callable[[], None]
+) -> Iterator[Endpoint]:
+    """Yield once it is ready. The endpoint's `watch` raises if it has ended."""
+    port, key = free_port(), secrets.token_hex(16)  # the key keeps the machine's other users out
+    command = [find_executable(settings, trainable), *arguments(settings, hosting, trainable, port)]
+    endpoint = Endpoint(f"http://127.0.0.1:{port}", key, settings)
+    with guarded(command, _environment(hosting, key), hosting.log) as process:
+        endpoint.watch = lambda: _check_alive(process, hosting.log)
+        deadline = time.monotonic() + settings.start_timeout
+        while not endpoint.is_healthy():
+            endpoint.watch()
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"vLLM was not ready after {settings.start_timeout:g} s. See {hosting.log}; "
+                    "if it is still downloading, raise generator.start-timeout."
+                )
+            waiting()
+            time.sleep(0.5)
+        yield endpoint
+
+
+def arguments(settings: GeneratorConfig, hosting: Hosting, trainable: bool, port: int) -> list[str]:
+    options: dict[str, object] = {
+        "host": "127.0.0.1",
+        "port": port,
+        "served-model-name": settings.served_name,
+        "revision": revision_of(settings.model),
+        "dtype": hosting.dtype,
+        "max-model-len": hosting.context,
+        "load-format": "safetensors",
+        "generation-config": "vllm",  # the model's own sampling defaults stay out
+        "logits-processors": PLUGIN if settings.no_repeat_ngram_size else None,
+    }
+    switches = ["--disable-uvicorn-access-log"]
+    if hosting.gpus:
+        options["tensor-parallel-size"] = len(hosting.gpus)
+        options["gpu-memory-utilization"] = hosting.memory_share
+    if trainable:
+        switches.append("--enable-lora")
+        options["max-lora-rank"] = min(rank for rank in RANKS if rank >= settings.lora_rank)
+    given = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    return ["serve", settings.model, *given, *switches, *settings.serve_arguments]
+
+
+def _environment(hosting: Hosting, key: str) -> dict[str, str]:
+    return {
+        **os.environ,
+        **NO_TELEMETRY,
+        **({"CUDA_VISIBLE_DEVICES": ",".join(hosting.gpus)} if hosting.gpus else {}),
+        "PYTHONPATH": str(PLUGIN_FOLDER),  # and none of our packages, whose versions are not its
+        "VLLM_API_KEY": key,
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_HOST_IP": "127.0.0.1",  # else it finds its address by aiming at a public resolver
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
+def _check_alive(process: "subprocess.Popen[bytes]", log: Path) -> None:
+    if process.poll() is None:
+        return
+    ending = log.read_text(errors="replace")[-200_000:]
+    if OUT_OF_MEMORY.search(ending):
+        raise RunError(
+            "vLLM ran out of GPU memory. Lower gpus.generator-memory if others use its GPU, or "
+            f"raise it if the model does not fit; or list more gpus.generator. Its log is {log}."
+        )
+    errors = re.findall(r"(?:^|(?<= ))(?:[\w.]+Error|error): .*", ending, re.MULTILINE)
+    cause = f" ({errors[0][:300]})" if errors else ""
+    raise RunError(f"The vLLM server has ended{cause}. Its log is {log}.")

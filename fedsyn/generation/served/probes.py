@@ -1,0 +1,88 @@
+"""What is checked before a vLLM server is trusted. It ignores much that it cannot do."""
+
+from typing import Any
+
+import torch
+
+from fedsyn.errors import InputError, listing
+from fedsyn.generation.backend import Completion
+from fedsyn.generation.reward import token_log_probs
+from fedsyn.generation.served.endpoint import Endpoint, Json
+from fedsyn.generation.served.launch import PLUGIN, PLUGIN_FOLDER
+
+PROBE = "The 1,204 naïve critics didn't agree:\n“so what?”"
+# Nats per token. Rounding to bfloat16 stays below this; other weights differ by more.
+MAX_DISAGREEMENT = 0.15
+
+
+def served_name(endpoint: Endpoint, context: int) -> str:
+    """The name under which the server offers our model."""
+    settings = endpoint.settings
+    listed = endpoint.ask("models", patience=0)
+    if not (isinstance(listed, dict) and isinstance(listed.get("data"), list)):
+        raise InputError(f"{endpoint.name} does not list models as vLLM does; check generator.url.")
+    cards = [card for card in listed["data"] if not card.get("parent")]  # others are adapters
+    wanted = settings.served_name or settings.model
+    card = next((card for card in cards if wanted in (card["id"], card.get("root"))), None)
+    if card is None:
+        raise InputError(
+            f"{endpoint.name} serves {listing(card['id'] for card in cards)}, not {wanted!r}. "
+            "Correct generator.model or, if that is the same model, set generator.served-name."
+        )
+    if (card.get("max_model_len") or context) < context:
+        raise InputError(
+            f"{endpoint.name} reads {card['max_model_len']} tokens, and would cut texts short. "
+            f"Start it with --max-model-len {context}, or lower generator.max-new-tokens."
+        )
+    return card["id"]
+
+
+def check_tokenizer(endpoint: Endpoint, model: str, tokenizer: Any) -> None:
+    choice = _one_token(endpoint, model, prompt=PROBE, add_special_tokens=False)
+    if choice["prompt_token_ids"] != tokenizer.encode(PROBE, add_special_tokens=False):
+        raise InputError(
+            f"{endpoint.name} has another tokenizer than generator.model "
+            f"{endpoint.settings.model!r}. Name the model that it serves."
+        )
+
+
+def check_ngram_plugin(endpoint: Endpoint, model: str, tokenizer: Any) -> None:
+    """Push the model as hard as we can to repeat an n-gram of its prompt."""
+    size = endpoint.settings.no_repeat_ngram_size
+    token = tokenizer.encode("the", add_special_tokens=False)[-1]
+    request = {"logit_bias": {token: 100}, "vllm_xargs": {"no_repeat_ngram_size": size}}
+    if size and _one_token(endpoint, model, prompt=[token] * size, **request)["token_ids"] == [
+        token
+    ]:
+        raise InputError(
+            f"{endpoint.name} ignores generator.no-repeat-ngram-size. Set that to 0, or put "
+            f"{PLUGIN_FOLDER / 'fedsyn_ngram.py'} on the server's PYTHONPATH and start it with "
+            f"--logits-processors {PLUGIN}."
+        )
+
+
+def check_same_weights(endpoint: Endpoint, model: str, tokenizer: Any, ours: Any) -> None:
+    """The reward's gradient is only right if we train the model that wrote the texts."""
+    prompt = tokenizer.encode(PROBE)
+    # So hot that the tokens are unlikely ones, on which two models disagree the most.
+    request = {"temperature": 2.0, "seed": 0, "max_tokens": 16, "ignore_eos": True, "logprobs": 0}
+    choice = _one_token(endpoint, model, prompt=prompt, **request)
+    with torch.no_grad():
+        (expected,) = token_log_probs(ours, [Completion("", prompt, choice["token_ids"], 0.0)])
+    gap = (expected.cpu() - torch.tensor(choice["logprobs"]["token_logprobs"])).abs().mean()
+    if not gap <= MAX_DISAGREEMENT:
+        raise InputError(
+            f"The log-probabilities of {endpoint.settings.model!r} differ from those served by "
+            f"{gap:.2f} a token. Serve the same weights, unquantized, and without --logprobs-mode."
+        )
+
+
+def _one_token(endpoint: Endpoint, model: str, **request: Any) -> Json:
+    body = {"model": model, "max_tokens": 1, "temperature": 0, "return_token_ids": True, **request}
+    choice = endpoint.ask("completions", body)["choices"][0]
+    if not choice.get("token_ids"):
+        raise InputError(
+            f"{endpoint.name} returns no token ids, so it is not vLLM 0.32 or newer. For a frozen "
+            'generator on another server, set generator.backend = "openai".'
+        )
+    return choice

@@ -1,0 +1,35 @@
+"""Noticing that vLLM has gone, also during the hours in which only clients are at work."""
+
+import time
+from threading import Event, Thread
+
+from fedsyn.errors import RunError
+from fedsyn.generation.served.endpoint import Endpoint
+
+POLL_SECONDS = 2
+
+
+class Watchdog:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._verdict: str | None = None
+        self._stopped = Event()
+        Thread(target=self._keep_watch, daemon=True).start()
+
+    def check(self) -> None:
+        if self._verdict:
+            raise RunError(self._verdict)
+
+    def close(self) -> None:
+        self._stopped.set()
+
+    def _keep_watch(self) -> None:
+        outage, failing_since = self._endpoint.settings.outage, None
+        while not self._stopped.wait(POLL_SECONDS):
+            if self._endpoint.is_healthy():
+                failing_since = None
+                continue
+            failing_since = failing_since or time.monotonic()
+            if time.monotonic() - failing_since >= outage:
+                self._verdict = self._endpoint.gone("its health check fails", outage)
+                return

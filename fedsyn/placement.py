@@ -1,0 +1,107 @@
+"""Which GPUs serve the generator, the server and the clients, and what that means to Ray."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+
+import torch
+
+from fedsyn.config.schema import Config
+from fedsyn.devices import Compute
+from fedsyn.errors import InputError, listing
+
+# Ray hands out the first GPUs that it sees, so an engine lists the clients' first. This variable
+# keeps the order in which the user saw them, to which the config's numbers refer.
+USERS_GPUS = "FEDSYN_GPUS"
+VLLM_MEMORY_ALONE, VLLM_MEMORY_SHARED = 0.9, 0.35
+
+
+@dataclass(frozen=True)
+class Placement:
+    """GPUs are named as in CUDA_VISIBLE_DEVICES. On a CPU the lists are empty."""
+
+    server: Compute  # the global model, and the generator's trainer beside vLLM
+    generator: Compute  # a generator in the server's process
+    vllm_gpus: list[str]
+    vllm_memory: float
+    client_gpus: list[str]
+
+    @classmethod
+    def of(cls, config: Config) -> "Placement":
+        gpus = config.gpus
+        if gpus.is_set and config.device == "cpu":
+            raise InputError('device is "cpu", but [gpus] places the run on GPUs; remove one.')
+        if gpus.is_set and not torch.cuda.is_available():
+            raise InputError(
+                "[gpus] places the run on GPUs, but PyTorch sees none. Check the driver, or leave "
+                "out [gpus] and `placement`."
+            )
+        compute = Compute.choose(config.device, config.precision)
+        if compute.device.type == "cpu":
+            return cls(compute, compute, [], VLLM_MEMORY_ALONE, [])
+        (server,) = _named("server", [gpus.server or 0])
+        generator = _named("generator", gpus.generator or [0])
+        clients = _named("clients", gpus.clients) if gpus.clients else users_gpus()
+        if len(generator) > 1 and config.generator.backend == "transformers":
+            raise InputError(
+                'Only generator.backend = "vllm" spans GPUs; list one in gpus.generator.'
+            )
+        shared = set(generator) & {server, *clients}
+        memory = gpus.generator_memory or (VLLM_MEMORY_SHARED if shared else VLLM_MEMORY_ALONE)
+        return cls(_on(server, compute), _on(generator[0], compute), generator, memory, clients)
+
+    def ray_environment(self) -> dict[str, str]:
+        """What makes Ray give the clients their GPUs, and leaves the others to the server."""
+        if not self.client_gpus:
+            return {}
+        ordered = dict.fromkeys([*self.client_gpus, *users_gpus()])
+        return {"CUDA_VISIBLE_DEVICES": ",".join(ordered), USERS_GPUS: ",".join(users_gpus())}
+
+
+@dataclass(frozen=True)
+class Workers:
+    """The processes that run clients, one client at a time each."""
+
+    count: int
+    gpu_share: float
+
+    @classmethod
+    def on(cls, config: Config, cores: int, gpus: int) -> "Workers":
+        """Unless `clients.at-once` says otherwise: one per GPU, or as many as the cores allow."""
+        clients = config.clients
+        count = min(clients.at_once or gpus or cores // clients.threads or 1, clients.count)
+        # Ray counts in ten-thousandths, and a third rounded up would fit only twice.
+        return cls(count, 10_000 // math.ceil(count / gpus) / 10_000 if gpus else 0.0)
+
+
+def client_compute(config: Config) -> Compute:
+    """Ray shows a worker one GPU. In the server's own process, clients take their first."""
+    compute = Compute.choose("cuda" if config.gpus.clients else config.device, config.precision)
+    if config.gpus.clients and torch.cuda.device_count() > 1:
+        return _on(_named("clients", config.gpus.clients)[0], compute)
+    return compute
+
+
+def users_gpus() -> list[str]:
+    listed = os.environ.get(USERS_GPUS)
+    return listed.split(",") if listed else _visible_gpus()
+
+
+def _visible_gpus() -> list[str]:
+    count, listed = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = listed.split(",") if listed else map(str, range(count))
+    return [name.strip() for name in names][:count]
+
+
+def _named(role: str, numbers: list[int]) -> list[str]:
+    names = users_gpus()
+    if max(numbers) >= len(names):
+        raise InputError(
+            f"gpus.{role} names GPU {max(numbers)}, but PyTorch sees only "
+            f"{listing(range(len(names)))}. Choose among those, or another `placement`."
+        )
+    return [names[number] for number in numbers]
+
+
+def _on(gpu: str, compute: Compute) -> Compute:
+    return replace(compute, device=torch.device("cuda", _visible_gpus().index(gpu)))

@@ -1,0 +1,91 @@
+"""Many experiments in one command, which can be run again until all have completed."""
+
+import fcntl
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from fedsyn.config.schema import Config
+from fedsyn.errors import InputError, RunError, cause_of, listing
+from fedsyn.federation.engines import Engine, run_plan
+from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.plan import Plan
+from fedsyn.runs.summary import plain_table
+
+# Where a run takes place is not part of the experiment, and may change between attempts.
+LOGISTICS: Record = {
+    "gpus": True,
+    "clients": {"at_once", "state_folder", "timeout"},
+    "generator": {
+        *("url", "executable", "api_key_variable", "timeout", "outage", "start_timeout"),
+        *("adapter_folder", "adapter_folder_on_server"),
+    },
+}
+
+
+def run_batch(configs: Mapping[str, Config], out: Path, engine: Engine) -> None:
+    """Each config runs in `out`/its name. One that fails does not stop the others."""
+    folders = {name: RunFolder(out.expanduser().resolve() / name) for name in configs}
+    pending = [name for name in configs if not _is_done(configs[name], folders[name])]
+    failed = []
+    with _alone_in(out.expanduser()):
+        for number, name in enumerate(pending, 1):
+            print(f"\n{name} ({number} of {len(pending)} to run)", flush=True)
+            try:
+                plan = Plan.of(configs[name])
+                _set_aside(folders[name].path)
+                run_plan(plan, RunFolder.create(folders[name].path, plan.config), engine)
+            except Exception as error:
+                print(f"Error: {cause_of(error)}", flush=True)
+                failed.append(name)
+    rows = [_row(name, folder) for name, folder in folders.items()]
+    print("\n" + plain_table(["experiment", "status", "accuracy", "clients' mean"], rows))
+    if failed:
+        raise RunError(f"{listing(failed)} failed. The same command runs only those again.")
+
+
+def _is_done(config: Config, folder: RunFolder) -> bool:
+    """Also refuses a bad config, before any other has taken hours."""
+    plan = (Plan.draft if _has_completed(folder) else Plan.of)(config)
+    if not _has_completed(folder):
+        return False
+    before, now = (c.model_dump(exclude=LOGISTICS) for c in (folder.read_config(), plan.config))
+    if before != now or folder.read_partition()[1] != plan.task.train.fingerprint():
+        raise InputError(
+            f"{folder.path} holds a completed run of other settings or data. Name another --out, "
+            "or move that folder away."
+        )
+    return True
+
+
+def _has_completed(folder: RunFolder) -> bool:
+    return folder.has_result() and folder.read_result()["status"] == "completed"
+
+
+def _set_aside(path: Path) -> None:
+    if path.exists():
+        names = (path.with_name(f"{path.name}.unfinished-{number}") for number in count(1))
+        path.rename(next(name for name in names if not name.exists()))
+
+
+@contextmanager
+def _alone_in(out: Path) -> Iterator[None]:
+    """A second batch would take the first one's running experiment for an abandoned one."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock = (out / ".lock").open("w")
+    except OSError as error:
+        raise InputError(f"Cannot write to {out} ({error.strerror}); name another --out.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another batch is running in {out}; wait for it to end.") from None
+        yield
+
+
+def _row(name: str, folder: RunFolder) -> list[str]:
+    result = folder.read_result() if folder.has_result() else {"status": "failed"}
+    scores = (result.get(key) for key in ("accuracy", "client_accuracy_mean"))
+    return [name, result["status"], *("-" if s is None else f"{s:.3f}" for s in scores)]

@@ -1,0 +1,53 @@
+from dataclasses import dataclass
+
+import pytest
+
+from fedsyn.config.schema import GeneratorConfig
+from fedsyn.devices import Compute
+from fedsyn.generation.causal_model import load_causal_model
+from fedsyn.generation.served.launch import Hosting, own_server
+from tests.served import vllm_build
+from tests.watched import WATCHMAN
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass
+class Running:
+    url: str
+    endpoint: object
+    model: str = MODEL
+
+    def adapters(self):
+        return [card["id"] for card in self.endpoint.ask("models")["data"] if card["parent"]]
+
+
+@pytest.fixture(scope="session")
+def vllm_executable(tmp_path_factory):
+    """The real command, in the environment that its CPU build needs and under the watchman."""
+    folder = tmp_path_factory.mktemp("vllm")
+    exports = "".join(f"export {k}={v}\n" for k, v in vllm_build.SERVE_ENVIRONMENT.items())
+    (folder / "vllm").write_text(
+        f"#!/bin/sh\n{exports}export WATCHMAN_LOG='{folder}/hosts' "
+        f'PYTHONPATH="$PYTHONPATH:{WATCHMAN}" HF_HUB_OFFLINE=1\n'
+        f"exec '{vllm_build.executable()}' \"$@\" {' '.join(vllm_build.SERVE_ARGUMENTS)}\n"
+    )
+    (folder / "vllm").chmod(0o755)
+    return folder / "vllm"
+
+
+@pytest.fixture(scope="module")
+def running_vllm(vllm_executable, tmp_path_factory):
+    load_causal_model(MODEL, Compute.choose("cpu"))  # downloads it for the server
+    settings = GeneratorConfig(backend="vllm", model=MODEL, executable=str(vllm_executable))
+    hosting = Hosting("float32", 256, [], 0.9, tmp_path_factory.mktemp("log") / "vllm.log")
+    with own_server(settings, hosting, trainable=True, waiting=lambda: None) as endpoint:
+        yield Running(endpoint.api.removesuffix("/v1"), endpoint)
+
+
+@pytest.fixture
+def vllm(running_vllm, monkeypatch):
+    for variable in ("VLLM_API_KEY", "OPENAI_API_KEY"):
+        monkeypatch.setenv(variable, running_vllm.endpoint._key)
+    yield running_vllm
+    assert running_vllm.adapters() == []

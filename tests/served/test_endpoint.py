@@ -1,0 +1,103 @@
+import asyncio
+import threading
+from collections import Counter
+
+import pytest
+
+from fedsyn import InputError, RunError
+from fedsyn.config.schema import GeneratorConfig
+from fedsyn.generation.served.endpoint import Endpoint, Refused, api_key
+from fedsyn.generation.served.watchdog import Watchdog
+from tests.served.faults import HANG_UP, faulty_server
+
+
+def endpoint(url, key="", **settings):
+    return Endpoint(url, key, GeneratorConfig(backend="vllm", **settings))
+
+
+def test_a_batch_is_in_flight_together_and_comes_back_in_order():
+    together = threading.Barrier(8, timeout=30)
+
+    def echo(path, body):
+        together.wait()
+        return 200, body
+
+    bodies, progress = [{"row": row} for row in range(24)], []
+    with faulty_server(echo) as url:
+        assert endpoint(url, batch_size=8).ask_all("x", bodies, progress.append) == bodies
+    assert sum(progress) == 24
+
+
+@pytest.mark.parametrize("fault", [HANG_UP, (429, {}), (503, {})])
+def test_a_passing_fault_is_retried(fault):
+    faults = iter([fault, fault])
+    with faulty_server(lambda path, body: next(faults, (200, "fine"))) as url:
+        assert endpoint(url).ask("x") == "fine"
+
+
+@pytest.mark.parametrize("status", [400, 404, 500])
+def test_a_lasting_error_is_not_retried_and_cancels_the_rest(status):
+    seen, release = Counter(), threading.Event()
+
+    def fail_one(path, body):
+        seen[body["row"]] += 1
+        if body["row"]:
+            release.wait(60)
+        return status, {"error": {"message": "no\x1b[2J such\nthing"}}
+
+    with faulty_server(fail_one) as url:
+        with pytest.raises(Refused, match=rf"{status}: no\[2J such thing"):
+            endpoint(url, batch_size=4).ask_all("x", [{"row": row} for row in range(100)])
+        release.set()
+    assert seen[0] == 1 and len(seen) <= 4
+
+
+def test_a_long_outage_and_a_silent_server_each_name_their_setting():
+    with (
+        faulty_server(lambda path, body: HANG_UP) as url,
+        pytest.raises(RunError, match=r"raise generator\.outage"),
+    ):
+        endpoint(url, outage=0.3).ask("x")
+    release = threading.Event()
+    with faulty_server(lambda path, body: release.wait(60) and HANG_UP) as url:
+        with pytest.raises(RunError, match=r"raise generator\.timeout"):
+            endpoint(url, timeout=0.3).ask("x")
+        release.set()
+
+
+def test_the_watchdog_ends_the_wait_for_a_server_whose_health_fails(monkeypatch):
+    monkeypatch.setattr("fedsyn.generation.served.watchdog.POLL_SECONDS", 0.05)
+    release = threading.Event()
+
+    def sick(path, body):
+        return (503, {}) if path == "/health" else release.wait(60) and HANG_UP
+
+    with faulty_server(sick) as url:
+        server = endpoint(url, outage=0.2)
+        server.watch = Watchdog(server).check
+        with pytest.raises(RunError, match="health check fails"):
+            server.ask("x")
+        release.set()
+
+
+@pytest.mark.parametrize("status", [400, 401, 503])
+def test_the_key_stays_out_of_messages_even_if_the_server_repeats_it(status):
+    answer = {"error": {"message": "Incorrect key: sk-secret"}}
+    with faulty_server(lambda *_: (status, answer)) as url, pytest.raises(RunError) as raised:
+        endpoint(url, "sk-secret").ask("x", patience=0)
+    assert "sk-secret" not in str(raised.value)
+
+
+def test_a_key_that_cannot_be_sent_is_refused_unshown(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "sk-se\ncret")
+    with pytest.raises(InputError, match=r"^VLLM_API_KEY holds characters [\w ;]+\.$"):
+        api_key(GeneratorConfig(backend="vllm"))
+
+
+@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/"])
+def test_a_url_may_end_in_v1_and_the_caller_may_have_an_event_loop(suffix):
+    async def in_a_notebook(url):
+        return endpoint(url + suffix).ask("models")
+
+    with faulty_server(lambda path, body: (200, path)) as url:
+        assert asyncio.run(in_a_notebook(url)) == "/v1/models"
