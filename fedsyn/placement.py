@@ -70,8 +70,10 @@ class Workers:
         """Unless `clients.at-once` says otherwise: one per GPU, or as many as the cores allow."""
         clients = config.clients
         count = min(clients.at_once or gpus or cores // clients.threads or 1, clients.count)
-        # Ray counts in ten-thousandths, and a third rounded up would fit only twice.
-        return cls(count, 10_000 // math.ceil(count / gpus) / 10_000 if gpus else 0.0)
+        if count <= gpus or not gpus:
+            return cls(count, float(bool(gpus)))
+        # A little under the share: Flower keeps it in float32, where five times 0.2 exceeds 1.
+        return cls(count, 9_999 // math.ceil(count / gpus) / 10_000)
 
 
 def client_compute(config: Config) -> Compute:

@@ -15,7 +15,7 @@ HIDDEN = ["flwr", "ray", "datasets", "pyarrow", "tomli_w", "hypothesis", "opacus
 @pytest.mark.parametrize(
     ("command", "outcome"),
     [
-        ("-m pytest tests/gpu --confcutdir tests/gpu -p no:hypothesispytest", " passed"),
+        ("-m pytest tests/gpu --confcutdir tests/gpu", " passed"),
         ("benchmarks/gpu.py --rehearse --turns 1", "reward step: "),
     ],
 )
@@ -23,6 +23,7 @@ def test_it_runs_without_flower_or_the_hub(tmp_path, command, outcome):
     hide = f"import sys; sys.modules.update(dict.fromkeys({HIDDEN}))"
     (tmp_path / "sitecustomize.py").write_text(hide)
     env = os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT}", "HF_HUB_OFFLINE": "1"}
+    env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     done = subprocess.run(
         [sys.executable, *command.split()], cwd=ROOT, env=env, capture_output=True, text=True
     )

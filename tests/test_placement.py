@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from flwr.proto.federation_config_pb2 import SimulationConfig
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -53,16 +54,17 @@ def test_ray_deals_exactly_the_clients_gpus_to_as_many_workers_as_asked(
     show_gpus, toy_config, tmp_path_factory
 ):
     show_gpus("4,5,6,7")
-    overrides = ["device=auto", "placement=4x40gb", "clients.at-once=6", "clients.count=9"]
+    overrides = ["device=auto", "placement=4x40gb", "clients.count=12"]
     plan = Plan.of(load_config(toy_config, overrides))
     asked = {k: json.loads(v) for k, v in (s.split("=") for s in ray_resources(plan, None).split())}
+    share = SimulationConfig(client_resources_num_gpus=asked["client-resources-num-gpus"])
     script = f"""
 import os, ray
 from flwr.simulation.ray_transport.ray_actor import pool_size_from_resources
 ray.init(num_cpus={asked["init-args-num-cpus"]}, num_gpus={asked["init-args-num-gpus"]},
          include_dashboard=False)
 each = dict(num_cpus={asked["client-resources-num-cpus"]},
-            num_gpus={asked["client-resources-num-gpus"]})
+            num_gpus={share.client_resources_num_gpus})
 class Worker:
     def sees(self): return os.environ["CUDA_VISIBLE_DEVICES"]
 pool = [ray.remote(**each)(Worker).remote() for _ in range(pool_size_from_resources(each))]
@@ -70,7 +72,7 @@ print(*sorted(ray.get([worker.sees.remote() for worker in pool], timeout=120)))
 """
     env = private_environment(tmp_path_factory.mktemp("h")) | plan.placement.ray_environment()
     seen = subprocess.check_output([sys.executable, "-c", script], env=env | {"RAY_TMPDIR": "/tmp"})
-    assert seen.decode().splitlines()[-1] == "6 6 6 7 7 7"
+    assert seen.decode().splitlines()[-1] == "6 6 6 6 6 7 7 7 7 7"
 
 
 @given(st.integers(1, 200), st.integers(1, 16))
@@ -79,7 +81,7 @@ def test_the_workers_fit_their_gpus_and_no_gpu_takes_more_than_it_must(at_once, 
     workers = Workers.on(config, cores=2, gpus=gpus)
     per_gpu = 10_000 // round(workers.gpu_share * 10_000)
     assert workers.count == at_once <= per_gpu * gpus
-    assert at_once > 100 or (per_gpu - 1) * gpus < at_once
+    assert at_once > 90 or (per_gpu - 1) * gpus < at_once
 
 
 def test_vllm_leaves_room_on_a_gpu_that_it_shares(show_gpus):

@@ -36,6 +36,7 @@ class Cluster:
         try:
             ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            _check_idle()
             return cls(ray.get_runtime_context().gcs_address, nodes)
         except (ConnectionError, RuntimeError) as error:
             raise InputError(
@@ -133,6 +134,23 @@ def _wait(deadline: float, for_what: str, waiting: Callable[[], None]) -> None:
         raise RunError(f"The Ray cluster did not {for_what} within {CHECK_SECONDS} s.")
     waiting()
     time.sleep(0.2)
+
+
+def _check_idle() -> None:
+    """Flower sizes its pool by all that a cluster has, and would wait for what is taken."""
+    import ray
+
+    deadline = time.monotonic() + 2 * CONNECT_SECONDS  # a run that has just ended is still counted
+    while any(
+        ray.available_resources().get(kind, 0) < ray.cluster_resources().get(kind, 0) - 1e-3
+        for kind in ("CPU", "GPU")
+    ):
+        if time.monotonic() > deadline:
+            raise InputError(
+                "Another job holds some of the Ray cluster's CPUs or GPUs, and Flower needs them "
+                "all. Wait for it to end, or use a cluster of your own."
+            )
+        time.sleep(0.5)
 
 
 def _check_listening(address: str) -> None:

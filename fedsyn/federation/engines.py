@@ -14,7 +14,7 @@ from typing import Literal
 import tomli_w
 
 from fedsyn.config.load import save_config
-from fedsyn.errors import RunError
+from fedsyn.errors import InputError, RunError
 from fedsyn.federation.cluster import Cluster, cluster_address
 from fedsyn.federation.local_grid import LocalGrid, context_with
 from fedsyn.federation.store import run_state_folder
@@ -104,8 +104,13 @@ def ray_resources(plan: Plan, cluster: Cluster | None) -> str:
     """Flower's --federation-config. Flower starts as many workers as Ray has room for."""
     config, threads = plan.config, plan.config.clients.threads
     if cluster:
+        if config.gpus.clients:
+            raise InputError(
+                "On a Ray cluster clients take every GPU that Ray has, so leave out gpus.clients "
+                "(and `placement`). Keep them off a GPU with CUDA_VISIBLE_DEVICES at `ray start`."
+            )
         gpus = 0 if config.device == "cpu" else cluster.total("GPU")
-        cluster.check_room(threads, bool(gpus or config.gpus.clients or config.device == "cuda"))
+        cluster.check_room(threads, gpus > 0 or config.device == "cuda")
         workers, totals = Workers.on(config, cluster.total("CPU"), gpus), {}
     else:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

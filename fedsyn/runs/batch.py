@@ -13,13 +13,14 @@ from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import plain_table
 
-# Where a run takes place is not part of the experiment, and may change between attempts.
+# Where a run takes place, and how it saves memory, may change between attempts.
 LOGISTICS: Record = {
     "gpus": True,
     "clients": {"at_once", "state_folder", "timeout"},
     "generator": {
         *("url", "executable", "api_key_variable", "timeout", "outage", "start_timeout"),
         *("adapter_folder", "adapter_folder_on_server"),
+        *("batch_size", "micro_batch_tokens", "gradient_checkpointing"),
     },
 }
 

@@ -24,7 +24,7 @@ class Phase:
     total: int
     unit: str
     say: Callable[[str], None]
-    watch: Callable[[], None]
+    watch: Callable[[], None] = lambda: None
     done: int = 0
     started: float = field(default_factory=time.monotonic)
     spoke: float = field(default_factory=time.monotonic)

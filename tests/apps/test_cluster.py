@@ -118,6 +118,21 @@ for path, written, read in [("", [own], []), ("", [], [own / "older"]),
         assert said.count(problem) == 2, said
 
 
+@pytest.mark.slow
+def test_a_cluster_that_another_job_is_using_is_refused(
+    cluster, start_fedsyn, toy_config, tmp_path
+):
+    job = (
+        "import ray, signal; ray.init(); held = ray.util.placement_group([{'CPU': 1}]);"
+        "held.wait(); print('holding', flush=True); signal.pause()"
+    )
+    with guarded([sys.executable, "-c", job], os.environ | cluster[1], tmp_path / "job") as guard:
+        while guard.poll() is None and "holding" not in (tmp_path / "job").read_text():
+            time.sleep(0.2)
+        run = start_fedsyn("run", toy_config, **cluster[1]).watch()
+    assert run.process.returncode == 2 and "Another job holds" in run.output
+
+
 @pytest.mark.parametrize(
     ("address", "message"),
     [("127.0.0.1:{port}", "No Ray cluster answers"), ("ray://127.0.0.1:{port}", "HOST:PORT")],

@@ -28,7 +28,10 @@ def test_a_batch_is_in_flight_together_and_comes_back_in_order():
     assert sum(progress) == 24
 
 
-@pytest.mark.parametrize("fault", [HANG_UP, (429, {}), (503, {})])
+@pytest.mark.parametrize(
+    "fault",
+    [HANG_UP, (429, {}), (500, {}), (503, {}), (200, {"choices": [{"finish_reason": "abort"}]})],
+)
 def test_a_passing_fault_is_retried(fault):
     faults = iter([fault, fault])
     with faulty_server(lambda path, body: next(faults, (200, "fine"))) as url:
@@ -40,6 +43,8 @@ def test_a_lasting_error_is_not_retried_and_cancels_the_rest(status):
     seen, release = Counter(), threading.Event()
 
     def fail_one(path, body):
+        if path == "/health":
+            return 200, ""
         seen[body["row"]] += 1
         if body["row"]:
             release.wait(60)
@@ -78,6 +83,11 @@ def test_the_watchdog_ends_the_wait_for_a_server_whose_health_fails(monkeypatch)
         with pytest.raises(RunError, match="health check fails"):
             server.ask("x")
         release.set()
+
+
+def test_a_proxy_that_hides_the_health_check_is_no_outage():
+    with faulty_server(lambda path, body: (200 if path == "/v1/models" else 404, {})) as url:
+        assert endpoint(url).is_healthy()
 
 
 @pytest.mark.parametrize("status", [400, 401, 503])

@@ -60,6 +60,7 @@ def test_the_server_is_started_for_its_gpus_and_the_next_rank_that_it_takes(tmp_
     ("words", "message"),
     [
         ("torch.OutOfMemoryError: CUDA out of memory.", "Lower gpus.generator-memory"),
+        ("INFO Free memory on device (70/80 GiB) on startup.", "The vLLM server has ended"),
         ("vllm: error: unrecognized arguments: --x", "unrecognized arguments: --x"),
     ],
 )

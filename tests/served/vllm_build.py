@@ -59,10 +59,11 @@ def _build(home, scratch):
     _run(python, "-m", "pip", "install", "-q", "torch==2.13.0", *BUILD_TOOLS)
     source = _fetch(python, scratch)
 
-    # The fallback that stands in for a Triton kernel takes an argument that no caller passes.
+    # The fallback that stands in for a Triton kernel takes two arguments that no caller passes.
     _rewrite(
         source / "vllm/utils/cpu_triton_utils.py",
         (r"    block_size: int,\n(?=    slot_mapping)", ""),
+        (r"    BLOCKS_PER_KV_BLOCK: int = 1,\n", ""),
         (r"    if BLOCKS_PER_KV_BLOCK != 1:\n.*\n", "    block_size = KV_CACHE_BLOCK_SIZE\n"),
     )
     uv = [python, "-m", "uv", "--quiet", "--no-config", "pip"]

@@ -20,3 +20,4 @@ def watch(event, arguments):
 
 
 sys.addaudithook(watch)
+watch("socket.gethostbyname", ["localhost"])  # shows that it was loaded

@@ -34,6 +34,7 @@ class Adapters:
         previous, self.current = self.current, f"fedsyn-{self.run}-{next(self._versions)}"
         try:
             save(self.folder / self.current)
+            _share(self.folder / self.current)
         except OSError as error:
             raise InputError(
                 f"Cannot write the adapter to {self.folder} ({error.strerror}); name another "
@@ -54,8 +55,11 @@ class Adapters:
 
     def clear(self) -> None:
         """Withdraw all of the run's adapters. If the server is out of reach, they stay."""
+        folders = published(self.endpoint.settings, self.run, self.folder)
+        if not folders or not self.endpoint.is_healthy():  # a hung one would hold us up
+            return
         with suppress(RunError):
-            for folder in published(self.endpoint.settings, self.run, self.folder):
+            for folder in folders:
                 self._withdraw(folder.name, patience=0)
 
     def _withdraw(self, name: str, patience: float | None = None) -> None:
@@ -82,3 +86,9 @@ class Adapters:
             f"{server} does not take our adapter. Start it with --enable-lora and with "
             f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment. ({refusal.reason})"
         )
+
+
+def _share(folder: Path) -> None:
+    """safetensors writes for the owner alone, whatever the umask; vLLM may be another user."""
+    for file in folder.iterdir():
+        file.chmod(folder.stat().st_mode & 0o666)

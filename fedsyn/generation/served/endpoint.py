@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -17,8 +18,8 @@ from fedsyn.errors import InputError, RunError
 Json = dict[str, Any]
 
 KEY_VARIABLES = {"vllm": "VLLM_API_KEY", "openai": "OPENAI_API_KEY"}
-# A server that is busy or restarting. Its other errors, 500 included, would only come again.
-PASSING_STATUSES = {408, 429, 502, 503, 504}
+BUSY_STATUSES = {408, 429, 502, 503, 504}
+ABORTED = re.compile(rb'"finish_reason": ?"abort"')  # how vLLM answers while it shuts down
 CONNECT_SECONDS = 5
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 4.0
 POLL_SECONDS = 0.2
@@ -65,7 +66,10 @@ class Endpoint:
         """Whether vLLM says, at once, that its engine is alive."""
         options: Json = self._options | {"timeout": CONNECT_SECONDS}
         try:
-            return httpx.get(f"{self.api.removesuffix('/v1')}/health", **options).is_success
+            response = httpx.get(f"{self.api.removesuffix('/v1')}/health", **options)
+            if response.is_client_error:  # a proxy may pass on nothing but the API
+                response = httpx.get(f"{self.api}/models", **options)
+            return response.is_success
         except httpx.HTTPError:
             return False
 
@@ -124,7 +128,7 @@ class Endpoint:
                 async with asyncio.timeout(self.settings.timeout):
                     method = "GET" if body is None else "POST"
                     response = await client.request(method, f"{self.api}/{path}", json=body)
-                if response.status_code not in PASSING_STATUSES:
+                if not await self._will_pass(response):
                     return self._open(response)
                 trouble = f"{response.status_code}: {self._reason(response)}"
             except httpx.TransportError as error:
@@ -140,6 +144,12 @@ class Endpoint:
                 raise RunError(self.gone(trouble, patience))
             await asyncio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
+
+    async def _will_pass(self, response: httpx.Response) -> bool:
+        """Whether this is a busy or restarting server's answer. Other errors would only recur."""
+        if response.status_code == 500 and self.settings.backend == "vllm":
+            return not await asyncio.to_thread(self.is_healthy)
+        return response.status_code in BUSY_STATUSES or bool(ABORTED.search(response.content))
 
     def gone(self, trouble: str, seconds: float) -> str:
         if not seconds:

@@ -22,7 +22,7 @@ PLUGIN_FOLDER = Path(__file__).parent / "plugin"
 PLUGIN = "fedsyn_ngram:NoRepeatNGram"
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank accepts
 OUT_OF_MEMORY = re.compile(
-    "out of memory|No available memory|Free memory on device|larger than the available KV cache"
+    "out of memory|Error: (No available memory|Free memory on|.*larger than the available KV cache)"
 )
 
 
