@@ -11,8 +11,9 @@ app = ClientApp()
 
 @app.train()
 @handler
-def train(site: Site, request: Payload) -> None:
-    site.train()
+def train(site: Site, request: Payload) -> Payload:
+    site.train(request.values["keep_optimizer"])
+    return Payload({"epsilon": site.ledger.epsilon()} if site.privacy else {})
 
 
 @app.query("score")
@@ -38,4 +39,4 @@ def evaluate(site: Site, request: Payload) -> Payload:
 @app.query("export")
 @handler
 def export(site: Site, request: Payload) -> None:
-    site.export()
+    site.export(request.values["as_global"])

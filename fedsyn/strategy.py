@@ -24,10 +24,16 @@ class Strategy(ABC):
     uses_global_model: ClassVar[bool] = True
     uses_generator: ClassVar[bool] = False
     trains_generator: ClassVar[bool] = False
+    pools_rows: ClassVar[bool] = False  # one client holds them all, and its model is the run's
 
     def __init__(self, server: "Server", settings: Any) -> None:
         self.server = server
         self.settings = settings
+
+    @classmethod
+    def trainings(cls, rounds: int, settings: Any) -> int:
+        """How often a client may train on its rows in a run. Its ε is spread over these."""
+        return rounds
 
     @abstractmethod
     def run_round(self, number: int) -> dict[str, float]:

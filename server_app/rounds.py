@@ -13,6 +13,7 @@ from fedsyn.errors import cause_of
 from fedsyn.federation.cluster import check_nodes, cluster_address
 from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.guarantee import guarantee_record
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress
 from fedsyn.runs.result import headline, open_run
@@ -48,12 +49,15 @@ class Run:
     def _open(self) -> None:
         """Load the server's models now, so that a bad one is found before any client trains."""
         plan, task = self.plan, self.plan.task
+        rows = "private" if plan.config.guarantee else f"{len(task.train):,}"
         self.progress.say(
-            f"{plan.config.strategy.name} on {len(task.train):,} training rows, scored on "
+            f"{plan.config.strategy.name} on {rows} training rows, scored on "
             f"{len(task.test):,}; {plan.compute.device.type}; writing to {self.folder.path}"
         )
         for note in plan.notes:
             self.progress.say(f"Note: {printable(note)}")
+        if plan.config.guarantee:
+            self.progress.say("Counts of skipped or repeated rows are left to `fedsyn check`.")
         if self.on_cluster and plan.strategy.uses_clients:
             self._check_cluster()
         if plan.strategy.uses_generator:  # first, since vLLM measures the memory that is free
@@ -80,12 +84,13 @@ class Run:
             self.folder.add_metrics(record | self._costs())
             shown = {
                 "global accuracy": scores["accuracy"] if self.evaluator else None,
-                "clients' mean": scores["client_accuracy_mean"],
+                "accuracy" if self.plan.strategy.pools_rows else "clients' mean": scores[
+                    "client_accuracy_mean"
+                ],
             }
             left = (time.monotonic() - began) / number * (rounds - number)
-            self.progress.say(
-                f"round {number}/{rounds}  {round_summary(shown | figures, texts, left)}"
-            )
+            summary = round_summary(shown | figures, scores["epsilon"], texts, left)
+            self.progress.say(f"round {number}/{rounds}  {summary}")
         return scores
 
     def _count_texts(self) -> Record:
@@ -105,9 +110,10 @@ class Run:
             self.server.clients.evaluate()
         return {
             **headline(global_scores, [client.scores for client in clients if client.examples]),
+            "epsilon": guarantee_record(self.plan.config, (c.epsilon for c in clients))["epsilon"],
             "clients": [
                 {"id": c.id, "model": c.model, "examples": c.examples}
-                | {"accuracy": None, **c.scores, "epsilon": None}
+                | {"accuracy": None, **c.scores, "epsilon": c.epsilon}
                 | {"device": c.device, "peak_memory_bytes": c.peak_memory}
                 for c in clients
             ],
@@ -128,10 +134,12 @@ class Run:
         if self.plan.strategy.uses_generator:
             self.server.generator.save(self.folder.adapter)
         if self.plan.strategy.uses_clients:
-            self.server.clients.export()
+            self.server.clients.export(as_global=self.plan.strategy.pools_rows)
 
     def _complete(self, scores: Record) -> None:
         global_model = self.plan.config.server.model if self.evaluator else None
+        if self.plan.strategy.pools_rows:
+            global_model = self.plan.config.clients.models[0].name
         outcome = {
             "status": "completed",
             "global_model": global_model,

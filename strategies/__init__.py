@@ -2,6 +2,7 @@
 
 BUILT_IN = {
     "fedstg": "strategies.fedstg:FedSTG",
+    "central": "strategies.central:Central",
     "local": "strategies.local:Local",
     "zero-shot": "strategies.zero_shot:ZeroShot",
 }

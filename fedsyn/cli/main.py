@@ -119,6 +119,31 @@ def predict(
 
 
 @app.command()
+def epsilon(
+    sample_rate: Annotated[float, typer.Option(help="Each unit's chance of being in a batch.")],
+    delta: Annotated[float, typer.Option(help="δ.")] = 1e-5,
+    phase: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SIGMA:STEPS", help="Steps at a noise multiplier. May be repeated."),
+    ] = None,
+    target: Annotated[
+        float | None,
+        typer.Option(
+            "--epsilon",
+            help="Find the noise for this ε: of --steps, or of the phases scaled alike.",
+        ),
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="With --epsilon, in place of phases.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """The ε of DP-SGD with Poisson sampling, or the noise that reaches an ε."""
+    from fedsyn.cli.epsilon import answer, describe
+
+    facts = answer(sample_rate, delta, phase or [], target, steps)
+    print(json.dumps(facts) if as_json else describe(facts))
+
+
+@app.command()
 def strategies() -> None:
     """List the built-in strategies and their settings."""
     from fedsyn.strategy import builtin_strategies, find_strategy

@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -15,6 +15,8 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+
+from fedsyn.privacy.accounting import MAX_NOISE, MIN_DELTA, MIN_NOISE
 
 MAX_CLIENTS = 100_000
 _KEY_ADVICE = "since the config is saved with the run; keys come from the environment"
@@ -40,6 +42,10 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], BeforeValidator(_as_names), Field(min_length=1)]
 File = Annotated[Path, Field(strict=False)]
+Tuning = Literal[
+    "full", "last-layer", "soft-prompt", "prefix", "lora", "soft-prompt+lora", "prefix+lora", "ia3"
+]
+TUNINGS: tuple[str, ...] = get_args(Tuning)
 Gpus = Annotated[list[Whole], BeforeValidator(_as_list), Field(min_length=1)]
 
 
@@ -81,6 +87,7 @@ class DataConfig(Settings):
     max_length: Annotated[int, Field(ge=8)] = 128
     limit: Count | None = None
     test_limit: Count | None = None
+    public_test: bool = False
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
 
     @model_validator(mode="after")
@@ -104,17 +111,42 @@ class ClientModel(Settings):
     learning_rate: Positive | None = None
 
 
-class ClientsConfig(Settings):
+class TrainingConfig(Settings):
+    """How a classifier trains, at a client or at the server."""
+
+    batch_size: Count = 16
+    learning_rate: Positive = 2e-5
+    weight_decay: NonNegative = 0.01
+    dropout: Annotated[float, Field(ge=0, lt=1)] | None = None  # unset: the model's own
+    tuning: Tuning = "full"
+    lora_rank: Count = 8
+    lora_alpha: Count = 16
+    lora_modules: Names | None = None
+    prompt_length: Count = 20
+
+    @model_validator(mode="before")
+    @classmethod
+    def _takes_its_methods_values(cls, table: Any) -> Any:
+        """A value may be a table by method, since one rate does not suit them all."""
+        if not isinstance(table, dict) or (method := table.get("tuning", "full")) not in TUNINGS:
+            return table
+        chosen = {}
+        for key, value in table.items():
+            if isinstance(value, dict) and value.keys() <= {*TUNINGS, "others"}:
+                if method not in value and "others" not in value:
+                    raise ValueError(f"{key} has no value for {method}; add it, or `others`")
+                chosen[key] = value.get(method, value.get("others"))
+        return table | chosen
+
+
+class ClientsConfig(TrainingConfig):
     count: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 10
     fraction: Share = 1.0
     models: Annotated[list[ClientModel], BeforeValidator(_as_model_tables), Field(min_length=1)] = [
         ClientModel(name="bert-base-uncased")
     ]
     epochs: Count = 3
-    batch_size: Count = 16
-    learning_rate: Positive = 2e-5
-    weight_decay: NonNegative = 0.01
-    tuning: Literal["full"] = "full"
+    schedule: Literal["constant", "linear"] = "constant"
     threads: Count = 2
     at_once: Annotated[int, Field(ge=1, le=1024)] | None = None
     state_folder: File | None = None
@@ -139,11 +171,8 @@ class ClientsConfig(Settings):
         return self.model_copy(update=own)
 
 
-class ServerConfig(Settings):
+class ServerConfig(TrainingConfig):
     model: Name = "bert-base-uncased"
-    batch_size: Count = 16
-    learning_rate: Positive = 2e-5
-    weight_decay: NonNegative = 0.01
 
 
 class GeneratorConfig(Settings):
@@ -251,17 +280,29 @@ class PromptConfig(Settings):
 
 
 class PrivacyConfig(Settings):
-    epsilon: Annotated[float, Field(allow_inf_nan=True)] | None = None
-    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    epsilon: Annotated[float, Field(gt=0, allow_inf_nan=True)] | None = None
+    delta: Annotated[float, Field(ge=MIN_DELTA, lt=1)] = 1e-5
+    noise_multiplier: Annotated[float, Field(ge=MIN_NOISE, le=MAX_NOISE)] | None = None
+    max_grad_norm: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
+    clipping: Literal["clip", "normalize"] = "clip"
+    physical_batch_size: Count = 128
+    gradients: Literal["norms", "per-example", "one-at-a-time"] = "norms"
+    unit_column: Name | None = None
+    public_size: Count | None = None
+    reproducible: bool = False
 
-    @field_validator("epsilon")
+    @model_validator(mode="before")
     @classmethod
-    def _promises_nothing(cls, epsilon: float) -> None:
-        if epsilon != math.inf:
-            raise ValueError(
-                "this version has no differentially private training, so it cannot give an ε; "
-                "remove the key to run without a guarantee"
-            )
+    def _infinite_is_unset(cls, table: Any) -> Any:
+        if not (isinstance(table, dict) and table.get("epsilon") == math.inf):
+            return table
+        if table.keys() & {"noise-multiplier", "noise_multiplier"}:
+            raise ValueError("epsilon = inf means no privacy, but noise-multiplier asks for it")
+        return {key: value for key, value in table.items() if key != "epsilon"}
+
+    @property
+    def unit(self) -> str:
+        return "person" if self.unit_column else "example"
 
 
 class Config(Settings):
@@ -278,3 +319,9 @@ class Config(Settings):
     gpus: GpusConfig = GpusConfig()
     prompt: PromptConfig = PromptConfig()
     privacy: PrivacyConfig | None = None
+
+    @property
+    def guarantee(self) -> PrivacyConfig | None:
+        """[privacy], if it asks for any."""
+        privacy = self.privacy
+        return privacy if privacy and (privacy.epsilon or privacy.noise_multiplier) else None

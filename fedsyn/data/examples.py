@@ -14,16 +14,19 @@ Text = tuple[str, ...]  # one sentence, or the two of a pair
 class Examples:
     texts: list[Text]
     labels: np.ndarray  # positions in the task's label names
+    persons: np.ndarray | None = None  # a number for whom each row is about, if that is known
 
     def __len__(self) -> int:
         return len(self.texts)
 
     def take(self, rows: Iterable[int]) -> "Examples":
         chosen = list(rows)
-        return Examples([self.texts[row] for row in chosen], self.labels[chosen])
+        persons = None if self.persons is None else self.persons[chosen]
+        return Examples([self.texts[row] for row in chosen], self.labels[chosen], persons)
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps([self.texts, self.labels.tolist()]).encode()).hexdigest()
+        columns = [c.tolist() for c in (self.labels, self.persons) if c is not None]
+        return hashlib.sha256(json.dumps([self.texts, *columns]).encode()).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,21 @@
 import numpy as np
 
 from fedsyn.config.schema import PartitionConfig
+from fedsyn.data.examples import Examples
+from fedsyn.data.units import unit_labels, units_of
 from fedsyn.errors import InputError
 from fedsyn.seeds import random_stream
+
+
+def partition_units(
+    examples: Examples, clients: int, config: PartitionConfig, seed: int
+) -> list[np.ndarray]:
+    """Each client's row numbers. A person goes to one client, by their commonest label."""
+    if examples.persons is None:
+        return partition(examples.labels, clients, config, seed)
+    units, no_rows = units_of(examples), np.empty(0, dtype=np.int64)
+    dealt = partition(unit_labels(examples)[0], clients, config, seed)
+    return [np.sort(np.concatenate([no_rows, *(units[u] for u in own)])) for own in dealt]
 
 
 def partition(
@@ -17,7 +30,8 @@ def partition(
     """
     if clients > len(labels):
         raise InputError(
-            f"clients.count is {clients}, but there are only {len(labels)} training rows; lower it."
+            f"clients.count is {clients}, but there are only {len(labels)} training rows (or "
+            "persons); lower it."
         )
     random = random_stream(seed, "partition")
     owners = np.empty(len(labels), dtype=np.int64)

@@ -1,7 +1,7 @@
 """From [data] to a task: its label names, training rows and test sets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,13 +11,14 @@ from fedsyn.data.examples import Examples, Task, Text
 from fedsyn.data.labels import discover_labels, is_number, label_ids, label_key
 from fedsyn.data.readers import read_table
 from fedsyn.data.table import Table
+from fedsyn.data.units import person_numbers, unit_labels
 from fedsyn.errors import InputError, listing
 from fedsyn.seeds import random_stream
 
 DEFAULT_TEXT = ["text"]
 
 
-def load_task(data: DataConfig, seed: int) -> Task:
+def load_task(data: DataConfig, seed: int, unit_column: str | None = None) -> Task:
     builtin = find_builtin(data.name) if data.name else None
     text = data.text or (builtin.text if builtin else DEFAULT_TEXT)
     label = data.label or "label"
@@ -42,6 +43,9 @@ def load_task(data: DataConfig, seed: int) -> Task:
     # Numbers can stand for names only if someone has said in which order the names come.
     by_number = bool(data.labels or builtin or rows.stored_names)
     train = rows.examples(names, by_number)
+    if unit_column:
+        persons = person_numbers(train_table, rows.kept, unit_column, test_tables.values())
+        train = replace(train, persons=persons)
     tests = {
         suffix: _Rows.of(table, text, label, notes).examples(names, by_number)
         for suffix, table in test_tables.items()
@@ -57,15 +61,18 @@ def load_task(data: DataConfig, seed: int) -> Task:
 
 
 def stratified_split(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
-    """Hold out `fraction` of each class, but at least one row of it and never all."""
+    """Hold out `fraction` of each class's units, but at least one of them and never all."""
     random = random_stream(seed, "split")
-    held_out = np.zeros(len(examples), dtype=bool)
-    for label in np.unique(examples.labels):
-        rows = random.permutation(np.flatnonzero(examples.labels == label))
-        held_out[rows[: min(max(1, round(fraction * len(rows))), len(rows) - 1)]] = True
+    labels, unit_of_row = unit_labels(examples)
+    held_out = np.zeros(len(labels), dtype=bool)
+    for label in np.unique(labels):
+        units = random.permutation(np.flatnonzero(labels == label))
+        held_out[units[: min(max(1, round(fraction * len(units))), len(units) - 1)]] = True
+    held_out = held_out[unit_of_row]
     if not held_out.any():
         raise InputError(
-            "No label has two rows, so none can be held out; add rows or set data.test."
+            "No label has two rows (or persons), so none can be held out; add rows or set "
+            "data.test."
         )
     return examples.take(np.flatnonzero(~held_out)), examples.take(np.flatnonzero(held_out))
 
@@ -73,7 +80,11 @@ def stratified_split(examples: Examples, fraction: float, seed: int) -> tuple[Ex
 def _subsample(examples: Examples, limit: int | None, seed: int) -> Examples:
     if limit is None or limit >= len(examples):
         return examples
-    return examples.take(np.sort(random_stream(seed, "limit").permutation(len(examples))[:limit]))
+    _, unit_of_row = unit_labels(examples)
+    sizes = np.bincount(unit_of_row)
+    order = random_stream(seed, "limit").permutation(len(sizes))
+    kept = order[: max(1, np.count_nonzero(sizes[order].cumsum() <= limit))]
+    return examples.take(np.flatnonzero(np.isin(unit_of_row, kept)))
 
 
 def _read_tables(
@@ -96,6 +107,7 @@ class _Rows:
     labels: list[str]
     lines: list[int]
     stored_names: list[str] | None
+    kept: list[int]  # their places in the table
 
     @classmethod
     def of(cls, table: Table, text: Sequence[str], label: str, notes: list[str]) -> "_Rows":
@@ -121,6 +133,7 @@ class _Rows:
             [labels[row] for row in kept],
             [table.lines[row] for row in kept],
             stored,
+            kept,
         )
 
     def label_names(self) -> list[str]:

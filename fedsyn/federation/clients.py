@@ -25,7 +25,8 @@ from fedsyn.training.objectives import Distillation
 class Client:
     id: int
     model: str
-    examples: int
+    examples: int  # in a private run, its size as disclosed
+    epsilon: float | None  # spent so far, by its own ledger
     version: int = 0
     scores: Scores = field(default_factory=dict)  # of this version; empty until it is evaluated
     device: str | None = None
@@ -42,9 +43,10 @@ class Clients:
     def __init__(self, grid: Grid, plan: Plan, folder: RunFolder, progress: Progress) -> None:
         self.config = plan.config
         self.classes = len(plan.task.label_names)
+        unspent = 0.0 if plan.config.guarantee else None
         self.all = [
-            Client(id, self.config.clients.model_of(id).name, len(rows))
-            for id, rows in enumerate(plan.partition)
+            Client(id, self.config.clients.model_of(id).name, size, unspent)
+            for id, size in enumerate(plan.holdings.sizes)
         ]
         self.active = [client for client in self.all if client.examples]
         settings = self.config.clients
@@ -52,7 +54,7 @@ class Clients:
             grid, settings.timeout, lambda id: self.all[id].name, settings.at_once
         )
         self._run, self._folder = folder.read_result()["run_id"], str(folder.path)
-        self._data_folder = str(data_folder() or "")
+        self._data = plan.holdings.fingerprint, str(data_folder() or "")
         self._progress = progress
         self._expects_gpu = plan.compute.device.type == "cuda"
 
@@ -71,9 +73,9 @@ class Clients:
         for client, reply in self.ask("evaluate", stale, Payload()):
             client.scores = reply.values
 
-    def export(self) -> None:
+    def export(self, as_global: bool = False) -> None:
         """Have each client save its model in transformers' format."""
-        list(self.ask("query.export", self.active, Payload()))
+        list(self.ask("query.export", self.active, Payload({"as_global": as_global})))
 
     def ask(
         self,
@@ -88,7 +90,15 @@ class Clients:
         action = message_type.rpartition(".")[2]
         with self._progress.phase(action, sum(work), unit) as phase:
             addresses = [
-                Address(self._run, self._folder, c.id, c.version, phase.id, self._data_folder)
+                Address(
+                    self._run,
+                    self._folder,
+                    c.id,
+                    c.version,
+                    phase.id,
+                    self._progress.round,
+                    *self._data,
+                )
                 for c in members
             ]
             replies = self.transport.exchange(message_type, addresses, payload, phase.heartbeat)
@@ -102,7 +112,7 @@ class Clients:
 
     def _record(self, client: Client, usage: Usage) -> None:
         client.device = usage.device
-        client.peak_memory = max(client.peak_memory or 0, usage.peak_memory)
+        client.peak_memory = max(client.peak_memory or 0, usage.peak_memory) or None
         if self._expects_gpu and usage.device == "cpu":
             self._expects_gpu = False
             self._progress.say(
@@ -117,11 +127,13 @@ class Cohort:
     clients: Clients
     members: list[Client]
 
-    def train(self) -> None:
-        """Each trains its own model on its own rows, with a fresh optimizer."""
+    def train(self, keep_optimizer: bool = False) -> None:
+        """Each trains its own model on its own rows, by default with a fresh optimizer."""
         settings = self.clients.config.clients
         work = [client.examples * settings.settings_of(client.id).epochs for client in self.members]
-        list(self.clients.ask("train", self.members, Payload(), work, "examples"))
+        request = Payload({"keep_optimizer": keep_optimizer})
+        for client, reply in self.clients.ask("train", self.members, request, work, "examples"):
+            client.epsilon = reply.values.get("epsilon")
 
     def score(self, texts: Sequence[Text]) -> Iterator[tuple[float, Tensor]]:
         """Each member's weight n_k / Σn, and its logits [texts, labels]."""

@@ -41,7 +41,9 @@ class Address:
     client: int
     version: int  # how many requests have changed this client's model
     request: str  # the same for a repeated request, and the source of its randomness
-    data_folder: str = ""  # FEDSYN_DATA_DIR, since a cluster's workers lack our environment
+    round: int
+    fingerprint: str  # of the rows and their partition, which a simulated client derives itself
+    data_folder: str  # FEDSYN_DATA_DIR, since a cluster's workers lack our environment
 
     def encode(self) -> ConfigRecord:
         return ConfigRecord(asdict(self))
@@ -57,7 +59,7 @@ class Usage:
     """Where a request ran. It travels beside the payload, so that traffic is the same anywhere."""
 
     device: str
-    peak_memory: int
+    peak_memory: int  # 0 in a private run, where it would tell of the batches
 
     def encode(self) -> ConfigRecord:
         return ConfigRecord(asdict(self))

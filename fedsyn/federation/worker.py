@@ -8,8 +8,7 @@ from pathlib import Path
 
 from fedsyn.data.builtin import DATA_FOLDER
 from fedsyn.data.examples import Examples
-from fedsyn.data.tasks import load_task
-from fedsyn.errors import RunError
+from fedsyn.data.holdings import Holdings
 from fedsyn.federation.store import ClientStore, run_state_folder
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.tokens import Tokens
@@ -35,14 +34,11 @@ class Worker:
         self.config = folder.read_config()
         self.run = run
         self.compute = client_compute(self.config)
-        self.task = load_task(self.config.data, self.config.seed)
-        self._rows, fingerprint = folder.read_partition()
-        if fingerprint != self.task.train.fingerprint():
-            raise RunError(
-                "Its training data is not what the server partitioned. Did a file change?"
-            )
+        self.holdings = Holdings.of(self.config)
+        self.task = self.holdings.task
         self._networks: OrderedDict[str, _Network] = OrderedDict()
         self._evaluators: dict[str, Evaluator] = {}
+        self._one_pass: dict[str, bool] = {}
         self._tokens: dict[int, Tokens] = {}
 
     def store(self, client: int) -> ClientStore:
@@ -51,7 +47,7 @@ class Worker:
         return ClientStore(self.folder.client(client))
 
     def examples(self, client: int) -> Examples:
-        return self.task.train.take(self._rows[client])
+        return self.holdings.examples(client)
 
     def tokens(self, client: int, classifier: Classifier) -> Tokens:
         if client not in self._tokens:
@@ -78,6 +74,14 @@ class Worker:
         self._networks[name] = network
         return network.classifier
 
+    def clips_in_one_pass(self, client: int, classifier: Classifier) -> bool:
+        name, privacy = self._model(client), self.config.guarantee
+        if privacy and name not in self._one_pass:
+            from fedsyn.training.private import clips_in_one_pass  # Opacus is slow to import
+
+            self._one_pass[name] = clips_in_one_pass(name, classifier, privacy)
+        return self._one_pass[name]
+
     def mark(self, client: int, version: int | None) -> None:
         """Record which version the client's network now holds; None, while that is no version."""
         self._networks[self._model(client)].holds = None if version is None else (client, version)
@@ -88,7 +92,9 @@ class Worker:
     def _pretrained(self, client: int) -> Classifier:
         seed = derive_seed(self.config.seed, "head", client)
         labels, max_length = self.task.label_names, self.config.data.max_length
-        return Classifier.pretrained(self._model(client), labels, max_length, self.compute, seed)
+        return Classifier.pretrained(
+            self._model(client), labels, max_length, self.compute, seed, self.config.clients
+        )
 
 
 @lru_cache(maxsize=1)

@@ -12,15 +12,18 @@ import transformers
 from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
+from fedsyn.config.schema import TrainingConfig
 from fedsyn.data.examples import Text
 from fedsyn.devices import Compute
 from fedsyn.errors import InputError, RunError
 from fedsyn.files import atomically
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
 from fedsyn.models.tokens import Tokens, tokenize
+from fedsyn.models.tuning import check_tuning, load_tuned, save_tuned, tune
 
 # Inference keeps no activations, so it can take far larger batches than training.
 TOKENS_PER_INFERENCE_BATCH = 2048
+ALL_WEIGHTS = TrainingConfig()
 
 
 @dataclass
@@ -31,7 +34,13 @@ class Classifier:
 
     @classmethod
     def pretrained(
-        cls, name: str, labels: Sequence[str], max_length: int, compute: Compute, seed: int
+        cls,
+        name: str,
+        labels: Sequence[str],
+        max_length: int,
+        compute: Compute,
+        seed: int,
+        settings: TrainingConfig = ALL_WEIGHTS,
     ) -> "Classifier":
         """A pretrained model with a head drawn from `seed`, unless it has one for these labels."""
         tokenizer = load_tokenizer(name)
@@ -54,16 +63,18 @@ class Classifier:
         network.config.pad_token_id = tokenizer.pad_token_id
         _match_inputs(tokenizer, network)
         _separate_pairs(tokenizer)
+        network = tune(network, settings, any("pooler" in key for key in network.random_weights))
         return cls(network.to(compute.device), tokenizer, compute)
 
     @classmethod
     def saved(cls, folder: Path, compute: Compute) -> "Classifier":
-        network = load_weights(transformers.AutoModelForSequenceClassification, str(folder))
+        network = load_tuned(transformers.AutoModelForSequenceClassification, folder)
         return cls(network.to(compute.device), load_tokenizer(str(folder)), compute)
 
     def weights(self) -> dict[str, Tensor]:
         """Everything that training can change, with a tied tensor under one of its names."""
-        return dict(chain(self.network.named_parameters(), self.network.named_buffers()))
+        trained = ((n, p) for n, p in self.network.named_parameters() if p.requires_grad)
+        return dict(chain(trained, self.network.named_buffers()))
 
     @torch.no_grad()
     def load_weights(self, weights: dict[str, Tensor]) -> None:
@@ -72,7 +83,7 @@ class Classifier:
 
     def save(self, folder: Path) -> None:
         with atomically(folder) as draft:
-            self.network.save_pretrained(draft)
+            save_tuned(self.network, draft, folder)
             self.tokenizer.save_pretrained(draft)
 
     def tokenize(self, texts: Sequence[Text]) -> Tokens:
@@ -127,7 +138,7 @@ def _match_inputs(tokenizer: Any, network: Any) -> None:
     tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
 
 
-def check_classifier(name: str, max_length: int) -> None:
+def check_classifier(name: str, max_length: int, settings: TrainingConfig = ALL_WEIGHTS) -> None:
     """Refuse a model that cannot serve as a classifier, without fetching its weights."""
     config = load_model_config(name)
     if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
@@ -137,8 +148,10 @@ def check_classifier(name: str, max_length: int) -> None:
         )
     limits = (getattr(config, "max_position_embeddings", 0), load_tokenizer(name).model_max_length)
     longest = min(limit for limit in limits if limit > 0)
+    longest -= check_tuning(name, config, settings)
     if max_length > longest:
         raise InputError(
-            f"data.max-length is {max_length}, but {name!r} reads {longest} tokens; lower it."
+            f"data.max-length is {max_length}, but {name!r} reads {longest} tokens of a text; "
+            "lower it."
         )
     check_weights(name)

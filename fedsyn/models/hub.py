@@ -50,7 +50,10 @@ def check_weights(name: str) -> None:
 
 
 def load_weights(auto_class: Any, name: str, **options: Any) -> Any:
-    """Only a head and its pooler may be absent from the files, and so start at random."""
+    """Only a head and its pooler may be absent from the files, and so start at random.
+
+    The model's `random_weights` names them.
+    """
     with _explaining(name):
         model, report = auto_class.from_pretrained(
             name, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
@@ -62,6 +65,7 @@ def load_weights(auto_class: Any, name: str, **options: Any) -> Any:
             f"The weights of {name!r} do not fit its config.json: {listing(sorted(body), most=3)} "
             "would be random. Save the model again with save_pretrained."
         )
+    model.random_weights = absent
     return model
 
 

@@ -52,7 +52,10 @@ def _is_done(config: Config, folder: RunFolder) -> bool:
     if not _has_completed(folder):
         return False
     before, now = (c.model_dump(exclude=LOGISTICS) for c in (folder.read_config(), plan.config))
-    if before != now or folder.read_partition()[1] != plan.task.train.fingerprint():
+    # A private run keeps no hash of its rows.
+    if before != now or not (
+        config.guarantee or folder.read_partition()[1] == plan.task.train.fingerprint()
+    ):
         raise InputError(
             f"{folder.path} holds a completed run of other settings or data. Name another --out, "
             "or move that folder away."

@@ -4,7 +4,9 @@ import numpy as np
 
 from fedsyn.data.examples import Examples
 from fedsyn.generation.generator import replacement_cap
+from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.folder import Record
+from fedsyn.runs.guarantee import guarantee_record, in_words
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import MAX_CLIENT_ROWS, plain_table, printable
 from fedsyn.seeds import random_stream
@@ -27,6 +29,7 @@ def overview(plan: Plan) -> Record:
             "examples": len(rows),
             "epochs": config.clients.settings_of(client).epochs,
             "labels": label_counts(task.train.take(rows)),
+            **(_budget(plan, client) if client < MAX_CLIENT_ROWS else {}),
         }
         for client, rows in enumerate(plan.partition if plan.strategy.uses_clients else [])
     ]
@@ -41,13 +44,33 @@ def overview(plan: Plan) -> Record:
         "test_rows": len(task.test),
         "labels": label_counts(task.train, task.test),
         "clients": clients,
-        "epsilon": None,
+        **guarantee_record(config, _planned_epsilons(plan, clients)),
         "training_examples": round(config.rounds * per_round * config.clients.fraction),
         "synthetic_texts": generates * texts,
         "most_generated_texts": generates * (texts + replacement_cap(config.generator)),
-        "notes": plan.notes,
+        "notes": list(dict.fromkeys([*task.notes, *plan.notes])),
         "needed_to_run": list(plan.obstacles),
     }
+
+
+def _budget(plan: Plan, client: int) -> Record:
+    privacy, budget = plan.config.guarantee, plan.budget(client)
+    if not (privacy and budget):
+        return {}
+    return {
+        "sample_rate": budget.phase.sample_rate,
+        "steps": budget.phase.steps * budget.trainings,
+        "noise_multiplier": budget.phase.noise,
+        "epsilon": budget.epsilon(privacy.delta),
+    }
+
+
+def _planned_epsilons(plan: Plan, shown: list[Record]) -> list[float | None]:
+    """The most that clients will spend. A target bounds those whose noise is not worked out."""
+    privacy = plan.config.guarantee
+    if privacy and privacy.epsilon and len(shown) > MAX_CLIENT_ROWS:
+        return [privacy.epsilon]
+    return [_budget(plan, client).get("epsilon") for client in range(len(shown))]
 
 
 def describe(plan: Plan) -> str:
@@ -57,7 +80,7 @@ def describe(plan: Plan) -> str:
         f"Strategy  {facts['strategy']}, {facts['rounds']} round(s), on {facts['device']}",
         f"Data      {facts['train_rows']:,} training rows and {facts['test_rows']:,} test rows",
         f"Labels    {counts}",
-        "Privacy   no guarantee",
+        f"Privacy   {in_words(facts)}",
         f"Cost      about {facts['training_examples']:,} training examples on clients; "
         f"{facts['synthetic_texts']:,} synthetic texts "
         f"({facts['most_generated_texts']:,} at most, with replacements)",
@@ -77,9 +100,16 @@ def _partition(facts: Record) -> str:
             str(c["id"]),
             c["model"],
             *(f"{n:,}" for n in (c["examples"], *map(c["labels"].get, labels))),
+            *(_budget_cells(c) if "steps" in c else []),
         ]
         for c in facts["clients"][:MAX_CLIENT_ROWS]
     ]
     if len(facts["clients"]) > MAX_CLIENT_ROWS or len(facts["labels"]) > MAX_LABEL_COLUMNS:
         rows.append(["…", "--json shows every client and label"])
-    return plain_table(["client", "model", "rows", *labels], rows) if rows else ""
+    budget = ["sample rate", "steps", "noise", "ε"] if facts["delta"] else []
+    return plain_table(["client", "model", "rows", *labels, *budget], rows) if rows else ""
+
+
+def _budget_cells(client: Record) -> list[str]:
+    rate, steps, noise = (client[key] for key in ("sample_rate", "steps", "noise_multiplier"))
+    return [f"{rate:.4g}", f"{steps:,}", f"{noise:.4g}", round_up(client["epsilon"])]

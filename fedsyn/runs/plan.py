@@ -10,14 +10,15 @@ import numpy as np
 from fedsyn.config.schema import Config, Settings, StrategyConfig
 from fedsyn.data.builtin import data_folder
 from fedsyn.data.examples import Task
+from fedsyn.data.holdings import Holdings
 from fedsyn.data.labels import is_number
-from fedsyn.data.partition import partition
-from fedsyn.data.tasks import load_task
 from fedsyn.devices import Compute
 from fedsyn.errors import InputError, listing
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.placement import Placement
+from fedsyn.privacy.budget import Budget
+from fedsyn.runs.guarantee import check_public_inputs
 from fedsyn.strategy import Strategy, find_strategy, strategy_settings
 
 if TYPE_CHECKING:
@@ -30,8 +31,7 @@ class Plan:
     strategy: type[Strategy]
     settings: Settings
     placement: Placement
-    task: Task
-    partition: list[np.ndarray]
+    holdings: Holdings
     prompts: Prompts
     obstacles: tuple[str, ...] = ()  # what this machine lacks for the generator's server
 
@@ -48,7 +48,11 @@ class Plan:
         settings = strategy_settings(config.strategy)
         placement = Placement.of(config)
         _check_folders(config)
-        task = load_task(config.data, config.seed)
+        check_public_inputs(config)
+        if find_strategy(config.strategy.name).pools_rows:
+            config = _pooled(config)
+        holdings = Holdings.of(config)
+        task = holdings.task
         prompt = complete_prompt(config.prompt, task)
         tables = {**config.strategy.tables, config.strategy.name: settings.as_table()}
         strategy = StrategyConfig(name=config.strategy.name, **tables)
@@ -57,13 +61,30 @@ class Plan:
             strategy=find_strategy(config.strategy.name),
             settings=settings,
             placement=placement,
-            task=task,
-            partition=partition(
-                task.train.labels, config.clients.count, config.partition, config.seed
-            ),
+            holdings=holdings,
             prompts=Prompts.of(prompt, task.label_names, len(task.text_columns)),
         )
+        plan._check_budgets()
         return replace(plan, obstacles=tuple(plan._check_models()))
+
+    @property
+    def task(self) -> Task:
+        return self.holdings.task
+
+    @property
+    def partition(self) -> list[np.ndarray]:
+        return self.holdings.rows
+
+    @property
+    def trainings(self) -> int:
+        return self.strategy.trainings(self.config.rounds, self.settings)
+
+    def budget(self, client: int) -> Budget | None:
+        """What the client will work out for itself, if it trains privately."""
+        config, size = self.config, self.holdings.sizes[client]
+        if not (config.guarantee and size and self.strategy.uses_clients):
+            return None
+        return Budget.of(config.guarantee, config.clients.settings_of(client), size, self.trainings)
 
     @property
     def compute(self) -> Compute:
@@ -98,8 +119,14 @@ class Plan:
     @property
     def notes(self) -> list[str]:
         """What the user should know before trusting the result."""
-        notes = list(self.task.notes)
-        empty = [client for client, rows in enumerate(self.partition) if not len(rows)]
+        privacy, sizes = self.config.guarantee, self.holdings.sizes
+        notes = [] if privacy else list(self.task.notes)  # they count private rows
+        if privacy and privacy.delta * max(sizes) >= 1:
+            notes.append(
+                f"δ = {privacy.delta:g} is not below one in {max(sizes):,}, the largest client's "
+                "size, as is customary. Consider a smaller privacy.delta."
+            )
+        empty = [client for client, size in enumerate(sizes) if not size]
         if empty and self.strategy.uses_clients:
             notes.append(
                 f"The partition leaves {len(empty)} client(s) without rows ({listing(empty)}). "
@@ -117,13 +144,35 @@ class Plan:
             )
         return notes
 
+    def _check_budgets(self) -> None:
+        """Those at the extremes of each model's clients: calibrating all could take minutes."""
+        by_model: dict[str, list[int]] = {}
+        for client in np.argsort(self.holdings.sizes).tolist():
+            if self.holdings.sizes[client]:
+                by_model.setdefault(repr(self.config.clients.model_of(client)), []).append(client)
+        for clients in by_model.values():
+            self.budget(clients[0])
+            self.budget(clients[-1])
+
     def _check_models(self) -> list[str]:
         # Imported last: transformers takes seconds, and most mistakes are found without it.
         from fedsyn.models.classifier import check_classifier
 
-        for name in self.classifiers:
-            check_classifier(name, self.config.data.max_length)
+        config = self.config
+        if self.strategy.uses_global_model:
+            check_classifier(config.server.model, config.data.max_length, config.server)
+        if self.strategy.uses_clients:
+            for name in dict.fromkeys(model.name for model in config.clients.models):
+                check_classifier(name, config.data.max_length, config.clients)
         return self.generator.obstacles() if self.strategy.uses_generator else []
+
+
+def _pooled(config: Config) -> Config:
+    """One client, with the global model if some client has that, and else with the first one's."""
+    models = config.clients.models
+    model = next((model for model in models if model.name == config.server.model), models[0])
+    clients = config.clients.model_copy(update={"count": 1, "models": [model]})
+    return config.model_copy(update={"clients": clients})
 
 
 def _check_folders(config: Config) -> None:

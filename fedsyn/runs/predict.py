@@ -54,7 +54,8 @@ def predict(
 def _check_model(result: Record, client: int | None) -> None:
     if result["status"] != "completed":
         raise InputError(f"That run's status is {result['status']!r}, so it has no model to use.")
-    trained = [entry["id"] for entry in result["clients"] if entry["examples"]]
+    clients = [] if result.get("pooled") else result["clients"]
+    trained = [entry["id"] for entry in clients if entry["examples"]]
     if client is None and not result["global_model"]:
         raise InputError(
             f"The strategy {result['strategy']} has no global model. Choose a client's with "

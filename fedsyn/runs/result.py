@@ -10,18 +10,30 @@ import torch
 
 from fedsyn.models.hub import revision_of
 from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.guarantee import guarantee_record
 from fedsyn.runs.plan import Plan
 from fedsyn.training.metrics import Scores
 
-PACKAGES = ("fedsyn", "flwr", "ray", "torch", "transformers", "peft", "datasets", "numpy")
+PACKAGES = (
+    "fedsyn",
+    "flwr",
+    "ray",
+    "torch",
+    "transformers",
+    "peft",
+    "datasets",
+    "numpy",
+    "opacus",
+    "dp-accounting",
+)
 
 
 def open_run(plan: Plan, folder: RunFolder) -> None:
     """Write all that is settled before training; simulated clients read it from there."""
     folder.write_config(plan.config)
-    folder.write_partition(
-        [rows.tolist() for rows in plan.partition], plan.task.train.fingerprint()
-    )
+    if not plan.config.guarantee:  # it shows the true sizes, and a hash of the rows
+        rows = [own.tolist() for own in plan.partition]
+        folder.write_partition(rows, plan.task.train.fingerprint())
     folder.write_result(_opening_result(plan))
 
 
@@ -34,12 +46,12 @@ def _opening_result(plan: Plan) -> Record:
         "status": "running",
         "run_id": uuid4().hex,
         "strategy": config.strategy.name,
+        "pooled": plan.strategy.pools_rows,
         "seed": config.seed,
         "rounds": config.rounds,
         "accuracy": None,
-        "epsilon": None,
-        "delta": None,
-        "privacy_unit": None,
+        **guarantee_record(config, []),
+        "epsilon": None,  # until the run has completed; the clients' ledgers are always current
         "bytes_up": 0,
         "bytes_down": 0,
         "seconds": {"total": 0.0},
@@ -48,7 +60,7 @@ def _opening_result(plan: Plan) -> Record:
             "task": task.builtin,
             "text_columns": task.text_columns,
             "labels": task.label_names,
-            "train_rows": len(task.train),
+            "train_rows": None if config.guarantee else len(task.train),
             "test_rows": len(task.test),
             "train_sha256": task.train.fingerprint() if public else None,
             "test_sha256": task.test.fingerprint() if public else None,

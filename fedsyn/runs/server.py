@@ -41,7 +41,12 @@ class Server:
         """The global model."""
         config, seed = self.config, derive_seed(self.config.seed, "head", "server")
         return Classifier.pretrained(
-            config.server.model, self.labels, config.data.max_length, self._plan.compute, seed
+            config.server.model,
+            self.labels,
+            config.data.max_length,
+            self._plan.compute,
+            seed,
+            config.server,
         )
 
     @cached_property

@@ -9,15 +9,20 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.guarantee import in_words
 from fedsyn.runs.progress import duration
 
 MAX_CLIENT_ROWS = 20
 SHOWN_TEXTS = 4
 
 
-def round_summary(figures: Record, texts: Record, seconds_left: float) -> str:
+def round_summary(
+    figures: Record, epsilon: float | None, texts: Record, seconds_left: float
+) -> str:
     parts = [f"{name} {value:.3f}" for name, value in figures.items() if value is not None]
+    parts += [f"ε {round_up(epsilon)}"] if epsilon is not None else []
     parts += [f"texts {fate} {texts[fate]}" for fate in ("replaced", "dropped") if texts.get(fate)]
     return ", ".join(parts) + (f"; about {duration(seconds_left)} to go" if seconds_left else "")
 
@@ -27,7 +32,7 @@ def closing_summary(folder: RunFolder) -> str:
     sections = [
         _scores(result),
         f"Clients sent {_size(result['bytes_up'])} and received {_size(result['bytes_down'])}. "
-        f"The run took {duration(result['seconds']['total'])}. It has no privacy guarantee.",
+        f"The run took {duration(result['seconds']['total'])}.\nPrivacy: {in_words(result)}.",
         _texts(folder.read_texts(), result["rounds"]),
         f"Run folder: {folder.path}",
     ]
@@ -56,9 +61,10 @@ def _scores(result: Record) -> str:
 
     def row(who: str, model: str, examples: str, scores: Record) -> list[str]:
         figures = ["-" if scores.get(m) is None else f"{scores[m]:.3f}" for m in metrics]
-        return [who, model, examples, *figures]
+        spent = scores.get("epsilon")
+        return [who, model, examples, *figures, *([] if spent is None else [round_up(spent)])]
 
-    clients = result["clients"]
+    clients = [] if result["pooled"] else result["clients"]
     rows = [row("global", result["global_model"], "", result)] if result["global_model"] else []
     rows += [
         row(f"client {client['id']}", client["model"], f"{client['examples']:,}", client)
@@ -68,7 +74,8 @@ def _scores(result: Record) -> str:
         rows.append([f"{len(clients) - MAX_CLIENT_ROWS:,} more", "see result.json"])
     if scored := [client for client in clients if client["examples"]]:
         rows.append(row("clients' mean", "", "", {m: fmean(c[m] for c in scored) for m in metrics}))
-    return plain_table(["", "model", "rows", *metrics], rows)
+    size = "persons" if result["privacy_unit"] == "person" else "rows"
+    return plain_table(["", "model", size, *metrics, *(["ε"] if result["delta"] else [])], rows)
 
 
 def _texts(records: Iterable[Record], last_round: int) -> str:

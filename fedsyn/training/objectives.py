@@ -22,11 +22,15 @@ class Supervised:
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
         return F.cross_entropy(logits, self.labels[rows].to(logits.device))
 
+    def per_row(self, logits: Tensor, rows: np.ndarray) -> Tensor:
+        return F.cross_entropy(logits, self.labels[rows].to(logits.device), reduction="none")
+
 
 @dataclass(frozen=True)
-class Distillation(Supervised):
+class Distillation:
     """FedSTG's loss: CE(z, y) + τ²·KL(softmax(teacher/τ) ‖ softmax(z/τ))."""
 
+    labels: Tensor
     teacher: Tensor
     temperature: float
 
@@ -34,4 +38,4 @@ class Distillation(Supervised):
         student = F.log_softmax(logits / self.temperature, dim=-1)
         teacher = F.log_softmax(self.teacher[rows].to(logits.device) / self.temperature, dim=-1)
         divergence = F.kl_div(student, teacher, reduction="batchmean", log_target=True)
-        return super().__call__(logits, rows) + self.temperature**2 * divergence
+        return Supervised(self.labels)(logits, rows) + self.temperature**2 * divergence

@@ -1,10 +1,11 @@
 """The one training loop, for private rows and synthetic texts, on clients and on the server."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,10 @@ from fedsyn.models.classifier import Classifier
 from fedsyn.models.tokens import Tokens
 from fedsyn.seeds import random_stream
 from fedsyn.training.batching import batches_by_length
-from fedsyn.training.objectives import Objective
+from fedsyn.training.objectives import Objective, Supervised
+
+if TYPE_CHECKING:
+    from fedsyn.privacy.step import DpSgd
 
 
 class StepSettings(Protocol):
@@ -26,13 +30,17 @@ class StepSettings(Protocol):
 
 
 class Trainer:
-    """A classifier and its AdamW, whose moments carry over from one `fit` to the next."""
+    """A classifier and its AdamW, whose moments carry over from one `fit` to the next.
+
+    In each `fit` the learning rate moves evenly between the two shares of it in `decay`.
+    """
 
     def __init__(self, classifier: Classifier, settings: StepSettings) -> None:
         self.classifier = classifier
-        self.batch_size = settings.batch_size
+        self.settings = settings
+        self.decay = 1.0, 1.0
         self.optimizer = torch.optim.AdamW(
-            classifier.network.parameters(),
+            [parameter for parameter in classifier.network.parameters() if parameter.requires_grad],
             lr=settings.learning_rate,
             weight_decay=settings.weight_decay,
             fused=True,
@@ -48,22 +56,43 @@ class Trainer:
     ) -> float:
         """Train, with batches and dropout drawn from `seed`, and return the mean loss."""
         torch.manual_seed(seed)
-        random = random_stream(seed)
+        random, size = random_stream(seed), self.settings.batch_size
+        batches = (
+            r for _ in range(epochs) for r in batches_by_length(tokens.lengths, size, random)
+        )
+        steps = epochs * math.ceil(len(tokens) / size)
         self.classifier.network.train()
         total = torch.zeros((), device=self.classifier.compute.device)
         with _reusing_embedding_gradient(self.classifier.network) as clear_gradients:
-            for _ in range(epochs):
-                for rows in batches_by_length(tokens.lengths, self.batch_size, random):
-                    clear_gradients()
-                    loss = objective(self.classifier.forward(tokens.batch(rows)), rows)
-                    loss.backward()
-                    self.optimizer.step()
-                    total += loss.detach() * len(rows)
-                    advance(len(rows))
+            for step, rows in enumerate(batches):
+                clear_gradients()
+                loss = objective(self.classifier.forward(tokens.batch(rows)), rows)
+                loss.backward()
+                self._step(step / steps)
+                total += loss.detach() * len(rows)
+                advance(len(rows))
         mean_loss = total.item() / (epochs * len(tokens))
         if not math.isfinite(mean_loss):
             raise RunError("Training diverged (the loss is not finite): lower the learning rate.")
         return mean_loss
+
+    def fit_privately(
+        self,
+        tokens: Tokens,
+        objective: Supervised,
+        units: Sequence[np.ndarray],
+        dp: "DpSgd",
+        seed: int,
+    ) -> None:
+        """Train on the gradients that `dp` gives. No loss is returned: it has no noise."""
+
+        def losses(rows: np.ndarray) -> Tensor:
+            return objective.per_row(self.classifier.forward(tokens.batch(rows)), rows)
+
+        network = self.classifier.network.train()
+        with closing(dp.steps(network, losses, units, tokens.lengths, seed)) as gradients:
+            for step, _ in enumerate(gradients):
+                self._step(step / dp.budget.phase.steps)
 
     def moments(self) -> dict[str, Tensor]:
         """The optimizer's state as flat tensors, which safetensors can store."""
@@ -77,6 +106,12 @@ class Trainer:
             saved["state"].setdefault(int(index), {})[name] = tensor.clone()
         self.optimizer.load_state_dict(saved)
 
+    def _step(self, done: float) -> None:
+        first, last = self.decay
+        share = first + (last - first) * done
+        self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate * share
+        self.optimizer.step()
+
 
 @contextmanager
 def _reusing_embedding_gradient(network: Any) -> Iterator[Callable[[], None]]:
@@ -86,7 +121,9 @@ def _reusing_embedding_gradient(network: Any) -> Iterator[Callable[[], None]]:
     memory at every step. A sparse gradient added into one dense buffer gives the same numbers.
     """
     table = network.get_input_embeddings()
-    reuse = isinstance(table, torch.nn.Embedding) and table.weight.is_cpu
+    reuse = (
+        isinstance(table, torch.nn.Embedding) and table.weight.is_cpu and table.weight.requires_grad
+    )
     buffer = torch.empty_like(table.weight) if reuse else None
     parameters = list(network.parameters())
 

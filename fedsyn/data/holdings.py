@@ -1,0 +1,40 @@
+"""A simulation's data: the task, and which of its rows each client holds."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedsyn.config.schema import Config
+from fedsyn.data.examples import Examples, Task
+from fedsyn.data.partition import partition_units
+from fedsyn.data.tasks import load_task
+
+
+@dataclass(frozen=True)
+class Holdings:
+    task: Task
+    rows: list[np.ndarray]  # by client
+    sizes: list[int]  # by client: all that the server is told of its rows
+
+    @classmethod
+    def of(cls, config: Config) -> "Holdings":
+        """The server and each worker derive the same from the config."""
+        unit_column = config.privacy.unit_column if config.privacy else None
+        task = load_task(config.data, config.seed, unit_column)
+        rows = partition_units(task.train, config.clients.count, config.partition, config.seed)
+        privacy, persons = config.guarantee, task.train.persons
+        if privacy and privacy.public_size:
+            return cls(task, rows, [privacy.public_size] * len(rows))
+        if privacy and persons is not None:
+            return cls(task, rows, [len(np.unique(persons[own])) for own in rows])
+        return cls(task, rows, [len(own) for own in rows])
+
+    def examples(self, client: int) -> Examples:
+        return self.task.train.take(self.rows[client])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        dealt = np.concatenate([[len(own) for own in self.rows], *self.rows])
+        return hashlib.sha256(self.task.train.fingerprint().encode() + dealt.tobytes()).hexdigest()

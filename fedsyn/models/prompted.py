@@ -1,0 +1,102 @@
+"""Soft prompts and prefixes: what peft computes, but looked up for each example.
+
+peft embeds a soft prompt once for the whole batch, so all would be clipped as one example.
+"""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+BASE = "base"  # the subfolder of a saved adapter that holds the model beneath it
+
+
+class Prompted(nn.Module):
+    """Learnt vectors before the text: embeddings or, if `deep`, every layer's keys and values."""
+
+    def __init__(self, base: Any, length: int, deep: bool) -> None:
+        super().__init__()
+        self.base, self.config, self.deep = base, base.config, deep
+        layers = 2 * self.config.num_hidden_layers if deep else 1
+        self.vectors = nn.Embedding(length, layers * self.config.hidden_size)
+        if deep:  # PyTorch's N(0, 1) would drown the real keys and values
+            nn.init.normal_(self.vectors.weight, std=0.1)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.base.get_input_embeddings()
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, **others: Any) -> Any:
+        rows, length = len(input_ids), self.vectors.num_embeddings
+        vectors = self.vectors(torch.arange(length, device=input_ids.device).repeat(rows, 1))
+        mask = F.pad(attention_mask, (length, 0), value=1)
+        if self.deep:
+            shape = (2 * self.config.num_hidden_layers, self.config.num_attention_heads, -1)
+            by_layer = vectors.unflatten(2, shape).permute(2, 0, 3, 1, 4).split(2)
+            cache = transformers.DynamicCache(by_layer)
+            return self.base(input_ids, attention_mask=mask, cache=cache, **others)
+        embedded = torch.cat([vectors, self.get_input_embeddings()(input_ids)], dim=1)
+        segments = {name: F.pad(ids, (length, 0)) for name, ids in others.items()}
+        return self.base(inputs_embeds=embedded, attention_mask=mask, **segments)
+
+    def save_as_adapter(self, plain_base: Any, draft: Path, folder: Path) -> None:
+        """Write peft's files to `draft`, which will be renamed to `folder`."""
+        plain_base.save_pretrained(draft / BASE)
+        kind = peft.PrefixTuningConfig if self.deep else peft.PromptTuningConfig
+        settings = kind(task_type="SEQ_CLS", num_virtual_tokens=self.vectors.num_embeddings)
+        adapter = peft.get_peft_model(plain_base, settings)
+        adapter.prompt_encoder["default"].embedding = copy.deepcopy(self.vectors)
+        adapter.peft_config["default"].base_model_name_or_path = str(folder.absolute() / BASE)
+        adapter.save_pretrained(draft, save_embedding_layers=False)
+
+
+def as_bert(distilbert: Any) -> Any:
+    """The same encoder as a BERT, since transformers' DistilBERT takes no keys and values.
+
+    It has no segment embeddings, and BERT's pooler stands in for the first layer of its head.
+    """
+    old = distilbert.config
+    config = transformers.BertConfig(
+        vocab_size=old.vocab_size,
+        hidden_size=old.dim,
+        num_hidden_layers=old.n_layers,
+        num_attention_heads=old.n_heads,
+        intermediate_size=old.hidden_dim,
+        hidden_act=old.activation,
+        hidden_dropout_prob=old.dropout,
+        attention_probs_dropout_prob=old.attention_dropout,
+        classifier_dropout=old.seq_classif_dropout,
+        max_position_embeddings=old.max_position_embeddings,
+        type_vocab_size=2,
+        **{
+            key: getattr(old, key)
+            for key in ("pad_token_id", "id2label", "label2id", "problem_type")
+        },
+    )
+    bert = transformers.BertForSequenceClassification(config)
+    weights = {"bert.embeddings.token_type_embeddings.weight": torch.zeros(2, old.dim)}
+    for name, tensor in distilbert.state_dict().items():
+        for theirs, ours in _BERT_NAMES.items():
+            name = name.replace(theirs, ours)
+        weights[name] = tensor
+    bert.load_state_dict(weights)
+    return bert
+
+
+_BERT_NAMES = {
+    "distilbert.": "bert.",
+    "transformer.": "encoder.",
+    "q_lin": "self.query",
+    "k_lin": "self.key",
+    "v_lin": "self.value",
+    "out_lin": "output.dense",
+    "sa_layer_norm": "attention.output.LayerNorm",
+    "ffn.lin1": "intermediate.dense",
+    "ffn.lin2": "output.dense",
+    "output_layer_norm": "output.LayerNorm",
+    "pre_classifier": "bert.pooler.dense",
+}

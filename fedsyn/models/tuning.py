@@ -1,0 +1,116 @@
+"""The tuning methods: which of a classifier's weights train, and what is added to it."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import peft
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from fedsyn.config.schema import TrainingConfig
+from fedsyn.errors import InputError, listing
+from fedsyn.models.hub import load_weights
+from fedsyn.models.prompted import BASE, Prompted, as_bert
+from fedsyn.models.scaling import ScaledLinear
+
+# The families whose layers we know by name. Any other can train fully, its last layer, or LoRA.
+ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
+SCALED_OUTPUTS = ("query", "value", "intermediate.dense", "pooler.dense", "q_lin", "v_lin", "lin1")
+SCALED_INPUTS = ("output.dense", "out_lin", "lin2")
+
+
+def check_tuning(name: str, config: Any, settings: TrainingConfig) -> int:
+    """Refuse a method that the model cannot take. Return how many positions it takes up."""
+    parts = settings.tuning.split("+")
+    if parts[0] in ("soft-prompt", "prefix", "ia3") and config.model_type not in ENCODERS:
+        raise InputError(
+            f"{parts[0]} tuning needs one of {listing(ENCODERS)}, and {name!r} is a "
+            f"{config.model_type}. Choose full, last-layer or lora."
+        )
+    if "lora" in parts and not _lora_targets(config, settings):
+        raise InputError(f"Set lora-modules to the names of the attention projections of {name!r}.")
+    return settings.prompt_length if parts[0] in ("soft-prompt", "prefix") else 0
+
+
+def tune(network: Any, settings: TrainingConfig, random_pooler: bool) -> Any:
+    """The network, ready for its method. The head always trains, as does whatever is random."""
+    parts = settings.tuning.split("+")
+    if "prefix" in parts and network.config.model_type == "distilbert":
+        network, random_pooler = as_bert(network), True
+    if settings.dropout is not None:
+        for module in network.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = settings.dropout
+    if parts == ["full"]:
+        return network
+
+    body = set(network.base_model.parameters())
+    head = [
+        parameter
+        for name, parameter in network.named_parameters()
+        if parameter not in body or (random_pooler and ".pooler." in name)
+    ]
+    network.requires_grad_(False)
+    if "lora" in parts:
+        _add_lora(network, settings)
+    if "ia3" in parts:
+        for name, layer in list(network.base_model.named_modules()):
+            if isinstance(layer, nn.Linear) and name.endswith(SCALED_OUTPUTS + SCALED_INPUTS):
+                scaled = ScaledLinear(layer, on_inputs=name.endswith(SCALED_INPUTS))
+                network.base_model.set_submodule(name, scaled)
+    for parameter in head:
+        parameter.requires_grad_(True)
+    if parts[0] in ("soft-prompt", "prefix"):
+        return Prompted(network, settings.prompt_length, deep=parts[0] == "prefix")
+    return network
+
+
+def save_tuned(network: Any, draft: Path, folder: Path) -> None:
+    """LoRA and IA3 are merged into a plain model. A prompt cannot be, so it is a peft adapter."""
+    if isinstance(network, Prompted):
+        network.save_as_adapter(_merged(copy.deepcopy(network.base)), draft, folder)
+    elif all(parameter.requires_grad for parameter in network.parameters()):
+        network.save_pretrained(draft)
+    else:
+        _merged(copy.deepcopy(network)).save_pretrained(draft)
+
+
+def load_tuned(auto_class: Any, folder: Path) -> Any:
+    if not (folder / BASE).is_dir():
+        return load_weights(auto_class, str(folder))
+    if not (folder / "adapter_model.safetensors").is_file():  # else peft would try a pickle
+        raise InputError(f"{folder} has lost its adapter_model.safetensors; restore it.")
+    return peft.PeftModel.from_pretrained(load_weights(auto_class, str(folder / BASE)), folder)
+
+
+def _merged(network: Any) -> Any:
+    for name, layer in list(network.named_modules()):
+        if isinstance(layer, LoraLayer):
+            layer.merge()
+            network.set_submodule(name, layer.get_base_layer())
+        elif isinstance(layer, ScaledLinear):
+            network.set_submodule(name, layer.merged())
+    return network
+
+
+def _add_lora(network: Any, settings: TrainingConfig) -> None:
+    lora = peft.LoraConfig(
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha,
+        target_modules=_lora_targets(network.config, settings),
+        fan_in_fan_out=network.config.model_type == "gpt2",
+    )
+    try:
+        peft.inject_adapter_in_model(lora, network)
+    except ValueError as error:
+        raise InputError(f"lora-modules does not fit the model: {error}") from error
+    del network.peft_config
+
+
+def _lora_targets(config: Any, settings: TrainingConfig) -> list[str] | None:
+    """By default the query and the value."""
+    known = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+    return settings.lora_modules or {"distilbert": ["q_lin", "v_lin"], **known}.get(
+        config.model_type
+    )

@@ -1,0 +1,1 @@
+"""Differential privacy: the DP-SGD step, its noise, its accounting and the ledger."""

@@ -1,0 +1,69 @@
+"""Choosing how to clip: in one pass only where that agrees with one example at a time."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedsyn.errors import InputError, cause_of
+from fedsyn.privacy.clipping import (
+    Bound,
+    InOnePass,
+    Losses,
+    OneAtATime,
+    Totals,
+    trainable,
+    trainable_layers,
+)
+from fedsyn.privacy.layers import has_rule
+
+PROBE_UNITS = [np.array([0]), np.array([1]), np.array([2])]
+TOLERANCE = 1e-3
+
+
+def obstacle_to_one_pass(network: nn.Module, made_up: Losses, whole: bool) -> str | None:
+    """Why the network needs the slow path, if it does. One that no path can clip is refused.
+
+    `made_up` gives the losses of three public rows of unlike lengths, in float32.
+    """
+    _refuse_remembering(network, made_up)
+    layers = trainable_layers(network)
+    for name, layer in layers.items():
+        if not has_rule(layer):
+            return f"the layer {name} is a {type(layer).__name__}"
+
+    network.eval()  # dropout would differ between the two
+    bound = Bound(1.0, normalize=True)  # so that every unit's norm shows in the sum
+    expected, found = _zeros(network), _zeros(network)
+    OneAtATime(bound, 1).add(expected, made_up, PROBE_UNITS)
+    try:
+        InOnePass(network, bound, whole).add(found, made_up, PROBE_UNITS)
+    except Exception as error:  # a layer can break our assumptions in any way
+        return cause_of(error).splitlines()[0]
+    errors = {
+        name: ((found[p] - expected[p]).norm() / (expected[p].norm() + TOLERANCE)).item()
+        for name, p in network.named_parameters()
+        if p.requires_grad
+    }
+    worst = max(errors, key=errors.__getitem__)
+    return None if all(e <= TOLERANCE for e in errors.values()) else f"{worst} is used unusually"
+
+
+def _refuse_remembering(network: nn.Module, made_up: Losses) -> None:
+    """What a layer learns in its forward pass, as batch statistics, would be free of noise."""
+    state = dict([*network.named_buffers(), *network.named_parameters()])
+    buffers = {name: tensor.clone() for name, tensor in network.named_buffers()}
+    versions = {name: tensor._version for name, tensor in state.items()}
+    with torch.no_grad():
+        network.train()
+        made_up(np.concatenate(PROBE_UNITS))
+    changed = [name for name, tensor in state.items() if tensor._version != versions[name]]
+    changed += [n for n, t in network.named_buffers() if not torch.equal(t, buffers.get(n, t + 1))]
+    if changed:
+        raise InputError(
+            f"The layer {changed[0].rpartition('.')[0]} changes itself with the data that it sees, "
+            "so it cannot be trained privately. Choose a model without such layers."
+        )
+
+
+def _zeros(network: nn.Module) -> Totals:
+    return {parameter: torch.zeros_like(parameter) for parameter in trainable(network)}

@@ -1,0 +1,163 @@
+"""Adding up a batch's gradients with each unit's bounded, in one pass or one unit at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from fedsyn.errors import RunError
+from fedsyn.privacy.layers import Gradients, Grouping, Whole, gradients_of
+
+Losses = Callable[[np.ndarray], Tensor]  # runs the network on those rows: a loss for each
+Unit = np.ndarray  # the rows of one example or person, whose loss is their mean
+Totals = dict[Tensor, Tensor]  # by trainable parameter
+
+STABILITY = 0.01  # of normalising, as a share of C
+
+
+@dataclass(frozen=True)
+class Bound:
+    """Scales a gradient to a norm of at most C: only if it is longer, or always."""
+
+    norm: float
+    normalize: bool = False
+
+    def factors(self, norms: Tensor) -> Tensor:
+        if self.normalize:
+            return self.norm / (norms + STABILITY * self.norm)
+        return self.norm / norms.clamp(min=self.norm)
+
+
+def trainable(network: nn.Module) -> list[Tensor]:
+    return [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+
+def trainable_layers(network: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name: layer
+        for name, layer in network.named_modules()
+        if any(parameter.requires_grad for parameter in layer.parameters(recurse=False))
+    }
+
+
+@dataclass(frozen=True)
+class OneAtATime:
+    """Right for any network, since a unit never meets another. Slow, unless units are large."""
+
+    bound: Bound
+    rows_per_pass: int
+
+    def add(self, totals: Totals, losses: Losses, units: Sequence[Unit]) -> None:
+        parameters = list(totals)
+        for unit in units:
+            sums: list[Tensor] = []
+            for start in range(0, len(unit), self.rows_per_pass):
+                loss = losses(unit[start : start + self.rows_per_pass]).sum() / len(unit)
+                part = torch.autograd.grad(loss, parameters, materialize_grads=True)
+                sums = [a + b for a, b in zip(sums, part, strict=True)] if sums else list(part)
+            # In float64: PyTorch's float32 norm of millions of values can be far too small.
+            norm = torch.stack([s.norm(dtype=torch.float64) for s in sums]).norm()
+            if norm.isfinite():
+                factor = self.bound.factors(norm).item()
+                for total, gradient in zip(totals.values(), sums, strict=True):
+                    total.add_(gradient, alpha=factor)
+
+
+@dataclass(frozen=True)
+class _Call:
+    layer: nn.Module
+    inputs: Tensor
+    version: int  # of `inputs`, which must not be changed afterwards
+    output: GradientEdge
+
+
+class InOnePass:
+    """One backward pass gives each layer's output gradient, and those give the norms and the sum.
+
+    That is right only where a layer's parameters are used by calling it, on the batch's rows along
+    the first axis, and rows do not mix. `choice.py` makes sure of it first.
+    """
+
+    def __init__(self, network: nn.Module, bound: Bound, whole: bool) -> None:
+        self.layers = list(trainable_layers(network).values())
+        self.bound, self.whole = bound, whole
+
+    def add(self, totals: Totals, losses: Losses, units: Sequence[Unit]) -> None:
+        gradients = self.gradients(losses, units)
+        norms = sum(g.squared_norms() for g in gradients.values()) ** 0.5
+        assert isinstance(norms, Tensor)
+        if norms.isfinite().all():
+            factors = self.bound.factors(norms)
+            for parameter, gradient in gradients.items():
+                gradient.add_to(totals[parameter], factors)
+        elif len(units) > 1:
+            # Such a unit adds nothing: an error or a NaN would give it away.
+            for unit in units:
+                self.add(totals, losses, [unit])
+
+    def gradients(self, losses: Losses, units: Sequence[Unit]) -> dict[Tensor, Gradients]:
+        """Each unit's gradient, before any bound, by parameter."""
+        rows, sizes = np.concatenate(units), np.array([len(unit) for unit in units])
+        with self._recording(len(rows)) as calls:
+            per_row = losses(rows)
+        shares = torch.from_numpy(np.repeat(1 / sizes, sizes)).to(per_row)
+        slopes = torch.autograd.grad(per_row @ shares, [c.output for c in calls], allow_unused=True)
+
+        grouping = _grouping(sizes, per_row.device)
+        uses = Counter(p for call in calls for p in call.layer.parameters(recurse=False))
+        found: dict[Tensor, Gradients] = {}
+        for call, slope in zip(calls, slopes, strict=True):
+            if slope is None:
+                continue
+            if call.inputs._version != call.version:
+                raise RunError(f"the input of {call.layer} is overwritten")
+            # The norm of a sum is not the sum of norms, so a tied parameter needs its gradients.
+            whole = self.whole or any(uses[p] > 1 for p in call.layer.parameters(recurse=False))
+            inputs = call.inputs.float() if call.inputs.is_floating_point() else call.inputs
+            with torch.no_grad():
+                for parameter, new in gradients_of(
+                    call.layer, inputs, slope.float(), grouping, whole
+                ):
+                    found[parameter] = _plus(found[parameter], new) if parameter in found else new
+        return found
+
+    @contextmanager
+    def _recording(self, rows: int) -> Iterator[list[_Call]]:
+        calls: list[_Call] = []
+
+        def record(layer: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> Tensor:
+            inputs = arguments[0].detach()
+            if len(inputs) == 1 and rows > 1:  # as position ids are: one row for the whole batch
+                inputs, output = (t.expand(rows, *t.shape[1:]) for t in (inputs, output))
+            if len(inputs) != rows or len(output) != rows:
+                raise RunError(f"{layer} does not see one row per example")
+            calls.append(_Call(layer, inputs, inputs._version, get_gradient_edge(output)))
+            return output
+
+        hooks = [layer.register_forward_hook(record) for layer in self.layers]
+        try:
+            yield calls
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+
+def _plus(first: Gradients, second: Gradients) -> Whole:
+    assert isinstance(first, Whole) and isinstance(second, Whole)
+    return Whole(first.values + second.values)
+
+
+def _grouping(sizes: np.ndarray, device: torch.device) -> Grouping:
+    if sizes.max() == 1:
+        return Grouping(None)
+    offsets = np.arange(sizes.max())
+    rows = np.where(
+        offsets < sizes[:, None], (sizes.cumsum() - sizes)[:, None] + offsets, sizes.sum()
+    )
+    return Grouping(torch.from_numpy(rows).to(device))

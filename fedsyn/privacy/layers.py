@@ -1,0 +1,129 @@
+"""A parameter's gradient for each unit of a batch, from its layer's input and output gradient.
+
+`Whole` holds the gradients themselves, by Opacus's rule for the layer. The other two hold only what
+the layer saw, which gives the norms and the weighted sum in far less time and memory.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from opacus.grad_sample import GradSampleModule
+from torch import Tensor, nn
+
+from fedsyn.models.scaling import Scaling
+
+SMALL_MATRIX = 4096  # entries, up to which a gradient costs less than avoiding it
+
+
+class Gradients(Protocol):
+    def squared_norms(self) -> Tensor:
+        """[units]"""
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        """Add each unit's gradient, times its weight."""
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Which rows of a batch belong to each unit; `rows` is None where each row is a unit."""
+
+    rows: Tensor | None  # [units, most rows], filled up with the batch's size
+
+    def join(self, values: Tensor) -> Tensor:
+        """From [rows, tokens, ...] to [units, all its rows' tokens, ...], filled with zeros."""
+        if self.rows is None:
+            return values
+        return torch.cat([values, torch.zeros_like(values[:1])])[self.rows].flatten(1, 2)
+
+    def sum(self, values: Tensor) -> Tensor:
+        return values if self.rows is None else self.join(values[:, None]).sum(1)
+
+
+@dataclass(frozen=True)
+class Whole:
+    values: Tensor  # [units, *the parameter's shape]
+
+    def squared_norms(self) -> Tensor:
+        return torch.linalg.vector_norm(self.values.flatten(1), dim=1).square()
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        total.view(-1).addmv_(self.values.flatten(1).T, weights)
+
+
+@dataclass(frozen=True)
+class Product:
+    """A linear layer's gᵀa, whose squared norm is the sum of (aaᵀ)∘(ggᵀ)."""
+
+    inputs: Tensor  # a: [units, tokens, in]
+    slopes: Tensor  # g: [units, tokens, out]
+
+    def squared_norms(self) -> Tensor:
+        return (_gram(self.inputs) * _gram(self.slopes)).sum((1, 2)).clamp(min=0)
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        slopes, inputs = self.slopes, self.inputs
+        if slopes.shape[2] < inputs.shape[2]:
+            slopes = slopes * weights[:, None, None]
+        else:
+            inputs = inputs * weights[:, None, None]
+        total.addmm_(slopes.flatten(0, 1).T, inputs.flatten(0, 1))
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """An embedding table's gradient: the same, with one-hot inputs."""
+
+    ids: Tensor  # [units, tokens]
+    slopes: Tensor  # [units, tokens, width]
+
+    def squared_norms(self) -> Tensor:
+        same = self.ids[:, :, None] == self.ids[:, None, :]
+        return (same * _gram(self.slopes)).sum((1, 2)).clamp(min=0)
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        total.index_add_(
+            0, self.ids.flatten(), (self.slopes * weights[:, None, None]).flatten(0, 1)
+        )
+
+
+def has_rule(layer: nn.Module) -> bool:
+    return type(layer) is Scaling or type(layer) in GradSampleModule.GRAD_SAMPLERS
+
+
+def gradients_of(
+    layer: nn.Module, inputs: Tensor, slopes: Tensor, grouping: Grouping, whole: bool
+) -> Iterator[tuple[Tensor, Gradients]]:
+    """For one call of `layer`. With `whole`, the gradients are built whatever they cost."""
+    if type(layer) is nn.Embedding:
+        if layer.padding_idx is not None:  # that row never learns, which Opacus overlooks
+            slopes = slopes * (inputs != layer.padding_idx)[..., None]
+        if not whole:
+            ids = grouping.join(inputs.reshape(len(inputs), -1))
+            yield layer.weight, Lookup(ids, grouping.join(_by_token(slopes)))
+            return
+    if type(layer) is nn.Linear and not whole and layer.weight.requires_grad:
+        inputs, slopes = grouping.join(_by_token(inputs)), grouping.join(_by_token(slopes))
+        tokens, entries = inputs.shape[1], layer.weight.numel()
+        cheap = entries <= max(SMALL_MATRIX, tokens * sum(layer.weight.shape))
+        yield layer.weight, Whole(slopes.mT @ inputs) if cheap else Product(inputs, slopes)
+        if layer.bias is not None and layer.bias.requires_grad:
+            yield layer.bias, Whole(slopes.sum(1))
+        return
+    for parameter, values in _by_row(layer, inputs, slopes).items():
+        yield parameter, Whole(grouping.sum(values))
+
+
+def _by_row(layer: nn.Module, inputs: Tensor, slopes: Tensor) -> dict[Tensor, Tensor]:
+    if type(layer) is Scaling:
+        return {layer.weight: _by_token(inputs * slopes).sum(1)}
+    return GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, [inputs], slopes)
+
+
+def _by_token(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1, values.shape[-1])
+
+
+def _gram(values: Tensor) -> Tensor:
+    return values @ values.mT

@@ -1,0 +1,21 @@
+"""The baseline without federation."""
+
+from fedsyn import Settings, Strategy
+
+
+class CentralSettings(Settings):
+    keep_optimizer: bool = True  # false: a fresh one each round, as a federated client has
+
+
+class Central(Strategy):
+    """One holder has all the rows, and trains as a client would; its model is the result."""
+
+    settings_class = CentralSettings
+    uses_global_model = False
+    pools_rows = True
+
+    settings: CentralSettings
+
+    def run_round(self, number: int) -> dict[str, float]:
+        self.server.clients.sample(number).train(self.settings.keep_optimizer)
+        return {}
