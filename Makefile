@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A thread each: PyTorch processes that compete for cores slow each other many times over.
+IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+ALONE := tests/apps/test_real_models.py
 
 .PHONY: install quickstart test test-full lint bench lock
 
@@ -16,11 +19,13 @@ quickstart: install
 	$(BIN)/fedsyn run quickstart
 
 test: install
-	$(BIN)/pytest -m "not slow"
+	$(IN_PARALLEL) -m "not slow"
 
 # Everything; ONLY=slow leaves out what `make test` has already run.
 test-full: install
-	$(BIN)/pytest -m "$(ONLY)"
+	$(BIN)/python tests/served/vllm_build.py
+	$(IN_PARALLEL) -m "$(ONLY)" --ignore $(ALONE)
+	$(BIN)/pytest $(ALONE)
 
 lint: install
 	$(BIN)/ruff check .
@@ -31,6 +36,7 @@ lint: install
 bench: install
 	$(BIN)/python benchmarks/training_speed.py
 	$(BIN)/python benchmarks/generation_speed.py
+	$(BIN)/python benchmarks/private_speed.py
 	$(BIN)/python benchmarks/gpu.py
 
 # Pins what .venv holds. PyTorch keeps its plain version and picks its own GPU libraries.

@@ -47,7 +47,13 @@ class Prompted(nn.Module):
         """Write peft's files to `draft`, which will be renamed to `folder`."""
         plain_base.save_pretrained(draft / BASE)
         kind = peft.PrefixTuningConfig if self.deep else peft.PromptTuningConfig
-        settings = kind(task_type="SEQ_CLS", num_virtual_tokens=self.vectors.num_embeddings)
+        settings = kind(
+            task_type="SEQ_CLS",
+            num_virtual_tokens=self.vectors.num_embeddings,
+            token_dim=self.config.hidden_size,  # peft does not know DistilBERT's names for these
+            num_layers=self.config.num_hidden_layers,
+            num_attention_heads=self.config.num_attention_heads,
+        )
         adapter = peft.get_peft_model(plain_base, settings)
         adapter.prompt_encoder["default"].embedding = copy.deepcopy(self.vectors)
         adapter.peft_config["default"].base_model_name_or_path = str(folder.absolute() / BASE)

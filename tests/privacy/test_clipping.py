@@ -1,0 +1,238 @@
+"""The DP step's gradients, against autograd on one unpadded example at a time."""
+
+import random
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from fedsyn import InputError
+from fedsyn.config.schema import TUNINGS, PrivacyConfig, TrainingConfig
+from fedsyn.models.classifier import Classifier
+from fedsyn.privacy import layers
+from fedsyn.privacy.accounting import Phase
+from fedsyn.privacy.budget import Budget
+from fedsyn.privacy.choice import obstacle_to_one_pass
+from fedsyn.privacy.clipping import trainable
+from fedsyn.privacy.step import DpSgd, physical_batches
+from fedsyn.training.objectives import Supervised
+from fedsyn.training.private import clips_in_one_pass
+from tests import toy
+
+NAMES = list(toy.WORDS)
+LABELS = torch.tensor([0, 1, 1] * 4)
+TEXTS = [
+    tuple(toy.sentence(NAMES[label], random.Random(row + part)) for part in (0, 99))
+    for row, label in enumerate(LABELS)
+]
+TEXTS[1] = ("the <pad> film", "good")  # a text may spell the padding token
+ROWS = [np.array([row]) for row in range(12)]
+PERSONS = [np.array(rows) for rows in ([0], [1, 2, 3], [4, 5], [6, 7, 8, 9, 10], [11])]
+
+
+@pytest.fixture(scope="module")
+def tuned(classifier_folder, cpu):
+    @cache
+    def load(family, method):
+        chosen = TrainingConfig(tuning=method, prompt_length=3, dropout=0.0)
+        classifier = Classifier.pretrained(classifier_folder(family), NAMES, 32, cpu, 0, chosen)
+        with torch.no_grad():  # LoRA starts at zero, which would hide half of its gradients
+            for parameter in trainable(classifier.network):
+                parameter += 0.1 * torch.randn_like(parameter)
+        return classifier
+
+    return load
+
+
+def losses_of(classifier):
+    tokens = classifier.tokenize(TEXTS)
+    return lambda rows: Supervised(LABELS).per_row(classifier.forward(tokens.batch(rows)), rows)
+
+
+def gradient(classifier, units, noise=0.0, rate=1.0, divisor=1, losses=None, **privacy):
+    """What one step hands to the optimizer, as a flat vector."""
+    chosen = PrivacyConfig(reproducible=True, **privacy)
+    one_pass = chosen.gradients != "one-at-a-time"
+    dp = DpSgd(chosen, Budget(Phase(rate, noise, 1), divisor, 1), lambda phase: None, one_pass)
+    network, lengths = classifier.network.train(), classifier.tokenize(TEXTS).lengths
+    for _ in dp.steps(network, losses or losses_of(classifier), units, lengths, seed=0):
+        flat = torch.cat([parameter.grad.flatten() for parameter in trainable(network)])
+    assert all(parameter.grad is None for parameter in network.parameters())
+    return flat
+
+
+def naive_gradients(classifier, units):
+    losses, parameters = losses_of(classifier), trainable(classifier.network)
+    for unit in units:
+        loss = sum(losses(np.array([row]))[0] for row in unit) / len(unit)
+        yield torch.cat([g.flatten() for g in torch.autograd.grad(loss, parameters)])
+
+
+@pytest.mark.parametrize("method", TUNINGS)
+@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta"])
+def test_clipped_sums_match_one_example_at_a_time(tuned, family, method, monkeypatch):
+    monkeypatch.setattr(layers, "SMALL_MATRIX", 0)  # else a toy's layers never take the norm path
+    classifier = tuned(family, method)
+    assert clips_in_one_pass(family, classifier, PrivacyConfig())
+    for units in (ROWS, PERSONS):
+        naive = list(naive_gradients(classifier, units))
+        bound = torch.stack(naive).norm(dim=1).median().item()  # so that only some are clipped
+        expected = sum(g * min(1, bound / g.norm()) for g in naive)
+        for path, rows in (("norms", 64), ("norms", 4), ("per-example", 64), ("one-at-a-time", 2)):
+            found = gradient(
+                classifier, units, max_grad_norm=bound, gradients=path, physical_batch_size=rows
+            )
+            assert (found - expected).norm() < 1e-4 * expected.norm(), (path, rows)
+
+
+def test_a_linear_layers_norms_and_sum_need_no_gradients():
+    inputs, slopes, weights = torch.randn(3, 5, 40), torch.randn(3, 5, 30), torch.rand(3)
+    for a, g in ((inputs, slopes), (slopes, inputs)):
+        whole, total = g.mT @ a, torch.zeros(g.shape[2], a.shape[2])
+        layers.Product(a, g).add_to(total, weights)
+        torch.testing.assert_close(layers.Product(a, g).squared_norms(), whole.square().sum((1, 2)))
+        torch.testing.assert_close(total, (weights[:, None, None] * whole).sum(0))
+
+
+def test_normalising_gives_every_gradient_nearly_the_same_length(tuned):
+    classifier = tuned("bert", "lora")
+    expected = sum(100 * g / (g.norm() + 1) for g in naive_gradients(classifier, ROWS))
+    found = gradient(classifier, ROWS, max_grad_norm=100.0, clipping="normalize")
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@settings(max_examples=60)
+@given(
+    st.sampled_from(["bert", "distilbert", "roberta"]),
+    st.sampled_from(TUNINGS),
+    st.lists(st.lists(st.integers(0, 11), min_size=1, max_size=6), min_size=1, max_size=5),
+    st.floats(1e-3, 1),
+    st.sampled_from(["clip", "normalize"]),
+    st.sampled_from([3, 64]),
+)
+def test_one_more_example_or_person_moves_the_sum_by_at_most_the_bound(
+    tuned, family, method, persons, bound, clipping, rows
+):
+    units, classifier = list(map(np.array, persons)), tuned(family, method)
+    chosen = {"max_grad_norm": bound, "clipping": clipping, "physical_batch_size": rows}
+    moved = gradient(classifier, units, **chosen) - gradient(classifier, units[1:], **chosen)
+    assert 0 < moved.norm() <= bound * (1 + 1e-4)
+
+
+@pytest.mark.parametrize("method", ["full", "ia3"])
+@pytest.mark.parametrize("batch", ["flat", "empty", "not finite"])
+def test_without_gradients_there_is_noise_of_sigma_c_over_b(tuned, method, batch):
+    classifier = tuned("bert", method)
+    losses = losses_of(classifier)
+    scale = torch.nan if batch == "not finite" else 0
+    found = gradient(
+        classifier,
+        ROWS,
+        noise=1.5,
+        rate=1e-9 if batch == "empty" else 1.0,
+        divisor=8,
+        losses=lambda rows: scale * losses(rows),
+        max_grad_norm=0.4,
+    )
+    assert found.std() == pytest.approx(1.5 * 0.4 / 8, rel=3 / (2 * len(found)) ** 0.5)
+    assert found.all()
+
+
+@pytest.mark.parametrize("path", ["norms", "one-at-a-time"])
+def test_an_example_without_a_finite_gradient_spoils_no_other(tuned, path):
+    classifier = tuned("bert", "full")
+    losses = losses_of(classifier)
+
+    def first_overflows(rows):
+        return losses(rows) * torch.where(torch.from_numpy(rows) == 0, torch.inf, 1)
+
+    found = gradient(classifier, ROWS, losses=first_overflows, gradients=path)
+    torch.testing.assert_close(found, gradient(classifier, ROWS[1:]), atol=1e-5, rtol=1e-4)
+
+
+def test_steps_are_charged_before_a_row_is_read_and_taken_as_charged(tuned):
+    classifier, events = tuned("bert", "last-layer"), []
+    losses, phase = losses_of(classifier), Phase(0.1, 1.0, 300)
+
+    def watched(rows):
+        events.append((len(rows), torch.initial_seed()))
+        return losses(rows)
+
+    dp = DpSgd(PrivacyConfig(reproducible=True), Budget(phase, 1, 1), events.append, True)
+    steps = sum(1 for _ in dp.steps(classifier.network, watched, ROWS, np.ones(12, int), seed=0))
+
+    assert events[0] == phase and steps == 300
+    sizes, dropout_seeds = zip(*events[1:], strict=True)
+    assert sum(sizes) == pytest.approx(360, abs=4 * 18) and len(sizes) < 250  # some were empty
+    assert len(set(dropout_seeds)) == len(sizes) and torch.initial_seed() == 0
+
+
+@given(
+    st.lists(st.lists(st.integers(1, 60), min_size=1, max_size=9), max_size=40),
+    st.integers(1, 12),
+    st.integers(0, 300),
+)
+def test_physical_batches_hold_each_unit_whole_and_once(persons, most_rows, most_padding):
+    lengths = np.array([length for person in persons for length in person])
+    units = np.split(np.arange(len(lengths)), np.cumsum([len(p) for p in persons]))[: len(persons)]
+    batches = list(physical_batches(units, lengths, most_rows, most_padding))
+    assert sorted(id(unit) for batch in batches for unit in batch) == sorted(map(id, units))
+    assert all(len(batch) == 1 or sum(map(len, batch)) <= most_rows for batch in batches)
+
+
+class Odd(nn.Module):
+    def __init__(self, forward, **extra):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.first, self.last = nn.Embedding(6, 6), nn.Linear(6, 6), nn.Linear(6, 6)
+        self.extra, self.run = nn.ModuleDict(extra), forward
+
+    def losses(self, rows):
+        ids = torch.tensor([[0, 1, 1], [2, 3, 0], [5, 4, 2]])[rows]
+        return self.run(self, self.table(ids)).sin().reshape(len(rows), -1).sum(1)
+
+
+def tied():
+    network = Odd(lambda n, x: n.last(n.first(n.first(x).tanh())))
+    network.last.weight = network.table.weight
+    return network
+
+
+@pytest.mark.parametrize(
+    ("network", "obstacle"),
+    [
+        (tied(), None),
+        (Odd(lambda n, x: n.extra.conv(x), conv=nn.Conv1d(3, 2, 2)), None),
+        (Odd(lambda n, x: n.extra.act(x), act=nn.PReLU()), "extra.act is a PReLU"),
+        (Odd(lambda n, x: n.first(x) @ n.first.weight), "used unusually"),
+        (Odd(lambda n, x: n.first(x - x.mean(0) / 2)), "used unusually"),
+        (Odd(lambda n, x: n.first(x.transpose(0, 1)).transpose(0, 1)), "used unusually"),
+        (Odd(lambda n, x: n.first(x.flatten(0, 1))), "one row per example"),
+        (Odd(lambda n, x: n.last(n.first(x).relu_())), "used unusually"),
+    ],
+)
+def test_a_network_that_one_pass_would_get_wrong_takes_the_slow_path(network, obstacle):
+    found = obstacle_to_one_pass(network, network.losses, whole=False)
+    assert found is None if obstacle is None else obstacle in found
+
+
+@pytest.mark.parametrize("layer", [nn.BatchNorm1d(3), nn.BatchNorm1d(3).requires_grad_(False)])
+def test_a_layer_that_keeps_statistics_is_refused_by_name(layer):
+    network = Odd(lambda n, x: n.extra.norm(x), norm=layer)
+    with pytest.raises(InputError, match=r"The layer extra\.norm changes itself"):
+        obstacle_to_one_pass(network, network.losses, whole=False)
+
+
+@pytest.mark.parametrize(("method", "one_pass"), [("lora", True), ("full", False)])
+def test_gpt2_is_clipped_rightly_on_either_path(tuned, method, one_pass, capsys):
+    classifier = tuned("gpt2", method)
+    assert clips_in_one_pass("gpt2", classifier, PrivacyConfig()) == one_pass
+    assert ("is a Conv1D" in capsys.readouterr().out) != one_pass
+    expected = sum(g * 0.01 / g.norm() for g in naive_gradients(classifier, ROWS))
+    path = "norms" if one_pass else "one-at-a-time"
+    found = gradient(classifier, ROWS, max_grad_norm=0.01, gradients=path)
+    assert (found - expected).norm() < 1e-4 * expected.norm()

@@ -1,0 +1,48 @@
+import json
+
+import pytest
+
+from fedsyn import RunError
+from fedsyn.privacy.accounting import Phase, epsilon_of
+from fedsyn.privacy.ledger import Ledger, Terms
+
+TERMS, PHASE = Terms("example", 1e-5, limit=2.0, reproducible=False), Phase(0.1, 2.0, 30)
+
+
+def test_charges_add_up_across_restarts_until_the_limit_refuses_one(tmp_path):
+    spent = []
+    for _ in range(2):
+        ledger = Ledger(tmp_path / "site" / "ledger.json")
+        ledger.open(TERMS)
+        ledger.charge(PHASE, "run", "the same request")
+        spent.append(ledger.epsilon())
+    assert spent == [epsilon_of([Phase(0.1, 2.0, steps)], 1e-5) for steps in (30, 60)]
+    with pytest.raises(RunError, match="past 2"):
+        ledger.charge(PHASE, "run", "one more")
+    assert ledger.epsilon() == spent[1]
+
+
+def test_a_ledger_of_format_1_opens(tmp_path):
+    terms = {"unit": "person", "delta": 1e-5, "limit": None, "reproducible": False}
+    entry = {"run": "r", "request": "1/train/1", "sample_rate": 1.0, "noise": 10.0, "steps": 100}
+    (tmp_path / "l.json").write_text(json.dumps({"format": 1, "terms": terms, "entries": [entry]}))
+    assert Ledger(tmp_path / "l.json").epsilon() == pytest.approx(4.3772, abs=1e-3)  # μ = 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: "",
+        lambda text: text[:-30],
+        lambda text: text.replace('"steps": 30', '"steps": -30'),
+        lambda text: text.replace('"format": 1', '"format": 2'),
+    ],
+)
+def test_a_damaged_ledger_is_never_taken_for_an_empty_one(tmp_path, damage):
+    ledger = Ledger(tmp_path / "ledger.json")
+    ledger.open(TERMS)
+    ledger.charge(PHASE, "run", "first")
+    ledger.file.write_text(damage(ledger.file.read_text()))
+    ledger.open(TERMS)
+    with pytest.raises(RunError, match=r"damaged|newer"):
+        ledger.charge(PHASE, "run", "second")
