@@ -32,8 +32,10 @@ def answer(
             raise InputError("--epsilon must be a number above 0.")
         factor = calibrate(phases, target, delta)
         phases = [replace(phase, noise=phase.noise * factor) for phase in phases]
+    if (spent := epsilon_of(phases, delta)) == math.inf:
+        raise InputError("That is too little noise for any ε; raise it, or take fewer steps.")
     return {
-        "epsilon": epsilon_of(phases, delta),
+        "epsilon": spent,
         "delta": delta,
         "noise_multiplier": phases[0].noise,
         "phases": [[phase.noise, phase.steps] for phase in phases],

@@ -3,7 +3,6 @@
 peft embeds a soft prompt once for the whole batch, so all would be clipped as one example.
 """
 
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,9 @@ import transformers
 from torch import Tensor, nn
 
 BASE = "base"  # the subfolder of a saved adapter that holds the model beneath it
+# Keys and values are far larger than a head's weights, and their gradients far smaller. Stored at a
+# fraction of their size they can share the head's rate, and get a share of a clipped gradient.
+PREFIX_GAIN = 16.0
 
 
 class Prompted(nn.Module):
@@ -24,15 +26,17 @@ class Prompted(nn.Module):
         self.base, self.config, self.deep = base, base.config, deep
         layers = 2 * self.config.num_hidden_layers if deep else 1
         self.vectors = nn.Embedding(length, layers * self.config.hidden_size)
+        self.gain = PREFIX_GAIN if deep else 1.0
         if deep:  # PyTorch's N(0, 1) would drown the real keys and values
-            nn.init.normal_(self.vectors.weight, std=0.1)
+            nn.init.normal_(self.vectors.weight, std=0.1 / self.gain)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.base.get_input_embeddings()
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, **others: Any) -> Any:
         rows, length = len(input_ids), self.vectors.num_embeddings
-        vectors = self.vectors(torch.arange(length, device=input_ids.device).repeat(rows, 1))
+        places = torch.arange(length, device=input_ids.device).repeat(rows, 1)
+        vectors = self.gain * self.vectors(places)
         mask = F.pad(attention_mask, (length, 0), value=1)
         if self.deep:
             shape = (2 * self.config.num_hidden_layers, self.config.num_attention_heads, -1)
@@ -55,7 +59,9 @@ class Prompted(nn.Module):
             num_attention_heads=self.config.num_attention_heads,
         )
         adapter = peft.get_peft_model(plain_base, settings)
-        adapter.prompt_encoder["default"].embedding = copy.deepcopy(self.vectors)
+        adapter.prompt_encoder["default"].embedding.weight.data = (
+            self.gain * self.vectors.weight.data
+        )
         adapter.peft_config["default"].base_model_name_or_path = str(folder.absolute() / BASE)
         adapter.save_pretrained(draft, save_embedding_layers=False)
 

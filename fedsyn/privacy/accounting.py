@@ -9,12 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
+from typing import Any
 
 from fedsyn.errors import InputError
 
 MIN_NOISE, MAX_NOISE = 0.1, 10_000.0
-MIN_DELTA = 1e-12  # below it, the PLD's truncated tails and rounding errors would count
-MAX_STEPS = 10**8
+MIN_DELTA = 1e-9  # below it, the rounding errors of many compositions can make ε too small
+MAX_STEPS = 10**6  # beyond it, composing takes minutes
+MAX_EPSILON = 1e6  # beyond it there is no guarantee to speak of, and no grid to find it on
 FINE_GRID = 1e-4
 MAX_POINTS = 100_000  # for one step's losses, and for ε
 TOLERANCE = 2e-3  # how far under its target a calibrated ε may be
@@ -72,7 +74,7 @@ def _solve(
             return guess
         low, high = (low, guess) if value <= target else (guess, high)
         # ε is close to a power of the noise, so follow the secant between logarithms.
-        x, y = math.log(guess), math.log(max(value, 1e-300))
+        x, y = math.log(guess), math.log(min(max(value, 1e-300), MAX_EPSILON))
         slope = (y - last[1]) / (x - last[0]) if last and x != last[0] else -2.0
         last = x, y
         step = (aim - y) / slope if slope < 0 else math.copysign(1, y - aim)
@@ -91,15 +93,29 @@ def _epsilon(phases: tuple[Phase, ...], delta: float, points: int) -> float:
 
     # With little noise the losses spread so widely that a fine grid would fill the memory.
     spread = max(1 / (2 * p.noise**2) + 10 / p.noise for p in phases)
-    grid = max(spread, _rough_epsilon(phases, delta)) / points
-    grid = max(grid, min(FINE_GRID, 10 * grid))
+    if (rough := _rough_epsilon(phases, delta)) > MAX_EPSILON:
+        return math.inf
+    grid = max(spread, rough) / points
+    grid = max(grid, min(FINE_GRID, 10 * grid, spread / 100))
     distributions = (
-        from_gaussian_mechanism(
-            phase.noise, sampling_prob=phase.sample_rate, value_discretization_interval=grid
-        ).self_compose(phase.steps)
+        _repeated(
+            from_gaussian_mechanism(
+                phase.noise, sampling_prob=phase.sample_rate, value_discretization_interval=grid
+            ),
+            phase.steps,
+        )
         for phase in phases
     )
     return float(reduce(lambda a, b: a.compose(b), distributions).get_epsilon_for_delta(delta))
+
+
+def _repeated(one_step: Any, steps: int) -> Any:
+    if steps < 1000:
+        return one_step.self_compose(steps)
+    # dp-accounting raises a small PLD's size to the power of the steps. Ten make it a large one.
+    tens, rest = divmod(steps - 1, 10)
+    ten = one_step.self_compose(10, tail_mass_truncation=0)
+    return ten.self_compose(tens).compose(one_step.self_compose(rest + 1))
 
 
 def _rough_epsilon(phases: Sequence[Phase], delta: float) -> float:

@@ -28,7 +28,9 @@ class Budget:
         if privacy.noise_multiplier is None:
             assert privacy.epsilon, "a private config has one or the other"
             whole = replace(whole, noise=calibrate([whole], privacy.epsilon, privacy.delta))
-        elif privacy.epsilon and (spent := epsilon_of([whole], privacy.delta)) > privacy.epsilon:
+        elif (spent := epsilon_of([whole], privacy.delta)) == math.inf:
+            raise InputError("privacy.noise-multiplier is too small for any ε; raise it.")
+        elif privacy.epsilon and spent > privacy.epsilon:
             raise InputError(
                 f"privacy.noise-multiplier would spend ε = {spent:.3g} at a client of size "
                 f"{size:,}, past privacy.epsilon. Raise one of them, or leave one out."

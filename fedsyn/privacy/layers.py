@@ -46,7 +46,9 @@ class Whole:
     values: Tensor  # [units, *the parameter's shape]
 
     def squared_norms(self) -> Tensor:
-        return torch.linalg.vector_norm(self.values.flatten(1), dim=1).square()
+        # In pieces: PyTorch's float32 norm of millions of values comes out too small.
+        pieces = self.values.flatten(1).split(2**16, dim=1)
+        return torch.stack([piece.norm(dim=1) for piece in pieces]).square().sum(0)
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         total.view(-1).addmv_(self.values.flatten(1).T, weights)

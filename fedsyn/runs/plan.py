@@ -18,7 +18,7 @@ from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.placement import Placement
 from fedsyn.privacy.budget import Budget
-from fedsyn.runs.guarantee import check_public_inputs
+from fedsyn.runs.guarantee import caveats, check_public_inputs
 from fedsyn.strategy import Strategy, find_strategy, strategy_settings
 
 if TYPE_CHECKING:
@@ -120,12 +120,8 @@ class Plan:
     def notes(self) -> list[str]:
         """What the user should know before trusting the result."""
         privacy, sizes = self.config.guarantee, self.holdings.sizes
-        notes = [] if privacy else list(self.task.notes)  # they count private rows
-        if privacy and privacy.delta * max(sizes) >= 1:
-            notes.append(
-                f"δ = {privacy.delta:g} is not below one in {max(sizes):,}, the largest client's "
-                "size, as is customary. Consider a smaller privacy.delta."
-            )
+        # The task's own notes count private rows.
+        notes = caveats(self.config, max(sizes)) if privacy else list(self.task.notes)
         empty = [client for client, size in enumerate(sizes) if not size]
         if empty and self.strategy.uses_clients:
             notes.append(

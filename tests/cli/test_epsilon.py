@@ -18,6 +18,7 @@ def test_it_answers_both_ways(fedsyn):
         ("--sample-rate 32 --phase 1:10", "batch size ÷ data size"),
         ("--sample-rate 0.1 --phase 1,10", "SIGMA:STEPS"),
         ("--sample-rate 0.1 --phase 0:10", "from 0.1"),
+        ("--sample-rate 1 --phase 0.1:1000000", "too little noise"),
         ("--sample-rate 0.1 --phase 1:0", "number of steps"),
         ("--sample-rate 0.1 --phase 1:10 --delta 0", "--delta"),
         ("--sample-rate 0.1 --epsilon 3", "--epsilon and --steps"),

@@ -8,7 +8,15 @@ from scipy.optimize import brentq
 from scipy.stats import norm
 
 from fedsyn import InputError
-from fedsyn.privacy.accounting import MIN_NOISE, Phase, calibrate, epsilon_of, round_up
+from fedsyn.privacy.accounting import (
+    MAX_STEPS,
+    MIN_DELTA,
+    MIN_NOISE,
+    Phase,
+    calibrate,
+    epsilon_of,
+    round_up,
+)
 
 
 def exact_gaussian_epsilon(mu, delta):
@@ -28,6 +36,13 @@ def test_full_batches_follow_the_closed_form_from_above(noise, steps, delta):
     assert exact * (1 - 1e-6) <= epsilon_of([Phase(1.0, noise, steps)], delta) <= exact * 1.002
 
 
+@pytest.mark.parametrize("steps", [10**4, 10**5, MAX_STEPS])
+@pytest.mark.parametrize("mu", [0.2, 1.05, 4])
+def test_rounding_does_not_shrink_epsilon_at_the_limits(steps, mu):
+    found = epsilon_of([Phase(1.0, math.sqrt(steps) / mu, steps)], MIN_DELTA)
+    assert 1 <= found / exact_gaussian_epsilon(mu, MIN_DELTA) < 1.02
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("rate", "phases", "delta"),
@@ -38,6 +53,19 @@ def test_sampled_batches_agree_with_another_accountant(rate, phases, delta):
     other.history = [(noise, rate, steps) for noise, steps in phases]
     ours = epsilon_of([Phase(rate, *phase) for phase in phases], delta)
     assert ours == pytest.approx(other.get_epsilon(delta, eps_error=0.01) - 0.01, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("phase", "delta", "epsilon"),
+    [
+        (Phase(4096 / 50_000, 3.0, 2500), 1e-5, 6.5789),  # TAN on CIFAR-10
+        (Phase(32_768 / 1_281_167, 2.5, 18_000), 8e-7, 7.4856),  # TAN on ImageNet
+        (Phase(256 / 60_000, 1.1, 14_063), 1e-5, 2.3818),  # the MNIST tutorial
+        (Phase(0.005, 6.0, 2000), 1e-5, 0.11786),
+    ],
+)
+def test_known_settings_have_their_reference_epsilon(phase, delta, epsilon):
+    assert epsilon_of([phase], delta) == pytest.approx(epsilon, rel=1e-3)
 
 
 @settings(max_examples=8)

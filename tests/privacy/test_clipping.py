@@ -21,6 +21,7 @@ from fedsyn.privacy.clipping import trainable
 from fedsyn.privacy.step import DpSgd, physical_batches
 from fedsyn.training.objectives import Supervised
 from fedsyn.training.private import clips_in_one_pass
+from fedsyn.training.trainer import Trainer
 from tests import toy
 
 NAMES = list(toy.WORDS)
@@ -96,6 +97,24 @@ def test_a_linear_layers_norms_and_sum_need_no_gradients():
         layers.Product(a, g).add_to(total, weights)
         torch.testing.assert_close(layers.Product(a, g).squared_norms(), whole.square().sum((1, 2)))
         torch.testing.assert_close(total, (weights[:, None, None] * whole).sum(0))
+
+
+def test_the_norm_of_a_large_gradient_is_not_too_small():
+    values = torch.randn(1, 20_000_000)
+    exact = values.double().square().sum().item()
+    assert layers.Whole(values).squared_norms().item() == pytest.approx(exact, rel=1e-5)
+
+
+def test_without_noise_or_clipping_private_training_is_plain_training(classifier_folder, cpu):
+    chosen = TrainingConfig(batch_size=12, learning_rate=3e-3, dropout=0.0)
+    private, plain = (
+        Classifier.pretrained(classifier_folder("bert"), NAMES, 32, cpu, 0, chosen) for _ in "ab"
+    )
+    tokens, objective = plain.tokenize(TEXTS), Supervised(LABELS)
+    dp = DpSgd(PrivacyConfig(max_grad_norm=1e6), Budget(Phase(1, 0, 10), 12, 1), print, True)
+    Trainer(private, chosen).fit_privately(tokens, objective, ROWS, dp, seed=0)
+    Trainer(plain, chosen).fit(tokens, objective, epochs=10, seed=0)
+    torch.testing.assert_close(private.logits(tokens), plain.logits(tokens), atol=1e-3, rtol=0)
 
 
 def test_normalising_gives_every_gradient_nearly_the_same_length(tuned):

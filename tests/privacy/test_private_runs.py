@@ -146,21 +146,16 @@ def test_every_method_serves_unlike_private_clients(run_locally, method):
     assert [client["epsilon"] > 1 for client in run.read_result()["clients"]] == [True, True]
 
 
-@pytest.mark.parametrize(
-    "private",
-    [
-        [],
-        [
-            *PRIVATE,
-            "privacy.reproducible=true",
-            "clients.epochs=20",
-            "clients.batch-size=100",
-            "clients.dropout=0",
-        ],
-    ],
-)
-def test_central_training_learns_from_all_rows_and_saves_the_runs_model(run_locally, cpu, private):
-    run = run_locally("strategy.name=central", "clients.schedule=linear", *private)
+@pytest.mark.parametrize("private", [[], [*PRIVATE, "privacy.reproducible=true"]])
+def test_central_training_learns_from_all_rows_and_saves_the_runs_model(
+    run_locally, toy_run, cpu, tmp_path, private
+):
+    # Under noise a model learns little unless it is pretrained.
+    pretrained = Classifier.saved(toy_run.model(), cpu)
+    pretrained.network.bert.save_pretrained(tmp_path)
+    pretrained.tokenizer.save_pretrained(tmp_path)
+    settings = ["strategy.name=central", f"clients.models={tmp_path}", "clients.tuning=lora"]
+    run = run_locally(*settings, *private)
     result = run.read_result()
     assert result["accuracy"] > 0.9 and [c["examples"] for c in result["clients"]] == [400]
     assert (result["epsilon"] is None) == (not private)
@@ -185,7 +180,7 @@ def test_a_linear_schedule_spans_the_whole_run(run_locally):
     ("overrides", "message"),
     [
         (["privacy.epsilon=8"], "List every label in data.labels"),
-        ([LABELS, "privacy.epsilon=1e-5", "privacy.delta=1e-10"], "out of reach"),
+        ([LABELS, "privacy.epsilon=1e-5", "privacy.delta=1e-9"], "out of reach"),
         ([LABELS, "privacy.epsilon=1", "privacy.noise-multiplier=0.5"], "past privacy.epsilon"),
         ([LABELS, "privacy.epsilon=inf", "privacy.noise-multiplier=1"], "inf means no privacy"),
         ([LABELS, "privacy.epsilon=-1"], "greater than 0"),
@@ -202,5 +197,13 @@ def test_test_rows_are_cut_from_a_private_file_only_if_asked(toy_config, tmp_pat
     data = config.data.model_copy(update={"test": None})
     with pytest.raises(InputError, match=r"data\.public-test = true"):
         Plan.of(config.model_copy(update={"data": data}))
+    with pytest.raises(InputError, match=r"data\.public-test = true"):
+        Plan.of(load_config(toy_config, [*PRIVATE, f"data.test={data.train}"]))
     data = data.model_copy(update={"public_test": True})
     assert len(Plan.of(config.model_copy(update={"data": data})).task.test) == 40
+
+
+@pytest.mark.parametrize("remedy", [[], ["partition.kind=iid"], ["privacy.public-size=100"]])
+def test_a_partition_whose_sizes_show_label_counts_is_pointed_out(toy_config, remedy):
+    notes = Plan.of(load_config(toy_config, [*PRIVATE, *remedy])).notes
+    assert any("how often each label" in note for note in notes) == (not remedy)

@@ -1,0 +1,46 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("opacus")
+pytest.importorskip("cryptography")
+
+from fedsyn.config.schema import PrivacyConfig, TrainingConfig
+from fedsyn.devices import Compute
+from fedsyn.models.classifier import Classifier
+from fedsyn.privacy.accounting import Phase
+from fedsyn.privacy.budget import Budget
+from fedsyn.privacy.clipping import trainable
+from fedsyn.privacy.step import DpSgd
+from fedsyn.training.objectives import Supervised
+from fedsyn.training.private import clips_in_one_pass
+from tests import toy
+
+NAMES = list(toy.WORDS)
+LABELS = torch.tensor([0, 1, 1] * 4)
+TEXTS = [(toy.sentence(NAMES[label], random.Random(row)),) for row, label in enumerate(LABELS)]
+PRIVACY = PrivacyConfig(reproducible=True)
+
+
+def private_gradient(folder, method, compute):
+    settings = TrainingConfig(tuning=method, dropout=0.0)
+    classifier = Classifier.pretrained(folder, NAMES, 32, compute, 0, settings)
+    assert clips_in_one_pass(folder, classifier, PRIVACY)
+    tokens, units = classifier.tokenize(TEXTS), np.split(np.arange(12), [1, 2, 5, 6])
+
+    def losses(rows):
+        return Supervised(LABELS).per_row(classifier.forward(tokens.batch(rows)), rows)
+
+    dp = DpSgd(PRIVACY, Budget(Phase(1.0, 0.01, 1), 5, 1), lambda phase: None, one_pass=True)
+    for _ in dp.steps(classifier.network, losses, units, tokens.lengths, seed=0):
+        flat = torch.cat([p.grad.flatten() for p in trainable(classifier.network)])
+    return flat.cpu()
+
+
+@pytest.mark.parametrize("method", ["full", "prefix+lora", "ia3"])
+def test_a_bfloat16_step_has_the_gradient_and_noise_of_the_cpus_float32(toy_bert, device, method):
+    expected = private_gradient(toy_bert, method, Compute.choose("cpu"))
+    found = private_gradient(toy_bert, method, Compute.choose(device, "bfloat16"))
+    assert (found - expected).norm() < 0.03 * expected.norm()
