@@ -3,11 +3,10 @@
 SST-2, with the model's own dropout. Every side includes its optimizer steps, and the private ones
 their noise. Opacus's two modes get the fixes that they need to be correct on BERT, its own faster
 and non-cryptographic noise, and the very physical batches that we drew. Without privacy, batches of
-64 and of the private size are both timed. Each ratio is against the faster of its two rivals.
+64 and of the private size are both timed. Rates are in tokens a second, without padding.
 """
 
 import argparse
-from statistics import median
 
 import numpy as np
 import torch
@@ -24,6 +23,8 @@ from fedsyn.devices import Compute
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.step import DpSgd
+from fedsyn.seeds import random_stream
+from fedsyn.training.batching import batches_by_length
 from fedsyn.training.objectives import Supervised
 from fedsyn.training.trainer import Trainer
 
@@ -61,13 +62,25 @@ class Race:
         return steps[:-1]
 
     def plain(self, batch):
-        trainer = Trainer(self.classifier(), self.settings.model_copy(update={"batch_size": batch}))
-        return len(self.tokens), lambda: trainer.fit(self.tokens, self.objective, 1, seed=0)
+        """A short run must pad as little as a whole epoch does, so its batches are cut from one."""
+        classifier, everything = self.classifier(), load_task(DataConfig(name="sst2"), 0).train
+        epoch = batches_by_length(
+            classifier.tokenize(everything.texts).lengths, batch, random_stream(0)
+        )
+        epoch.sort(key=lambda rows: sum(len(everything.texts[row][0]) for row in rows))
+        parts = np.array_split(range(len(epoch)), max(1, len(self.tokens) // batch))
+        rows = everything.take(np.concatenate([epoch[part[len(part) // 2]] for part in parts]))
+        tokens, objective = classifier.tokenize(rows.texts), Supervised(torch.tensor(rows.labels))
+        trainer = Trainer(classifier, self.settings.model_copy(update={"batch_size": batch}))
+        return tokens.lengths.sum(), lambda: trainer.fit(tokens, objective, 1, seed=0)
+
+    def tokens_in(self, steps):
+        return sum(self.tokens.lengths[rows].sum() for step in steps for rows in step)
 
     def private(self):
         trainer, units = Trainer(self.classifier(), self.settings), units_of(self.task.train)
-        dp, rows = self.dp_sgd(), sum(len(rows) for step in self.steps for rows in step)
-        return rows, lambda: trainer.fit_privately(self.tokens, self.objective, units, dp, seed=0)
+        dp, amount = self.dp_sgd(), self.tokens_in(self.steps)
+        return amount, lambda: trainer.fit_privately(self.tokens, self.objective, units, dp, seed=0)
 
     def opacus(self, ghost, most_steps=None):
         classifier = self.classifier()
@@ -98,7 +111,7 @@ class Race:
                     optimizer.step()
                     optimizer.zero_grad()
 
-        return sum(len(rows) for step in steps for rows in step), train
+        return self.tokens_in(steps), train
 
     def sides(self):
         batch, network = self.settings.batch_size, self.classifier().network
@@ -121,17 +134,19 @@ def main():
     args = parser.parse_args()
 
     for tuning in args.tuning.split(","):
-        print(f"{args.model}, {tuning}, {args.rows:,} rows, {hardware(Compute.choose())}")
+        print(f"{args.model}, {tuning}, {args.rows:,} rows, {hardware(Compute.choose())}; tokens/s")
         sides, ratios = Race(args.model, tuning, args.rows, args.batch).sides(), []
         for _ in range(args.turns):
-            rates = {name: rows / seconds(work) for name, (rows, work) in sides.items()}
-            print("; ".join(f"{name}: {rate:.4g}/s" for name, rate in rates.items()), flush=True)
-            best = [
-                max(v for k, v in rates.items() if k.startswith(s)) for s in ("plain", "Opacus")
-            ]
-            ratios.append(rates["private"] / np.array(best))
-        plain, opacus = map(median, zip(*ratios, strict=True))
-        print(f"private training: {plain:.2f}× our own without privacy, {opacus:.2f}× Opacus")
+            rates = {name: tokens / seconds(work) for name, (tokens, work) in sides.items()}
+            print("; ".join(f"{name}: {rate:,.0f}" for name, rate in rates.items()), flush=True)
+            opacus = max(rate for name, rate in rates.items() if name.startswith("Opacus"))
+            rivals = [rates["plain, 64"], rates[f"plain, {args.batch}"], opacus]
+            ratios.append(rates["private"] / np.array(rivals))
+        small, large, opacus = np.median(ratios, axis=0)
+        print(
+            f"private training: {small:.2f}× our own without privacy ({large:.2f}× if that takes "
+            f"batches of {args.batch}), {opacus:.2f}× Opacus's faster mode"
+        )
 
 
 if __name__ == "__main__":

@@ -46,9 +46,9 @@ class Whole:
     values: Tensor  # [units, *the parameter's shape]
 
     def squared_norms(self) -> Tensor:
-        # In pieces: PyTorch's float32 norm of millions of values comes out too small.
-        pieces = self.values.flatten(1).split(2**16, dim=1)
-        return torch.stack([piece.norm(dim=1) for piece in pieces]).square().sum(0)
+        # Not by `norm`, which comes out too small for millions of values; in pieces, for memory.
+        first, *rest = self.values.flatten(1).split(2**16, dim=1)
+        return sum((torch.linalg.vecdot(p, p) for p in rest), torch.linalg.vecdot(first, first))
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         total.view(-1).addmv_(self.values.flatten(1).T, weights)
@@ -106,7 +106,7 @@ def gradients_of(
             yield layer.weight, Lookup(ids, grouping.join(_by_token(slopes)))
             return
     if type(layer) is nn.Linear and not whole and layer.weight.requires_grad:
-        inputs, slopes = grouping.join(_by_token(inputs)), grouping.join(_by_token(slopes))
+        inputs, slopes = map(grouping.join, _live_tokens(_by_token(inputs), _by_token(slopes)))
         tokens, entries = inputs.shape[1], layer.weight.numel()
         cheap = entries <= max(SMALL_MATRIX, tokens * sum(layer.weight.shape))
         yield layer.weight, Whole(slopes.mT @ inputs) if cheap else Product(inputs, slopes)
@@ -121,6 +121,14 @@ def _by_row(layer: nn.Module, inputs: Tensor, slopes: Tensor) -> dict[Tensor, Te
     if type(layer) is Scaling:
         return {layer.weight: _by_token(inputs * slopes).sum(1)}
     return GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, [inputs], slopes)
+
+
+def _live_tokens(inputs: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+    """A classifier reads only its first token, so most of its last layer needs no other."""
+    # On a GPU, waiting for the answer would cost more than it saves.
+    if slopes.is_cpu and not slopes[0, 1:2].any() and not slopes[:, 1:].count_nonzero():
+        return inputs[:, :1], slopes[:, :1]
+    return inputs, slopes
 
 
 def _by_token(values: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
-CHUNK = 2**15  # values made at a time, so that the work stays in the processor's cache
+CHUNK = 2**17  # values made at a time, so that the work stays in the processor's cache
 BYTES_PER_NORMAL = 12
 
 

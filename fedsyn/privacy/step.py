@@ -13,9 +13,6 @@ from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.clipping import Bound, InOnePass, Losses, OneAtATime, Unit, trainable
 from fedsyn.privacy.randomness import SecretStream
 
-# Another pass costs about as much as this many tokens, so no more are spent on padding.
-PADDING_TOKENS = {"cpu": 192, "cuda": 8192}
-
 
 @dataclass(frozen=True)
 class DpSgd:
@@ -46,7 +43,7 @@ class DpSgd:
             p: torch.empty_like(p, memory_format=torch.contiguous_format)
             for p in trainable(network)
         }
-        padding = PADDING_TOKENS[next(iter(totals)).device.type]
+        padding = _tokens_per_pass(network)
         try:
             for _ in range(phase.steps):
                 # The noise comes first, so that an empty batch gets it like any other.
@@ -88,3 +85,10 @@ def physical_batches(
             batch, height, width, padding = [], size, own_width, 0
         batch.append(units[index])
     yield batch
+
+
+def _tokens_per_pass(network: nn.Module) -> int:
+    """About as many tokens as one more pass costs, so that no more are spent on padding."""
+    if not next(network.parameters()).is_cpu:
+        return 8192
+    return max(40, 1_400_000_000 // sum(p.numel() for p in network.parameters()))
