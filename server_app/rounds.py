@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from fedsyn import Server
 from fedsyn.devices import explaining_memory
-from fedsyn.errors import cause_of
+from fedsyn.errors import RunError, cause_of, listing
 from fedsyn.federation.cluster import check_nodes, cluster_address
 from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.runs.folder import Record, RunFolder
@@ -80,13 +80,14 @@ class Run:
             figures = strategy.run_round(number)
             texts = self._count_texts()
             scores = self._evaluate()
-            record = {"round": number, **scores, **figures, "texts": texts or None}
-            self.folder.add_metrics(record | self._costs())
+            record = {"round": number, **scores, "texts": texts or None, **self._costs()}
+            if taken := figures.keys() & {*record, "delta", "privacy_unit"}:
+                raise RunError(f"A strategy cannot report {listing(sorted(taken))}; fedsyn does.")
+            self.folder.add_metrics(record | figures)
+            mean = "accuracy" if self.plan.strategy.pools_rows else "clients' mean"
             shown = {
                 "global accuracy": scores["accuracy"] if self.evaluator else None,
-                "accuracy" if self.plan.strategy.pools_rows else "clients' mean": scores[
-                    "client_accuracy_mean"
-                ],
+                mean: scores["client_accuracy_mean"],
             }
             left = (time.monotonic() - began) / number * (rounds - number)
             summary = round_summary(shown | figures, scores["epsilon"], texts, left)

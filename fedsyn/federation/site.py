@@ -21,7 +21,7 @@ from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.budget import Budget, terms_of
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.seeds import derive_seed
-from fedsyn.strategy import find_strategy, strategy_settings
+from fedsyn.strategy import strategy_settings
 from fedsyn.training.metrics import Scores
 from fedsyn.training.objectives import Distillation, Supervised
 from fedsyn.training.trainer import Trainer
@@ -91,8 +91,9 @@ class Site:
         from fedsyn.privacy.step import DpSgd  # Opacus is slow to import
 
         config, client = self.worker.config, self.address.client
-        strategy = find_strategy(config.strategy.name)
-        trainings = strategy.trainings(config.rounds, strategy_settings(config.strategy))
+        trainings = self.worker.strategy.trainings(
+            config.rounds, strategy_settings(config.strategy)
+        )
         budget = Budget.of(privacy, self.settings, self.worker.holdings.sizes[client], trainings)
         charge = partial(self.ledger.charge, run=self.address.run, request=self.address.request)
         return DpSgd(privacy, budget, charge, self.worker.clips_in_one_pass(client, classifier))

@@ -15,6 +15,7 @@ from fedsyn.models.tokens import Tokens
 from fedsyn.placement import client_compute
 from fedsyn.runs.folder import RunFolder
 from fedsyn.seeds import derive_seed
+from fedsyn.strategy import find_strategy
 from fedsyn.training.metrics import Evaluator
 
 MAX_NETWORKS = 3
@@ -33,6 +34,7 @@ class Worker:
         self.folder = folder
         self.config = folder.read_config()
         self.run = run
+        self.strategy = find_strategy(self.config.strategy.name)
         self.compute = client_compute(self.config)
         self.holdings = Holdings.of(self.config)
         self.task = self.holdings.task
@@ -90,7 +92,10 @@ class Worker:
         return self.config.clients.model_of(client).name
 
     def _pretrained(self, client: int) -> Classifier:
-        seed = derive_seed(self.config.seed, "head", client)
+        # The one holder of pooled rows starts where a global model would.
+        seed = derive_seed(
+            self.config.seed, "head", "server" if self.strategy.pools_rows else client
+        )
         labels, max_length = self.task.label_names, self.config.data.max_length
         return Classifier.pretrained(
             self._model(client), labels, max_length, self.compute, seed, self.config.clients

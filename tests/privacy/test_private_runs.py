@@ -128,6 +128,16 @@ def test_no_strategy_can_take_a_client_past_the_target(run_locally):
     assert 2.99 < honest.read_result()["epsilon"] <= 3 and len(ledger_of(honest, 0)) == 4
 
 
+class Boastful(Greedy):
+    def run_round(self, number):
+        return {"epsilon": 0.1}
+
+
+def test_a_strategy_cannot_report_an_epsilon_of_its_own(run_locally):
+    with pytest.raises(RunError, match="cannot report epsilon"):
+        run_locally(f"strategy.name={__name__}:Boastful")
+
+
 def test_an_unforeseen_error_quotes_no_row(run_locally, monkeypatch, capsys):
     def fail(classifier, texts):
         raise ValueError(f"cannot read {texts[0]}")
