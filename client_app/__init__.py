@@ -2,18 +2,21 @@
 
 from flwr.clientapp import ClientApp
 
+from fedsyn.federation.holder import run_step
 from fedsyn.federation.messages import Payload
 from fedsyn.federation.site import Site, handler
-from fedsyn.training.objectives import Distillation
+from fedsyn.training.objectives import decode_lesson
 
 app = ClientApp()
 
 
 @app.train()
 @handler
-def train(site: Site, request: Payload) -> Payload:
+def train(site: Site, request: Payload) -> Payload | None:
+    if request.tensors:
+        return Payload(tensors=site.train_from(request.tensors, request.values["proximal"]))
     site.train(request.values["keep_optimizer"])
-    return Payload({"epsilon": site.ledger.epsilon()} if site.privacy else {})
+    return None
 
 
 @app.query("score")
@@ -26,8 +29,14 @@ def score(site: Site, request: Payload) -> Payload:
 @app.train("distil")
 @handler
 def distil(site: Site, request: Payload) -> None:
-    objective = Distillation(**request.tensors, temperature=request.values["temperature"])
+    objective = decode_lesson(request.values["lesson"], request.tensors)
     site.distil(request.values["texts"], objective, request.values["passes"])
+
+
+@app.query("step")
+@handler
+def step(site: Site, request: Payload) -> Payload:
+    return run_step(site, request)
 
 
 @app.evaluate()

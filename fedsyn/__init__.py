@@ -8,14 +8,32 @@ if TYPE_CHECKING:
     from fedsyn.config.load import load_config
     from fedsyn.config.schema import Config, Settings
     from fedsyn.errors import InputError, RunError
+    from fedsyn.federation.holder import Holder, client_step
+    from fedsyn.federation.messages import Payload
     from fedsyn.runs.server import Server
     from fedsyn.strategy import Strategy
+    from fedsyn.training.objectives import AbsoluteError, Distillation, Imitation, Supervised
 
 # Large CPU tensors come and go at every step, and touching fresh small pages can take a fifth of
 # the time. This asks PyTorch for huge pages; it must be set before its first allocation.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
-__all__ = ["Config", "InputError", "RunError", "Server", "Settings", "Strategy", "load_config"]
+__all__ = [
+    "AbsoluteError",
+    "Config",
+    "Distillation",
+    "Holder",
+    "Imitation",
+    "InputError",
+    "Payload",
+    "RunError",
+    "Server",
+    "Settings",
+    "Strategy",
+    "Supervised",
+    "client_step",
+    "load_config",
+]
 
 # Imported on first use, so that `fedsyn --help` does not wait for PyTorch.
 _HOMES = {
@@ -26,6 +44,11 @@ _HOMES = {
     "Settings": "config.schema",
     "Strategy": "strategy",
     "load_config": "config.load",
+    **dict.fromkeys(["Holder", "client_step"], "federation.holder"),
+    "Payload": "federation.messages",
+    **dict.fromkeys(
+        ["AbsoluteError", "Distillation", "Imitation", "Supervised"], "training.objectives"
+    ),
 }
 
 

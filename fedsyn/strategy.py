@@ -1,15 +1,19 @@
 """The base class of strategies, and finding one by name."""
 
+import sys
 from abc import ABC, abstractmethod
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from fedsyn.config.schema import Settings, StrategyConfig
+from fedsyn.config.schema import Config, Settings, StrategyConfig
 from fedsyn.config.validate import validate
 from fedsyn.errors import InputError, cause_of, suggest
 
 if TYPE_CHECKING:
     from fedsyn.runs.server import Server
+
+FLOWERS = "flwr.serverapp.strategy"
 
 
 class Strategy(ABC):
@@ -25,10 +29,22 @@ class Strategy(ABC):
     uses_generator: ClassVar[bool] = False
     trains_generator: ClassVar[bool] = False
     pools_rows: ClassVar[bool] = False  # one client holds them all, and its model is the run's
+    takes_public_texts: ClassVar[bool] = False  # `data.public`, if given, replaces the generator
+    protects_whole_clients: ClassVar[bool] = False  # [privacy] is met by the server's noise
 
     def __init__(self, server: "Server", settings: Any) -> None:
         self.server = server
         self.settings = settings
+
+    @classmethod
+    def configure(cls, config: Config, settings: Any) -> Config:
+        """The config as this strategy will run it, or an InputError. Twice must equal once."""
+        return config
+
+    @classmethod
+    def releases(cls, rounds: int, settings: Any) -> int:
+        """How often its steps may call a client's `private_sum` in a run."""
+        return 0
 
     @classmethod
     def trainings(cls, rounds: int, settings: Any) -> int:
@@ -53,16 +69,22 @@ def find_strategy(name: str) -> type[Strategy]:
             f"There is no strategy {name!r}. {suggest(name, builtin_strategies())} "
             "Name one of your own as package.module:Class."
         )
+    if Path(f"{module}.py").is_file() and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     try:
         found = getattr(import_module(module), attribute)
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(
             f"Cannot load the strategy {name!r} ({cause_of(error)}). Install its package, or put "
-            "its folder on PYTHONPATH."
+            "its file in the working directory or on PYTHONPATH."
         ) from error
-    if not (isinstance(found, type) and issubclass(found, Strategy)):
-        raise InputError(f"{name!r} is not a strategy; derive it from fedsyn.Strategy.")
-    return found
+    if isinstance(found, type) and issubclass(found, Strategy):
+        return found
+    if isinstance(found, type) and issubclass(found, import_module(FLOWERS).Strategy):
+        return import_module("strategies.flower").adapt(found)
+    raise InputError(
+        f"{name!r} is not a strategy; derive it from fedsyn.Strategy, or from one in {FLOWERS}."
+    )
 
 
 def strategy_settings(config: StrategyConfig) -> Settings:

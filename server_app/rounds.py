@@ -13,7 +13,6 @@ from fedsyn.errors import RunError, cause_of, listing
 from fedsyn.federation.cluster import check_nodes, cluster_address
 from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.runs.folder import Record, RunFolder
-from fedsyn.runs.guarantee import guarantee_record
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress
 from fedsyn.runs.result import headline, open_run
@@ -60,7 +59,7 @@ class Run:
             self.progress.say("Counts of skipped or repeated rows are left to `fedsyn check`.")
         if self.on_cluster and plan.strategy.uses_clients:
             self._check_cluster()
-        if plan.strategy.uses_generator:  # first, since vLLM measures the memory that is free
+        if plan.uses_generator:  # first, since vLLM measures the memory that is free
             _ = self.server.generator
         if plan.strategy.uses_global_model:
             self.evaluator = Evaluator(task.tests, self.server.model)
@@ -95,7 +94,7 @@ class Run:
         return scores
 
     def _count_texts(self) -> Record:
-        if not self.plan.strategy.uses_generator:
+        if not self.plan.uses_generator:
             return {}
         tally = asdict(self.server.generator.end_round())
         self.texts.update(tally)
@@ -106,12 +105,12 @@ class Run:
         if self.evaluator:
             with self.progress.phase("evaluate-global", len(self.plan.task.test), "texts"):
                 global_scores = self.evaluator(self.server.model)
-        clients = self.server.clients.all if self.plan.strategy.uses_clients else []
+        clients = self.server.clients.all if self.plan.keeps_client_models else []
         if clients:
             self.server.clients.evaluate()
         return {
             **headline(global_scores, [client.scores for client in clients if client.examples]),
-            "epsilon": guarantee_record(self.plan.config, (c.epsilon for c in clients))["epsilon"],
+            "epsilon": self.server.epsilon,
             "clients": [
                 {"id": c.id, "model": c.model, "examples": c.examples}
                 | {"accuracy": None, **c.scores, "epsilon": c.epsilon}
@@ -132,9 +131,9 @@ class Run:
     def _save_models(self) -> None:
         if self.plan.strategy.uses_global_model:
             self.server.model.save(self.folder.model())
-        if self.plan.strategy.uses_generator:
+        if self.plan.uses_generator:
             self.server.generator.save(self.folder.adapter)
-        if self.plan.strategy.uses_clients:
+        if self.plan.keeps_client_models:
             self.server.clients.export(as_global=self.plan.strategy.pools_rows)
 
     def _complete(self, scores: Record) -> None:

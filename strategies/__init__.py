@@ -2,6 +2,13 @@
 
 BUILT_IN = {
     "fedstg": "strategies.fedstg:FedSTG",
+    "fedavg": "strategies.fedavg:FedAvg",
+    "fedprox": "strategies.fedprox:FedProx",
+    "fedadam": "strategies.fedadam:FedAdam",
+    "ffa-lora": "strategies.ffa_lora:FfaLora",
+    "fedmd": "strategies.fedmd:FedMD",
+    "feddf": "strategies.feddf:FedDF",
+    "dp-fedavg": "strategies.dp_fedavg:DpFedAvg",
     "central": "strategies.central:Central",
     "local": "strategies.local:Local",
     "zero-shot": "strategies.zero_shot:ZeroShot",

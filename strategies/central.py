@@ -1,6 +1,8 @@
 """The baseline without federation."""
 
-from fedsyn import Settings, Strategy
+from typing import Any
+
+from fedsyn import Config, Settings, Strategy
 
 
 class CentralSettings(Settings):
@@ -15,6 +17,12 @@ class Central(Strategy):
     pools_rows = True
 
     settings: CentralSettings
+
+    @classmethod
+    def configure(cls, config: Config, settings: Any) -> Config:
+        model = config.clients.model_like(config.server.model)
+        clients = config.clients.model_copy(update={"count": 1, "models": [model]})
+        return config.model_copy(update={"clients": clients})
 
     def run_round(self, number: int) -> dict[str, float]:
         self.server.clients.sample(number).train(self.settings.keep_optimizer)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedsyn import Server, Settings, Strategy
 from fedsyn.config.schema import Count, Positive, Whole
-from fedsyn.federation.clients import Cohort
+from fedsyn.federation.cohort import Cohort
 from fedsyn.generation.generator import labels_of
 from fedsyn.generation.reward import agreement_reward
 from fedsyn.training.objectives import Distillation

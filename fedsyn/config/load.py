@@ -147,6 +147,7 @@ def _anchor_paths(table: Table, folder: Path) -> Table:
     for section, key, anchor in (
         ("data", "train", file),
         ("data", "test", file),
+        ("data", "public", file),
         ("clients", "models", model),
         ("server", "model", model),
         ("generator", "model", model),

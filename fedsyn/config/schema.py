@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -81,6 +81,7 @@ class DataConfig(Settings):
     name: Name | None = None
     train: File | None = None
     test: File | None = None
+    public: File | None = None
     text: Annotated[Names, Field(max_length=2)] | None = None
     label: Name | None = None
     labels: Annotated[Names, Field(min_length=2)] | None = None
@@ -114,6 +115,16 @@ class ClientModel(Settings):
 class TrainingConfig(Settings):
     """How a classifier trains, at a client or at the server."""
 
+    # What two models must agree on for their weights to be averaged.
+    SHAPING: ClassVar = (
+        "tuning",
+        "lora_rank",
+        "lora_alpha",
+        "lora_modules",
+        "lora_frozen_a",
+        "prompt_length",
+    )
+
     batch_size: Count = 16
     learning_rate: Positive = 2e-5
     weight_decay: NonNegative = 0.01
@@ -122,6 +133,7 @@ class TrainingConfig(Settings):
     lora_rank: Count = 8
     lora_alpha: Count = 16
     lora_modules: Names | None = None
+    lora_frozen_a: bool = False
     prompt_length: Count = 20
 
     @model_validator(mode="before")
@@ -164,6 +176,10 @@ class ClientsConfig(TrainingConfig):
     def model_of(self, client: int) -> ClientModel:
         """Models are dealt in equal blocks: of two, the first goes to half the clients."""
         return self.models[client * len(self.models) // self.count]
+
+    def model_like(self, name: str) -> ClientModel:
+        """The clients' model of that name, or else their first."""
+        return next((model for model in self.models if model.name == name), self.models[0])
 
     def settings_of(self, client: int) -> "ClientsConfig":
         """These settings, with those of the client's own model laid over them."""

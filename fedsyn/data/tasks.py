@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -58,6 +59,20 @@ def load_task(data: DataConfig, seed: int, unit_column: str | None = None) -> Ta
     if repeated := sum(text in seen for text in tests[""].texts):
         notes.append(f"{repeated:,} of {len(tests['']):,} test texts are also training texts.")
     return Task(builtin.name if builtin else None, text, list(names), train, tests, notes)
+
+
+def load_public_texts(file: Path, task: Task) -> tuple[list[Text], list[str]]:
+    """The unlabelled texts of `data.public`, and notes on them."""
+    table = read_table(file, task.text_columns)
+    rows = list(zip(*map(table.column, task.text_columns), strict=True))
+    if not (texts := [text for text in rows if all(text)]):
+        raise InputError(f"{file} has no row with a text.")
+    notes = list(table.notes)
+    if len(texts) < len(rows):
+        notes.append(f"{file}: skipped {len(rows) - len(texts):,} row(s) without a text.")
+    if shared := len(set(texts).intersection(task.test.texts)):
+        notes.append(f"{shared:,} test texts are also in {file}, which flatters the scores.")
+    return texts, notes
 
 
 def stratified_split(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:

@@ -1,24 +1,23 @@
-"""The server's handle on its clients: typed calls, each of them one exchange."""
+"""The server's handle on its clients."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from flwr.serverapp import Grid
-from torch import Tensor
 
 from fedsyn.data.builtin import data_folder
-from fedsyn.data.examples import Text
 from fedsyn.devices import GPU_FOR_CLIENTS
 from fedsyn.errors import RunError
+from fedsyn.federation.cohort import Cohort
 from fedsyn.federation.messages import Address, Payload, Usage
 from fedsyn.federation.transport import Transport
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress
 from fedsyn.seeds import random_stream
+from fedsyn.training.averaging import Weights
 from fedsyn.training.metrics import Scores
-from fedsyn.training.objectives import Distillation
 
 
 @dataclass
@@ -56,9 +55,10 @@ class Clients:
         self._run, self._folder = folder.read_result()["run_id"], str(folder.path)
         self._data = plan.holdings.fingerprint, str(data_folder() or "")
         self._progress = progress
+        self._protected = plan.strategy.protects_whole_clients
         self._expects_gpu = plan.compute.device.type == "cuda"
 
-    def sample(self, round_number: int) -> "Cohort":
+    def sample(self, round_number: int) -> Cohort:
         """max(ceil(C·K), 1) of the K clients that have rows, the same for every strategy."""
         # Rounded first, because 0.07 × 100 is a little over 7 in floating point.
         size = max(math.ceil(round(self.config.clients.fraction * len(self.active), 9)), 1)
@@ -66,6 +66,28 @@ class Clients:
             len(self.active)
         )
         return Cohort(self, [self.active[index] for index in sorted(order[:size])])
+
+    def everyone(self) -> Cohort:
+        return Cohort(self, self.active)
+
+    def secret_updates(self, weights: Weights, ids: Sequence[int]) -> Iterator[Weights]:
+        """What training from `weights` changes at those clients. Nothing shows who they were.
+
+        They keep no state, and the traffic that is counted is that of an average round.
+        """
+        request = Payload({"proximal": 0.0}, weights)
+        settings = self.config.clients
+        transport = Transport(
+            self.transport.grid, settings.timeout, lambda _: "A client", settings.at_once
+        )
+        with self._progress.phase("train", 0, "clients") as phase:
+            addresses = [self._address(self.all[id], phase.id) for id in ids]
+            for reply, _ in transport.exchange("train", addresses, request, phase.watch):
+                yield {name: reply.tensors[name] - tensor for name, tensor in weights.items()}
+        size = sum(tensor.nbytes for tensor in weights.values())
+        expected = round(settings.fraction * len(self.all) * size)
+        self.transport.bytes_up += expected
+        self.transport.bytes_down += expected
 
     def evaluate(self) -> None:
         """Score the clients whose models have changed on the task's test sets."""
@@ -87,20 +109,11 @@ class Clients:
     ) -> Iterator[tuple[Client, Payload]]:
         """One exchange, with replies in id order. `work` is each member's share of its progress."""
         work = work or [1] * len(members)
+        if self._protected:
+            raise RunError("Where whole clients are protected, use `secret_updates` alone.")
         action = message_type.rpartition(".")[2]
         with self._progress.phase(action, sum(work), unit) as phase:
-            addresses = [
-                Address(
-                    self._run,
-                    self._folder,
-                    c.id,
-                    c.version,
-                    phase.id,
-                    self._progress.round,
-                    *self._data,
-                )
-                for c in members
-            ]
+            addresses = [self._address(client, phase.id) for client in members]
             replies = self.transport.exchange(message_type, addresses, payload, phase.heartbeat)
             for client, share, (reply, usage) in zip(members, work, replies, strict=True):
                 self._record(client, usage)
@@ -110,47 +123,15 @@ class Clients:
                 phase.advance(share)
                 yield client, reply
 
+    def _address(self, client: Client, request: str) -> Address:
+        moment = client.version, request, self._progress.round, client.device is None
+        return Address(self._run, self._folder, client.id, *moment, *self._data)
+
     def _record(self, client: Client, usage: Usage) -> None:
-        client.device = usage.device
-        client.peak_memory = max(client.peak_memory or 0, usage.peak_memory) or None
+        client.device, client.epsilon = usage.device, usage.epsilon
+        client.peak_memory = usage.peak_memory and max(client.peak_memory or 0, usage.peak_memory)
         if self._expects_gpu and usage.device == "cpu":
             self._expects_gpu = False
             self._progress.say(
                 f"Note: the server has a GPU, but clients run on the CPU. {GPU_FOR_CLIENTS}"
             )
-
-
-@dataclass(frozen=True)
-class Cohort:
-    """The clients sampled for a round."""
-
-    clients: Clients
-    members: list[Client]
-
-    def train(self, keep_optimizer: bool = False) -> None:
-        """Each trains its own model on its own rows, by default with a fresh optimizer."""
-        settings = self.clients.config.clients
-        work = [client.examples * settings.settings_of(client.id).epochs for client in self.members]
-        request = Payload({"keep_optimizer": keep_optimizer})
-        for client, reply in self.clients.ask("train", self.members, request, work, "examples"):
-            client.epsilon = reply.values.get("epsilon")
-
-    def score(self, texts: Sequence[Text]) -> Iterator[tuple[float, Tensor]]:
-        """Each member's weight n_k / Σn, and its logits [texts, labels]."""
-        total = sum(client.examples for client in self.members)
-        work = [len(texts)] * len(self.members)
-        request = Payload({"texts": texts})
-        for client, reply in self.clients.ask("query.score", self.members, request, work, "texts"):
-            logits = reply.tensors["logits"]
-            if logits.shape != (len(texts), self.clients.classes) or not logits.isfinite().all():
-                raise RunError(f"{client.name} sent logits that are misshapen or not finite.")
-            yield client.examples / total, logits
-
-    def distil(self, texts: Sequence[Text], objective: Distillation, passes: int) -> None:
-        """Each trains on the texts, with one optimizer for all of a round's distillation."""
-        request = Payload(
-            {"texts": texts, "temperature": objective.temperature, "passes": passes},
-            {"labels": objective.labels, "teacher": objective.teacher},
-        )
-        work = [len(texts) * passes] * len(self.members)
-        list(self.clients.ask("train.distil", self.members, request, work, "texts"))

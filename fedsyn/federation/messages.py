@@ -42,6 +42,7 @@ class Address:
     version: int  # how many requests have changed this client's model
     request: str  # the same for a repeated request, and the source of its randomness
     round: int
+    first: bool  # of the requests to this client, and so the only one that may start its ledger
     fingerprint: str  # of the rows and their partition, which a simulated client derives itself
     data_folder: str  # FEDSYN_DATA_DIR, since a cluster's workers lack our environment
 
@@ -56,13 +57,16 @@ class Address:
 
 @dataclass(frozen=True)
 class Usage:
-    """Where a request ran. It travels beside the payload, so that traffic is the same anywhere."""
+    """Where a request ran, and the ε spent so far. It is not counted as traffic."""
 
     device: str
-    peak_memory: int  # 0 in a private run, where it would tell of the batches
+    peak_memory: int | None = None  # not in a private run, where it would tell of the batches
+    epsilon: float | None = None
 
     def encode(self) -> ConfigRecord:
-        return ConfigRecord(asdict(self))
+        return ConfigRecord(
+            {key: value for key, value in asdict(self).items() if value is not None}
+        )
 
     @classmethod
     def decode(cls, content: RecordDict) -> "Usage":

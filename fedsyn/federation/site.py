@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import TYPE_CHECKING
 
 import torch
 from flwr.app import Context, Error, Message, RecordDict
@@ -22,12 +21,10 @@ from fedsyn.privacy.budget import Budget, terms_of
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.seeds import derive_seed
 from fedsyn.strategy import strategy_settings
+from fedsyn.training.averaging import Weights
 from fedsyn.training.metrics import Scores
-from fedsyn.training.objectives import Distillation, Supervised
+from fedsyn.training.objectives import Lesson, Supervised
 from fedsyn.training.trainer import Trainer
-
-if TYPE_CHECKING:
-    from fedsyn.privacy.step import DpSgd
 
 MEMORY_ADVICE = "Lower {batch}, clients.at-once or data.max-length"
 
@@ -42,8 +39,12 @@ class Site:
             raise RunError(
                 "Its training data is not what the server partitioned. Did a file change?"
             )
-        self.privacy = self.worker.config.guarantee
+        by_server = self.worker.strategy.protects_whole_clients
+        self.privacy = None if by_server else self.worker.config.guarantee
         self.ledger = Ledger(self.worker.folder.ledger(address.client))
+        if self.privacy and address.first:
+            self.ledger.open(terms_of(self.privacy, self.privacy.unit))
+        self.charge = partial(self.ledger.charge, run=address.run, request=address.request)
         self.settings = self.worker.config.clients.settings_of(address.client)
         self.store = self.worker.store(address.client)
         self.seed = derive_seed(self.worker.config.seed, address.client, address.request)
@@ -53,24 +54,27 @@ class Site:
         return self.worker.classifier(self.address.client, self.address.version)
 
     def train(self, keep_optimizer: bool) -> None:
-        client, rounds = self.address.client, self.worker.config.rounds
+        self._update(self._fit_own_rows, keep_optimizer)
 
-        def on_private_rows(trainer: Trainer) -> None:
-            if self.settings.schedule == "linear":
-                left = rounds - self.address.round
-                trainer.decay = (left + 1) / rounds, left / rounds
-            examples = self.worker.examples(client)
-            objective = Supervised(torch.from_numpy(examples.labels))
-            tokens = self.worker.tokens(client, trainer.classifier)
-            if self.privacy:
-                dp = self._dp_sgd(self.privacy, trainer.classifier)
-                trainer.fit_privately(tokens, objective, units_of(examples), dp, self.seed)
-            else:
-                trainer.fit(tokens, objective, self.settings.epochs, self.seed)
+    def train_from(self, weights: Weights, proximal: float) -> Weights:
+        def from_there(trainer: Trainer) -> None:
+            trainer.classifier.load_trained(weights)
+            trainer.stay_near_here(proximal)
+            self._fit_own_rows(trainer)
 
-        self._update(on_private_rows, keep_optimizer)
+        client = self.address.client
+        if not self.worker.strategy.protects_whole_clients:
+            self._update(from_there, keep_moments=False, overwrites=True)
+            return self.worker.classifier(client, self.address.version + 1).trained()
+        # A saved state would show that this client took part.
+        if not len(self.worker.examples(client)):
+            return weights
+        trainer = Trainer(self.worker.classifier(client, None), self.settings)
+        self.worker.mark(client, None)
+        from_there(trainer)
+        return trainer.classifier.trained()
 
-    def distil(self, texts: list[Text], objective: Distillation, passes: int) -> None:
+    def distil(self, texts: list[Text], objective: Lesson, passes: int) -> None:
         def on_shared_texts(trainer: Trainer) -> None:
             trainer.fit(trainer.classifier.tokenize(texts), objective, passes, self.seed)
 
@@ -87,25 +91,39 @@ class Site:
             self.classifier.save(folder)
         self.store.discard(self.address.version)
 
-    def _dp_sgd(self, privacy: PrivacyConfig, classifier: Classifier) -> "DpSgd":
+    def budget(self, privacy: PrivacyConfig) -> Budget:
+        config, strategy = self.worker.config, self.worker.strategy
+        run = config.rounds, strategy_settings(config.strategy)
+        size = self.worker.holdings.sizes[self.address.client]
+        return Budget.of(
+            privacy, self.settings, size, strategy.trainings(*run), strategy.releases(*run)
+        )
+
+    def _fit_own_rows(self, trainer: Trainer) -> None:
+        client, rounds = self.address.client, self.worker.config.rounds
+        if self.settings.schedule == "linear":
+            trainer.schedule = lambda done: 1 - (self.address.round - 1 + done) / rounds
+        examples = self.worker.examples(client)
+        objective = Supervised(torch.from_numpy(examples.labels))
+        tokens = self.worker.tokens(client, trainer.classifier)
+        if self.privacy is None:
+            trainer.fit(tokens, objective, self.settings.epochs, self.seed)
+            return
         from fedsyn.privacy.step import DpSgd  # Opacus is slow to import
 
-        config, client = self.worker.config, self.address.client
-        trainings = self.worker.strategy.trainings(
-            config.rounds, strategy_settings(config.strategy)
-        )
-        budget = Budget.of(privacy, self.settings, self.worker.holdings.sizes[client], trainings)
-        charge = partial(self.ledger.charge, run=self.address.run, request=self.address.request)
-        return DpSgd(privacy, budget, charge, self.worker.clips_in_one_pass(client, classifier))
+        one_pass = self.worker.clips_in_one_pass(client, trainer.classifier)
+        dp = DpSgd(self.privacy, self.budget(self.privacy), self.charge, one_pass)
+        trainer.fit_privately(tokens, objective, units_of(examples), dp, self.seed)
 
-    def _update(self, change: Callable[[Trainer], None], keep_moments: bool) -> None:
+    def _update(
+        self, change: Callable[[Trainer], None], keep_moments: bool, overwrites: bool = False
+    ) -> None:
         """Take the model to its next version, once, however often the request is delivered."""
         client, version = self.address.client, self.address.version + 1
         if self.store.has(version) and self.store.read(version).request == self.address.request:
             return
-        trainer = Trainer(self.classifier, self.settings)
-        if self.privacy and not self.address.version:
-            self.ledger.open(terms_of(self.privacy))
+        start = self.worker.classifier(client, None if overwrites else self.address.version)
+        trainer = Trainer(start, self.settings)
         if keep_moments and self.address.version:
             trainer.restore_moments(self.store.read(self.address.version).moments)
         self.worker.mark(client, None)
@@ -126,16 +144,17 @@ def handler(
         private = False
         try:
             site = Site(Address.decode(message.content))
-            private, compute = site.privacy is not None, site.worker.compute
-            batch = "privacy.physical-batch-size" if private else "clients.batch-size"
+            private, compute = site.worker.config.guarantee is not None, site.worker.compute
+            batch = "privacy.physical-batch-size" if site.privacy else "clients.batch-size"
             advice = MEMORY_ADVICE.format(batch=batch)
             compute.reset_peak_memory()
             with torch_threads(site.settings.threads), explaining_memory("at work", advice):
                 reply = step(site, Payload.decode(message.content)) or Payload()
+            spent = site.ledger.epsilon() if site.privacy else None
         except Exception as error:
             failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, _report(error, private))
             return Message(failure, reply_to=message)
-        usage = Usage(compute.name, 0 if private else compute.peak_memory())
+        usage = Usage(compute.name, None if private else compute.peak_memory(), spent)
         content = RecordDict({"payload": reply.encode(), "usage": usage.encode()})
         return Message(content, reply_to=message)
 

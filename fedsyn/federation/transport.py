@@ -10,6 +10,7 @@ from fedsyn.errors import RunError
 from fedsyn.federation.messages import Address, Payload, Usage, payload_bytes
 
 MAX_IN_FLIGHT = 64  # also bounds the replies held back to keep their order
+MAX_BYTES_IN_FLIGHT = 4 * 2**30
 POLL_SECONDS = 0.02
 NODE_TIMEOUT_SECONDS = 300
 
@@ -23,7 +24,7 @@ class Transport:
         self.grid = grid
         self.timeout = timeout
         self.name_of = name_of
-        self.at_once = at_once or MAX_IN_FLIGHT
+        self.at_once = at_once
         self.bytes_up = 0
         self.bytes_down = 0
 
@@ -41,11 +42,14 @@ class Transport:
         waiting: dict[str, int] = {}  # message id to position in `addresses`
         arrived: dict[int, tuple[Payload, Usage]] = {}
         sent = 0
+        # Weights come back as large as they went.
+        size = sum(tensor.nbytes for tensor in payload.tensors.values())
+        most = max(min(MAX_IN_FLIGHT, MAX_BYTES_IN_FLIGHT // (size or 1)), self.at_once or 2)
         for position, address in enumerate(addresses):
             deadline = time.monotonic() + self.timeout
-            window = min(len(addresses), position + max(MAX_IN_FLIGHT, self.at_once))
+            window = min(len(addresses), position + most)
             while position not in arrived:
-                while sent < window and len(waiting) < self.at_once:
+                while sent < window and len(waiting) < (self.at_once or most):
                     content = RecordDict({"address": addresses[sent].encode(), "payload": body})
                     waiting[self._push(content, nodes[sent % len(nodes)], message_type)] = sent
                     sent += 1

@@ -62,15 +62,15 @@ class Worker:
             self._evaluators[name] = Evaluator(self.task.tests, classifier)
         return self._evaluators[name]
 
-    def classifier(self, client: int, version: int) -> Classifier:
-        """The client's model at that version. It is valid until the next call."""
+    def classifier(self, client: int, version: int | None) -> Classifier:
+        """The client's model at that version, or with any weights. Valid until the next call."""
         name = self._model(client)
         network = self._networks.pop(name, None)
         if network is None or (version == 0 and network.holds != (client, 0)):
             while len(self._networks) >= MAX_NETWORKS:
                 self._networks.popitem(last=False)
             network = _Network(self._pretrained(client), holds=(client, 0))
-        if network.holds != (client, version):
+        if version is not None and network.holds != (client, version):
             network.classifier.load_weights(self.store(client).read(version).weights)
             network.holds = (client, version)
         self._networks[name] = network
@@ -98,7 +98,13 @@ class Worker:
         )
         labels, max_length = self.task.label_names, self.config.data.max_length
         return Classifier.pretrained(
-            self._model(client), labels, max_length, self.compute, seed, self.config.clients
+            self._model(client),
+            labels,
+            max_length,
+            self.compute,
+            seed,
+            self.config.clients,
+            derive_seed(self.config.seed, "shared"),
         )
 
 

@@ -41,6 +41,7 @@ class Classifier:
         compute: Compute,
         seed: int,
         settings: TrainingConfig = ALL_WEIGHTS,
+        shared_seed: int = 0,
     ) -> "Classifier":
         """A pretrained model with a head drawn from `seed`, unless it has one for these labels."""
         tokenizer = load_tokenizer(name)
@@ -63,7 +64,8 @@ class Classifier:
         network.config.pad_token_id = tokenizer.pad_token_id
         _match_inputs(tokenizer, network)
         _separate_pairs(tokenizer)
-        network = tune(network, settings, any("pooler" in key for key in network.random_weights))
+        random_pooler = any("pooler" in key for key in network.random_weights)
+        network = tune(network, settings, random_pooler, shared_seed)
         return cls(network.to(compute.device), tokenizer, compute)
 
     @classmethod
@@ -80,6 +82,14 @@ class Classifier:
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         for name, tensor in self.weights().items():
             tensor.copy_(weights[name])
+
+    def trained(self) -> dict[str, Tensor]:
+        """A copy, on the CPU, of the parameters that train: all that need travel."""
+        named = self.network.named_parameters()
+        return {name: p.detach().to("cpu", copy=True) for name, p in named if p.requires_grad}
+
+    def load_trained(self, weights: dict[str, Tensor]) -> None:
+        self.load_weights(dict(self.network.named_buffers()) | weights)
 
     def save(self, folder: Path) -> None:
         with atomically(folder) as draft:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
@@ -33,7 +34,7 @@ def check_tuning(name: str, config: Any, settings: TrainingConfig) -> int:
     return settings.prompt_length if parts[0] in ("soft-prompt", "prefix") else 0
 
 
-def tune(network: Any, settings: TrainingConfig, random_pooler: bool) -> Any:
+def tune(network: Any, settings: TrainingConfig, random_pooler: bool, shared_seed: int = 0) -> Any:
     """The network, ready for its method. The head always trains, as does whatever is random."""
     parts = settings.tuning.split("+")
     if "prefix" in parts and network.config.model_type == "distilbert":
@@ -53,6 +54,8 @@ def tune(network: Any, settings: TrainingConfig, random_pooler: bool) -> Any:
     ]
     network.requires_grad_(False)
     if "lora" in parts:
+        if settings.lora_frozen_a:  # it never travels, so every holder must draw the same
+            torch.manual_seed(shared_seed)
         _add_lora(network, settings)
     if "ia3" in parts:
         for name, layer in list(network.base_model.named_modules()):
@@ -106,6 +109,9 @@ def _add_lora(network: Any, settings: TrainingConfig) -> None:
     except ValueError as error:
         raise InputError(f"lora-modules does not fit the model: {error}") from error
     del network.peft_config
+    for layer in network.modules():
+        if isinstance(layer, LoraLayer):
+            layer.lora_A.requires_grad_(not settings.lora_frozen_a)
 
 
 def _lora_targets(config: Any, settings: TrainingConfig) -> list[str] | None:

@@ -52,9 +52,9 @@ class Ledger:
             spent = epsilon_of(map(_phase, entries), terms.delta)
             if terms.limit is not None and not spent <= terms.limit:
                 raise RunError(
-                    f"It refuses to train again, which would take its ε to {spent:.4g}, past "
-                    f"{terms.limit:g}. A strategy that trains more than once a round must say so "
-                    "in its `trainings` method."
+                    f"It refuses to use its rows again, which would take its ε to {spent:.4g}, "
+                    f"past {terms.limit:g}. A strategy must say how often it uses them, in its "
+                    "`trainings` and `releases` methods."
                 )
             self._write(terms, entries)
 

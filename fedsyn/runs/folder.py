@@ -59,8 +59,9 @@ class RunFolder:
     def client(self, client: int) -> Path:
         return self.path / "clients" / str(client)
 
-    def ledger(self, client: int) -> Path:
-        return self.client(client) / "ledger.json"
+    def ledger(self, client: int | None = None) -> Path:
+        """A client's, or the server's where it protects whole clients."""
+        return (self.path if client is None else self.client(client)) / "ledger.json"
 
     def model(self, client: int | None = None) -> Path:
         """Where the global model is saved, or a client's."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from fedsyn.config.schema import Config
+from fedsyn.config.schema import Config, PrivacyConfig
 from fedsyn.errors import InputError
 from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.folder import Record
+from fedsyn.strategy import find_strategy
 
 
 def check_public_inputs(config: Config) -> None:
@@ -13,6 +14,8 @@ def check_public_inputs(config: Config) -> None:
     data = config.data
     if not (config.guarantee and data.train):
         return
+    if data.public == data.train:
+        raise InputError("data.public is sent to every client, so it cannot be the private file.")
     if not data.labels:
         raise InputError(
             "A private run cannot read the label set from private rows. List every label in "
@@ -29,10 +32,12 @@ def caveats(config: Config, largest_size: int) -> list[str]:
     privacy, data, notes = config.guarantee, config.data, []
     if privacy is None:
         return []
-    if privacy.delta * largest_size >= 1:
+    whole_clients = unit_of(config, privacy) == "client"
+    units = config.clients.count if whole_clients else largest_size
+    if privacy.delta * units >= 1:
         notes.append(
-            f"δ = {privacy.delta:g} is not below one in {largest_size:,}, the largest client's "
-            "size, as is customary. Consider a smaller privacy.delta."
+            f"δ = {privacy.delta:g} is not below one in {units:,}, the most units that are "
+            "protected together, as is customary. Consider a smaller privacy.delta."
         )
     is_dealt = config.clients.count > 1
     if data.train and (is_dealt or data.limit or _splits_own_file(config)):
@@ -40,7 +45,8 @@ def caveats(config: Config, largest_size: int) -> list[str]:
             "ε protects each client's rows as they were dealt. Which rows of the file go where is "
             "simulated from the seed, and is outside ε."
         )
-    if data.train and is_dealt and config.partition.kind != "iid" and not privacy.public_size:
+    sizes_sent = not (privacy.public_size or whole_clients)
+    if data.train and is_dealt and sizes_sent and config.partition.kind != "iid":
         notes.append(
             "With the seed, the sizes of a Dirichlet partition give away how often each label "
             'occurs. To prevent that, set privacy.public-size or partition.kind = "iid".'
@@ -48,18 +54,25 @@ def caveats(config: Config, largest_size: int) -> list[str]:
     return notes
 
 
+def unit_of(config: Config, privacy: PrivacyConfig) -> str:
+    return "client" if find_strategy(config.strategy.name).protects_whole_clients else privacy.unit
+
+
 def guarantee_record(config: Config, spent: Iterable[float | None]) -> Record:
     """The fields of result.json. `spent` is each client's ε so far."""
     privacy = config.guarantee
     if privacy is None:
         return {"epsilon": None, "delta": None, "privacy_unit": None}
+    unit = unit_of(config, privacy)
+    sizes_sent = unit != "client" and privacy.public_size is None
     return {
         "epsilon": max(filter(None, spent), default=0.0),
         "delta": privacy.delta,
-        "privacy_unit": privacy.unit,
+        "privacy_unit": unit,
         "privacy": {
             "accountant": "pld",
-            "sizes_disclosed": privacy.public_size is None or _splits_own_file(config),
+            "sizes_disclosed": sizes_sent or _splits_own_file(config),
+            "trusts_server": unit == "client",
             "reproducible": privacy.reproducible,
         },
     }
@@ -73,6 +86,7 @@ def in_words(record: Record) -> str:
     words = f"ε = {round_up(epsilon)} at δ = {delta:g}, per {unit}"
     if record["privacy"]["reproducible"]:
         return f"{words}, in name only: the noise follows from the seed, and protects nobody"
+    words += "; the server is trusted" if record["privacy"]["trusts_server"] else ""
     return f"{words}; sizes are disclosed" if record["privacy"]["sizes_disclosed"] else words
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from fedsyn.data.examples import Examples
 from fedsyn.generation.generator import replacement_cap
-from fedsyn.privacy.accounting import round_up
+from fedsyn.privacy.accounting import epsilon_of, round_up
 from fedsyn.runs.folder import Record
 from fedsyn.runs.guarantee import guarantee_record, in_words
 from fedsyn.runs.plan import Plan
@@ -34,7 +34,7 @@ def overview(plan: Plan) -> Record:
         for client, rows in enumerate(plan.partition if plan.strategy.uses_clients else [])
     ]
     per_round = sum(client["examples"] * client["epochs"] for client in clients)
-    generates = config.rounds if plan.strategy.uses_generator else 0
+    generates = config.rounds if plan.uses_generator else 0
     texts = config.generator.texts_per_round
     return {
         "strategy": config.strategy.name,
@@ -68,6 +68,8 @@ def _budget(plan: Plan, client: int) -> Record:
 def _planned_epsilons(plan: Plan, shown: list[Record]) -> list[float | None]:
     """The most that clients will spend. A target bounds those whose noise is not worked out."""
     privacy = plan.config.guarantee
+    if privacy and (phase := plan.client_level_phase()):
+        return [epsilon_of([phase], privacy.delta)]
     if privacy and privacy.epsilon and len(shown) > MAX_CLIENT_ROWS:
         return [privacy.epsilon]
     return [_budget(plan, client).get("epsilon") for client in range(len(shown))]
@@ -85,7 +87,7 @@ def describe(plan: Plan) -> str:
         f"{facts['synthetic_texts']:,} synthetic texts "
         f"({facts['most_generated_texts']:,} at most, with replacements)",
     ]
-    if plan.strategy.uses_generator:
+    if plan.uses_generator:
         chat = plan.prompts.ask_for_next(plan.prompts.draw(0, random_stream(plan.config.seed)), [])
         lines += [f"Prompt    {chat.system}", f"          {chat.user}", f"          {chat.reply}…"]
     lines += [f"Note      {note}" for note in facts["notes"]]
@@ -106,7 +108,11 @@ def _partition(facts: Record) -> str:
     ]
     if len(facts["clients"]) > MAX_CLIENT_ROWS or len(facts["labels"]) > MAX_LABEL_COLUMNS:
         rows.append(["…", "--json shows every client and label"])
-    budget = ["sample rate", "steps", "noise", "ε"] if facts["delta"] else []
+    budget = (
+        ["sample rate", "steps", "noise", "ε"]
+        if any("steps" in c for c in facts["clients"])
+        else []
+    )
     return plain_table(["client", "model", "rows", *labels, *budget], rows) if rows else ""
 
 

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,15 +10,17 @@ import numpy as np
 
 from fedsyn.config.schema import Config, Settings, StrategyConfig
 from fedsyn.data.builtin import data_folder
-from fedsyn.data.examples import Task
+from fedsyn.data.examples import Task, Text
 from fedsyn.data.holdings import Holdings
 from fedsyn.data.labels import is_number
+from fedsyn.data.tasks import load_public_texts
 from fedsyn.devices import Compute
 from fedsyn.errors import InputError, listing
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.placement import Placement
-from fedsyn.privacy.budget import Budget
+from fedsyn.privacy.accounting import Phase
+from fedsyn.privacy.budget import Budget, with_noise
 from fedsyn.runs.guarantee import caveats, check_public_inputs
 from fedsyn.strategy import Strategy, find_strategy, strategy_settings
 
@@ -49,8 +52,8 @@ class Plan:
         placement = Placement.of(config)
         _check_folders(config)
         check_public_inputs(config)
-        if find_strategy(config.strategy.name).pools_rows:
-            config = _pooled(config)
+        chosen = find_strategy(config.strategy.name)
+        config = chosen.configure(config, settings)
         holdings = Holdings.of(config)
         task = holdings.task
         prompt = complete_prompt(config.prompt, task)
@@ -58,7 +61,7 @@ class Plan:
         strategy = StrategyConfig(name=config.strategy.name, **tables)
         plan = cls(
             config=config.model_copy(update={"prompt": prompt, "strategy": strategy}),
-            strategy=find_strategy(config.strategy.name),
+            strategy=chosen,
             settings=settings,
             placement=placement,
             holdings=holdings,
@@ -76,15 +79,32 @@ class Plan:
         return self.holdings.rows
 
     @property
-    def trainings(self) -> int:
-        return self.strategy.trainings(self.config.rounds, self.settings)
+    def uses_generator(self) -> bool:
+        return self.strategy.uses_generator and not self.public_texts
+
+    @property
+    def public_texts(self) -> list[Text]:
+        return self._public[0]
+
+    @property
+    def keeps_client_models(self) -> bool:
+        return self.strategy.uses_clients and not self.strategy.protects_whole_clients
+
+    def client_level_phase(self) -> Phase | None:
+        """The server's noise for the whole run, if it protects whole clients."""
+        config = self.config
+        if not (config.guarantee and self.strategy.protects_whole_clients):
+            return None
+        return with_noise(config.guarantee, Phase(config.clients.fraction, 1.0, config.rounds))[0]
 
     def budget(self, client: int) -> Budget | None:
         """What the client will work out for itself, if it trains privately."""
         config, size = self.config, self.holdings.sizes[client]
-        if not (config.guarantee and size and self.strategy.uses_clients):
+        if not (config.guarantee and size and self.keeps_client_models):
             return None
-        return Budget.of(config.guarantee, config.clients.settings_of(client), size, self.trainings)
+        run = config.rounds, self.settings
+        uses = self.strategy.trainings(*run), self.strategy.releases(*run)
+        return Budget.of(config.guarantee, config.clients.settings_of(client), size, *uses)
 
     @property
     def compute(self) -> Compute:
@@ -113,7 +133,7 @@ class Plan:
 
     @property
     def models(self) -> list[str]:
-        generator = [self.config.generator.model] if self.strategy.uses_generator else []
+        generator = [self.config.generator.model] if self.uses_generator else []
         return self.classifiers + generator
 
     @property
@@ -122,26 +142,35 @@ class Plan:
         privacy, sizes = self.config.guarantee, self.holdings.sizes
         # The task's own notes count private rows.
         notes = caveats(self.config, max(sizes)) if privacy else list(self.task.notes)
+        notes += self._public[1]
         empty = [client for client, size in enumerate(sizes) if not size]
-        if empty and self.strategy.uses_clients:
+        if empty and self.keeps_client_models:
             notes.append(
                 f"The partition leaves {len(empty)} client(s) without rows ({listing(empty)}). "
                 "They take no part and have no score."
             )
-        if self.strategy.uses_generator and all(map(is_number, self.prompts.labels)):
+        if self.uses_generator and all(map(is_number, self.prompts.labels)):
             notes.append(
                 "The labels are numbers, which tell the generator nothing. Say what each means in "
                 f'[prompt.labels], as in: "{self.task.label_names[0]}" = "a complaint".'
             )
-        if self.strategy.uses_generator and self.config.generator.backend == "openai":
+        if self.uses_generator and self.config.generator.backend == "openai":
             notes.append(
                 "OpenAI's protocol has no top-k and no ban on repeated n-grams, so the server's "
                 "defaults stand in for generator.top-k and generator.no-repeat-ngram-size."
             )
         return notes
 
+    @cached_property
+    def _public(self) -> tuple[list[Text], list[str]]:
+        file = self.config.data.public
+        if file and self.strategy.takes_public_texts:
+            return load_public_texts(file, self.task)
+        return [], []
+
     def _check_budgets(self) -> None:
         """Those at the extremes of each model's clients: calibrating all could take minutes."""
+        self.client_level_phase()
         by_model: dict[str, list[int]] = {}
         for client in np.argsort(self.holdings.sizes).tolist():
             if self.holdings.sizes[client]:
@@ -160,15 +189,7 @@ class Plan:
         if self.strategy.uses_clients:
             for name in dict.fromkeys(model.name for model in config.clients.models):
                 check_classifier(name, config.data.max_length, config.clients)
-        return self.generator.obstacles() if self.strategy.uses_generator else []
-
-
-def _pooled(config: Config) -> Config:
-    """One client, with the global model if some client has that, and else with the first one's."""
-    models = config.clients.models
-    model = next((model for model in models if model.name == config.server.model), models[0])
-    clients = config.clients.model_copy(update={"count": 1, "models": [model]})
-    return config.model_copy(update={"clients": clients})
+        return self.generator.obstacles() if self.uses_generator else []
 
 
 def _check_folders(config: Config) -> None:

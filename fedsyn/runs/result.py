@@ -67,7 +67,7 @@ def _opening_result(plan: Plan) -> Record:
         },
         "notes": plan.notes,
         "models": {name: revision_of(name) for name in plan.models},
-        "generator_backend": config.generator.backend if plan.strategy.uses_generator else None,
+        "generator_backend": config.generator.backend if plan.uses_generator else None,
         "device": plan.compute.device.type,
         "precision": plan.compute.precision,
         "server_threads": torch.get_num_threads(),

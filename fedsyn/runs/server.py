@@ -1,21 +1,26 @@
 """What a strategy works with: the clients, the global model and the generator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 
 from flwr.serverapp import Grid
 from torch import Tensor
 
 from fedsyn.data.examples import Text
 from fedsyn.devices import explaining_memory
+from fedsyn.errors import RunError
 from fedsyn.federation.clients import Clients
 from fedsyn.generation.generator import Generator, Sample
 from fedsyn.models.classifier import Classifier
+from fedsyn.privacy.budget import terms_of
+from fedsyn.privacy.client_level import PrivateMean
+from fedsyn.privacy.ledger import Ledger
+from fedsyn.privacy.randomness import SecretStream
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Phase, Progress
-from fedsyn.seeds import derive_seed
+from fedsyn.seeds import derive_seed, random_stream
 from fedsyn.training.objectives import Objective
 from fedsyn.training.trainer import Trainer
 
@@ -39,15 +44,53 @@ class Server:
     @cached_property
     def model(self) -> Classifier:
         """The global model."""
+        return self.new_model(self.config.server.model)
+
+    def new_model(self, name: str) -> Classifier:
+        """A pretrained classifier, tuned as the global model is."""
         config, seed = self.config, derive_seed(self.config.seed, "head", "server")
+        shared = derive_seed(config.seed, "shared")
         return Classifier.pretrained(
-            config.server.model,
+            name,
             self.labels,
             config.data.max_length,
             self._plan.compute,
             seed,
             config.server,
+            shared,
         )
+
+    @property
+    def epsilon(self) -> float | None:
+        """The most that any ledger has spent."""
+        if not self.config.guarantee:
+            return None
+        own = Ledger(self._folder.ledger())
+        spent = [own.epsilon()] if own.file.exists() else []
+        return max([*spent, *(client.epsilon or 0.0 for client in self.clients.all)])
+
+    def private_mean(self, clipping_norm: float, quantile: float | None) -> PrivateMean:
+        """For a strategy that protects whole clients: one call of it a round spends the target."""
+        privacy, phase = self.config.guarantee, self._plan.client_level_phase()
+        if privacy is None or phase is None:
+            raise RunError("A private mean needs [privacy], and protects_whole_clients = True.")
+        ledger, run = Ledger(self._folder.ledger()), self._folder.read_result()["run_id"]
+        ledger.open(terms_of(privacy, "client"))
+        secret = SecretStream(self.config.seed if privacy.reproducible else None)
+        charge = partial(ledger.charge, run=run, request="mean")
+        return PrivateMean(phase, len(self.clients.all), charge, secret, clipping_norm, quantile)
+
+    def shared_texts(self) -> list[Text]:
+        """A round's unlabelled texts: drawn from `data.public` if it is given, else generated."""
+        count, public = self.config.generator.texts_per_round, self._plan.public_texts
+        if public:
+            rows = random_stream(self.config.seed, "public", self._progress.round).permutation(
+                len(public)
+            )
+            return [public[row] for row in rows[:count]]
+        samples = self.generate(count)
+        self.record_texts(samples)
+        return [sample.text for sample in samples]
 
     @cached_property
     def generator(self) -> Generator:
@@ -79,12 +122,20 @@ class Server:
 
     def fit(self, texts: Sequence[Text], objective: Objective, passes: int) -> None:
         """Train the global model, with one optimizer for the whole run."""
-        with (
-            self._progress.phase("train-global", len(texts) * passes, "texts") as phase,
-            explaining_memory("training the global model", "Lower server.batch-size"),
-        ):
-            tokens = self.model.tokenize(texts)
-            self._trainer.fit(tokens, objective, passes, self._seed(phase), phase.advance)
+        self._fit(self._trainer, texts, objective, passes)
+
+    def fit_afresh(
+        self,
+        model: Classifier,
+        texts: Sequence[Text],
+        objective: Objective,
+        passes: int,
+        schedule: Callable[[float], float],
+    ) -> None:
+        """Train any model with a new optimizer, at `schedule(share done)` of the server's rate."""
+        trainer = Trainer(model, self.config.server)
+        trainer.schedule = schedule
+        self._fit(trainer, texts, objective, passes)
 
     def record_texts(self, samples: Sequence[Sample], **figures: Tensor) -> None:
         """Add the texts to synthetic.jsonl, each with its entry of every one of `figures`."""
@@ -101,6 +152,16 @@ class Server:
     @cached_property
     def _trainer(self) -> Trainer:
         return Trainer(self.model, self.config.server)
+
+    def _fit(
+        self, trainer: Trainer, texts: Sequence[Text], objective: Objective, passes: int
+    ) -> None:
+        with (
+            self._progress.phase("train-global", len(texts) * passes, "texts") as phase,
+            explaining_memory("training the global model", "Lower server.batch-size"),
+        ):
+            tokens = trainer.classifier.tokenize(texts)
+            trainer.fit(tokens, objective, passes, self._seed(phase), phase.advance)
 
     def _seed(self, phase: Phase) -> int:
         return derive_seed(self.config.seed, "server", phase.id)

@@ -1,7 +1,7 @@
 """What a classifier is trained towards."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, get_args
 
 import numpy as np
 import torch.nn.functional as F
@@ -35,7 +35,41 @@ class Distillation:
     temperature: float
 
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        student = F.log_softmax(logits / self.temperature, dim=-1)
-        teacher = F.log_softmax(self.teacher[rows].to(logits.device) / self.temperature, dim=-1)
-        divergence = F.kl_div(student, teacher, reduction="batchmean", log_target=True)
+        divergence = Imitation(self.teacher / self.temperature)(logits / self.temperature, rows)
         return Supervised(self.labels)(logits, rows) + self.temperature**2 * divergence
+
+
+@dataclass(frozen=True)
+class Imitation:
+    """KL(softmax(teacher) ‖ softmax(z))."""
+
+    teacher: Tensor
+
+    def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
+        student = F.log_softmax(logits, dim=-1)
+        teacher = F.log_softmax(self.teacher[rows].to(logits.device), dim=-1)
+        return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
+
+
+@dataclass(frozen=True)
+class AbsoluteError:
+    """The mean of |z − teacher|."""
+
+    teacher: Tensor
+
+    def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
+        return F.l1_loss(logits, self.teacher[rows].to(logits.device))
+
+
+Lesson = Supervised | Distillation | Imitation | AbsoluteError  # those that can be sent to clients
+
+
+def encode_lesson(lesson: Lesson) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    tensors = {key: value for key, value in vars(lesson).items() if isinstance(value, Tensor)}
+    values = {key: value for key, value in vars(lesson).items() if key not in tensors}
+    return {"kind": type(lesson).__name__, **values}, tensors
+
+
+def decode_lesson(values: dict[str, Any], tensors: dict[str, Tensor]) -> Lesson:
+    kinds = {kind.__name__: kind for kind in get_args(Lesson)}
+    return kinds[values["kind"]](**{k: v for k, v in values.items() if k != "kind"}, **tensors)

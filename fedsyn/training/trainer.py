@@ -30,15 +30,15 @@ class StepSettings(Protocol):
 
 
 class Trainer:
-    """A classifier and its AdamW, whose moments carry over from one `fit` to the next.
-
-    In each `fit` the learning rate moves evenly between the two shares of it in `decay`.
-    """
+    """A classifier and its AdamW, whose moments carry over from one `fit` to the next."""
 
     def __init__(self, classifier: Classifier, settings: StepSettings) -> None:
         self.classifier = classifier
         self.settings = settings
-        self.decay = 1.0, 1.0
+        # The share of the learning rate, by the share of a `fit` that is done.
+        self.schedule: Callable[[float], float] = lambda done: 1.0
+        self._anchors: list[tuple[Tensor, Tensor]] = []
+        self._pull = 0.0
         self.optimizer = torch.optim.AdamW(
             [parameter for parameter in classifier.network.parameters() if parameter.requires_grad],
             lr=settings.learning_rate,
@@ -94,6 +94,11 @@ class Trainer:
             for step, _ in enumerate(gradients):
                 self._step(step / dp.budget.phase.steps)
 
+    def stay_near_here(self, strength: float) -> None:
+        """Add (strength / 2)·‖w − w_now‖² to every later loss."""
+        parameters = self.optimizer.param_groups[0]["params"] if strength else []
+        self._anchors, self._pull = [(p, p.detach().clone()) for p in parameters], strength
+
     def moments(self) -> dict[str, Tensor]:
         """The optimizer's state as flat tensors, which safetensors can store."""
         state = self.optimizer.state_dict()["state"]
@@ -107,9 +112,11 @@ class Trainer:
         self.optimizer.load_state_dict(saved)
 
     def _step(self, done: float) -> None:
-        first, last = self.decay
-        share = first + (last - first) * done
-        self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate * share
+        # After any clipping and noise: this term depends on no row.
+        for parameter, anchor in self._anchors:
+            if parameter.grad is not None:
+                parameter.grad.add_(parameter.detach() - anchor, alpha=self._pull)
+        self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate * self.schedule(done)
         self.optimizer.step()
 
 

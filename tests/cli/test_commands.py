@@ -31,7 +31,7 @@ def test_strategies_lists_each_with_its_settings(fedsyn):
     out = fedsyn("strategies")[1]
     assert [line.split()[0] for line in out.splitlines() if line[0] != " "] == [
         "fedstg",
-        "central",
+        *("fedavg", "fedprox", "fedadam", "ffa-lora", "fedmd", "feddf", "dp-fedavg", "central"),
         "local",
         "zero-shot",
     ]

@@ -122,7 +122,7 @@ class Honest(Greedy):
 
 def test_no_strategy_can_take_a_client_past_the_target(run_locally):
     settings = [*ALONE, "privacy.epsilon=3"]
-    with pytest.raises(RunError, match="refuses to train again"):
+    with pytest.raises(RunError, match="refuses to use its rows again"):
         run_locally(*settings, f"strategy.name={__name__}:Greedy")
     honest = run_locally(*settings, f"strategy.name={__name__}:Honest")
     assert 2.99 < honest.read_result()["epsilon"] <= 3 and len(ledger_of(honest, 0)) == 4

@@ -1,0 +1,41 @@
+"""A strategy in one file. From its folder:
+
+fedsyn run quickstart strategy.name=experts:Experts
+"""
+
+import torch
+
+from fedsyn import Imitation, Payload, Strategy, client_step
+
+
+class Experts(Strategy):
+    """The global model imitates the clients, and trusts each on the labels that it holds."""
+
+    uses_generator = True
+    takes_public_texts = True
+
+    @classmethod
+    def releases(cls, rounds, settings):
+        return 1
+
+    @client_step
+    def count_labels(client, request):
+        classes = len(client.labels)
+
+        def votes(rows):
+            return torch.from_numpy(rows.labels).bincount(minlength=classes) / len(rows)
+
+        return Payload(tensors={"counts": client.private_sum(votes, classes, bound=1.0)})
+
+    def run_round(self, number):
+        cohort = self.server.clients.everyone()
+        if number == 1:
+            counts = [reply.tensors["counts"] for _, reply in cohort.run(self.count_labels)]
+            held = torch.stack(counts).clamp(min=1)  # noise can make a count negative
+            self.trust = held / held.sum(0)
+        cohort.train()
+        texts = self.server.shared_texts()
+        logits = torch.stack([logits for _, logits in cohort.score(texts)])
+        teacher = (self.trust[:, None] * logits).sum(0)
+        self.server.fit(texts, Imitation(teacher), passes=2)
+        return {}

@@ -1,0 +1,74 @@
+"""A strategy's own client-side steps, and what they may see of a client."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import TYPE_CHECKING, TypeVar
+
+from torch import Tensor
+
+from fedsyn.data.examples import Examples
+from fedsyn.data.units import units_of
+from fedsyn.errors import RunError
+from fedsyn.federation.messages import Payload
+from fedsyn.models.classifier import Classifier
+from fedsyn.privacy.randomness import SecretStream
+from fedsyn.privacy.release import bounded_sum, noisy_sum
+
+if TYPE_CHECKING:
+    from fedsyn.federation.site import Site
+
+Step = Callable[["Holder", Payload], Payload]
+S = TypeVar("S", bound=Step)
+
+
+def client_step(step: S) -> S:
+    """Mark a function in a strategy's class as one that `Cohort.run` may have clients run."""
+    step.is_client_step = True  # type: ignore[attr-defined]
+    return staticmethod(step)  # type: ignore[return-value]
+
+
+class Holder:
+    """A client, as a step sees it. A step reads the model and must not change it."""
+
+    def __init__(self, site: "Site") -> None:
+        self.labels = site.worker.task.label_names
+        self._site = site
+        self._seeds = count(site.seed)
+
+    @property
+    def classifier(self) -> Classifier:
+        return self._site.classifier
+
+    @property
+    def rows(self) -> Examples:
+        if self._site.worker.config.guarantee:
+            raise RunError("In a private run a step reaches rows only through `private_sum`.")
+        return self._examples()
+
+    def private_sum(
+        self, vector_of: Callable[[Examples], Tensor], size: int, bound: float
+    ) -> Tensor:
+        """The sum over units of `vector_of(the unit's rows)`, each clipped to a norm of `bound`.
+
+        In a private run it is charged to the ledger and has noise; the strategy's `releases` says
+        how often that may happen. The vectors have `size` entries.
+        """
+        site, examples = self._site, self._examples()
+        vectors = (vector_of(examples.take(unit)) for unit in units_of(examples))
+        if not site.worker.config.guarantee:
+            return bounded_sum(vectors, size, bound)
+        if site.privacy is None:
+            raise RunError("Where whole clients are protected, none may release a sum of its own.")
+        noise = site.budget(site.privacy).release.noise
+        secret = SecretStream(next(self._seeds) if site.privacy.reproducible else None)
+        return noisy_sum(vectors, size, bound, noise, site.charge, secret)
+
+    def _examples(self) -> Examples:
+        return self._site.worker.examples(self._site.address.client)
+
+
+def run_step(site: "Site", request: Payload) -> Payload:
+    step = getattr(site.worker.strategy, request.values["step"], None)
+    if step is None or not getattr(step, "is_client_step", False):
+        raise RunError(f"Its strategy has no @client_step named {request.values['step']!r}.")
+    return step(Holder(site), Payload(request.values["values"], request.tensors))

@@ -1,0 +1,38 @@
+"""DP-FedAvg (McMahan et al., 2018), with the adaptive clipping of Andrew et al. (2021)."""
+
+from functools import partial
+from typing import Any
+
+from fedsyn import Config, InputError, Server, Settings
+from fedsyn.config.schema import Positive, Share
+from strategies.fedavg import FedAvg
+
+
+class DpFedAvgSettings(Settings):
+    clipping_norm: Positive = 0.1  # where it starts, if it adapts
+    adaptive: bool = True
+    quantile: Share = 0.5
+
+
+class DpFedAvg(FedAvg):
+    """FedAvg whose trusted server clips and adds noise, to hide each whole client."""
+
+    settings_class = DpFedAvgSettings
+    protects_whole_clients = True
+
+    @classmethod
+    def configure(cls, config: Config, settings: Any) -> Config:
+        if not config.guarantee:
+            raise InputError("dp-fedavg needs privacy.epsilon; without privacy, choose fedavg.")
+        return super().configure(config, settings)
+
+    def __init__(self, server: Server, settings: DpFedAvgSettings) -> None:
+        super().__init__(server, settings)
+        quantile = settings.quantile if settings.adaptive else None
+        self.private_mean = server.private_mean(settings.clipping_norm, quantile)
+
+    def run_round(self, number: int) -> dict[str, float]:
+        weights, norm = self.server.model.trained(), self.private_mean.clipping_norm
+        mean = self.private_mean(weights, partial(self.server.clients.secret_updates, weights))
+        self.server.model.load_trained({name: weights[name] + mean[name] for name in weights})
+        return {"clipping_norm": norm}

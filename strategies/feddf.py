@@ -1,0 +1,48 @@
+"""FedDF (Lin et al., 2020)."""
+
+import math
+from typing import Any
+
+from fedsyn import Config, Server, Settings, Strategy
+from fedsyn.config.schema import Count
+from fedsyn.training.objectives import Imitation
+from strategies.fedavg import with_global_model
+
+
+class FedDFSettings(Settings):
+    passes: Count = 1
+
+
+class FedDF(Strategy):
+    """Weights are averaged within each kind of model; each mean then imitates all the clients."""
+
+    settings_class = FedDFSettings
+    uses_generator = True
+    takes_public_texts = True
+
+    settings: FedDFSettings
+
+    @classmethod
+    def configure(cls, config: Config, settings: Any) -> Config:
+        return with_global_model(config, config.clients.model_like(config.server.model).name)
+
+    def __init__(self, server: Server, settings: FedDFSettings) -> None:
+        super().__init__(server, settings)
+        self.models = {server.config.server.model: server.model}
+        for model in server.config.clients.models:
+            if model.name not in self.models:
+                self.models[model.name] = server.new_model(model.name)
+
+    def run_round(self, number: int) -> dict[str, float]:
+        cohort = self.server.clients.sample(number)
+        for name, kin in cohort.by_model().items():
+            self.models[name].load_trained(kin.average_from(self.models[name].trained()))
+        if texts := self.server.shared_texts():
+            objective = Imitation(cohort.mean_logits(texts))
+            for model in self.models.values():
+                self.server.fit_afresh(model, texts, objective, self.settings.passes, _cosine)
+        return {}
+
+
+def _cosine(done: float) -> float:
+    return (1 + math.cos(math.pi * done)) / 2

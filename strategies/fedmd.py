@@ -1,0 +1,35 @@
+"""FedMD (Li and Wang, 2019), without its pretraining on labelled public data."""
+
+from typing import Any
+
+from fedsyn import Settings, Strategy
+from fedsyn.config.schema import Count
+from fedsyn.training.objectives import AbsoluteError
+
+
+class FedMDSettings(Settings):
+    passes: Count = 1
+
+
+class FedMD(Strategy):
+    """Clients fit their mean logits on shared text, then their own rows; no global model."""
+
+    settings_class = FedMDSettings
+    uses_global_model = False
+    uses_generator = True
+    takes_public_texts = True
+
+    settings: FedMDSettings
+
+    @classmethod
+    def trainings(cls, rounds: int, settings: Any) -> int:
+        return rounds + 1
+
+    def run_round(self, number: int) -> dict[str, float]:
+        cohort = self.server.clients.sample(number)
+        if number == 1:  # an untrained client has nothing to share
+            self.server.clients.everyone().train()
+        if texts := self.server.shared_texts():
+            cohort.distil(texts, AbsoluteError(cohort.mean_logits(texts)), self.settings.passes)
+        cohort.train()
+        return {}

@@ -1,0 +1,120 @@
+"""Running one of Flower's own strategies, or a subclass of one, on fedsyn's clients."""
+
+import random
+from functools import cache
+from typing import Any, ClassVar, cast
+
+import torch
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from pydantic import ConfigDict
+
+from fedsyn import Config, InputError, RunError, Server, Settings
+from fedsyn.errors import cause_of
+from fedsyn.federation.cohort import Cohort
+from fedsyn.seeds import derive_seed
+from fedsyn.training.averaging import Weights
+from strategies.fedavg import FedAvg
+
+FIRST_NODE = 2  # Flower keeps the lower ids for itself
+
+
+class Arguments(Settings):
+    """Whatever the class's constructor takes, in kebab-case."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class FlowerStrategy(FedAvg):
+    """Flower chooses among the round's clients and aggregates; fedsyn trains and evaluates."""
+
+    settings_class = Arguments
+    flower_class: ClassVar[Any]
+
+    @classmethod
+    def configure(cls, config: Config, settings: Any) -> Config:
+        cls._build(settings)
+        return super().configure(config, settings)
+
+    def __init__(self, server: Server, settings: Arguments) -> None:
+        super().__init__(server, settings)
+        self.flower = self._build(settings)
+
+    def run_round(self, number: int) -> dict[str, float]:
+        server, members = self.server, self.server.clients.sample(number).members
+        random.seed(derive_seed(server.config.seed, "flower", number))  # Flower samples with it
+        arrays = _to_record(server.model.trained())
+        nodes = cast(Grid, _Nodes([FIRST_NODE + client.id for client in members]))
+        requests = self.flower.configure_train(number, arrays, ConfigRecord(), nodes)
+        by_content: dict[int, list[Message]] = {}
+        for request in sorted(requests, key=lambda request: request.metadata.dst_node_id):
+            by_content.setdefault(id(request.content), []).append(request)
+        replies = [reply for alike in by_content.values() for reply in self._train(alike)]
+        aggregate, _ = self.flower.aggregate_train(number, replies)
+        if aggregate is None:
+            raise RunError(f"{self.flower_class.__name__} gave no weights in round {number}.")
+        server.model.load_trained(_from_record(aggregate))
+        return {}
+
+    def _train(self, requests: list[Message]) -> list[Message]:
+        """Answer requests that have the same content as a client of Flower's tutorials would."""
+        content, clients = requests[0].content, self.server.clients
+        ((key, arrays),) = content.array_records.items()
+        options = {k: v for record in content.config_records.values() for k, v in record.items()}
+        members = [clients.all[request.metadata.dst_node_id - FIRST_NODE] for request in requests]
+        proximal = cast(float, options.get("proximal-mu", 0.0))
+        trained = list(Cohort(clients, members).train_from(_from_record(arrays), proximal))
+        return [
+            Message(
+                RecordDict(
+                    {key: _to_record(own), "metrics": MetricRecord({"num-examples": c.examples})}
+                ),
+                reply_to=request,
+            )
+            for request, c, (_, own) in zip(requests, members, trained, strict=True)
+        ]
+
+    @classmethod
+    def _build(cls, settings: Arguments) -> Any:
+        arguments = {key.replace("-", "_"): value for key, value in settings.as_table().items()}
+        try:
+            return cls.flower_class(**arguments)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"Cannot make a {cls.flower_class.__name__} ({cause_of(error)}). Its arguments go "
+                'in the table [strategy."module:Class"].'
+            ) from error
+
+
+@cache
+def adapt(flower_class: type) -> type[FlowerStrategy]:
+    return type(flower_class.__name__, (FlowerStrategy,), {"flower_class": flower_class})
+
+
+class _Nodes:
+    """As much of a grid as a strategy needs in order to sample."""
+
+    PATIENCE = 5  # Flower asks twice, and then once a second for as long as there are too few
+
+    def __init__(self, ids: list[int]) -> None:
+        self.ids, self.asked = ids, 0
+
+    def get_node_ids(self) -> list[int]:
+        self.asked += 1
+        if self.asked > self.PATIENCE:
+            raise RunError(
+                f"Flower's strategy waits for more than the round's {len(self.ids)} client(s). "
+                "Lower its min-train-nodes and min-available-nodes, or raise clients.fraction."
+            )
+        return self.ids
+
+
+def _to_record(weights: Weights) -> ArrayRecord:
+    return ArrayRecord({name: Array(tensor.numpy()) for name, tensor in weights.items()})
+
+
+def _from_record(record: ArrayRecord) -> Weights:
+    """Some of Flower's strategies turn float32 into float64."""
+    return {
+        name: torch.tensor(array.numpy(), dtype=torch.float32) for name, array in record.items()
+    }
