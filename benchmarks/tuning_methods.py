@@ -22,18 +22,28 @@ from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.seeds import random_stream
 
-VALIDATION_ROWS = 3000
+VALIDATION_ROWS = 1500
 MIN_WORDS = 12  # SST-2 trains mostly on short phrases, and is tested on sentences
+SHARED_WORDS = 6  # its phrases are cut from one another, so rows that share as many are kin
+
+
+def runs_of(words, length):
+    return {tuple(words[start : start + length]) for start in range(len(words) - length + 1)}
 
 
 def validation_split(config, folder):
     task = load_task(config.data, seed=0)
     texts, labels = task.train.texts, task.train.labels
-    long = np.flatnonzero([len(" ".join(text).split()) >= MIN_WORDS for text in texts])
-    held_out = set(random_stream(0).permutation(long)[:VALIDATION_ROWS].tolist())
-    for name, wanted in (("train", False), ("test", True)):
+    words = [" ".join(text).split() for text in texts]
+    long = np.flatnonzero([len(row) >= MIN_WORDS for row in words])
+    held_out = random_stream(0).permutation(long)[:VALIDATION_ROWS]
+    lengths = range(1, SHARED_WORDS + 1)
+    seen = set().union(*(runs_of(words[row], length) for row in held_out for length in lengths))
+    kept = [
+        r for r, w in enumerate(words) if seen.isdisjoint(runs_of(w, min(len(w), SHARED_WORDS)))
+    ]
+    for name, rows in (("train", kept), ("test", held_out)):
         with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
-            rows = (row for row in range(len(texts)) if (row in held_out) == wanted)
             header = [*task.text_columns, "label"]
             csv.writer(file).writerows([header, *([*texts[r], labels[r]] for r in rows)])
     files = [f"data.{name}={folder / name}.csv" for name in ("train", "test")]

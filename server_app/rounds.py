@@ -82,13 +82,15 @@ class Run:
             record = {"round": number, **scores, "texts": texts or None, **self._costs()}
             if taken := figures.keys() & {*record, "delta", "privacy_unit"}:
                 raise RunError(f"A strategy cannot report {listing(sorted(taken))}; fedsyn does.")
+            left = (time.monotonic() - began) / number * (rounds - number)
+            if self.plan.strategy.protects_whole_clients:  # a round's time tells who took part
+                record["seconds"], left = None, 0
             self.folder.add_metrics(record | figures)
             mean = "accuracy" if self.plan.strategy.pools_rows else "clients' mean"
             shown = {
                 "global accuracy": scores["accuracy"] if self.evaluator else None,
                 mean: scores["client_accuracy_mean"],
             }
-            left = (time.monotonic() - began) / number * (rounds - number)
             summary = round_summary(shown | figures, scores["epsilon"], texts, left)
             self.progress.say(f"round {number}/{rounds}  {summary}")
         return scores
@@ -122,6 +124,8 @@ class Run:
     def _costs(self) -> Record:
         transport = self.server.clients.transport
         seconds = {"total": time.monotonic() - self.started, **self.progress.seconds}
+        if self.plan.strategy.protects_whole_clients:
+            seconds = {"total": float(f"{seconds['total']:.1g}")}
         return {
             "bytes_up": transport.bytes_up,
             "bytes_down": transport.bytes_down,

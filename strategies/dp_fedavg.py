@@ -1,6 +1,5 @@
 """DP-FedAvg (McMahan et al., 2018), with the adaptive clipping of Andrew et al. (2021)."""
 
-from functools import partial
 from typing import Any
 
 from fedsyn import Config, InputError, Server, Settings
@@ -33,6 +32,6 @@ class DpFedAvg(FedAvg):
 
     def run_round(self, number: int) -> dict[str, float]:
         weights, norm = self.server.model.trained(), self.private_mean.clipping_norm
-        mean = self.private_mean(weights, partial(self.server.clients.secret_updates, weights))
+        mean = self.server.clients.mean_update(weights, self.private_mean)
         self.server.model.load_trained({name: weights[name] + mean[name] for name in weights})
         return {"clipping_norm": norm}

@@ -3,7 +3,8 @@
 from typing import Any
 
 from fedsyn import Config, InputError, Strategy
-from fedsyn.config.schema import TrainingConfig
+from fedsyn.config.schema import ServerConfig, TrainingConfig
+from fedsyn.config.validate import validate
 from fedsyn.errors import listing
 
 
@@ -29,5 +30,6 @@ class FedAvg(Strategy):
 def with_global_model(config: Config, name: str) -> Config:
     """The global model is that client model, tuned as the clients tune it."""
     shared = {key: getattr(config.clients, key) for key in TrainingConfig.SHAPING}
-    server = config.server.model_copy(update={"model": name, **shared})
+    server = validate(ServerConfig, config.server.table_for(config.clients.tuning), "server.")
+    server = server.model_copy(update={"model": name, **shared})
     return config.model_copy(update={"server": server})

@@ -3,6 +3,8 @@
 from typing import Any
 
 from fedsyn import Config, InputError
+from fedsyn.config.schema import ClientsConfig
+from fedsyn.config.validate import validate
 from strategies.fedavg import FedAvg
 
 
@@ -14,5 +16,7 @@ class FfaLora(FedAvg):
         tuning = "lora" if config.clients.tuning == "full" else config.clients.tuning
         if "lora" not in tuning:
             raise InputError(f"ffa-lora cannot tune by {tuning}; set clients.tuning=lora.")
-        clients = config.clients.model_copy(update={"tuning": tuning, "lora_frozen_a": True})
+        clients = validate(
+            ClientsConfig, config.clients.table_for(tuning) | {"lora-frozen-a": True}, "clients."
+        )
         return super().configure(config.model_copy(update={"clients": clients}), settings)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 from urllib.parse import urlsplit
@@ -12,6 +13,7 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    PrivateAttr,
     field_validator,
     model_validator,
 )
@@ -136,19 +138,38 @@ class TrainingConfig(Settings):
     lora_frozen_a: bool = False
     prompt_length: Count = 20
 
-    @model_validator(mode="before")
+    _by_method: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
     @classmethod
-    def _takes_its_methods_values(cls, table: Any) -> Any:
+    def _takes_its_methods_values(cls, table: Any, validate: Callable[[Any], Self]) -> Self:
         """A value may be a table by method, since one rate does not suit them all."""
         if not isinstance(table, dict) or (method := table.get("tuning", "full")) not in TUNINGS:
-            return table
-        chosen = {}
-        for key, value in table.items():
-            if isinstance(value, dict) and value.keys() <= {*TUNINGS, "others"}:
-                if method not in value and "others" not in value:
-                    raise ValueError(f"{key} has no value for {method}; add it, or `others`")
-                chosen[key] = value.get(method, value.get("others"))
-        return table | chosen
+            return validate(table)
+        by_method = {
+            key: value
+            for key, value in table.items()
+            if isinstance(value, dict) and value.keys() <= {*TUNINGS, "others"}
+        }
+        for key, values in by_method.items():
+            if method not in values and "others" not in values:
+                raise ValueError(f"{key} has no value for {method}; add it, or `others`")
+        settings = validate(
+            table | {k: v.get(method, v.get("others")) for k, v in by_method.items()}
+        )
+        settings._by_method = by_method
+        return settings
+
+    def table_for(self, tuning: str) -> dict[str, Any]:
+        """These settings as if they had named that method."""
+        return self.as_table() | self._by_method | {"tuning": tuning}
+
+    def __eq__(self, other: object) -> bool:
+        """A saved config holds the chosen values alone, and is the same config."""
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
 
 
 class ClientsConfig(TrainingConfig):

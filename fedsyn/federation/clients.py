@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from flwr.serverapp import Grid
 
@@ -12,6 +13,7 @@ from fedsyn.errors import RunError
 from fedsyn.federation.cohort import Cohort
 from fedsyn.federation.messages import Address, Payload, Usage
 from fedsyn.federation.transport import Transport
+from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress
@@ -70,8 +72,14 @@ class Clients:
     def everyone(self) -> Cohort:
         return Cohort(self, self.active)
 
-    def secret_updates(self, weights: Weights, ids: Sequence[int]) -> Iterator[Weights]:
-        """What training from `weights` changes at those clients. Nothing shows who they were.
+    def mean_update(self, weights: Weights, mechanism: PrivateMean) -> Weights:
+        """The noisy mean of what training from `weights` changes at a secret sample of clients."""
+        if not self._protected:
+            raise RunError("`mean_update` needs protects_whole_clients = True.")
+        return mechanism(weights, partial(self._secret_updates, weights))
+
+    def _secret_updates(self, weights: Weights, ids: Sequence[int]) -> Iterator[Weights]:
+        """Without noise, so for the mechanism alone. Nothing is recorded of who they were.
 
         They keep no state, and the traffic that is counted is that of an average round.
         """
@@ -83,7 +91,8 @@ class Clients:
         with self._progress.phase("train", 0, "clients") as phase:
             addresses = [self._address(self.all[id], phase.id) for id in ids]
             for reply, _ in transport.exchange("train", addresses, request, phase.watch):
-                yield {name: reply.tensors[name] - tensor for name, tensor in weights.items()}
+                if reply.tensors:  # one without rows must not count as a short update
+                    yield {name: reply.tensors[name] - tensor for name, tensor in weights.items()}
         size = sum(tensor.nbytes for tensor in weights.values())
         expected = round(settings.fraction * len(self.all) * size)
         self.transport.bytes_up += expected
@@ -110,7 +119,7 @@ class Clients:
         """One exchange, with replies in id order. `work` is each member's share of its progress."""
         work = work or [1] * len(members)
         if self._protected:
-            raise RunError("Where whole clients are protected, use `secret_updates` alone.")
+            raise RunError("Where whole clients are protected, use `mean_update` alone.")
         action = message_type.rpartition(".")[2]
         with self._progress.phase(action, sum(work), unit) as phase:
             addresses = [self._address(client, phase.id) for client in members]

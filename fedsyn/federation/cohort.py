@@ -72,12 +72,12 @@ class Cohort:
         work = [len(texts) * passes] * len(self.members)
         list(self.clients.ask("train.distil", self.members, request, work, "texts"))
 
-    def run(self, step: "Step", request: Payload | None = None) -> Iterator[tuple[float, Payload]]:
+    def run(self, step: "Step", request: Payload | None = None) -> list[tuple[float, Payload]]:
         """Each member's share, and its answer from one of the strategy's own `@client_step`s."""
         request = request or Payload()
         named = Payload({"step": step.__name__, "values": request.values}, request.tensors)
-        for client, reply in self.clients.ask("query.step", self.members, named):
-            yield self._share(client), reply
+        replies = self.clients.ask("query.step", self.members, named)
+        return [(self._share(client), reply) for client, reply in replies]
 
     def by_model(self) -> dict[str, "Cohort"]:
         models = dict.fromkeys(client.model for client in self.members)

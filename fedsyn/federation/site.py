@@ -68,7 +68,7 @@ class Site:
             return self.worker.classifier(client, self.address.version + 1).trained()
         # A saved state would show that this client took part.
         if not len(self.worker.examples(client)):
-            return weights
+            return {}
         trainer = Trainer(self.worker.classifier(client, None), self.settings)
         self.worker.mark(client, None)
         from_there(trainer)

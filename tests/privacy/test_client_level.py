@@ -78,6 +78,18 @@ def test_a_run_keeps_who_took_part_out_of_its_folder(run_locally, classifier_fol
     assert result["privacy"]["trusts_server"] and not result["privacy"]["sizes_disclosed"]
     assert result["bytes_up"] == second.read_result()["bytes_up"] > 0
     assert not (first.path / "clients").exists() and "train  " not in first.log.read_text()
+    assert [record["seconds"] for record in first.lines("metrics.jsonl")] == [None, None]
     entries = json.loads(first.ledger().read_text())["entries"]
     assert [(entry["sample_rate"], entry["steps"]) for entry in entries] == [(0.4, 1)] * 2
     assert 4.98 < result["epsilon"] == epsilon_of([Phase(0.4, entries[0]["noise"], 2)], 1e-5) <= 5
+
+
+def test_clients_without_rows_do_not_pass_for_short_updates(run_locally, classifier_folder):
+    run = run_locally(
+        *("strategy.name=dp-fedavg", "privacy.noise-multiplier=0.1", "privacy.reproducible=true"),
+        *("clients.count=40", "partition.alpha=0.01", "clients.epochs=1"),
+        "strategy.dp-fedavg.clipping-norm=1e-6",
+        'data.labels=["negative", "positive"]',
+        f"clients.models={classifier_folder('bert')}",
+    )
+    assert run.lines("metrics.jsonl")[1]["clipping_norm"] > 1e-6

@@ -130,6 +130,13 @@ def test_ffa_lora_sends_b_and_the_head_and_its_mean_is_exact(run):
     assert b_and_head < finished.read_result()["bytes_up"] < 1.3 * b_and_head
 
 
+def test_a_strategy_that_changes_the_method_takes_that_methods_rate(toy_config):
+    rates = [f"{who}.learning-rate={{ full = 0.5, lora = 0.25 }}" for who in ("clients", "server")]
+    alike = f"clients.models={load_config(toy_config).server.model}"
+    config = Plan.of(load_config(toy_config, ["strategy.name=ffa-lora", alike, *rates])).config
+    assert config.clients.learning_rate == config.server.learning_rate == 0.25
+
+
 def test_few_replies_are_held_however_many_clients_there_are(run, monkeypatch):
     monkeypatch.setattr(transport, "MAX_BYTES_IN_FLIGHT", 1)
     decode, alive, most = Payload.decode, [], []
