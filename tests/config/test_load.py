@@ -74,7 +74,7 @@ def test_configs_saved_on_windows_load(tmp_path, encoding):
         ("clients.count=1", "lists 4 models for 1 clients"),
         ("clients.models=[a, b]", "need quotes"),
         ("rounds", "KEY=VALUE"),
-        ("privacy.epsilon=8", "cannot give an ε"),
+        ("privacy.delta=0", "privacy.delta is 0"),
         ("strategy.name=fedstgg", "Did you mean 'fedstg'"),
         ("strategy.name=no.such:Thing", "Cannot load the strategy"),
         ("strategy.name=pathlib:Path", "derive it from fedsyn.Strategy"),
