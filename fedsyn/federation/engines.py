@@ -56,7 +56,7 @@ def run_plan(plan: Plan, folder: RunFolder, engine: Engine) -> None:
                 env |= {} if cluster else plan.placement.ray_environment()
                 _run_on_ray(folder, _stage_app(home, run_config), resources, env)
         except KeyboardInterrupt:
-            if folder.has_result() and folder.read_result()["status"] != "completed":
+            if folder.status() not in (None, "completed"):
                 folder.mark_unfinished("interrupted", "Stopped by the user.")
             raise
         finally:
@@ -69,7 +69,7 @@ def _run_on_ray(folder: RunFolder, app: Path, resources: str, env: dict[str, str
     with private_superlink(app.parent, env, log), guarded(submit, env, log) as flwr:
         shown = 0
         # After a failure Flower would wait for every client that is still training.
-        while flwr.poll() is None and not _has_failed(folder):
+        while flwr.poll() is None and folder.status() != "failed":
             shown = _show_progress(folder, shown)
             time.sleep(0.2)
         with suppress(subprocess.TimeoutExpired):
@@ -124,10 +124,6 @@ def ray_resources(plan: Plan, cluster: Cluster | None) -> str:
         **totals,
     }
     return " ".join(f"{key}={value}" for key, value in settings.items())
-
-
-def _has_failed(folder: RunFolder) -> bool:
-    return folder.has_result() and folder.read_result()["status"] == "failed"
 
 
 def _tidy_up(plan: Plan, folder: RunFolder) -> None:

@@ -48,9 +48,10 @@ def run_batch(configs: Mapping[str, Config], out: Path, engine: Engine) -> None:
 
 def _is_done(config: Config, folder: RunFolder) -> bool:
     """Also refuses a bad config, before any other has taken hours."""
-    plan = (Plan.draft if _has_completed(folder) else Plan.of)(config)
-    if not _has_completed(folder):
+    if folder.status() != "completed":
+        Plan.of(config)
         return False
+    plan = Plan.draft(config)
     before, now = (c.model_dump(exclude=LOGISTICS) for c in (folder.read_config(), plan.config))
     # A private run keeps no hash of its rows.
     if before != now or not (
@@ -61,10 +62,6 @@ def _is_done(config: Config, folder: RunFolder) -> bool:
             "or move that folder away."
         )
     return True
-
-
-def _has_completed(folder: RunFolder) -> bool:
-    return folder.has_result() and folder.read_result()["status"] == "completed"
 
 
 def _set_aside(path: Path) -> None:

@@ -98,6 +98,10 @@ class RunFolder:
     def read_result(self) -> Record:
         return self._read_json("result.json")
 
+    def status(self) -> str | None:
+        """None until the run has started."""
+        return self.read_result()["status"] if self.has_result() else None
+
     def mark_unfinished(self, status: str, error: str) -> None:
         self.write_result({**self.read_result(), "status": status, "error": error})
 
