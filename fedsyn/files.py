@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old content or the new, never a part."""
+"""Files that a crash leaves with their old content or their new, never a part."""
 
 import json
 import shutil
@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from fedsyn.errors import InputError
 
 
 @contextmanager
@@ -26,3 +28,15 @@ def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
     text = json.dumps(content, indent=indent, ensure_ascii=False, allow_nan=False)
     with atomically(path) as draft:
         draft.write_text(text + "\n", encoding="utf-8")
+
+
+def read_versioned(path: Path, newest: int, what: str) -> dict[str, Any]:
+    """A JSON record with a `format`. `what` is what its folder should be."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        is_newer = content["format"] > newest
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{path.parent} is not {what}: it has no readable {path.name}.") from None
+    if is_newer:
+        raise InputError(f"{path.parent} was written by a newer fedsyn; upgrade to open it.")
+    return content

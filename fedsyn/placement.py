@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from dataclasses import dataclass, replace
 
 import torch
@@ -82,6 +83,10 @@ def client_compute(config: Config) -> Compute:
     if config.gpus.clients and torch.cuda.device_count() > 1:
         return _on(_named("clients", config.gpus.clients)[0], compute)
     return compute
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def users_gpus() -> list[str]:

@@ -148,6 +148,7 @@ class Run:
             "status": "completed",
             "global_model": global_model,
             "texts": dict(self.texts) or None,
+            "seconds_saved": round(self.server.seconds_saved, 3),
         }
         self.folder.write_result(
             {**self.folder.read_result(), **outcome, **scores, **self._costs()}

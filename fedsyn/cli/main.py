@@ -39,7 +39,11 @@ class Engine(StrEnum):
 
 
 EngineOption = Annotated[
-    Engine, typer.Option(help="ray: Flower's simulation. local: all in this process.")
+    Engine, typer.Option(help="ray: Flower's simulation. local: a run is one process.")
+]
+JobsOption = Annotated[
+    int | None,
+    typer.Option(min=1, help="Runs at a time. By default one per GPU, or what the cores allow."),
 ]
 
 
@@ -76,9 +80,34 @@ def batch(
     from fedsyn.config.load import load_folder
 
     loaded = load_folder(configs, overrides or [])
-    from fedsyn.runs.batch import run_batch
+    from fedsyn.studies.batch import run_batch
 
     run_batch(loaded, out, engine.value)
+
+
+@app.command()
+def compare(
+    config: ConfigArgument,
+    out: Annotated[Path, typer.Option(help="Gets the runs, the report, its tables and figures.")],
+    overrides: Overrides = None,
+    strategies: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="By default, the config's.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="How many, from the config's seed up.")] = 3,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B,...", help="Such as partition.alpha=1,0.1. May be repeated."),
+    ] = None,
+    jobs: JobsOption = None,
+    engine: EngineOption = Engine.local,
+) -> None:
+    """Run strategies × settings × seeds and report. Run it again to do only what has changed."""
+    from fedsyn.studies.grid import load_grid
+
+    configs = load_grid(config, overrides or [], strategies, vary or [], seeds)
+    from fedsyn.studies.compare import compare as run_comparison
+
+    run_comparison(configs, seeds, out, engine.value, jobs)
 
 
 @app.command()

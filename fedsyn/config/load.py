@@ -3,13 +3,15 @@
 import os
 import tomllib
 from collections.abc import Iterable, Sequence
+from functools import reduce
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from fedsyn.config.schema import Config
-from fedsyn.config.validate import validate
+from fedsyn.config.schema import Config, StrategyConfig
+from fedsyn.config.validate import check_keys, validate
 from fedsyn.errors import InputError, suggest
 
 Table = dict[str, Any]
@@ -18,14 +20,17 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout and a Flower bundle, beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 PLACEMENTS = SHIPPED / "placements"
+PER_STRATEGY = "per-strategy"
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
     """Read a TOML file or a shipped config by name, with `KEY=VALUE` overrides."""
-    table = _read_with_bases(find_config(source, Path.cwd()), ())
-    for override in overrides:
-        table = _merge(table, _resolve(_parse_override(override), Path.cwd()))
-    return validate(Config, {"data": {}, **table})
+    written = _read_with_bases(find_config(source, Path.cwd()), ())
+    given: list[Table] = [_resolve(_parse_override(o), Path.cwd()) for o in overrides]
+    strategy = _strategy_of(reduce(_merge, given, written))
+    # The command line beats the file, and within each a strategy's own settings beat the rest.
+    layers = [*_layers([written], strategy), *_layers(given, strategy)]
+    return validate(Config, reduce(_merge, layers, {"data": {}}))
 
 
 def load_folder(source: str, overrides: Sequence[str] = ()) -> dict[str, Config]:
@@ -56,6 +61,30 @@ def find_config(source: str | Path, folder: Path) -> Path:
     )
 
 
+def _strategy_of(table: Table) -> str:
+    return validate(StrategyConfig, table.get("strategy", {}), "strategy.").name
+
+
+def _layers(tables: list[Table], strategy: str) -> list[Table]:
+    """The tables' general settings, and then those that they hold for that strategy."""
+    general = [{key: t[key] for key in t if key != PER_STRATEGY} for t in tables]
+    return general + [table.get(PER_STRATEGY, {}).get(strategy, {}) for table in tables]
+
+
+def _resolve_per_strategy(tables: Any, folder: Path) -> Table:
+    if not (isinstance(tables, dict) and all(isinstance(t, dict) for t in tables.values())):
+        raise InputError(f"{PER_STRATEGY} holds a table for each, as in [{PER_STRATEGY}.fedavg].")
+    builtin = import_module("strategies").BUILT_IN
+    resolved = {name: _resolve(table, folder) for name, table in tables.items()}
+    for name, table in resolved.items():
+        if name not in builtin and ":" not in name:
+            raise InputError(f"[{PER_STRATEGY}.{name}] names no strategy. {suggest(name, builtin)}")
+        check_keys(Config, table, f"{PER_STRATEGY}.{name}.")
+        if "seed" in table or "name" in table.get("strategy", {}):
+            raise InputError(f"[{PER_STRATEGY}.{name}] cannot set seed or strategy.name.")
+    return resolved
+
+
 def _within(folder: Path, name: str | Path) -> Path:
     # Unlike pathlib's, the functions of os.path do not raise on an unknown ~user or a long name.
     return Path(os.path.realpath(folder / os.path.expanduser(name)))
@@ -77,6 +106,8 @@ def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> Table:
 
 def _resolve(table: Table, folder: Path) -> Table:
     """A file's or an override's table, laid over the `placement` that it names."""
+    if PER_STRATEGY in table:
+        table[PER_STRATEGY] = _resolve_per_strategy(table[PER_STRATEGY], folder)
     name = table.pop("placement", None)
     if name is None:
         return _anchor_paths(table, folder)
@@ -147,12 +178,14 @@ def _anchor_paths(table: Table, folder: Path) -> Table:
     for section, key, anchor in (
         ("data", "train", file),
         ("data", "test", file),
+        ("data", "validation", file),
         ("data", "public", file),
         ("clients", "models", model),
         ("server", "model", model),
         ("generator", "model", model),
         ("generator", "executable", command),
         ("generator", "adapter-folder", file),
+        ("generator", "cache", file),
         ("clients", "state-folder", file),
     ):
         if isinstance(table.get(section), dict) and key in table[section]:

@@ -83,6 +83,7 @@ class DataConfig(Settings):
     name: Name | None = None
     train: File | None = None
     test: File | None = None
+    validation: File | None = None
     public: File | None = None
     text: Annotated[Names, Field(max_length=2)] | None = None
     label: Name | None = None
@@ -92,6 +93,8 @@ class DataConfig(Settings):
     test_limit: Count | None = None
     public_test: bool = False
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    score_on: Literal["test", "validation"] = "test"
 
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:
@@ -218,6 +221,7 @@ class GeneratorConfig(Settings):
     texts_per_round: Count = 512
     max_replaced: NonNegative = 0.5
     batch_size: Count = 256
+    cache: File | None = None
 
     max_new_tokens: Count = 100
     temperature: Positive = 0.8
@@ -342,6 +346,12 @@ class PrivacyConfig(Settings):
         return "person" if self.unit_column else "example"
 
 
+class TrackingConfig(Settings):
+    tensorboard: bool = False
+    wandb: bool = False
+    wandb_project: Name = "fedsyn"
+
+
 class Config(Settings):
     seed: Whole = 0
     rounds: Count = 3
@@ -356,6 +366,7 @@ class Config(Settings):
     gpus: GpusConfig = GpusConfig()
     prompt: PromptConfig = PromptConfig()
     privacy: PrivacyConfig | None = None
+    tracking: TrackingConfig = TrackingConfig()
 
     @property
     def guarantee(self) -> PrivacyConfig | None:

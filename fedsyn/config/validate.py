@@ -22,6 +22,16 @@ def validate(schema: type[S], table: Any, prefix: str = "") -> S:
         raise InputError(_explain(first, schema, prefix)) from None
 
 
+def check_keys(schema: type[Settings], table: Any, prefix: str) -> None:
+    """Refuse unknown keys alone, for a table that is not complete."""
+    try:
+        schema.model_validate(table, by_name=False)
+    except ValidationError as error:
+        for problem in error.errors():
+            if problem["type"] in ("extra_forbidden", "model_type"):
+                raise InputError(_explain(problem, schema, prefix)) from None
+
+
 def _explain(problem: ErrorDetails, schema: type[Settings], prefix: str) -> str:
     key = (prefix + ".".join(part for part in problem["loc"] if isinstance(part, str))).rstrip(".")
     match problem["type"]:

@@ -6,7 +6,8 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,24 +29,14 @@ class Cluster:
     nodes: list[dict[str, float]]  # the resources of each
 
     @classmethod
-    def at(cls, address: str) -> "Cluster":
+    def at(cls, address: str, alone: bool = True) -> "Cluster":
         import ray
 
-        _check_listening(address)
-        on_termination = signal.getsignal(signal.SIGTERM)  # Ray takes it over
-        try:
-            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        with joined(address):
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-            _check_idle()
+            if alone:
+                _check_idle()
             return cls(ray.get_runtime_context().gcs_address, nodes)
-        except (ConnectionError, RuntimeError) as error:
-            raise InputError(
-                f"Cannot join the Ray cluster at {address} ({cause_of(error).splitlines()[0]}). "
-                "Run fedsyn on one of its nodes, with the same versions of Python and Ray."
-            ) from error
-        finally:
-            ray.shutdown()
-            signal.signal(signal.SIGTERM, on_termination)
 
     def total(self, resource: str) -> int:
         return int(sum(node.get(resource, 0) for node in self.nodes))
@@ -63,12 +54,34 @@ class Cluster:
             )
 
 
+@contextmanager
+def joined(address: str) -> Iterator[None]:
+    import ray
+
+    _check_listening(address)
+    on_termination = signal.getsignal(signal.SIGTERM)  # Ray takes it over
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, RuntimeError) as error:
+        ray.shutdown()
+        raise InputError(
+            f"Cannot join the Ray cluster at {address} ({cause_of(error).splitlines()[0]}). "
+            "Run fedsyn on one of its nodes, with the same versions of Python and Ray."
+        ) from error
+    finally:
+        signal.signal(signal.SIGTERM, on_termination)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
 def check_nodes(
     written: Sequence[Path], read: Sequence[Path], waiting: Callable[[], None] = lambda: None
 ) -> int:
     """Refuse a cluster in which a node lacks our folders, files or code. Return its node count.
 
-    This uses the connection that Flower's simulation opens while the ServerApp starts.
+    This waits for a connection: Flower's simulation opens one while the ServerApp starts.
     """
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy

@@ -1,9 +1,7 @@
 """The two ways to simulate a run. Both execute the same ServerApp and ClientApp."""
 
-import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -20,7 +18,7 @@ from fedsyn.federation.local_grid import LocalGrid, context_with
 from fedsyn.federation.store import run_state_folder
 from fedsyn.federation.superlink import CONNECTION, private_environment, private_superlink
 from fedsyn.guard import guarded
-from fedsyn.placement import Workers
+from fedsyn.placement import Workers, usable_cores
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 
@@ -113,9 +111,8 @@ def ray_resources(plan: Plan, cluster: Cluster | None) -> str:
         cluster.check_room(threads, gpus > 0 or config.device == "cuda")
         workers, totals = Workers.on(config, cluster.total("CPU"), gpus), {}
     else:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         gpus = len(plan.placement.client_gpus)
-        workers = Workers.on(config, cores, gpus)
+        workers = Workers.on(config, usable_cores(), gpus)
         totals = {"init-args-num-cpus": workers.count * threads, "init-args-num-gpus": gpus}
     settings = {
         "num-supernodes": min(config.clients.count, max(MAX_NODES, workers.count)),

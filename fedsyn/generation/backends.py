@@ -10,6 +10,7 @@ from fedsyn.config.schema import GeneratorConfig
 from fedsyn.devices import Compute
 from fedsyn.errors import InputError, RunError, Unavailable
 from fedsyn.generation.backend import Backend
+from fedsyn.generation.cache import CachingBackend
 from fedsyn.generation.causal_model import check_causal_model, context_for, load_causal_model
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.generation.prompts import Prompts
@@ -20,10 +21,15 @@ from fedsyn.generation.served.launch import Hosting, find_executable, own_server
 from fedsyn.generation.served.openai import OpenAIBackend
 from fedsyn.generation.served.vllm import VllmBackend
 from fedsyn.generation.served.watchdog import Watchdog
+from fedsyn.models.hub import version_of
 from fedsyn.placement import Placement
 from fedsyn.seeds import derive_seed
 
 MIN_CONTEXT = 256  # room for the probes
+DECIDES_TEXTS = {
+    *("backend", "url", "served_name", "serve_arguments", "request_fields"),
+    *("max_new_tokens", "temperature", "top_k", "top_p", "no_repeat_ngram_size"),
+}
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,11 @@ class GeneratorSpec:
                 if self.trainable:
                     backend.train_with(self._trainer(placement.server, seed), adapters)
                 yield backend, adapters.endpoint.watch
+
+    def caching(self, backend: Backend, folder: Path, compute: Compute) -> CachingBackend:
+        writer = self.settings.model_dump(mode="json", include=DECIDES_TEXTS)
+        where = compute.device.type, compute.precision, version_of(self.settings.model)
+        return CachingBackend(backend, folder, [writer, self.prompts.parts, *where])
 
     def clear_adapters(self, run: str, folder: Path) -> list[Path]:
         """Remove the run's adapters, and return those that a server may still have registered."""

@@ -80,6 +80,14 @@ def revision_of(name: str) -> str | None:
     return Path(cached).parent.name if isinstance(cached, str) else None
 
 
+def version_of(name: str) -> str:
+    """What changes when the model does."""
+    if not Path(name).is_dir():
+        return f"{name}@{revision_of(name)}"
+    files = sorted(file for file in Path(name).iterdir() if file.is_file())
+    return str([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+
+
 @contextmanager
 def _explaining(name: str) -> Iterator[None]:
     try:

@@ -12,7 +12,7 @@ from typing import Any
 from fedsyn.config.load import load_config, save_config
 from fedsyn.config.schema import Config
 from fedsyn.errors import InputError
-from fedsyn.files import write_json
+from fedsyn.files import read_versioned, write_json
 
 FORMAT = 1  # of the folder as a whole; recorded in result.json
 LOG, ENGINE_LOG = "progress.log", "flower.log"  # an engine opens both before the ServerApp starts
@@ -81,9 +81,17 @@ class RunFolder:
     def read_config(self) -> Config:
         return load_config(self.path / "config.toml")
 
-    def write_partition(self, rows: Sequence[Sequence[int]], train_sha256: str) -> None:
-        content = {"format": FORMAT, "train_sha256": train_sha256, "clients": rows}
-        write_json(self.path / "partition.json", content, indent=None)
+    def write_partition(
+        self, rows: Sequence[Sequence[int]], labels: Sequence[Sequence[int]], train_sha256: str
+    ) -> None:
+        content = {"train_sha256": train_sha256, "clients": rows, "label_counts": labels}
+        write_json(self.path / "partition.json", {"format": FORMAT, **content}, indent=None)
+
+    def read_label_counts(self) -> list[list[int]] | None:
+        """By client and label. A private run keeps none."""
+        if not (self.path / "partition.json").is_file():
+            return None
+        return self._read_json("partition.json").get("label_counts")
 
     def read_partition(self) -> tuple[list[list[int]], str]:
         content = self._read_json("partition.json")
@@ -111,9 +119,15 @@ class RunFolder:
     def add_texts(self, records: Iterable[Record]) -> None:
         self._append("synthetic.jsonl", records)
 
+    def read_metrics(self) -> list[Record]:
+        return list(self._lines("metrics.jsonl"))
+
     def read_texts(self) -> Iterator[Record]:
-        if (self.path / "synthetic.jsonl").is_file():
-            with (self.path / "synthetic.jsonl").open(encoding="utf-8") as file:
+        return self._lines("synthetic.jsonl")
+
+    def _lines(self, name: str) -> Iterator[Record]:
+        if (self.path / name).is_file():
+            with (self.path / name).open(encoding="utf-8") as file:
                 yield from map(json.loads, file)
 
     def _append(self, name: str, records: Iterable[Record]) -> None:
@@ -122,16 +136,7 @@ class RunFolder:
             file.writelines(lines)
 
     def _read_json(self, name: str) -> Record:
-        try:
-            content = json.loads((self.path / name).read_text(encoding="utf-8"))
-            version = content["format"]
-        except (OSError, ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{self.path} is not a run folder: it has no readable {name}."
-            ) from None
-        if version > FORMAT:
-            raise InputError(f"{self.path} was written by a newer fedsyn; upgrade to open it.")
-        return content
+        return read_versioned(self.path / name, FORMAT, "a run folder")
 
 
 def _new_folder(config: Config) -> Path:

@@ -42,8 +42,7 @@ class Plan:
     def of(cls, config: Config) -> "Plan":
         """A plan that can run here."""
         plan = cls.draft(config)
-        if plan.obstacles:
-            raise InputError("\n".join(plan.obstacles))
+        plan.check_ready()
         return plan
 
     @classmethod
@@ -69,6 +68,10 @@ class Plan:
         )
         plan._check_budgets()
         return replace(plan, obstacles=tuple(plan._check_models()))
+
+    def check_ready(self) -> None:
+        if self.obstacles:
+            raise InputError("\n".join(self.obstacles))
 
     @property
     def task(self) -> Task:
@@ -120,7 +123,8 @@ class Plan:
     def client_inputs(self) -> list[Path]:
         """The files and folders that simulated clients read."""
         data, models = self.config.data, [Path(m.name) for m in self.config.clients.models]
-        paths = [data.train, data.test, data_folder(), *(m for m in models if m.is_absolute())]
+        files = data.train, data.test, data.validation, data_folder()
+        paths = [*files, *(model for model in models if model.is_absolute())]
         return list(dict.fromkeys(filter(None, paths)))
 
     @property

@@ -6,6 +6,7 @@ from importlib import metadata
 from statistics import fmean
 from uuid import uuid4
 
+import numpy as np
 import torch
 
 from fedsyn.models.hub import revision_of
@@ -33,7 +34,9 @@ def open_run(plan: Plan, folder: RunFolder) -> None:
     folder.write_config(plan.config)
     if not plan.config.guarantee:  # it shows the true sizes, and a hash of the rows
         rows = [own.tolist() for own in plan.partition]
-        folder.write_partition(rows, plan.task.train.fingerprint())
+        train, classes = plan.task.train, len(plan.task.label_names)
+        counts = [np.bincount(train.labels[own], minlength=classes) for own in plan.partition]
+        folder.write_partition(rows, [own.tolist() for own in counts], train.fingerprint())
     folder.write_result(_opening_result(plan))
 
 
@@ -41,7 +44,7 @@ def _opening_result(plan: Plan) -> Record:
     """What is known at the start. It holds no score until the run has completed."""
     config, task = plan.config, plan.task
     # This file gets published, and a hash lets anyone who can guess a private file confirm it.
-    public = config.data.train is None and config.data.test is None
+    public = not (config.data.train or config.data.test or config.data.validation)
     return {
         "status": "running",
         "run_id": uuid4().hex,
@@ -61,6 +64,7 @@ def _opening_result(plan: Plan) -> Record:
             "text_columns": task.text_columns,
             "labels": task.label_names,
             "train_rows": None if config.guarantee else len(task.train),
+            "scored_on": config.data.score_on,
             "test_rows": len(task.test),
             "train_sha256": task.train.fingerprint() if public else None,
             "test_sha256": task.test.fingerprint() if public else None,

@@ -11,6 +11,7 @@ from fedsyn.data.examples import Text
 from fedsyn.devices import explaining_memory
 from fedsyn.errors import RunError
 from fedsyn.federation.clients import Clients
+from fedsyn.generation.cache import CachingBackend
 from fedsyn.generation.generator import Generator, Sample
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.budget import terms_of
@@ -36,6 +37,7 @@ class Server:
         self._folder = folder
         self._progress = progress
         self._resources = ExitStack()
+        self._cache: CachingBackend | None = None
 
     def close(self) -> None:
         """Let go of the generator's server."""
@@ -100,7 +102,14 @@ class Server:
             plan.placement, self.config.seed, run, self._folder.path, waiting
         )
         backend, self._progress.watch = self._resources.enter_context(opening)
+        if cache := self.config.generator.cache:
+            backend = self._cache = plan.generator.caching(backend, cache, plan.placement.generator)
         return Generator(backend, plan.prompts, self.config.generator)
+
+    @property
+    def seconds_saved(self) -> float:
+        """By texts that another run had already written."""
+        return self._cache.seconds_saved if self._cache else 0.0
 
     def generate(self, count: int) -> list[Sample]:
         """Texts for `count` uniformly drawn labels, less those that could not be replaced."""

@@ -1,28 +1,16 @@
 """Many experiments in one command, which can be run again until all have completed."""
 
-import fcntl
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from itertools import count
+from collections.abc import Mapping
 from pathlib import Path
 
 from fedsyn.config.schema import Config
 from fedsyn.errors import InputError, RunError, cause_of, listing
 from fedsyn.federation.engines import Engine, run_plan
-from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import plain_table
-
-# Where a run takes place, and how it saves memory, may change between attempts.
-LOGISTICS: Record = {
-    "gpus": True,
-    "clients": {"at_once", "state_folder", "timeout"},
-    "generator": {
-        *("url", "executable", "api_key_variable", "timeout", "outage", "start_timeout"),
-        *("adapter_folder", "adapter_folder_on_server"),
-        *("batch_size", "micro_batch_tokens", "gradient_checkpointing"),
-    },
-}
+from fedsyn.studies.identity import LOGISTICS
+from fedsyn.studies.workspace import alone_in, set_aside
 
 
 def run_batch(configs: Mapping[str, Config], out: Path, engine: Engine) -> None:
@@ -30,12 +18,12 @@ def run_batch(configs: Mapping[str, Config], out: Path, engine: Engine) -> None:
     folders = {name: RunFolder(out.expanduser().resolve() / name) for name in configs}
     pending = [name for name in configs if not _is_done(configs[name], folders[name])]
     failed = []
-    with _alone_in(out.expanduser()):
+    with alone_in(out.expanduser()):
         for number, name in enumerate(pending, 1):
             print(f"\n{name} ({number} of {len(pending)} to run)", flush=True)
             try:
                 plan = Plan.of(configs[name])
-                _set_aside(folders[name].path)
+                set_aside(folders[name].path)
                 run_plan(plan, RunFolder.create(folders[name].path, plan.config), engine)
             except Exception as error:
                 print(f"Error: {cause_of(error)}", flush=True)
@@ -62,28 +50,6 @@ def _is_done(config: Config, folder: RunFolder) -> bool:
             "or move that folder away."
         )
     return True
-
-
-def _set_aside(path: Path) -> None:
-    if path.exists():
-        names = (path.with_name(f"{path.name}.unfinished-{number}") for number in count(1))
-        path.rename(next(name for name in names if not name.exists()))
-
-
-@contextmanager
-def _alone_in(out: Path) -> Iterator[None]:
-    """A second batch would take the first one's running experiment for an abandoned one."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock = (out / ".lock").open("w")
-    except OSError as error:
-        raise InputError(f"Cannot write to {out} ({error.strerror}); name another --out.") from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another batch is running in {out}; wait for it to end.") from None
-        yield
 
 
 def _row(name: str, folder: RunFolder) -> list[str]:

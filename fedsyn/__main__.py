@@ -1,0 +1,3 @@
+from fedsyn.cli.main import main
+
+main()

@@ -1,0 +1,26 @@
+"""comparison.json: which run stands for each strategy, setting and seed."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from fedsyn.files import read_versioned, write_json
+
+FORMAT = 1
+RECORD = "comparison.json"
+
+
+@dataclass(frozen=True)
+class Cell:
+    strategy: str
+    setting: dict[str, Any]  # the keys that vary, with their values as text
+    seed: int
+    run: str  # its folder, relative to the comparison's
+
+
+def write_cells(out: Path, cells: list[Cell]) -> None:
+    write_json(out / RECORD, {"format": FORMAT, "cells": [asdict(cell) for cell in cells]})
+
+
+def read_cells(out: Path) -> list[Cell]:
+    return [Cell(**cell) for cell in read_versioned(out / RECORD, FORMAT, "a comparison")["cells"]]

@@ -1,0 +1,1 @@
+"""Many runs in one command: batches, comparisons and sweeps."""

@@ -1,0 +1,54 @@
+"""Strategies × settings × seeds. With one seed, all get the same partition and initial weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from fedsyn.config.schema import Config
+from fedsyn.errors import InputError, RunError
+from fedsyn.runs.comparison import RECORD, Cell, write_cells
+from fedsyn.runs.progress import duration
+from fedsyn.runs.summary import printable
+from fedsyn.studies.grid import Variant
+from fedsyn.studies.jobs import Job, Jobs
+from fedsyn.studies.pools import open_pool
+from fedsyn.studies.workspace import alone_in, check_is_ours
+
+
+def compare(
+    configs: Mapping[Variant, Config], seeds: int, out: Path, engine: str, at_once: int | None
+) -> None:
+    out = out.expanduser().resolve()
+    check_is_ours(out, RECORD)
+    jobs, cells = Jobs(out), []
+    titles: dict[str, str] = {}
+    unique: dict[str, Job] = {}  # a strategy that does not read a key runs once for all its values
+    for variant, config in configs.items():
+        try:
+            by_seed = jobs.of(config, range(config.seed, config.seed + seeds))
+        except InputError as error:
+            raise InputError(f"{variant}: {error}") from error
+        for job in by_seed:
+            run = job.folder.path.relative_to(out).as_posix()
+            cells.append(Cell(variant.strategy, dict(variant.setting), job.config.seed, run))
+            unique.setdefault(job.name, job)
+            titles.setdefault(job.name, f"{variant}, seed {job.config.seed}")
+
+    with alone_in(out):
+        write_cells(out, cells)
+        pending = [job for job in unique.values() if not job.is_done()]
+        print(f"{len(cells)} cells need {len(unique)} runs, of which {len(pending)} are to do.")
+        if pending:
+            with open_pool(jobs, list(configs.values()), engine, at_once) as pool:
+                print(f"{pool.size} at a time on {pool.where}; logs in {out / 'jobs'}", flush=True)
+                for number, job in enumerate(pool.run(pending), 1):
+                    line = f"[{number}/{len(pending)}] {titles[job.name]}: {outcome(job)}"
+                    print(printable(line), flush=True)
+    if failed := sum(not job.is_done() for job in pending):
+        raise RunError(f"{failed} run(s) failed. The same command runs only those again.")
+
+
+def outcome(job: Job) -> str:
+    if not job.is_done():
+        return f"failed. {job.error()} See {job.log}."
+    result = job.folder.read_result()
+    return f"accuracy {result['accuracy']:.3f} in {duration(result['seconds']['total'])}"

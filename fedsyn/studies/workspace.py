@@ -1,0 +1,38 @@
+"""The folder that a study writes to, and can come back to."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from fedsyn.errors import InputError
+
+
+@contextmanager
+def alone_in(out: Path) -> Iterator[None]:
+    """A second command would take the first one's running experiment for an abandoned one."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock = (out / ".lock").open("w")
+    except OSError as error:
+        raise InputError(f"Cannot write to {out} ({error.strerror}); name another --out.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another command is running in {out}; wait for it to end.") from None
+        yield
+
+
+def check_is_ours(out: Path, record: str) -> None:
+    """Refuse a folder with anything in it, unless `record` shows that we made it."""
+    if out.is_dir() and not (out / record).is_file() and any(out.glob("[!.]*")):
+        raise InputError(f"{out} is not empty and has no {record}; name a new folder.")
+
+
+def set_aside(path: Path) -> None:
+    """Make room for a new attempt. The old one's ledgers must not be lost."""
+    if path.exists():
+        names = (path.with_name(f"{path.name}.unfinished-{number}") for number in count(1))
+        path.rename(next(name for name in names if not name.exists()))
