@@ -26,8 +26,12 @@ def atomically(path: Path) -> Iterator[Path]:
 
 def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
     text = json.dumps(content, indent=indent, ensure_ascii=False, allow_nan=False)
+    write_text(path, text + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
     with atomically(path) as draft:
-        draft.write_text(text + "\n", encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", newline="")
 
 
 def read_versioned(path: Path, newest: int, what: str) -> dict[str, Any]:

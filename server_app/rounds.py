@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
 
@@ -17,6 +18,7 @@ from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress
 from fedsyn.runs.result import headline, open_run
 from fedsyn.runs.summary import closing_summary, printable, round_summary
+from fedsyn.runs.tracking import tracking
 from fedsyn.training.metrics import Evaluator
 
 MEMORY_ADVICE = "Lower gpus.generator-memory or clients.at-once, or give gpus.server a freer GPU"
@@ -37,13 +39,26 @@ class Run:
         try:
             with closing(self.server), explaining_memory("running the server", MEMORY_ADVICE):
                 self._open()
-                scores = self._run_rounds()
+                secret_times = self.plan.strategy.protects_whole_clients
+                with tracking(self.plan.config, self.folder, at_the_end=secret_times) as track:
+                    scores = self._run_rounds(track)
                 self._save_models()
             self._complete(scores)
         except Exception as error:
             self.folder.mark_unfinished("failed", cause_of(error))
             raise
+        if self.plan.config.tracking.report:
+            self._report()
         self.progress.say(closing_summary(self.folder))
+
+    def _report(self) -> None:
+        """The run has completed, whatever becomes of this."""
+        try:
+            from fedsyn.report.writing import Report  # Matplotlib is slow to import
+
+            Report([self.folder.path]).write_page(self.folder.path)
+        except Exception as error:
+            self.progress.say(f"Note: report.html could not be written ({cause_of(error)}).")
 
     def _open(self) -> None:
         """Load the server's models now, so that a bad one is found before any client trains."""
@@ -71,7 +86,7 @@ class Run:
         nodes = check_nodes(list(written), self.plan.client_inputs, waiting)
         self.progress.say(f"All {nodes} node(s) of the Ray cluster see the run's files and code")
 
-    def _run_rounds(self) -> Record:
+    def _run_rounds(self, track: Callable[[], None]) -> Record:
         strategy = self.plan.strategy(self.server, self.plan.settings)
         rounds, began = self.plan.config.rounds, time.monotonic()
         for number in range(1, rounds + 1):
@@ -86,6 +101,7 @@ class Run:
             if self.plan.strategy.protects_whole_clients:  # a round's time tells who took part
                 record["seconds"], left = None, 0
             self.folder.add_metrics(record | figures)
+            track()
             mean = "accuracy" if self.plan.strategy.pools_rows else "clients' mean"
             shown = {
                 "global accuracy": scores["accuracy"] if self.evaluator else None,

@@ -56,6 +56,7 @@ def toy_config(tmp_path_factory, classifier_folder, generator_folder):
         "strategy": {"fedstg": {"passes": 2, "texts-per-exchange": 64, "reward-texts": 32}},
         "data": {"train": "train.csv", "test": "test.csv"},
         "partition": {"alpha": 10.0},
+        "tracking": {"report": False},  # it would take as long as the run
         "clients": {"count": 4, "models": models, "epochs": 5, "threads": 1, **training},
         "server": {"model": classifier_folder("bert"), **training},
         "generator": {

@@ -111,6 +111,46 @@ def compare(
 
 
 @app.command()
+def sweep(
+    config: Annotated[
+        str, typer.Argument(metavar="SWEEP", help="A config with [sweep], such as sweeps/peft.")
+    ],
+    out: Annotated[Path, typer.Option(help="Gets the runs, trials.csv and winners.toml.")],
+    overrides: Overrides = None,
+    jobs: JobsOption = None,
+    engine: EngineOption = Engine.local,
+    export_only: Annotated[
+        bool, typer.Option("--export-only", help="Only write the Weights & Biases sweep files.")
+    ] = False,
+) -> None:
+    """Search for the best settings on validation rows. Run it again to resume."""
+    from fedsyn.config.load import load_table
+
+    table = load_table(config, overrides or [])
+    from fedsyn.studies.sweep import Sweep
+
+    if export_only:
+        Sweep(table, out).export()
+    else:
+        Sweep(table, out).run(engine.value, jobs)
+
+
+@app.command()
+def report(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Runs, folders of runs, or comparisons.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(help="By default the one DIR, or with several, ./report.")
+    ] = None,
+) -> None:
+    """Write report.html, with its tables as CSV, Markdown and LaTeX and figures as PNG and PDF."""
+    from fedsyn.report.writing import write_report
+
+    print(write_report(folders, out))
+
+
+@app.command()
 def check(
     config: ConfigArgument,
     overrides: Overrides = None,

@@ -20,17 +20,41 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout and a Flower bundle, beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 PLACEMENTS = SHIPPED / "placements"
-PER_STRATEGY = "per-strategy"
+PER_STRATEGY, SWEEP = "per-strategy", "sweep"
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
     """Read a TOML file or a shipped config by name, with `KEY=VALUE` overrides."""
+    return config_of(load_table(source, overrides))
+
+
+def load_table(source: str | Path, overrides: Iterable[str] = ()) -> Table:
+    """The same, before a strategy's own settings and the defaults are filled in."""
     written = _read_with_bases(find_config(source, Path.cwd()), ())
-    given: list[Table] = [_resolve(_parse_override(o), Path.cwd()) for o in overrides]
-    strategy = _strategy_of(reduce(_merge, given, written))
-    # The command line beats the file, and within each a strategy's own settings beat the rest.
-    layers = [*_layers([written], strategy), *_layers(given, strategy)]
-    return validate(Config, reduce(_merge, layers, {"data": {}}))
+    return overridden(written, [_resolve(_parse_override(o), Path.cwd()) for o in overrides])
+
+
+def overridden(table: Table, overrides: Sequence[Table]) -> Table:
+    """An override beats the table's settings, even those that it holds for one strategy."""
+    given: Table = reduce(_merge, overrides, {})
+    own = {name: _without(t, given) for name, t in table.get(PER_STRATEGY, {}).items()}
+    return reduce(_merge, overrides, table | ({PER_STRATEGY: own} if own else {}))
+
+
+def config_of(table: Table) -> Config:
+    general = {key: value for key, value in table.items() if key not in (PER_STRATEGY, SWEEP)}
+    strategy = validate(StrategyConfig, general.get("strategy", {}), "strategy.").name
+    own = table.get(PER_STRATEGY, {}).get(strategy, {})
+    return validate(Config, _merge({"data": {}, **general}, own))
+
+
+def as_override(table: Table) -> str:
+    """KEY=VALUE, for a table that holds one value."""
+    ((key, value),) = table.items()
+    key = tomli_w.dumps({key: 0}).removesuffix(" = 0\n")
+    if isinstance(value, dict):
+        return f"{key}.{as_override(value)}"
+    return f"{key}={_spell(value)}"
 
 
 def load_folder(source: str, overrides: Sequence[str] = ()) -> dict[str, Config]:
@@ -61,14 +85,20 @@ def find_config(source: str | Path, folder: Path) -> Path:
     )
 
 
-def _strategy_of(table: Table) -> str:
-    return validate(StrategyConfig, table.get("strategy", {}), "strategy.").name
+def _spell(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_spell, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_spell(k)} = {_spell(v)}' for k, v in value.items())}}}"
+    return tomli_w.dumps({"_": value}).partition("=")[2].strip()
 
 
-def _layers(tables: list[Table], strategy: str) -> list[Table]:
-    """The tables' general settings, and then those that they hold for that strategy."""
-    general = [{key: t[key] for key in t if key != PER_STRATEGY} for t in tables]
-    return general + [table.get(PER_STRATEGY, {}).get(strategy, {}) for table in tables]
+def _without(table: Table, keys: Table) -> Table:
+    return {
+        key: _without(value, keys[key]) if key in keys else value
+        for key, value in table.items()
+        if key not in keys or (isinstance(value, dict) and isinstance(keys[key], dict))
+    }
 
 
 def _resolve_per_strategy(tables: Any, folder: Path) -> Table:
@@ -108,6 +138,8 @@ def _resolve(table: Table, folder: Path) -> Table:
     """A file's or an override's table, laid over the `placement` that it names."""
     if PER_STRATEGY in table:
         table[PER_STRATEGY] = _resolve_per_strategy(table[PER_STRATEGY], folder)
+    if isinstance(table.get(SWEEP), dict) and isinstance(table[SWEEP].get("space"), dict):
+        _anchor_paths(table[SWEEP]["space"], folder)
     name = table.pop("placement", None)
     if name is None:
         return _anchor_paths(table, folder)
@@ -136,7 +168,7 @@ def _parse_override(override: str) -> Table:
     key, equals, value = override.partition("=")
     if equals:
         # The second form makes a bare word a string.
-        for line in (override, f"{key}={tomli_w.dumps({'_': value}).partition('=')[2]}"):
+        for line in (override, f"{key}={_spell(value)}"):
             try:
                 return tomllib.loads(line)
             except tomllib.TOMLDecodeError:

@@ -102,6 +102,12 @@ class DataConfig(Settings):
             raise ValueError("set data.name to a built-in task, or data.train to your own file")
         return self
 
+    @property
+    def labelled_files(self) -> list[Path]:
+        """Those that a run reads."""
+        validation = self.validation if self.score_on == "validation" else None
+        return list(filter(None, (self.train, self.test, validation)))
+
 
 class PartitionConfig(Settings):
     kind: Literal["dirichlet", "iid"] = "dirichlet"
@@ -347,6 +353,7 @@ class PrivacyConfig(Settings):
 
 
 class TrackingConfig(Settings):
+    report: bool = True
     tensorboard: bool = False
     wandb: bool = False
     wandb_project: Name = "fedsyn"
@@ -373,3 +380,16 @@ class Config(Settings):
         """[privacy], if it asks for any."""
         privacy = self.privacy
         return privacy if privacy and (privacy.epsilon or privacy.noise_multiplier) else None
+
+
+# Where a run takes place, and how it saves memory, may change between attempts.
+LOGISTICS: dict[str, Any] = {
+    "gpus": True,
+    "tracking": True,
+    "clients": {"at_once", "state_folder", "timeout"},
+    "generator": {
+        *("url", "executable", "api_key_variable", "timeout", "outage", "start_timeout"),
+        *("adapter_folder", "adapter_folder_on_server", "cache"),
+        *("batch_size", "micro_batch_tokens", "gradient_checkpointing"),
+    },
+}

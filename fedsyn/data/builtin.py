@@ -25,6 +25,7 @@ class Builtin:
     labels: list[str]
     # Test splits by the suffix of their metrics. GLUE keeps the labels of its test sets secret.
     tests: dict[str, str] = field(default_factory=lambda: {"": "validation"})
+    has_phrases: bool = False  # its training rows are cut from one another
 
     def read(self, split: str) -> Table:
         folder = data_folder()
@@ -42,7 +43,7 @@ class Builtin:
 BUILTINS = {
     task.name: task
     for task in (
-        Builtin("sst2", ["sentence"], ["negative", "positive"]),
+        Builtin("sst2", ["sentence"], ["negative", "positive"], has_phrases=True),
         Builtin("qqp", ["question1", "question2"], ["not_duplicate", "duplicate"]),
         Builtin("qnli", ["question", "sentence"], ["entailment", "not_entailment"]),
         Builtin(

@@ -11,12 +11,13 @@ from fedsyn.data.builtin import Builtin, find_builtin
 from fedsyn.data.examples import Examples, Task, Text
 from fedsyn.data.labels import discover_labels, is_number, label_ids, label_key
 from fedsyn.data.readers import read_table
+from fedsyn.data.splits import split_phrases, stratified_split, subsample
 from fedsyn.data.table import Table
-from fedsyn.data.units import person_numbers, unit_labels
+from fedsyn.data.units import person_numbers
 from fedsyn.errors import InputError, listing
-from fedsyn.seeds import random_stream
 
 DEFAULT_TEXT = ["text"]
+VALIDATION = "validation"
 
 
 def load_task(data: DataConfig, seed: int, unit_column: str | None = None) -> Task:
@@ -51,13 +52,19 @@ def load_task(data: DataConfig, seed: int, unit_column: str | None = None) -> Ta
         suffix: _Rows.of(table, text, label, notes).examples(names, by_number)
         for suffix, table in test_tables.items()
     }
-    if not tests:
+    if "" not in tests:
         train, tests[""] = stratified_split(train, data.test_fraction, seed)
-    train = _subsample(train, data.limit, seed)
-    tests = {suffix: _subsample(test, data.test_limit, seed) for suffix, test in tests.items()}
+    if data.score_on == "validation":  # the test rows then serve for nothing
+        if not data.validation:
+            train, tests[VALIDATION] = _validation_split(train, data, builtin, seed)
+        tests = {"": tests[VALIDATION]}
+    train = subsample(train, data.limit, seed)
+    tests = {suffix: subsample(test, data.test_limit, seed) for suffix, test in tests.items()}
     seen = set(train.texts)
     if repeated := sum(text in seen for text in tests[""].texts):
-        notes.append(f"{repeated:,} of {len(tests['']):,} test texts are also training texts.")
+        notes.append(
+            f"{repeated:,} of {len(tests['']):,} {data.score_on} texts are also training texts."
+        )
     return Task(builtin.name if builtin else None, text, list(names), train, tests, notes)
 
 
@@ -75,42 +82,26 @@ def load_public_texts(file: Path, task: Task) -> tuple[list[Text], list[str]]:
     return texts, notes
 
 
-def stratified_split(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
-    """Hold out `fraction` of each class's units, but at least one of them and never all."""
-    random = random_stream(seed, "split")
-    labels, unit_of_row = unit_labels(examples)
-    held_out = np.zeros(len(labels), dtype=bool)
-    for label in np.unique(labels):
-        units = random.permutation(np.flatnonzero(labels == label))
-        held_out[units[: min(max(1, round(fraction * len(units))), len(units) - 1)]] = True
-    held_out = held_out[unit_of_row]
-    if not held_out.any():
-        raise InputError(
-            "No label has two rows (or persons), so none can be held out; add rows or set "
-            "data.test."
-        )
-    return examples.take(np.flatnonzero(~held_out)), examples.take(np.flatnonzero(held_out))
-
-
-def _subsample(examples: Examples, limit: int | None, seed: int) -> Examples:
-    if limit is None or limit >= len(examples):
-        return examples
-    _, unit_of_row = unit_labels(examples)
-    sizes = np.bincount(unit_of_row)
-    order = random_stream(seed, "limit").permutation(len(sizes))
-    kept = order[: max(1, np.count_nonzero(sizes[order].cumsum() <= limit))]
-    return examples.take(np.flatnonzero(np.isin(unit_of_row, kept)))
+def _validation_split(
+    train: Examples, data: DataConfig, builtin: Builtin | None, seed: int
+) -> tuple[Examples, Examples]:
+    if builtin and builtin.has_phrases and train.persons is None:
+        return split_phrases(train, data.validation_fraction, seed)
+    return stratified_split(train, data.validation_fraction, seed, "validation")
 
 
 def _read_tables(
     data: DataConfig, builtin: Builtin | None, columns: list[str]
 ) -> tuple[Table, dict[str, Table]]:
     tests = {"": read_table(data.test, columns)} if data.test else {}
+    validates = data.score_on == "validation" and data.validation
+    validation = {VALIDATION: read_table(validates, columns)} if validates else {}
     if data.train:
-        return read_table(data.train, columns), tests
+        return read_table(data.train, columns), tests | validation
     assert builtin, "the config demands a name or a file"
     train = builtin.read("train")
-    return train, tests or {suffix: builtin.read(split) for suffix, split in builtin.tests.items()}
+    tests = tests or {suffix: builtin.read(split) for suffix, split in builtin.tests.items()}
+    return train, tests | validation
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ def _own_ray(home: Path) -> dict[str, str]:
     return {
         "HOME": str(home),
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+        "NETRC": os.environ.get("NETRC", str(Path.home() / ".netrc")),  # W&B's login
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_TMPDIR": str(home),
         "RAY_ADDRESS": "local",  # a killed cluster leaves a file behind that would hang us

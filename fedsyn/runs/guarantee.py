@@ -26,6 +26,12 @@ def check_public_inputs(config: Config) -> None:
             "Test scores are outside ε, so a private run cannot take its test rows from "
             "data.train unasked. Give public rows in data.test, or set data.public-test = true."
         )
+    if _validates_on_own_file(config) and not data.public_test:
+        raise InputError(
+            "Validation scores are outside ε, so a private run cannot take those rows from "
+            "data.train unasked. Give public rows in data.validation, or set "
+            "data.public-test = true."
+        )
 
 
 def caveats(config: Config, largest_size: int) -> list[str]:
@@ -92,4 +98,12 @@ def in_words(record: Record) -> str:
 
 def _splits_own_file(config: Config) -> bool:
     """Then the number of test rows gives away that of the others."""
-    return config.data.train is not None and config.data.test in (None, config.data.train)
+    data = config.data
+    tests_on_it = data.train is not None and data.test in (None, data.train)
+    return tests_on_it or _validates_on_own_file(config)
+
+
+def _validates_on_own_file(config: Config) -> bool:
+    data = config.data
+    is_cut = data.score_on == "validation" and data.validation in (None, data.train)
+    return data.train is not None and is_cut

@@ -22,6 +22,7 @@ from fedsyn.placement import Placement
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget, with_noise
 from fedsyn.runs.guarantee import caveats, check_public_inputs
+from fedsyn.runs.tracking import check_trackers
 from fedsyn.strategy import Strategy, find_strategy, strategy_settings
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Plan:
         settings = strategy_settings(config.strategy)
         placement = Placement.of(config)
         _check_folders(config)
+        check_trackers(config.tracking)
         check_public_inputs(config)
         chosen = find_strategy(config.strategy.name)
         config = chosen.configure(config, settings)
@@ -123,8 +125,7 @@ class Plan:
     def client_inputs(self) -> list[Path]:
         """The files and folders that simulated clients read."""
         data, models = self.config.data, [Path(m.name) for m in self.config.clients.models]
-        files = data.train, data.test, data.validation, data_folder()
-        paths = [*files, *(model for model in models if model.is_absolute())]
+        paths = [*data.labelled_files, data_folder(), *(m for m in models if m.is_absolute())]
         return list(dict.fromkeys(filter(None, paths)))
 
     @property
@@ -147,6 +148,8 @@ class Plan:
         # The task's own notes count private rows.
         notes = caveats(self.config, max(sizes)) if privacy else list(self.task.notes)
         notes += self._public[1]
+        if self.config.data.score_on == "validation":
+            notes.append("Scores are on validation rows, for choosing settings; none is a result.")
         empty = [client for client, size in enumerate(sizes) if not size]
         if empty and self.keeps_client_models:
             notes.append(

@@ -1,7 +1,6 @@
 """Labelling a file with a run's model."""
 
 import csv
-import re
 from pathlib import Path
 from typing import TextIO
 
@@ -10,10 +9,7 @@ from fedsyn.devices import Compute
 from fedsyn.errors import InputError, listing
 from fedsyn.models.classifier import Classifier
 from fedsyn.runs.folder import Record, RunFolder
-
-# A spreadsheet would run a cell that starts like this, unless all of it is a number.
-FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-NUMBER = re.compile(r"\s*[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?\s*")
+from fedsyn.spreadsheets import as_text
 
 
 def predict(
@@ -42,9 +38,9 @@ def predict(
         for row, p in zip(filled, probabilities.tolist(), strict=True)
     }
     writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(map(_as_text, table.columns + added))
+    writer.writerow(map(as_text, table.columns + added))
     for row, cells in enumerate(table.rows):
-        writer.writerow(map(_as_text, cells + answers.get(row, [""] * len(added))))
+        writer.writerow(map(as_text, cells + answers.get(row, [""] * len(added))))
     empty = len(texts) - len(filled)
     return table.notes + (
         [f"{empty:,} row(s) have no text, and so no prediction."] if empty else []
@@ -64,7 +60,3 @@ def _check_model(result: Record, client: int | None) -> None:
     if client is not None and client not in trained:
         choices = f"Those that have: {listing(trained)}." if trained else "Leave out --client."
         raise InputError(f"Client {client} has no model in that run. {choices}")
-
-
-def _as_text(cell: str) -> str:
-    return f"'{cell}" if FORMULA.match(cell) and not NUMBER.fullmatch(cell) else cell

@@ -44,7 +44,7 @@ def _opening_result(plan: Plan) -> Record:
     """What is known at the start. It holds no score until the run has completed."""
     config, task = plan.config, plan.task
     # This file gets published, and a hash lets anyone who can guess a private file confirm it.
-    public = not (config.data.train or config.data.test or config.data.validation)
+    public = not config.data.labelled_files
     return {
         "status": "running",
         "run_id": uuid4().hex,

@@ -29,9 +29,10 @@ def round_summary(
 
 def closing_summary(folder: RunFolder) -> str:
     result = folder.read_result()
+    sent, received = (size_in_words(result[key]) for key in ("bytes_up", "bytes_down"))
     sections = [
         _scores(result),
-        f"Clients sent {_size(result['bytes_up'])} and received {_size(result['bytes_down'])}. "
+        f"Clients sent {sent} and received {received}. "
         f"The run took {duration(result['seconds']['total'])}.\nPrivacy: {in_words(result)}.",
         _texts(folder.read_texts(), result["rounds"]),
         f"Run folder: {folder.path}",
@@ -93,7 +94,7 @@ def _texts(records: Iterable[Record], last_round: int) -> str:
     return "\n".join(["Synthetic texts of the last round:", *lines]) if lines else ""
 
 
-def _size(count: int) -> str:
+def size_in_words(count: int) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"

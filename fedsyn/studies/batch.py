@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedsyn.config.schema import Config
+from fedsyn.config.schema import LOGISTICS, Config
 from fedsyn.errors import InputError, RunError, cause_of, listing
 from fedsyn.federation.engines import Engine, run_plan
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import plain_table
-from fedsyn.studies.identity import LOGISTICS
 from fedsyn.studies.workspace import alone_in, set_aside
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedsyn.config.schema import Config
 from fedsyn.errors import InputError, RunError
+from fedsyn.report.writing import write_report
 from fedsyn.runs.comparison import RECORD, Cell, write_cells
 from fedsyn.runs.progress import duration
 from fedsyn.runs.summary import printable
@@ -43,6 +44,7 @@ def compare(
                 for number, job in enumerate(pool.run(pending), 1):
                     line = f"[{number}/{len(pending)}] {titles[job.name]}: {outcome(job)}"
                     print(printable(line), flush=True)
+        print("\n" + write_report([out]))
     if failed := sum(not job.is_done() for job in pending):
         raise RunError(f"{failed} run(s) failed. The same command runs only those again.")
 

@@ -10,24 +10,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fedsyn.config.schema import Config
+from fedsyn.config.schema import LOGISTICS, Config
 from fedsyn.data.tasks import load_task
 from fedsyn.models.hub import version_of
 from fedsyn.runs.folder import Record
 from fedsyn.runs.plan import Plan
 from fedsyn.strategy import Strategy
 
-# Where a run takes place, and how it saves memory, may change between attempts.
-LOGISTICS: Record = {
-    "gpus": True,
-    "tracking": True,
-    "clients": {"at_once", "state_folder", "timeout"},
-    "generator": {
-        *("url", "executable", "api_key_variable", "timeout", "outage", "start_timeout"),
-        *("adapter_folder", "adapter_folder_on_server", "cache"),
-        *("batch_size", "micro_batch_tokens", "gradient_checkpointing"),
-    },
-}
 DATA_FILES = {"train", "test", "validation", "public"}
 
 
@@ -51,8 +40,7 @@ class Identities:
         data = config.data
         if config.guarantee and data.train:
             # A hash would let anyone who can guess the private file confirm it.
-            files = filter(None, (data.train, data.test, data.validation))
-            return [(str(file), file.stat().st_mtime_ns) for file in files]
+            return [(str(file), file.stat().st_mtime_ns) for file in data.labelled_files]
         # All rows, since other seeds draw others.
         whole = data.model_copy(update={"limit": None, "test_limit": None})
         source = whole, 0, config.privacy.unit_column if config.privacy else None

@@ -8,7 +8,8 @@ from fedsyn import InputError
 from fedsyn.config.schema import DataConfig
 from fedsyn.data import builtin
 from fedsyn.data.examples import Examples
-from fedsyn.data.tasks import load_task, stratified_split
+from fedsyn.data.splits import stratified_split
+from fedsyn.data.tasks import load_task
 
 
 @pytest.fixture

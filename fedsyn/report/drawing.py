@@ -1,0 +1,185 @@
+"""Charts as plain data, and Matplotlib's rendering of them."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import Any, Literal
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from fedsyn.report.statistics import Spread
+from fedsyn.runs.summary import printable
+
+MAX_PANELS = 24
+MAX_MARKED_ROUNDS = 20
+MAX_DOTS = 500
+COLOURS = [
+    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),
+    *("#222222", "#882255", "#999933", "#332288", "#888888"),
+]
+MARKERS = "osD^vPX<>*hp"  # one more than the colours, so that the pairs do not soon repeat
+STYLE: Any = {
+    "font.size": 9.5,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "legend.frameon": False,
+    "lines.markersize": 5.5,
+    "grid.color": "#e8e8e8",
+    "text.parse_math": False,  # a label may hold dollar signs
+    "text.usetex": False,
+    "svg.fonttype": "none",  # the browser has fonts for every script
+    "svg.hashsalt": "fedsyn",
+    "pdf.fonttype": 42,  # publishers refuse Type 3
+}
+
+Looks = Mapping[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    x: list[float]
+    y: list[float]
+    deviation: list[float]
+
+    @classmethod
+    def of(cls, label: str, points: Mapping[Any, Spread | None]) -> "Series":
+        known = [(x, spread) for x in sorted(points) if (spread := points[x])]
+        means, deviations = [s.mean for _, s in known], [s.deviation or 0.0 for _, s in known]
+        return cls(_short(label), [x for x, _ in known], means, deviations)
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    x_label: str
+    y_label: str
+    series: list[Series]
+    kind: Literal["lines", "bytes", "bars", "dots"] = "lines"
+    ticks: Sequence[str] = ()  # names for x = 0, 1, ...
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    title: str
+    caption: str
+    panels: list[Panel]
+
+    @classmethod
+    def of(cls, name: str, title: str, caption: str, panels: Iterable[Panel]) -> "Chart":
+        """Without its empty series and panels."""
+        trimmed = (replace(p, series=[s for s in p.series if s.x]) for p in panels)
+        kept = [panel for panel in trimmed if panel.series]
+        if len(kept) > MAX_PANELS:
+            caption += f" Only the first {MAX_PANELS} of {len(kept)} panels are drawn."
+        return cls(name, title, caption, kept[:MAX_PANELS])
+
+
+def looks_of(charts: Iterable[Chart]) -> Looks:
+    """A strategy keeps its colour and marker in every chart."""
+    panels = (panel for chart in charts for panel in chart.panels if panel.kind != "bars")
+    labels = dict.fromkeys(series.label for panel in panels for series in panel.series)
+    looks = zip(labels, cycle(COLOURS), cycle(MARKERS))
+    return {label: {"color": colour, "marker": marker} for label, colour, marker in looks}
+
+
+def render(chart: Chart, looks: Looks, formats: Sequence[str]) -> dict[str, bytes]:
+    files = {format: io.BytesIO() for format in formats}
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure = _figure(chart, looks)
+        for format, file in files.items():
+            figure.savefig(file, format=format, dpi=150)
+            figure.set_layout_engine("none")  # it is slow, and once is enough
+    return {format: file.getvalue() for format, file in files.items()}
+
+
+def _figure(chart: Chart, looks: Looks) -> Figure:
+    columns = min(2, len(chart.panels))
+    rows = math.ceil(len(chart.panels) / columns)
+    figure = Figure((5.4 * columns + 0.6, 3.1 * rows + 0.5), layout="constrained")
+    legend: dict[str, Any] = {}
+    first_of: dict[tuple[str, str], Axes] = {}
+    for place, panel in enumerate(chart.panels, 1):
+        # Panels of one quantity share its scale, so that the eye can compare them.
+        first = first_of.get((panel.x_label, panel.y_label))
+        shared = {"dots": {"sharex": first}, "bytes": {"sharex": first, "sharey": first}}
+        axes = figure.add_subplot(rows, columns, place, **shared.get(panel.kind, {"sharey": first}))
+        first_of.setdefault((panel.x_label, panel.y_label), axes)
+        axes.set_title(textwrap.fill(_short(panel.title, 180), 64))
+        axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
+        draw = {"lines": _lines, "bytes": _bytes, "bars": _bars, "dots": _dots}[panel.kind]
+        legend |= draw(axes, panel, looks)
+    if legend:
+        across = max(1, min(3 * columns, 62 * columns // (max(map(len, legend)) + 6)))
+        figure.set_figheight(figure.get_figheight() + 0.2 * (math.ceil(len(legend) / across) - 1))
+        handles, blanks = list(legend.values()), ["-"] * len(legend)
+        entries = figure.legend(handles, blanks, loc="outside lower center", ncols=across)
+        for text, label in zip(entries.get_texts(), legend, strict=True):
+            text.set_text(label)  # Matplotlib would drop a label that starts with an underscore
+    return figure
+
+
+def _lines(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
+    if panel.ticks:
+        axes.set_xticks(range(len(panel.ticks)), panel.ticks)
+        axes.set_xlim(-0.4, len(panel.ticks) - 0.6)
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return _points(axes, panel, looks)
+
+
+def _bytes(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
+    axes.set_xscale("symlog", linthresh=1000, linscale=0.6)  # some strategies send nothing
+    axes.xaxis.set_major_formatter(EngFormatter("B"))
+    return _points(axes, panel, looks)
+
+
+def _points(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
+    drawn = {}
+    for series in panel.series:
+        every = math.ceil(len(series.x) / MAX_MARKED_ROUNDS)
+        look = looks[series.label] | {"markevery": every, "errorevery": every, "elinewidth": 0.7}
+        bars = axes.errorbar(series.x, series.y, series.deviation, **look)
+        drawn[series.label] = bars.lines[0]
+    return drawn
+
+
+def _bars(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
+    axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
+    axes.grid(False, axis="x")
+    drawn, bottom = {}, np.zeros(len(panel.series[0].x))
+    for series, colour in zip(panel.series, cycle(COLOURS)):
+        drawn[series.label] = axes.bar(series.x, series.y, bottom=bottom, color=colour)
+        bottom = bottom + series.y
+    return drawn
+
+
+def _dots(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
+    for line, series in enumerate(panel.series):
+        places = np.linspace(0, len(series.y) - 1, min(len(series.y), MAX_DOTS)).round()
+        scores = np.sort(series.y)[places.astype(int)]
+        heights = line + np.random.default_rng(0).uniform(-0.22, 0.22, len(scores))
+        axes.scatter(scores, heights, 16, alpha=0.65, linewidths=0, **looks[series.label])
+    axes.set_yticks(range(len(panel.series)), [series.label for series in panel.series])
+    axes.set_ylim(len(panel.series) - 0.4, -0.6)
+    return {}
+
+
+def _short(text: str, most: int = 60) -> str:
+    """Long texts are mostly paths, which differ at their ends."""
+    text = printable(text)
+    return text if len(text) <= most else f"{text[: most // 3]}…{text[most // 3 - most + 1 :]}"

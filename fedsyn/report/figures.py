@@ -1,0 +1,180 @@
+"""What each figure shows. drawing.py decides how it looks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from fedsyn.report.drawing import Chart, Panel, Series
+from fedsyn.report.gathering import Row, Run, Setting, spelt
+from fedsyn.report.statistics import Spread
+from fedsyn.report.texts import MEASURED_TEXTS, Writing
+from fedsyn.report.verdict import CLIENTS, GLOBAL, Block, Score, client_scores, mean_of
+from fedsyn.runs.folder import RunFolder
+
+MAX_BARS = 50
+MAX_LABELS = 10
+
+K = TypeVar("K")
+
+
+def charts_of(blocks: Sequence[Block], writings: Mapping[RunFolder, Writing]) -> list[Chart]:
+    """Those that have something to show."""
+    rows = [row for block in blocks for row in block.rows if row.runs]
+    settings = _grouped(rows, lambda row: row.setting)
+    charts = [
+        _by_round(settings),
+        _by_epsilon(rows),
+        _by_bytes(settings),
+        _label_mix(settings),
+        _clients(settings),
+        _generator(settings, writings),
+    ]
+    return [chart for chart in charts if chart.panels]
+
+
+def _by_round(settings: Mapping[Setting, list[Row]]) -> Chart:
+    def scores(score: Score) -> Callable[[Run], dict[int, float | None]]:
+        return lambda run: {record["round"]: score.read(run, record) for record in run.metrics}
+
+    panels = [
+        Panel(_title(score.title, setting), "round", "accuracy", _curves(rows, scores(score)))
+        for setting, rows in settings.items()
+        for score in (GLOBAL, CLIENTS)
+    ]
+    caption = "Means over seeds, with bars of one standard deviation."
+    return Chart.of("accuracy-by-round", "Accuracy by round", caption, panels)
+
+
+def _by_epsilon(rows: Sequence[Row]) -> Chart:
+    def others(keys: Setting) -> Setting:
+        return tuple(k for k in keys if k[0] not in ("privacy.epsilon", "privacy.noise-multiplier"))
+
+    panels = []
+    for setting, alike in _grouped(rows, lambda row: others(row.setting)).items():
+        private = [row for row in alike if row.guarantee.unit and not row.guarantee.in_name_only]
+        for kind, of_kind in _grouped(private, lambda row: row.guarantee.kind).items():
+            lines = _grouped(of_kind, lambda row: (row.strategy, others(row.variant)))
+            for row in (row for row in alike if not row.guarantee.unit):
+                lines.get((row.strategy, others(row.variant)), []).append(row)
+            budgets = sorted({row.guarantee.epsilon for row in of_kind})
+            ticks = [*(f"{budget:g}" for budget in budgets), "no privacy"]
+            for score in (GLOBAL, CLIENTS):
+                series = [
+                    Series.of(
+                        Row(strategy, (), variant).name,
+                        {_place(row, budgets): score.spread(row) for row in line},
+                    )
+                    for (strategy, variant), line in lines.items()
+                ]
+                title = _title(score.title, setting)
+                panels.append(Panel(title, f"ε {kind}", "accuracy", series, ticks=ticks))
+    caption = "Each privacy unit has panels of its own, since their ε do not mean the same."
+    return Chart.of("accuracy-by-epsilon", "Accuracy against ε", caption, panels)
+
+
+def _by_bytes(settings: Mapping[Setting, list[Row]]) -> Chart:
+    def points(score: Score, rows: Sequence[Row]) -> list[Series]:
+        return [
+            Series.of(_label(row, rows), {mean_of(row, "bytes_up"): score.spread(row)})
+            for row in rows
+            if not row.is_pooled
+        ]
+
+    panels = [
+        Panel(_title(s.title, setting), "sent by all clients", "accuracy", points(s, rows), "bytes")
+        for setting, rows in settings.items()
+        for s in (GLOBAL, CLIENTS)
+    ]
+    caption = "Over the whole run. A strategy that pools the rows is left out."
+    return Chart.of("accuracy-by-bytes", "Accuracy against bytes", caption, panels)
+
+
+def _label_mix(settings: Mapping[Setting, list[Row]]) -> Chart:
+    panels = []
+    for setting, rows in settings.items():
+        runs = (run for row in rows for run in row.runs if run.has_clients)
+        for run, counts in ((run, run.folder.read_label_counts()) for run in runs):
+            if counts:
+                names = run.result["data"]["labels"]
+                kept = MAX_LABELS - 1 if len(names) > MAX_LABELS else len(names)
+                stacks = [[*own[:kept], sum(own[kept:])] for own in counts[:MAX_BARS]]
+                names = names[:kept] + (["all others"] if kept < len(names) else [])
+                series = [
+                    Series.of(name, {c: Spread(own[label], None) for c, own in enumerate(stacks)})
+                    for label, name in enumerate(names)
+                ]
+                title = _title(f"Seed {run.seed}", setting)
+                panels.append(Panel(title, "client", "training rows", series, "bars"))
+                break
+    caption = f"The first {MAX_BARS} clients at most. A private run does not record its labels."
+    return Chart.of("label-mix", "The partition's label mix", caption, panels)
+
+
+def _clients(settings: Mapping[Setting, list[Row]]) -> Chart:
+    def dots(row: Row, rows: Sequence[Row]) -> Series:
+        scores = [score for run in row.runs for score in client_scores(run, run.result)]
+        return Series.of(_label(row, rows), {n: Spread(s, None) for n, s in enumerate(scores)})
+
+    panels = [
+        Panel(spelt(setting), "accuracy", "", [dots(row, rows) for row in rows], "dots")
+        for setting, rows in settings.items()
+    ]
+    caption = "A dot for each client and seed: its own model's score on the common test rows."
+    return Chart.of("clients", "Each client", caption, panels)
+
+
+def _generator(
+    settings: Mapping[Setting, list[Row]], writings: Mapping[RunFolder, Writing]
+) -> Chart:
+    measures: dict[tuple[str, str], Callable[[Run], Mapping[int, float | None]]] = {
+        ("Reward", "mean reward"): lambda run: {r["round"]: r.get("reward") for r in run.metrics},
+        ("Diversity", "distinct word pairs"): lambda run: writings[run.folder].diversity,
+    }
+    panels = [
+        Panel(_title(title, setting), "round", unit, _curves(rows, measure))
+        for setting, rows in settings.items()
+        for (title, unit), measure in measures.items()
+    ]
+    caption = (
+        "Diversity is the share of pairs of neighbouring words that are distinct, in a round's "
+        f"first {MEASURED_TEXTS} texts. Strategies that share a frozen generator's texts coincide."
+    )
+    return Chart.of("generator", "The generator", caption, panels)
+
+
+def _curves(
+    rows: Sequence[Row], measure: Callable[[Run], Mapping[int, float | None]]
+) -> list[Series]:
+    series = []
+    for row in rows:
+        values: dict[float, list[float]] = defaultdict(list)
+        for run in row.runs:
+            for number, value in measure(run).items():
+                values[number] += [] if value is None else [value]
+        series.append(Series.of(_label(row, rows), {n: Spread.of(v) for n, v in values.items()}))
+    return series
+
+
+def _label(row: Row, neighbours: Sequence[Row]) -> str:
+    """With its guarantee, wherever it is drawn beside rows that have another."""
+    guarantee = row.guarantee
+    if not guarantee.unit or all(other.guarantee == guarantee for other in neighbours):
+        return row.name
+    if guarantee.in_name_only:
+        return f"{row.name}, ε void"
+    return f"{row.name}, ε ≤ {guarantee.epsilon:g} per {guarantee.unit}"
+
+
+def _place(row: Row, budgets: list[float]) -> int:
+    return budgets.index(row.guarantee.epsilon) if row.guarantee.unit else len(budgets)
+
+
+def _title(what: str, setting: Setting) -> str:
+    return f"{what}: {spelt(setting)}" if setting else what
+
+
+def _grouped(rows: Iterable[Row], key: Callable[[Row], K]) -> dict[K, list[Row]]:
+    groups: dict[K, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return groups

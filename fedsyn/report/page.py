@@ -1,0 +1,166 @@
+"""report.html: one file that runs no script and fetches nothing."""
+
+from base64 import b64encode
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import jinja2
+
+from fedsyn.privacy.accounting import round_up
+from fedsyn.report.drawing import Chart
+from fedsyn.report.gathering import Row, spelt
+from fedsyn.report.tables import Verdict
+from fedsyn.report.texts import Writing, text_of
+from fedsyn.runs.folder import RunFolder
+
+MAX_CLIENTS = 50
+
+# In this module, because a Flower bundle carries no HTML files.
+TEMPLATE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<link rel="icon" href="data:,">
+<title>{{ title }}</title>
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff;
+       max-width: 1220px; margin: 2rem auto; padding: 0 1.25rem; overflow-wrap: anywhere }
+h1 { font-size: 1.6rem; margin: 0 } h2 { font-size: 1.15rem; margin: 2.2rem 0 .3rem }
+p, ul { color: #4d5661; margin: .3rem 0 .7rem } ul { padding-left: 1.2rem; font-size: 13.5px }
+img { max-width: 100% } summary { cursor: pointer; padding: .15rem 0 }
+.wide { overflow-x: auto } details table { margin: .3rem 0 1rem 1rem }
+table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums;
+        overflow-wrap: normal }
+th, td { padding: .3rem .42rem; text-align: right; border-bottom: 1px solid #e3e6ea }
+td { white-space: nowrap } th[scope=row], .words { text-align: left; white-space: normal }
+td.words { overflow-wrap: anywhere; min-width: 6em } .generated { white-space: pre-wrap }
+thead th { border-bottom: 1.5px solid #1c2128; vertical-align: bottom }
+#verdict table { width: 100%; margin-bottom: .8rem }
+th[scope=rowgroup] { text-align: left; background: #eef2f6 }
+.best { color: #0a6b3d; font-weight: 600 } .noise { color: #6a737d }
+</style>
+<h1>{{ title }}</h1>
+<p>{{ subtitle }}</p>
+
+<section id="verdict"><h2>Verdict</h2><div class="wide"><table>
+<thead><tr>{% for name in verdict.header %}
+<th{% if loop.first %} class="words"{% endif %}>{{ name }}</th>{% endfor %}</tr></thead>
+{% for heading, lines in verdict.blocks %}<tbody>
+<tr><th scope="rowgroup" colspan="{{ verdict.header | length }}">{{ heading }}</th></tr>
+{% for cells in lines %}<tr><th scope="row">{{ cells[0] }}</th>{% for cell in cells[1:] %}
+<td class="{{ 'best' if cell == 'best' else 'noise' if '≈' in cell }}">{{ cell }}</td>
+{% endfor %}</tr>{% endfor %}
+</tbody>{% endfor %}
+</table></div>
+<ul>{% for note in notes %}<li>{{ note }}</li>{% endfor %}</ul></section>
+
+{% for chart, svg in charts %}
+<section id="{{ chart.name }}"><h2>{{ chart.title }}</h2><p>{{ chart.caption }}</p>
+<img alt="{{ chart.title }}" src="data:image/svg+xml;base64,{{ svg }}">
+{% if chart.name == "clients" %}{% for heading, header, lines in clients %}
+<details{% if loop.length == 1 %} open{% endif %}><summary>{{ heading }}</summary><table>
+<thead><tr>{% for name in header %}
+<th{% if loop.index == 2 %} class="words"{% endif %}>{{ name }}</th>{% endfor %}</tr></thead>
+{% for cells in lines %}<tr>{% for cell in cells %}
+<td{% if loop.index == 2 %} class="words"{% endif %}>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
+</table></details>
+{% endfor %}{% endif %}
+</section>
+{% endfor %}
+
+{% if samples %}<section id="texts"><h2>Sample texts</h2>
+<p>From the last round, each with the label that its prompt asked for.</p>
+{% for heading, texts in samples %}
+<details{% if loop.first %} open{% endif %}><summary>{{ heading }}</summary><table>
+{% for label, text in texts %}
+<tr><td class="words">{{ label }}</td><td class="words generated">{{ text }}</td></tr>
+{% endfor %}</table></details>
+{% endfor %}</section>{% endif %}
+
+{% if remarks %}<section id="notes"><h2>Notes from the runs</h2>
+<ul>{% for remark in remarks %}<li>{{ remark }}</li>{% endfor %}</ul></section>{% endif %}
+<p>{{ versions }}</p>
+</html>
+"""
+
+
+def page(
+    rows: Sequence[Row],
+    verdict: Verdict,
+    notes: Sequence[str],
+    charts: Sequence[tuple[Chart, bytes]],
+    writings: Mapping[RunFolder, Writing],
+) -> str:
+    done = [row for row in rows if row.runs]
+    runs = [run for row in done for run in row.runs]
+    names = dict.fromkeys(row.strategy for row in rows)
+    data = (run.config.data for run in runs)
+    tasks = dict.fromkeys(Path(d.train).name if d.train else str(d.name) for d in data)
+    what = next(iter(names)) if len(names) == 1 else f"{len(names)} strategies"
+    versions = runs[0].result["versions"] if runs else {}
+    template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(TEMPLATE)
+    return template.render(
+        title=f"{what} on {', '.join(tasks)}" if tasks else what,
+        subtitle=_subtitle(done),
+        verdict=verdict,
+        notes=notes,
+        charts=[(chart, b64encode(svg).decode()) for chart, svg in charts],
+        clients=list(_client_tables(done)),
+        samples=[
+            (_heading(row), [(record["label"], text_of(record)) for record in samples])
+            for row in done
+            if (samples := writings[row.runs[0].folder].samples)
+        ],
+        remarks=dict.fromkeys(note for run in runs for note in run.result["notes"]),
+        versions=", ".join(f"{name} {version}" for name, version in versions.items() if version),
+    )
+
+
+def _subtitle(rows: Sequence[Row]) -> str:
+    """What the runs have in common."""
+    runs = [run for row in rows for run in row.runs]
+    dealt = [run.config for run in runs if run.has_clients]
+    facts = [
+        {f"{config.clients.count:,} client(s)" for config in dealt},
+        {" and ".join(dict.fromkeys(Path(m.name).name for m in c.clients.models)) for c in dealt},
+        {
+            "IID" if c.partition.kind == "iid" else f"Dirichlet α = {c.partition.alpha:g}"
+            for c in dealt
+        },
+        {f"{run.config.rounds:,} round(s)" for run in runs},
+        {
+            f"scored on {r.result['data']['test_rows']:,} {r.config.data.score_on} rows"
+            for r in runs
+        },
+    ]
+    return " · ".join(fact.pop() for fact in facts if len(fact) == 1)
+
+
+def _heading(row: Row) -> str:
+    return ", ".join(filter(None, [row.name, spelt(row.setting), f"seed {row.runs[0].seed}"]))
+
+
+def _client_tables(rows: Sequence[Row]) -> Iterator[tuple[str, list[str], list[list[str]]]]:
+    for row in (row for row in rows if row.runs[0].has_clients):
+        clients, guarantee = row.runs[0].result["clients"], row.guarantee
+        private = bool(guarantee.unit) and not guarantee.in_name_only
+        header = [
+            "Client",
+            "Model",
+            "Disclosed size" if guarantee.unit else "Rows",
+            "Accuracy",
+            "F1",
+        ]
+        lines = [
+            [str(client["id"]), client["model"], f"{client['examples']:,}"]
+            + [
+                "" if client.get(key) is None else f"{client[key]:.3f}"
+                for key in ("accuracy", "f1")
+            ]
+            + ([round_up(client["epsilon"])] if private else [])
+            for client in clients[:MAX_CLIENTS]
+        ]
+        shown = f" (the first {MAX_CLIENTS} of {len(clients):,})" * (len(clients) > MAX_CLIENTS)
+        yield _heading(row) + shown, header + [f"ε per {guarantee.unit}"] * private, lines

@@ -1,0 +1,158 @@
+"""The verdict as cells, and as CSV records, Markdown and LaTeX."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from fedsyn.privacy.accounting import round_up
+from fedsyn.report.gathering import Row
+from fedsyn.report.statistics import Spread
+from fedsyn.report.verdict import CLIENTS, GLOBAL, WORST, Block, epsilon_of, mean_of, seconds_of
+from fedsyn.runs.folder import Record
+from fedsyn.runs.progress import duration
+from fedsyn.runs.summary import plain_table, printable, size_in_words
+
+HEADER = [
+    *("Strategy", "Seeds", GLOBAL.title, "Gap", CLIENTS.title, "Gap", WORST.title),
+    *("ε", "Sent", "Received", "Time"),
+]
+LATEX = {
+    **{character: rf"\{character}" for character in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"[": "{[}", "]": "{]}", "*": "{*}", "<": "$<$", ">": "$>$", "|": "$|$"},
+    **{"±": r"$\pm$", "−": "$-$", "≈": r"$\approx$", "≤": r"$\le$"},
+    **{"ε": r"$\varepsilon$", "δ": r"$\delta$"},
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    header: list[str]
+    blocks: list[tuple[str, list[list[str]]]]  # each one's title and rows
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block]) -> "Verdict":
+        """Without the columns that no row has."""
+        cells = [[_cells(block, row) for row in block.rows] for block in blocks]
+        used = [i for i in range(len(HEADER)) if any(row[i] for rows in cells for row in rows)]
+        kept = ([[row[i] for i in used] for row in rows] for rows in cells)
+        titles = (block.title for block in blocks)
+        return cls([HEADER[i] for i in used], list(zip(titles, kept, strict=True)))
+
+    def plain(self) -> str:
+        tables = (
+            f"{printable(title)}\n{plain_table(self.header, rows, left=1)}"
+            for title, rows in self.blocks
+        )
+        return "\n\n".join(tables)
+
+    def markdown(self, notes: Sequence[str]) -> str:
+        def line(cells: Sequence[str]) -> str:
+            return f"| {' | '.join(map(_markdown, cells))} |"
+
+        rule = "|---|" + "--:|" * (len(self.header) - 1)
+        tables = [
+            "\n".join([f"**{_markdown(title)}**", "", line(self.header), rule, *map(line, rows)])
+            for title, rows in self.blocks
+        ]
+        return "\n\n".join([*tables, *map(_markdown, notes)]) + "\n"
+
+    def latex(self) -> str:
+        def line(cells: Sequence[str]) -> str:
+            return " & ".join(map(_latex, cells)) + r" \\"
+
+        width = len(self.header)
+        lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{l{'r' * (width - 1)}}}"]
+        lines += [r"\toprule", line(self.header)]
+        for title, rows in self.blocks:
+            heading = rf"\multicolumn{{{width}}}{{l}}{{\emph{{{_latex(title)}}}}} \\"
+            lines += [r"\midrule", heading, *map(line, rows)]
+        return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def summary_records(blocks: Sequence[Block]) -> Iterator[Record]:
+    rows = [row for block in blocks for row in block.rows]
+    keys = dict.fromkeys(key for row in rows for key, _ in (*row.setting, *row.variant))
+    for row in rows:
+        record: Record = {
+            "strategy": row.strategy,
+            **keys,
+            **dict(row.setting),
+            **dict(row.variant),
+        }
+        record |= {"seeds": len(row.runs), "unfinished": len(row.unfinished)}
+        has_global = bool(GLOBAL.by_seed(row))
+        record |= _spread("accuracy", Spread.of(run.result["accuracy"] for run in row.runs))
+        record["accuracy_of"] = ("global" if has_global else "clients") if row.runs else None
+        for score in (GLOBAL, CLIENTS, WORST):
+            record |= _spread(score.key, score.spread(row))
+        guarantee = row.guarantee
+        record["epsilon"] = None if guarantee.in_name_only else epsilon_of(row)
+        record["delta"], record["privacy_unit"] = guarantee.delta or None, guarantee.unit
+        record["guarantee"] = str(guarantee) if row.runs else None
+        record |= {
+            k: round(mean_of(row, k)) if row.runs else None for k in ("bytes_up", "bytes_down")
+        }
+        yield record | {"seconds": round(seconds_of(row), 1) if row.runs else None}
+
+
+def run_records(blocks: Sequence[Block]) -> Iterator[Record]:
+    for row in (row for block in blocks for row in block.rows):
+        for run in (*row.runs, *row.unfinished):
+            yield {
+                **{"strategy": row.strategy, **dict(row.setting), **dict(row.variant)},
+                **{"seed": run.seed, "status": run.folder.status() or "not started"},
+                **{s.key: s.by_seed(row).get(run.seed) for s in (GLOBAL, CLIENTS, WORST)},
+                "run": run.folder.path.name,
+            }
+
+
+def pair_records(blocks: Sequence[Block]) -> Iterator[Record]:
+    """Every difference within a block, and none across blocks."""
+    for block in blocks:
+        for score in (GLOBAL, CLIENTS):
+            for row, other in combinations(block.rows, 2):
+                if difference := score.difference(row, other):
+                    low, high = difference.interval or (None, None)
+                    yield {
+                        **{"block": block.title, "score": score.key},
+                        **{"strategy": row.name, "minus": other.name, "seeds": difference.pairs},
+                        **{"difference": difference.mean, "low": low, "high": high},
+                        "within_noise": difference.within_noise,
+                    }
+
+
+def _cells(block: Block, row: Row) -> list[str]:
+    name = f"{row.name} (pooled)" if row.is_pooled else row.name
+    planned = len(row.runs) + len(row.unfinished)
+    seeds = f"{len(row.runs)} of {planned}" if row.unfinished else str(planned)
+    if not row.runs:
+        return [name, seeds] + [""] * (len(HEADER) - 2)
+    epsilon, guarantee = epsilon_of(row), row.guarantee
+    spent = "none" if epsilon is None else f"{round_up(epsilon, 2)} per {guarantee.unit}"
+    # The rows themselves had to travel to be pooled, and that is not counted.
+    traffic = [
+        "" if row.is_pooled else size_in_words(round(mean_of(row, key)))
+        for key in ("bytes_up", "bytes_down")
+    ]
+    return [
+        *(name, seeds),
+        *(str(GLOBAL.spread(row) or ""), block.gap(GLOBAL, row)),
+        *(str(CLIENTS.spread(row) or ""), block.gap(CLIENTS, row)),
+        str(WORST.spread(row) or ""),
+        "void" if guarantee.in_name_only else spent,
+        *(*traffic, duration(seconds_of(row))),
+    ]
+
+
+def _spread(key: str, spread: Spread | None) -> Record:
+    return {f"{key}_mean": spread and spread.mean, f"{key}_std": spread and spread.deviation}
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"[\\`*_|<>&$~!#]|(?<=\])[(:\[]", r"\\\g<0>", printable(text))
+
+
+def _latex(text: str) -> str:
+    return "".join(LATEX.get(character, character) for character in printable(text))

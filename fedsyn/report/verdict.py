@@ -1,0 +1,146 @@
+"""Who is ahead, among rows that were set the same problem under the same guarantee."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from fedsyn.errors import listing
+from fedsyn.report.gathering import Guarantee, Row, Run, Setting, spelt
+from fedsyn.report.statistics import Difference, Spread
+from fedsyn.runs.folder import Record
+
+
+@dataclass(frozen=True)
+class Score:
+    """A figure that some strategies have. `read` takes a run, and its result or one round's."""
+
+    key: str
+    title: str
+    read: Callable[[Run, Record], float | None]
+
+    def by_seed(self, row: Row) -> dict[int, float]:
+        values = {run.seed: self.read(run, run.result) for run in row.runs}
+        return {seed: value for seed, value in values.items() if value is not None}
+
+    def spread(self, row: Row) -> Spread | None:
+        return Spread.of(self.by_seed(row).values())
+
+    def difference(self, row: Row, other: Row) -> Difference | None:
+        return Difference.of(self.by_seed(row), self.by_seed(other))
+
+
+def client_scores(run: Run, record: Record) -> list[float]:
+    return [c["accuracy"] for c in record["clients"] if c["examples"]] if run.has_clients else []
+
+
+GLOBAL = Score(
+    "global_accuracy",
+    "Global model",
+    lambda run, record: record["accuracy"] if run.result["global_model"] else None,
+)
+CLIENTS = Score(
+    "client_accuracy",
+    "Clients' mean",
+    lambda run, record: record["client_accuracy_mean"] if run.has_clients else None,
+)
+WORST = Score(
+    "worst_client",
+    "Worst client",
+    lambda run, record: min(client_scores(run, record), default=None),
+)
+
+
+@dataclass(frozen=True)
+class Block:
+    setting: Setting
+    guarantee: Guarantee | None  # None for rows without a completed run
+    rows: list[Row]
+
+    @property
+    def title(self) -> str:
+        guarantee = "no run completed" if self.guarantee is None else str(self.guarantee)
+        return "; ".join(filter(None, [spelt(self.setting), guarantee]))
+
+    def leader(self, score: Score) -> Row | None:
+        """Pooling the rows is what federation avoids, so it sets no mark."""
+        means = [
+            (s.mean, row) for row in self.rows if not row.is_pooled and (s := score.spread(row))
+        ]
+        return max(means, key=lambda pair: pair[0])[1] if means else None
+
+    def gap(self, score: Score, row: Row) -> str:
+        leader = self.leader(score)
+        if leader is None or sum(bool(score.by_seed(other)) for other in self.rows) < 2:
+            return ""
+        return "best" if row is leader else str(score.difference(row, leader) or "")
+
+
+def blocks_of(rows: Sequence[Row]) -> list[Block]:
+    grouped: dict[Setting, dict[Guarantee | None, list[Row]]] = defaultdict(dict)
+    for row in rows:
+        grouped[row.setting].setdefault(row.guarantee if row.runs else None, []).append(row)
+    return [
+        Block(setting, guarantee, sorted(alike[guarantee], key=_rank))
+        for setting, alike in grouped.items()
+        for guarantee in sorted(alike, key=lambda g: (g is None, g))
+    ]
+
+
+def seconds_of(row: Row) -> float:
+    """Texts that a run took from another count as if it had written them."""
+    results = (run.result for run in row.runs)
+    return fmean(r["seconds"]["total"] + r.get("seconds_saved", 0.0) for r in results)
+
+
+def mean_of(row: Row, key: str) -> float:
+    return fmean(run.result[key] for run in row.runs)
+
+
+def epsilon_of(row: Row) -> float | None:
+    return max(run.result["epsilon"] for run in row.runs) if row.guarantee.unit else None
+
+
+def reading_notes(rows: Sequence[Row]) -> list[str]:
+    """What a reader needs in order not to be misled by the table."""
+    runs = [run for row in rows for run in row.runs]
+    notes = []
+    if any(len(row.runs) > 1 for row in rows):
+        notes.append(
+            "Scores are accuracies after the last round: mean ± standard deviation over seeds."
+        )
+    if len(rows) > 1:
+        notes.append(
+            "A gap is to the block's best strategy that does not pool the rows, paired by seed, "
+            "with its 95% interval. ≈ marks one within the noise. Intervals are not corrected "
+            "for there being several, and blocks are not ranked against each other."
+        )
+    if runs:
+        fewest = min(run.result["data"]["test_rows"] for run in runs)
+        notes.append(
+            f"On {fewest:,} rows, a score has a standard error of up to "
+            f"{0.5 / math.sqrt(fewest):.3f}, which seeds that share those rows do not show."
+        )
+    if any(row.guarantee.unit for row in rows):
+        notes.append(
+            "ε is the most that any client, or a trusted server, spent in one run. Runs on the "
+            "same rows add up, a run without a guarantee voids the others', and tuning is "
+            "outside ε."
+        )
+    for row in rows:
+        who = ", ".join(filter(None, [row.name, spelt(row.setting)]))
+        if row.unfinished:
+            notes.append(f"{who}: seed {listing(r.seed for r in row.unfinished)} did not complete.")
+        if row.repeats:
+            repeats = listing(run.folder.path.name for run in row.repeats)
+            notes.append(f"{who}: left out as repeats of a seed: {repeats}.")
+    if len({str(run.result["versions"]) for run in runs}) > 1:
+        notes.append("These runs did not all use the same versions of their packages.")
+    return notes
+
+
+def _rank(row: Row) -> tuple[float, ...]:
+    """Global models are ranked among themselves, and then the strategies without one."""
+    spreads = GLOBAL.spread(row), CLIENTS.spread(row)
+    return tuple(-spread.mean if spread else math.inf for spread in spreads)

@@ -1,0 +1,82 @@
+"""Each round's figures, sent to TensorBoard and to Weights & Biases if the config asks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+
+from fedsyn.config.schema import Config, TrackingConfig
+from fedsyn.errors import InputError, RunError
+from fedsyn.runs.folder import Record, RunFolder
+
+Tracker = Callable[[int, dict[str, float]], None]
+
+
+def check_trackers(tracking: TrackingConfig) -> None:
+    for package in ("tensorboard", "wandb"):
+        if getattr(tracking, package) and not find_spec(package):
+            raise InputError(f"tracking.{package} needs its package: pip install {package}")
+
+
+@contextmanager
+def tracking(config: Config, folder: RunFolder, at_the_end: bool) -> Iterator[Callable[[], None]]:
+    """Yield what to call after each round. Trackers get nothing that metrics.jsonl lacks.
+
+    They do stamp each entry with its time; `at_the_end` keeps a round's duration from them.
+    """
+    with ExitStack() as stack:
+        openers = {_tensorboard: config.tracking.tensorboard, _wandb: config.tracking.wandb}
+        trackers = [stack.enter_context(o(config, folder)) for o, on in openers.items() if on]
+        sent = 0
+
+        def catch_up() -> None:
+            nonlocal sent
+            for record in folder.read_metrics()[sent:] if trackers else []:
+                sent += 1
+                for tracker in trackers:
+                    tracker(record["round"], _numbers(record))
+
+        yield (lambda: None) if at_the_end else catch_up
+        catch_up()
+
+
+def _numbers(record: Record) -> dict[str, float]:
+    return {k: v for k, v in record.items() if isinstance(v, int | float) and k != "round"}
+
+
+@contextmanager
+def _tensorboard(config: Config, folder: RunFolder) -> Iterator[Tracker]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(str(folder.path / "tensorboard")) as writer:
+
+        def track(number: int, figures: dict[str, float]) -> None:
+            for name, value in figures.items():
+                writer.add_scalar(name, value, number)
+            writer.flush()
+
+        yield track
+
+
+@contextmanager
+def _wandb(config: Config, folder: RunFolder) -> Iterator[Tracker]:
+    import wandb
+
+    # Printed text, memory over time and the like could tell of private rows.
+    settings = wandb.Settings(
+        console="off", save_code=False, disable_git=True, x_disable_stats=True, x_disable_meta=True
+    )
+    try:
+        run = wandb.init(
+            project=config.tracking.wandb_project,
+            name=folder.path.name,
+            dir=folder.path,
+            config=config.as_table(),
+            settings=settings,
+        )
+    except wandb.Error as error:
+        raise RunError(
+            f"Weights & Biases did not start ({error}). Run `wandb login`, or set "
+            "WANDB_MODE=offline."
+        ) from error
+    with run:
+        yield lambda number, figures: run.log(figures, step=number)

@@ -1,0 +1,29 @@
+"""CSV files in which text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedsyn.files import write_text
+
+# A spreadsheet would run a cell that starts like this, unless all of it is a number.
+FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+NUMBER = re.compile(r"\s*[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?\s*")
+
+
+def as_text(cell: str) -> str:
+    return f"'{cell}" if FORMULA.match(cell) and not NUMBER.fullmatch(cell) else cell
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """A column for every key of any row. None, or a key that a row lacks, is an empty cell."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    lines: list[Sequence[Any]] = [columns, *([row.get(key) for key in columns] for row in rows)]
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        ["" if cell is None else as_text(str(cell)) for cell in cells] for cells in lines
+    )
+    write_text(path, text.getvalue())

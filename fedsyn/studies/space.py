@@ -1,0 +1,157 @@
+"""The [sweep] table of a config: what to search, and how."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedsyn.config.load import PER_STRATEGY, SWEEP, Table, config_of, overridden
+from fedsyn.config.schema import Config, Count, Names, Settings, Tuning
+from fedsyn.config.validate import validate
+from fedsyn.errors import InputError, suggest
+from fedsyn.strategy import strategy_settings
+
+MAX_TRIALS = 1000
+# Trials that differed in these would not be scored on the same rows, or under the same guarantee.
+FIXED = {
+    *("seed", "strategy.name", "data.name", "data.train", "data.test", "data.validation"),
+    *("data.score-on", "data.validation-fraction", "data.test-fraction", "data.test-limit"),
+    *("privacy.epsilon", "privacy.delta", "privacy.unit-column"),
+}
+
+Point = dict[str, Any]  # a value for each key of a space
+
+
+class Range(Settings):
+    """Of whole numbers, if both its ends are."""
+
+    min: int | float
+    max: int | float
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _holds_values(self) -> Self:
+        if self.min >= self.max or (self.log and self.min <= 0):
+            raise ValueError("min must be below max and, with log = true, above zero")
+        return self
+
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.min, int) and isinstance(self.max, int)
+
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, int | float) and self.min <= value <= self.max
+
+
+class SweepSettings(Settings):
+    method: Literal["grid", "random", "bayes"] = "bayes"
+    trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] = 20  # of each search; a grid runs whole
+    seeds: Count = 1
+    metric: Literal["accuracy", "f1", "client_accuracy_mean"] = "accuracy"
+    strategies: Names | None = None
+    tunings: Annotated[list[Tuning], Field(min_length=1)] | None = None
+    space: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Search:
+    """One strategy's, with one tuning method. Each has a winner of its own."""
+
+    strategy: str
+    tuning: str  # empty: the config's
+    table: Table
+    space: dict[str, list[Any] | Range]
+
+    @property
+    def name(self) -> str:
+        return f"{self.strategy} with {self.tuning}" if self.tuning else self.strategy
+
+    @property
+    def fixed(self) -> Point:
+        tuning = {"clients.tuning": self.tuning} if self.tuning else {}
+        return {"strategy.name": self.strategy, **tuning, "data.score-on": "validation"}
+
+    def config(self, point: Point) -> Config:
+        given = {**self.fixed, **point, "tracking.report": False}
+        return config_of(overridden(self.table, [nested(*item) for item in given.items()]))
+
+    def holds(self, point: Point) -> bool:
+        return point.keys() == self.space.keys() and all(point[k] in self.space[k] for k in point)
+
+    def extremes(self) -> Iterator[Point]:
+        """Points among which each listed value, and each end of a range, occurs."""
+        ends = {k: [v.min, v.max] if isinstance(v, Range) else v for k, v in self.space.items()}
+        for index in range(max(map(len, ends.values()), default=1)):
+            yield {key: values[min(index, len(values) - 1)] for key, values in ends.items()}
+
+
+def read_sweep(table: Table) -> tuple[SweepSettings, list[Search]]:
+    if SWEEP not in table:
+        raise InputError(
+            "That config has nothing to search. Add [sweep.space], with a line such as "
+            "clients.learning-rate = [1e-4, 1e-3]."
+        )
+    settings = validate(SweepSettings, table[SWEEP], "sweep.")
+    strategies = settings.strategies or [config_of(table).strategy.name]
+    shared = dict(settings.space)
+    own = shared.pop(PER_STRATEGY, {})
+    for name in own if isinstance(own, dict) else [own]:
+        if name not in strategies:
+            raise InputError(
+                f"sweep.space.{PER_STRATEGY} names {name!r}, which sweep.strategies does not. "
+                + suggest(str(name), strategies)
+            )
+    searches = []
+    for strategy in dict.fromkeys(strategies):
+        axes = dict(_axes(shared, strategy)) | dict(_axes(own.get(strategy, {}), strategy))
+        for tuning in dict.fromkeys(settings.tunings or [""]):
+            searches.append(Search(strategy, tuning, table, axes))
+            _check(searches[-1], settings)
+    if not any(search.space for search in searches):
+        raise InputError("sweep.space has no key that these strategies read; add one.")
+    return settings, searches
+
+
+def nested(key: str, value: Any) -> Table:
+    """A dotted key as tables. A strategy's name may hold dots of its own."""
+    first, _, rest = key.partition(".")
+    if first == "strategy" and ":" in rest:
+        module, _, tail = rest.partition(":")
+        attribute, _, rest = tail.partition(".")
+        return {first: {f"{module}:{attribute}": nested(rest, value)}}
+    return {first: nested(rest, value) if rest else value}
+
+
+def _axes(table: Any, strategy: str, prefix: str = "") -> Iterator[tuple[str, list[Any] | Range]]:
+    key = prefix.removesuffix(".")
+    if isinstance(table, list) and table:
+        yield key, [value for place, value in enumerate(table) if value not in table[:place]]
+    elif not isinstance(table, dict):
+        raise InputError(
+            f"sweep.space.{key} should list values, or give a range such as "
+            "{ min = 1e-4, max = 1e-2, log = true }."
+        )
+    elif table.keys() & {"min", "max"}:
+        yield key, validate(Range, table, f"sweep.space.{prefix}")
+    else:
+        for name, inner in table.items():
+            is_anothers = f"{prefix}{name}".startswith("strategy.") and not (
+                f"{prefix}{name}.".startswith((f"strategy.{strategy}.", "strategy.name."))
+            )
+            if not is_anothers:
+                yield from _axes(inner, strategy, f"{prefix}{name}.")
+
+
+def _check(search: Search, settings: SweepSettings) -> None:
+    for key, values in search.space.items():
+        if key in FIXED:
+            raise InputError(f"Trials cannot differ in {key}; take it out of sweep.space.")
+        if search.tuning and (not key.startswith("clients.") or key == "clients.tuning"):
+            raise InputError(
+                f"With sweep.tunings, the space takes only other keys of [clients], not {key}."
+            )
+        if settings.method == "grid" and isinstance(values, Range):
+            raise InputError(f"A grid cannot search the range of {key}; list its values.")
+    for point in search.extremes():
+        strategy_settings(search.config(point).strategy)

@@ -1,0 +1,107 @@
+"""Searching for each strategy's best settings, on validation rows."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from fedsyn.config.load import Table
+from fedsyn.errors import InputError, RunError, listing
+from fedsyn.runs.summary import printable
+from fedsyn.studies.exports import OUTSIDE_EPSILON, describe, export_to_wandb, write_outcome
+from fedsyn.studies.jobs import Job, Jobs
+from fedsyn.studies.pools import open_pool
+from fedsyn.studies.proposals import propose, trials_of
+from fedsyn.studies.space import Point, Search, read_sweep
+from fedsyn.studies.trials import RECORD, History, Trial
+from fedsyn.studies.workspace import alone_in, check_is_ours
+
+
+class Sweep:
+    def __init__(self, table: Table, out: Path) -> None:
+        self.table, self.out = table, out.expanduser().resolve()
+        self.settings, self.searches = read_sweep(table)
+        self.sizes = {search.name: trials_of(search, self.settings) for search in self.searches}
+        check_is_ours(self.out, RECORD)
+        self.configs = [search.config(next(search.extremes())) for search in self.searches]
+        self.jobs = Jobs(self.out)
+        self.trials: list[Trial] = []
+        self._ended: set[str] = set()
+
+    def export(self) -> None:
+        """Write the files for Weights & Biases, and run nothing."""
+        with alone_in(self.out):
+            History(self.out)
+            for file in export_to_wandb(self.table, self.settings, self.searches, self.out):
+                print(f"wandb sweep {file}")
+
+    def run(self, engine: str, at_once: int | None) -> None:
+        for config in self.configs:
+            self.jobs.of(config, self._seeds)
+        for note in self._notes():
+            print(f"Note: {note}")
+        with alone_in(self.out), open_pool(self.jobs, self.configs, engine, at_once) as pool:
+            history = History(self.out)
+            export_to_wandb(self.table, self.settings, self.searches, self.out)
+            total = sum(self.sizes.values())
+            print(f"{total} trials, {pool.size} run(s) at a time on {pool.where}", flush=True)
+            for job in pool.run(self._jobs(history)):
+                self._ended.add(job.name)
+                self._conclude()
+            print(write_outcome(self.table, self.settings, self.trials, self._notes(), self.out))
+        scored = {trial.search.name for trial in self.trials if trial.score is not None}
+        if lost := [name for name in self.sizes if name not in scored]:
+            raise RunError(f"Every trial of {listing(lost)} failed; see {self.out / 'trials.csv'}.")
+
+    @property
+    def _seeds(self) -> range:
+        return range(self.configs[0].seed, self.configs[0].seed + self.settings.seeds)
+
+    def _notes(self) -> list[str]:
+        notes = [OUTSIDE_EPSILON]
+        data = self.configs[0].data
+        if not data.validation and not data.test and (data.train or data.name == "rotten-tomatoes"):
+            notes.append(
+                "Test rows are drawn anew for each seed, so another seed's may be among these "
+                "validation rows. Give data.test or data.validation to rule that out."
+            )
+        return notes
+
+    def _jobs(self, history: History) -> Iterator[Job]:
+        """The searches take turns, so that each knows more scores when it proposes."""
+        started: set[str] = set()
+        for number in range(max(self.sizes.values())):
+            for search in (s for s in self.searches if number < self.sizes[s.name]):
+                if number == len(history.points(search)):
+                    history.add(search, self._propose(search))
+                trial = self._open(search, history.points(search)[number])
+                self._conclude()
+                for job in trial.jobs:
+                    if job.name not in started:  # points differ in vain in a key that is not read
+                        started.add(job.name)
+                        yield job
+
+    def _propose(self, search: Search) -> Point:
+        # A failure counts as the worst score, to steer the search away.
+        own = [t for t in self.trials if t.search is search]
+        tried = [(trial.point, 0.0 if trial.error else trial.score) for trial in own]
+        return propose(search, self.settings.method, self._seeds[0], tried)
+
+    def _open(self, search: Search, point: Point) -> Trial:
+        self.trials.append(trial := Trial(search, point))
+        try:
+            trial.jobs = self.jobs.of(search.config(point), self._seeds)
+        except InputError as error:
+            trial.error = str(error)
+            self._announce(trial)
+        return trial
+
+    def _conclude(self) -> None:
+        for trial in self.trials:
+            if not trial.has_ended and all(job.name in self._ended for job in trial.jobs):
+                trial.conclude(self.settings.metric)
+                self._announce(trial)
+
+    def _announce(self, trial: Trial) -> None:
+        count = f"[{sum(t.has_ended for t in self.trials)}/{sum(self.sizes.values())}]"
+        outcome = f"failed. {trial.error}" if trial.error else f"{trial.score:.4f}"
+        line = f"{count} {trial.search.name}, {describe(trial.point)}: {outcome}"
+        print(printable(line), flush=True)

@@ -1,0 +1,57 @@
+"""A sweep's trials, and sweep.json, from which it resumes."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+
+from fedsyn.files import read_versioned, write_json
+from fedsyn.studies.jobs import Job
+from fedsyn.studies.space import Point, Search
+
+FORMAT = 1
+RECORD = "sweep.json"
+
+
+@dataclass
+class Trial:
+    search: Search
+    point: Point
+    jobs: list[Job] = field(default_factory=list)  # one per seed
+    score: float | None = None
+    error: str | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.score is not None or self.error is not None
+
+    def conclude(self, metric: str) -> None:
+        """Once its jobs have ended."""
+        if failed := [job for job in self.jobs if not job.is_done()]:
+            self.error = failed[0].error()
+            return
+        scores = [job.folder.read_result()[metric] for job in self.jobs]
+        if None in scores:
+            self.error = f"The strategy has no {metric}; choose another sweep.metric."
+        else:
+            self.score = fmean(scores)
+
+
+class History:
+    """Every point ever proposed, by search. Scores stay in the run folders, so none is stale."""
+
+    def __init__(self, out: Path) -> None:
+        self._file = out / RECORD
+        known = read_versioned(self._file, FORMAT, "a sweep") if self._file.exists() else {}
+        self._points: dict[str, list[Point]] = known.get("points", {})
+        self._save()
+
+    def points(self, search: Search) -> list[Point]:
+        """Those that lie in its space as it is now."""
+        return [point for point in self._points.get(search.name, []) if search.holds(point)]
+
+    def add(self, search: Search, point: Point) -> None:
+        self._points.setdefault(search.name, []).append(point)
+        self._save()
+
+    def _save(self) -> None:
+        write_json(self._file, {"format": FORMAT, "points": self._points})
