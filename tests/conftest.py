@@ -1,6 +1,8 @@
 import json
 import os
 import shlex
+import signal
+import sys
 import sysconfig
 from functools import cache
 from pathlib import Path
@@ -14,6 +16,7 @@ import tomli_w
 from hypothesis import settings
 
 from fedsyn import load_config
+from fedsyn.cli.main import main
 from fedsyn.devices import Compute
 from fedsyn.federation.engines import run_plan
 from fedsyn.federation.superlink import private_environment
@@ -148,3 +151,18 @@ def flwr_run(tmp_path_factory, tmp_path, finished_run):
         return finished_run(out), log.read_text()
 
     return run
+
+
+@pytest.fixture
+def fedsyn(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def call(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["fedsyn", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return call

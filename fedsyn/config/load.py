@@ -3,7 +3,6 @@
 import os
 import tomllib
 from collections.abc import Iterable, Sequence
-from functools import reduce
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -36,9 +35,10 @@ def load_table(source: str | Path, overrides: Iterable[str] = ()) -> Table:
 
 def overridden(table: Table, overrides: Sequence[Table]) -> Table:
     """An override beats the table's settings, even those that it holds for one strategy."""
-    given: Table = reduce(_merge, overrides, {})
-    own = {name: _without(t, given) for name, t in table.get(PER_STRATEGY, {}).items()}
-    return reduce(_merge, overrides, table | ({PER_STRATEGY: own} if own else {}))
+    for override in overrides:
+        own = {name: _without(t, override) for name, t in table.get(PER_STRATEGY, {}).items()}
+        table = _merge(table | ({PER_STRATEGY: own} if own else {}), override)
+    return table
 
 
 def config_of(table: Table) -> Config:

@@ -13,7 +13,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, FixedLocator, MaxNLocator
 
 from fedsyn.report.statistics import Spread
 from fedsyn.runs.summary import printable
@@ -144,6 +144,7 @@ def _lines(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
 
 def _bytes(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
     axes.set_xscale("symlog", linthresh=1000, linscale=0.6)  # some strategies send nothing
+    axes.xaxis.set_major_locator(FixedLocator([0, *(10.0**power for power in range(3, 16, 2))]))
     axes.xaxis.set_major_formatter(EngFormatter("B"))
     return _points(axes, panel, looks)
 
@@ -152,7 +153,7 @@ def _points(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
     drawn = {}
     for series in panel.series:
         every = math.ceil(len(series.x) / MAX_MARKED_ROUNDS)
-        look = looks[series.label] | {"markevery": every, "errorevery": every, "elinewidth": 0.7}
+        look = dict(looks[series.label], markevery=every, errorevery=every, elinewidth=0.7)
         bars = axes.errorbar(series.x, series.y, series.deviation, **look)
         drawn[series.label] = bars.lines[0]
     return drawn

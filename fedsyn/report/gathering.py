@@ -46,13 +46,18 @@ class Run:
     @cached_property
     def keys(self) -> dict[str, str]:
         """Its settings by dotted key. One that it shares with another cell is as declared."""
-        if not self.completed:
+        if not self.folder.has_result():
             return self.declared
         table = self.config.model_dump(mode="json", by_alias=True, exclude=LOGISTICS)
         table["strategy"] = {self.strategy: table["strategy"].get(self.strategy, {})}
         table["privacy"] = table["privacy"] or {"epsilon": None}
         del table["seed"]
         return dict(_flat(table)) | self.declared
+
+    @cached_property
+    def rows_digest(self) -> str | None:
+        """Of its training rows. A private run keeps none."""
+        return None if self.config.guarantee else self.folder.read_partition()[1]
 
     @property
     def has_clients(self) -> bool:

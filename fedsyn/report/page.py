@@ -123,19 +123,23 @@ def _subtitle(rows: Sequence[Row]) -> str:
     runs = [run for row in rows for run in row.runs]
     dealt = [run.config for run in runs if run.has_clients]
     facts = [
-        {f"{config.clients.count:,} client(s)" for config in dealt},
+        {_counted(config.clients.count, "client") for config in dealt},
         {" and ".join(dict.fromkeys(Path(m.name).name for m in c.clients.models)) for c in dealt},
         {
             "IID" if c.partition.kind == "iid" else f"Dirichlet α = {c.partition.alpha:g}"
             for c in dealt
         },
-        {f"{run.config.rounds:,} round(s)" for run in runs},
+        {_counted(run.config.rounds, "round") for run in runs},
         {
             f"scored on {r.result['data']['test_rows']:,} {r.config.data.score_on} rows"
             for r in runs
         },
     ]
     return " · ".join(fact.pop() for fact in facts if len(fact) == 1)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _heading(row: Row) -> str:

@@ -28,7 +28,11 @@ class Score:
         return Spread.of(self.by_seed(row).values())
 
     def difference(self, row: Row, other: Row) -> Difference | None:
-        return Difference.of(self.by_seed(row), self.by_seed(other))
+        """Over the seeds with which both read the same rows: a file may have changed between."""
+        theirs = {(run.seed, run.rows_digest) for run in other.runs}
+        paired = {run.seed for run in row.runs if (run.seed, run.rows_digest) in theirs}
+        ours = {seed: value for seed, value in self.by_seed(row).items() if seed in paired}
+        return Difference.of(ours, self.by_seed(other))
 
 
 def client_scores(run: Run, record: Record) -> list[float]:

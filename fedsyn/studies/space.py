@@ -105,7 +105,7 @@ def read_sweep(table: Table) -> tuple[SweepSettings, list[Search]]:
     searches = []
     for strategy in dict.fromkeys(strategies):
         axes = dict(_axes(shared, strategy)) | dict(_axes(own.get(strategy, {}), strategy))
-        for tuning in dict.fromkeys(settings.tunings or [""]):
+        for tuning in dict.fromkeys(settings.tunings or ()) or [""]:
             searches.append(Search(strategy, tuning, table, axes))
             _check(searches[-1], settings)
     if not any(search.space for search in searches):

@@ -46,11 +46,11 @@ def cluster(tmp_path_factory):
         yield psutil.Process(guard.pid), joining
 
 
-def nodes_at_work(cluster):
+def nodes_at_work(cluster, task="ClientAppActor.run"):
     nodes = set()
     for process in cluster.children(recursive=True):
         with suppress(psutil.Error):
-            if "ClientAppActor.run" in " ".join(process.cmdline()):
+            if task in " ".join(process.cmdline()):
                 nodes.add(process.ppid())
     return nodes
 
@@ -149,3 +149,16 @@ def test_a_cluster_without_room_for_a_client_is_refused():
         cluster.check_room(threads=2, needs_gpu=True)
     with pytest.raises(InputError, match="has none"):
         Cluster("", [{"CPU": 8}]).check_room(threads=1, needs_gpu=True)
+
+
+@pytest.mark.slow
+def test_a_comparison_spreads_its_cells_over_the_nodes(
+    cluster, start_fedsyn, toy_config, toy_run, finished_run, tmp_path
+):
+    processes, joining = cluster
+    run, nodes = start_fedsyn("compare", toy_config, "--seeds", 2, "--out", "out", **joining), set()
+    run.watch(until=lambda: nodes.update(nodes_at_work(processes, "ray::_run_on_node")))
+    assert run.process.returncode == 0, run.output
+    assert "2 at a time on the Ray cluster" in run.output and len(nodes) == 2
+    (first,) = tmp_path.glob("out/runs/*-seed0")
+    assert finished_run(first).numbers() == toy_run.numbers()
