@@ -153,7 +153,7 @@ def _points(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
     drawn = {}
     for series in panel.series:
         every = math.ceil(len(series.x) / MAX_MARKED_ROUNDS)
-        look = dict(looks[series.label], markevery=every, errorevery=every, elinewidth=0.7)
+        look: Any = dict(looks[series.label], markevery=every, errorevery=every, elinewidth=0.7)
         bars = axes.errorbar(series.x, series.y, series.deviation, **look)
         drawn[series.label] = bars.lines[0]
     return drawn

@@ -20,7 +20,7 @@ from fedsyn.studies.trials import Trial
 @pytest.fixture
 def sweep_file(toy_config, tmp_path):
     def write(sweep):
-        quick = 'rounds = 1\nstrategy.name = "local"\nclients.epochs = 3'
+        quick = 'rounds = 1\nstrategy.name = "local"\nclients.epochs = 10'
         (tmp_path / "s.toml").write_text(f'extends = "{toy_config}"\n{quick}\n[sweep]\n{sweep}')
         return tmp_path / "s.toml"
 
