@@ -2,8 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import asdict
 
 from flwr.serverapp import Grid
@@ -36,29 +36,38 @@ class Run:
         self.texts: Counter[str] = Counter()
 
     def execute(self) -> None:
+        # Trackers stamp what they get with its time, which would tell who took part.
+        secret_times = self.plan.strategy.protects_whole_clients
         try:
             with closing(self.server), explaining_memory("running the server", MEMORY_ADVICE):
                 self._open()
-                secret_times = self.plan.strategy.protects_whole_clients
-                with tracking(self.plan.config, self.folder, at_the_end=secret_times) as track:
+                with nullcontext(lambda: None) if secret_times else self._tracking() as track:
                     scores = self._run_rounds(track)
                 self._save_models()
             self._complete(scores)
         except Exception as error:
             self.folder.mark_unfinished("failed", cause_of(error))
             raise
+        if secret_times:
+            with self._noting_failure("The trackers were not told"), self._tracking() as track:
+                track()
         if self.plan.config.tracking.report:
-            self._report()
+            with self._noting_failure("report.html was not written"):
+                from fedsyn.report.writing import Report  # Matplotlib is slow to import
+
+                Report([self.folder.path]).write_page(self.folder.path)
         self.progress.say(closing_summary(self.folder))
 
-    def _report(self) -> None:
+    def _tracking(self) -> AbstractContextManager[Callable[[], None]]:
+        return tracking(self.plan.config, self.folder)
+
+    @contextmanager
+    def _noting_failure(self, consequence: str) -> Iterator[None]:
         """The run has completed, whatever becomes of this."""
         try:
-            from fedsyn.report.writing import Report  # Matplotlib is slow to import
-
-            Report([self.folder.path]).write_page(self.folder.path)
+            yield
         except Exception as error:
-            self.progress.say(f"Note: report.html could not be written ({cause_of(error)}).")
+            self.progress.say(f"Note: {consequence} ({cause_of(error)}).")
 
     def _open(self) -> None:
         """Load the server's models now, so that a bad one is found before any client trains."""

@@ -1,10 +1,9 @@
 import sys
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fedsyn import InputError, load_config
-from fedsyn.runs.folder import RunFolder
-from fedsyn.runs.tracking import tracking
+from fedsyn import InputError
 from tests.trackers import tensorboard_scalars, wandb_history
 
 
@@ -19,14 +18,13 @@ def test_both_trackers_get_each_rounds_figures(run_locally, monkeypatch):
     ]
 
 
-def test_trackers_can_be_kept_from_timing_the_rounds(tmp_path):
-    config, folder = load_config("quickstart", ["tracking.tensorboard=true"]), RunFolder(tmp_path)
-    with tracking(config, folder, at_the_end=True) as track:
-        folder.add_metrics({"round": 1, "accuracy": 0.5})
-        track()
-        with pytest.raises(KeyError):
-            tensorboard_scalars(tmp_path, "accuracy")
-    assert tensorboard_scalars(tmp_path, "accuracy") == [(1, 0.5)]
+def test_trackers_cannot_time_a_run_that_hides_who_took_part(run_locally, classifier_folder):
+    private = ["privacy.noise-multiplier=2.0", 'data.labels=["negative", "positive"]']
+    alike = ["strategy.name=dp-fedavg", f"clients.models={classifier_folder('bert')}"]
+    run = run_locally(*private, *alike, "clients.epochs=1", "tracking.tensorboard=true")
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    assert events.FirstEventTimestamp() >= (run.path / "result.json").stat().st_mtime
+    assert [event.step for event in events.Scalars("epsilon")] == [1, 2]
 
 
 def test_a_missing_tracker_is_named_before_the_run(run_locally, monkeypatch):

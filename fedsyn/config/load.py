@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,15 @@ def config_of(table: Table) -> Config:
     strategy = validate(StrategyConfig, general.get("strategy", {}), "strategy.").name
     own = table.get(PER_STRATEGY, {}).get(strategy, {})
     return validate(Config, _merge({"data": {}, **general}, own))
+
+
+def dotted(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value, with its whole key."""
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def as_override(table: Table) -> str:
@@ -131,7 +140,8 @@ def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> Table:
         return table
     if not isinstance(base, str):
         raise InputError(f"{path}: `extends` takes one config's name or path, in quotes.")
-    return _merge(_read_with_bases(find_config(base, path.parent), (*extended_by, path)), table)
+    inherited = _read_with_bases(find_config(base, path.parent), (*extended_by, path))
+    return overridden(inherited, [table])
 
 
 def _resolve(table: Table, folder: Path) -> Table:

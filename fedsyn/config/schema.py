@@ -100,6 +100,8 @@ class DataConfig(Settings):
     def _has_a_source(self) -> Self:
         if self.name is None and self.train is None:
             raise ValueError("set data.name to a built-in task, or data.train to your own file")
+        if self.validation and self.validation in (self.train, self.test):
+            raise ValueError("validation must be a file of its own; leave it out to cut one")
         return self
 
     @property
@@ -393,3 +395,5 @@ LOGISTICS: dict[str, Any] = {
         *("batch_size", "micro_batch_tokens", "gradient_checkpointing"),
     },
 }
+# These belong to a method. Runs that differ in another key of [data] were set different problems.
+METHODS_DATA_KEYS = ("data.max-length", "data.public")

@@ -57,6 +57,8 @@ def load_task(data: DataConfig, seed: int, unit_column: str | None = None) -> Ta
     if data.score_on == "validation":  # the test rows then serve for nothing
         if not data.validation:
             train, tests[VALIDATION] = _validation_split(train, data, builtin, seed)
+        if shared := len(set(tests[VALIDATION].texts).intersection(tests[""].texts)):
+            notes.append(f"{shared:,} validation texts are also test texts, which flatters those.")
         tests = {"": tests[VALIDATION]}
     train = subsample(train, data.limit, seed)
     tests = {suffix: subsample(test, data.test_limit, seed) for suffix, test in tests.items()}

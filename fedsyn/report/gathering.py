@@ -2,22 +2,23 @@
 
 import json
 import tomllib
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedsyn.config.schema import LOGISTICS, Config
+from fedsyn.config.load import dotted
+from fedsyn.config.schema import LOGISTICS, METHODS_DATA_KEYS, Config
 from fedsyn.errors import InputError
 from fedsyn.privacy.accounting import round_up
-from fedsyn.runs.comparison import RECORD, read_cells
+from fedsyn.runs.comparison import RECORD, Cell, read_cells
 from fedsyn.runs.folder import Record, RunFolder
 
 Setting = tuple[tuple[str, str], ...]
 # Runs that differ in these were set different problems, and are never ranked together.
-DATA, DEALING = "data.", ("partition.", "clients.count")
+PROBLEM = ("data.", "partition.", "clients.count")
 
 
 @dataclass
@@ -25,7 +26,17 @@ class Run:
     folder: RunFolder
     strategy: str
     seed: int
-    declared: dict[str, str]  # by the comparison that it belongs to
+    cell: Cell | None = None  # if it belongs to a comparison
+
+    @cached_property
+    def declared(self) -> dict[str, str]:
+        """What its comparison varied, less the keys of other strategies."""
+        varied, own = self.cell.setting if self.cell else {}, f"strategy.{self.strategy}."
+        return {
+            key: _read(value)
+            for key, value in varied.items()
+            if not key.startswith("strategy.") or key.replace('"', "").startswith(own)
+        }
 
     @cached_property
     def completed(self) -> bool:
@@ -45,19 +56,39 @@ class Run:
 
     @cached_property
     def keys(self) -> dict[str, str]:
-        """Its settings by dotted key. One that it shares with another cell is as declared."""
+        """The settings that it read, by dotted key, and what its comparison says of it."""
         if not self.folder.has_result():
             return self.declared
         table = self.config.model_dump(mode="json", by_alias=True, exclude=LOGISTICS)
         table["strategy"] = {self.strategy: table["strategy"].get(self.strategy, {})}
-        table["privacy"] = table["privacy"] or {"epsilon": None}
+        table["privacy"] = table["privacy"] or {}
+        table["privacy"]["epsilon"] = table["privacy"].get("epsilon") or "inf"
+        table["generator"] = table["generator"] if self._takes_texts else {}
+        table["prompt"] = table["prompt"] if self.result["generator_backend"] else {}
+        if self.completed and not self.is_dealt:
+            del table["partition"], table["clients"]["count"]
+            table["clients"] = table["clients"] if self.result.get("pooled") else {}
         del table["seed"]
-        return dict(_flat(table)) | self.declared
+        files = self.cell.files if self.cell else {}
+        return {key: _written(value) for key, value in dotted(table)} | files | self.declared
+
+    @property
+    def _takes_texts(self) -> bool:
+        return bool(self.result["generator_backend"] or self.config.data.public)
+
+    def has_rows_of(self, other: "Run") -> bool:
+        """As far as is known: a private run keeps no hash of them."""
+        pairs = zip(self._rows, other._rows, strict=True)
+        return all(ours == theirs or None in (ours, theirs) for ours, theirs in pairs)
 
     @cached_property
-    def rows_digest(self) -> str | None:
-        """Of its training rows. A private run keeps none."""
-        return None if self.config.guarantee else self.folder.read_partition()[1]
+    def _rows(self) -> tuple[Any, ...]:
+        return self.result["data"]["test_rows"], *self.folder.read_digests()
+
+    @property
+    def is_dealt(self) -> bool:
+        """Whether the partition matters to it. Protected clients are not listed."""
+        return self.has_clients or self.result["privacy_unit"] == "client"
 
     @property
     def has_clients(self) -> bool:
@@ -102,7 +133,8 @@ class Row:
 
     @property
     def name(self) -> str:
-        return f"{self.strategy} ({spelt(self.variant)})" if self.variant else self.strategy
+        variant = spelt(self.variant).replace(f"strategy.{self.strategy}.", "")
+        return f"{self.strategy} ({variant})" if variant else self.strategy
 
     @cached_property
     def guarantee(self) -> Guarantee:
@@ -125,38 +157,46 @@ def spelt(setting: Setting) -> str:
     return ", ".join(f"{key} = {value}" for key, value in setting)
 
 
+def own_settings(row: Row, rows: Sequence[Row]) -> Setting:
+    """Those in which it departs from most of the rows that were set the same problem."""
+    tables = [other.runs[0].keys for other in rows if other.runs and other.setting == row.setting]
+    own = []
+    for key, value in row.runs[0].keys.items() if row.runs else ():
+        counts = Counter(table[key] for table in tables if key in table)
+        is_usual = counts[value] * 2 > counts.total()
+        if not (is_usual or key.startswith("privacy.") or key in dict(row.variant)):
+            own.append((key, value))
+    # An averaged model is tuned as the clients' are, which need not be said twice.
+    echoes = {(key.replace("clients.", "server."), v) for key, v in own if "clients." in key}
+    return tuple(setting for setting in own if setting not in echoes)
+
+
 def gather(folders: Sequence[Path]) -> list[Row]:
     runs = [run for folder in folders for run in _runs_in(folder.expanduser().resolve())]
-    declared = dict.fromkeys(key for run in runs for key in run.declared)
-    # One that pools the rows or has no clients says nothing of how they were dealt.
-    dealt = [run for run in runs if run.completed and run.has_clients]
-    differing = [key for key in _differing(runs) if key.startswith(DATA) and key != "data.public"]
-    differing += [key for key in _differing(dealt) if key.startswith(DEALING)]
-    keys = list(declared | dict.fromkeys(differing))
+    varied = dict.fromkeys(key for run in runs for key in run.declared)
+    # A strategy's own key makes variants of it, which can be ranked. Any other makes a setting.
+    own = [key for key in varied if key.startswith("strategy.")]
+    problem = [k for k in _differing(runs) if k.startswith(PROBLEM) and k not in METHODS_DATA_KEYS]
+    keys = [key for key in varied | dict.fromkeys(problem) if key not in own]
 
-    groups: dict[tuple[str, Setting], list[Run]] = defaultdict(list)
+    groups: dict[tuple[str, Setting, Setting], list[Run]] = defaultdict(list)
     for run in runs:
-        groups[run.strategy, _setting(run, keys)].append(run)
+        overruled = run.cell.overruled.items() if run.cell else ()
+        variant = _setting(run, own) + tuple((key, _written(value)) for key, value in overruled)
+        for setting in _settings_for(run, keys, runs):
+            groups[run.strategy, setting, variant].append(run)
     rows: dict[tuple[str, Setting, Setting], Row] = {}
-    for (strategy, setting), group in groups.items():
-        telling = _differing(group)
+    for (strategy, setting, variant), group in groups.items():
+        telling = _differing(group, whether_set=True)
         for run in group:
-            identity = strategy, setting, _setting(run, telling)
+            identity = strategy, setting, variant + _setting(run, telling)
             rows.setdefault(identity, Row(*identity)).add(run)
     return list(rows.values())
 
 
 def _runs_in(path: Path) -> list[Run]:
     if (path / RECORD).is_file():
-        return [
-            Run(
-                RunFolder(path / c.run),
-                c.strategy,
-                c.seed,
-                {k: _read(v) for k, v in c.setting.items()},
-            )
-            for c in read_cells(path)
-        ]
+        return [Run(RunFolder(path / c.run), c.strategy, c.seed, c) for c in read_cells(path)]
     folders = [RunFolder(path)]
     if not folders[0].has_result():
         folders = [RunFolder(file.parent) for file in sorted(path.glob("*/result.json"))]
@@ -164,26 +204,27 @@ def _runs_in(path: Path) -> list[Run]:
     if not folders:
         raise InputError(f"{path} is no run folder, folder of runs or comparison; name one.")
     results = ((folder, folder.read_result()) for folder in folders)
-    return [Run(folder, result["strategy"], result["seed"], {}) for folder, result in results]
+    return [Run(folder, result["strategy"], result["seed"]) for folder, result in results]
+
+
+def _settings_for(run: Run, keys: Sequence[str], runs: Sequence[Run]) -> list[Setting]:
+    """One that ignores a key, as pooled rows ignore α, stands beside each of its values."""
+    own = _setting(run, keys)
+    if len(own) == len(keys) or not run.completed:
+        return [own]
+    others = dict.fromkeys(_setting(other, keys) for other in runs)
+    return [s for s in others if len(s) == len(keys) and set(own) <= set(s)] or [own]
 
 
 def _setting(run: Run, keys: Iterable[str]) -> Setting:
     return tuple((key, run.keys[key]) for key in keys if key in run.keys)
 
 
-def _differing(runs: Iterable[Run]) -> list[str]:
+def _differing(runs: Iterable[Run], whether_set: bool = False) -> list[str]:
+    """The keys on which those that have them disagree or, with `whether_set`, which some lack."""
     tables = [run.keys for run in runs if run.completed]
     keys = dict.fromkeys(key for table in tables for key in table)
-    return [key for key in keys if len({table.get(key) for table in tables}) > 1]
-
-
-def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            is_no_privacy = f"{prefix}{key}" == "privacy.epsilon" and value is None
-            yield f"{prefix}{key}", "inf" if is_no_privacy else _written(value)
+    return [k for k in keys if len({t.get(k) for t in tables if whether_set or k in t}) > 1]
 
 
 def _read(value: str) -> str:

@@ -79,8 +79,6 @@ th[scope=rowgroup] { text-align: left; background: #eef2f6 }
 {% endfor %}</table></details>
 {% endfor %}</section>{% endif %}
 
-{% if remarks %}<section id="notes"><h2>Notes from the runs</h2>
-<ul>{% for remark in remarks %}<li>{{ remark }}</li>{% endfor %}</ul></section>{% endif %}
 <p>{{ versions }}</p>
 </html>
 """
@@ -113,7 +111,6 @@ def page(
             for row in done
             if (samples := writings[row.runs[0].folder].samples)
         ],
-        remarks=dict.fromkeys(note for run in runs for note in run.result["notes"]),
         versions=", ".join(f"{name} {version}" for name, version in versions.items() if version),
     )
 
@@ -121,7 +118,7 @@ def page(
 def _subtitle(rows: Sequence[Row]) -> str:
     """What the runs have in common."""
     runs = [run for row in rows for run in row.runs]
-    dealt = [run.config for run in runs if run.has_clients]
+    dealt = [run.config for run in runs if run.is_dealt]
     facts = [
         {_counted(config.clients.count, "client") for config in dealt},
         {" and ".join(dict.fromkeys(Path(m.name).name for m in c.clients.models)) for c in dealt},

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from fedsyn.privacy.accounting import round_up
-from fedsyn.report.gathering import Row
+from fedsyn.report.gathering import Row, own_settings, spelt
 from fedsyn.report.statistics import Spread
 from fedsyn.report.verdict import CLIENTS, GLOBAL, WORST, Block, epsilon_of, mean_of, seconds_of
 from fedsyn.runs.folder import Record
+from fedsyn.runs.guarantee import in_words
 from fedsyn.runs.progress import duration
 from fedsyn.runs.summary import plain_table, printable, size_in_words
 
@@ -90,7 +91,10 @@ def summary_records(blocks: Sequence[Block]) -> Iterator[Record]:
         guarantee = row.guarantee
         record["epsilon"] = None if guarantee.in_name_only else epsilon_of(row)
         record["delta"], record["privacy_unit"] = guarantee.delta or None, guarantee.unit
-        record["guarantee"] = str(guarantee) if row.runs else None
+        result = row.runs[0].result if row.runs else {}
+        record["guarantee"] = in_words(result | {"epsilon": epsilon_of(row)}) if result else None
+        record["scored_on"] = row.runs[0].config.data.score_on if result else None
+        record["own_settings"] = spelt(own_settings(row, rows))
         record |= {
             k: round(mean_of(row, k)) if row.runs else None for k in ("bytes_up", "bytes_down")
         }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from fedsyn.errors import listing
-from fedsyn.report.gathering import Guarantee, Row, Run, Setting, spelt
+from fedsyn.report.gathering import Guarantee, Row, Run, Setting, own_settings, spelt
 from fedsyn.report.statistics import Difference, Spread
 from fedsyn.runs.folder import Record
 
@@ -29,8 +29,8 @@ class Score:
 
     def difference(self, row: Row, other: Row) -> Difference | None:
         """Over the seeds with which both read the same rows: a file may have changed between."""
-        theirs = {(run.seed, run.rows_digest) for run in other.runs}
-        paired = {run.seed for run in row.runs if (run.seed, run.rows_digest) in theirs}
+        theirs = {run.seed: run for run in other.runs}
+        paired = {r.seed for r in row.runs if r.seed in theirs and r.has_rows_of(theirs[r.seed])}
         ours = {seed: value for seed, value in self.by_seed(row).items() if seed in paired}
         return Difference.of(ours, self.by_seed(other))
 
@@ -65,14 +65,15 @@ class Block:
     @property
     def title(self) -> str:
         guarantee = "no run completed" if self.guarantee is None else str(self.guarantee)
-        return "; ".join(filter(None, [spelt(self.setting), guarantee]))
+        tuning = any(r.config.data.score_on == "validation" for row in self.rows for r in row.runs)
+        scored = "scored on validation rows" if tuning else ""
+        return "; ".join(filter(None, [spelt(self.setting), guarantee, scored]))
 
     def leader(self, score: Score) -> Row | None:
-        """Pooling the rows is what federation avoids, so it sets no mark."""
-        means = [
-            (s.mean, row) for row in self.rows if not row.is_pooled and (s := score.spread(row))
-        ]
-        return max(means, key=lambda pair: pair[0])[1] if means else None
+        """Not one that pools the rows, or that lacks seeds: they may be the hard ones."""
+        scores = [(score.by_seed(row), row) for row in self.rows if not row.is_pooled]
+        ranked = [((len(own), fmean(own.values())), row) for own, row in scores if own]
+        return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
     def gap(self, score: Score, row: Row) -> str:
         leader = self.leader(score)
@@ -132,6 +133,17 @@ def reading_notes(rows: Sequence[Row]) -> list[str]:
             "same rows add up, a run without a guarantee voids the others', and tuning is "
             "outside ε."
         )
+    if any(run.result.get("privacy", {}).get("sizes_disclosed") for run in runs):
+        notes.append("Where ε is per example or person, clients' sizes are disclosed, outside it.")
+    notes += dict.fromkeys(
+        f"Unlike the others, {row.name} has {spelt(own)}."
+        for row in rows
+        if (own := own_settings(row, rows))
+    )
+    firsts: dict[tuple[Setting, int], Run] = {}
+    alike = ((r, firsts.setdefault((row.setting, r.seed), r)) for row in rows for r in row.runs)
+    if not all(run.has_rows_of(first) for run, first in alike):
+        notes.append("The data changed between these runs. Those on different rows are not paired.")
     for row in rows:
         who = ", ".join(filter(None, [row.name, spelt(row.setting)]))
         if row.unfinished:
@@ -141,7 +153,7 @@ def reading_notes(rows: Sequence[Row]) -> list[str]:
             notes.append(f"{who}: left out as repeats of a seed: {repeats}.")
     if len({str(run.result["versions"]) for run in runs}) > 1:
         notes.append("These runs did not all use the same versions of their packages.")
-    return notes
+    return notes + list(dict.fromkeys(note for run in runs for note in run.result["notes"]))
 
 
 def _rank(row: Row) -> tuple[float, ...]:

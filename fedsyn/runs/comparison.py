@@ -1,6 +1,6 @@
 """comparison.json: which run stands for each strategy, setting and seed."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ class Cell:
     setting: dict[str, Any]  # the keys that vary, with their values as text
     seed: int
     run: str  # its folder, relative to the comparison's
+    files: dict[str, str] = field(default_factory=dict)  # the data's, which may have moved since
+    overruled: dict[str, Any] = field(default_factory=dict)  # what the strategy made of `setting`
 
 
 def write_cells(out: Path, cells: list[Cell]) -> None:

@@ -82,16 +82,23 @@ class RunFolder:
         return load_config(self.path / "config.toml")
 
     def write_partition(
-        self, rows: Sequence[Sequence[int]], labels: Sequence[Sequence[int]], train_sha256: str
+        self, rows: Sequence[Sequence[int]], labels: Sequence[Sequence[int]], digests: Record
     ) -> None:
-        content = {"train_sha256": train_sha256, "clients": rows, "label_counts": labels}
+        content = {**digests, "clients": rows, "label_counts": labels}
         write_json(self.path / "partition.json", {"format": FORMAT, **content}, indent=None)
 
     def read_label_counts(self) -> list[list[int]] | None:
-        """By client and label. A private run keeps none."""
-        if not (self.path / "partition.json").is_file():
-            return None
-        return self._read_json("partition.json").get("label_counts")
+        """By client and label."""
+        return self._partition().get("label_counts")
+
+    def read_digests(self) -> tuple[str | None, str | None]:
+        """Of the training rows and of the test rows."""
+        content = self._partition()
+        return content.get("train_sha256"), content.get("test_sha256")
+
+    def _partition(self) -> Record:
+        """A private run keeps none."""
+        return self._read_json("partition.json") if (self.path / "partition.json").is_file() else {}
 
     def read_partition(self) -> tuple[list[list[int]], str]:
         content = self._read_json("partition.json")

@@ -105,5 +105,5 @@ def _splits_own_file(config: Config) -> bool:
 
 def _validates_on_own_file(config: Config) -> bool:
     data = config.data
-    is_cut = data.score_on == "validation" and data.validation in (None, data.train)
+    is_cut = data.score_on == "validation" and data.validation is None
     return data.train is not None and is_cut

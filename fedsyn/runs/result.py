@@ -36,7 +36,8 @@ def open_run(plan: Plan, folder: RunFolder) -> None:
         rows = [own.tolist() for own in plan.partition]
         train, classes = plan.task.train, len(plan.task.label_names)
         counts = [np.bincount(train.labels[own], minlength=classes) for own in plan.partition]
-        folder.write_partition(rows, [own.tolist() for own in counts], train.fingerprint())
+        digests = {"train_sha256": train.fingerprint(), "test_sha256": plan.task.test.fingerprint()}
+        folder.write_partition(rows, [own.tolist() for own in counts], digests)
     folder.write_result(_opening_result(plan))
 
 

@@ -18,11 +18,8 @@ def check_trackers(tracking: TrackingConfig) -> None:
 
 
 @contextmanager
-def tracking(config: Config, folder: RunFolder, at_the_end: bool) -> Iterator[Callable[[], None]]:
-    """Yield what to call after each round. Trackers get nothing that metrics.jsonl lacks.
-
-    They do stamp each entry with its time; `at_the_end` keeps a round's duration from them.
-    """
+def tracking(config: Config, folder: RunFolder) -> Iterator[Callable[[], None]]:
+    """Yield what to call after each round. Trackers get nothing that metrics.jsonl lacks."""
     with ExitStack() as stack:
         openers = {_tensorboard: config.tracking.tensorboard, _wandb: config.tracking.wandb}
         trackers = [stack.enter_context(o(config, folder)) for o, on in openers.items() if on]
@@ -35,8 +32,7 @@ def tracking(config: Config, folder: RunFolder, at_the_end: bool) -> Iterator[Ca
                 for tracker in trackers:
                     tracker(record["round"], _numbers(record))
 
-        yield (lambda: None) if at_the_end else catch_up
-        catch_up()
+        yield catch_up
 
 
 def _numbers(record: Record) -> dict[str, float]:

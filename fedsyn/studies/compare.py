@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from fedsyn.config.load import dotted
 from fedsyn.config.schema import Config
 from fedsyn.errors import InputError, RunError
 from fedsyn.report.writing import write_report
@@ -13,6 +14,8 @@ from fedsyn.studies.grid import Variant
 from fedsyn.studies.jobs import Job, Jobs
 from fedsyn.studies.pools import open_pool
 from fedsyn.studies.workspace import alone_in, check_is_ours
+
+FILE_KEYS = ("train", "test", "validation", "public")
 
 
 def compare(
@@ -29,8 +32,7 @@ def compare(
         except InputError as error:
             raise InputError(f"{variant}: {error}") from error
         for job in by_seed:
-            run = job.folder.path.relative_to(out).as_posix()
-            cells.append(Cell(variant.strategy, dict(variant.setting), job.config.seed, run))
+            cells.append(_cell(variant, config, job))
             unique.setdefault(job.name, job)
             titles.setdefault(job.name, f"{variant}, seed {job.config.seed}")
 
@@ -47,6 +49,14 @@ def compare(
         print("\n" + write_report([out]))
     if failed := sum(not job.is_done() for job in pending):
         raise RunError(f"{failed} run(s) failed. The same command runs only those again.")
+
+
+def _cell(variant: Variant, asked: Config, job: Job) -> Cell:
+    setting, run = dict(variant.setting), job.folder.path.relative_to(job.out).as_posix()
+    before, after = (dict(dotted(config.as_table())) for config in (asked, job.config))
+    files = {key: after[key] for key in (f"data.{name}" for name in FILE_KEYS) if key in after}
+    overruled = {k: after.get(k) for k in setting if k in before and before[k] != after.get(k)}
+    return Cell(variant.strategy, setting, job.config.seed, run, files, overruled)
 
 
 def outcome(job: Job) -> str:

@@ -17,6 +17,7 @@ from fedsyn.spreadsheets import write_csv
 from fedsyn.studies.space import Point, Range, Search, SweepSettings, nested
 from fedsyn.studies.trials import Trial
 
+TRIALS, WINNERS = "trials.csv", "winners.toml"
 OUTSIDE_EPSILON = (
     "Tuning is outside ε. A run's ε covers that run alone, not the trials that chose its settings, "
     "and not the validation rows."
@@ -35,13 +36,13 @@ def write_outcome(
 ) -> str:
     """Write trials.csv and winners.toml, and return what to tell the user."""
     score = f"validation_{settings.metric}"
-    write_csv(out / "trials.csv", [_row(trial, score) for trial in trials])
+    write_csv(out / TRIALS, [_row(trial, score) for trial in trials])
     winners: dict[str, Trial] = {}
     for trial in sorted((t for t in trials if t.score is not None), key=lambda t: -(t.score or 0)):
         winners.setdefault(trial.search.name, trial)
     if not winners:
         return ""
-    file, best_first = out / "winners.toml", list(winners.values())
+    file, best_first = out / WINNERS, list(winners.values())
     comments = "".join(f"# {line}\n" for line in ("Chosen on validation rows.", *notes))
     write_text(file, comments + tomli_w.dumps(_with_winners(table, best_first)))
     rows = [[name, describe(t.point), f"{t.score:.4f}"] for name, t in winners.items()]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from fedsyn.config.load import load_config
-from fedsyn.config.schema import Config
+from fedsyn.config.schema import LOGISTICS, Config
 from fedsyn.errors import InputError
 
 MAX_CELLS = 10_000
@@ -48,6 +48,9 @@ def _axes(vary: Sequence[str]) -> dict[str, list[str]]:
             raise InputError("--vary takes KEY=VALUE,VALUE, such as partition.alpha=1,0.1.")
         if option := {"seed": "--seeds", "strategy.name": "--strategies"}.get(key):
             raise InputError(f"Use {option} to vary {key}.")
+        table, _, name = key.replace("-", "_").partition(".")
+        if (logistics := LOGISTICS.get(table, ())) is True or name in logistics:
+            raise InputError(f"{key} changes where or how fast a run goes, not its result; set it.")
         if key in axes:
             raise InputError(f"--vary names {key} twice; list all its values at once.")
         axes[key] = _values(f"--vary {key}", values)

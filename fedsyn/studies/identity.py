@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator
 from importlib.util import resolve_name
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from fedsyn.config.schema import LOGISTICS, Config
@@ -27,12 +26,13 @@ class Identities:
         self._tasks: dict[str, list[str]] = {}
 
     def of(self, plan: Plan) -> str:
+        sources = map(Path.read_bytes, source_files(plan.strategy))
         parts = {
             "settings": _settings(plan),
             "data": self._data(plan.config),
             "public": plan.public_texts,
             "models": [version_of(name) for name in plan.models],
-            "source": source_digest(plan.strategy),
+            "source": hashlib.sha256(b"\0".join(sources)).hexdigest(),
         }
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
@@ -44,29 +44,25 @@ class Identities:
         # All rows, since other seeds draw others.
         whole = data.model_copy(update={"limit": None, "test_limit": None})
         source = whole, 0, config.privacy.unit_column if config.privacy else None
-        if repr(source) not in self._tasks:
+        key = repr([source, *(file.stat().st_mtime_ns for file in data.labelled_files)])
+        if key not in self._tasks:
             task = load_task(*source)
-            sets = task.train, *task.tests.values()
-            self._tasks[repr(source)] = [examples.fingerprint() for examples in sets]
-        return self._tasks[repr(source)]
+            self._tasks[key] = [rows.fingerprint() for rows in (task.train, *task.tests.values())]
+        return self._tasks[key]
 
 
-def source_digest(strategy: type[Strategy]) -> str:
-    """Of the files that define it and its bases, and those beside them that they import."""
+def source_files(strategy: type[Strategy]) -> list[Path]:
+    """Those that define it and its bases, and those beside them that they may import."""
     classes = [*strategy.__mro__, *getattr(strategy, "flower_class", object).__mro__]
-    waiting = [sys.modules[c.__module__] for c in classes if c not in Strategy.__mro__]
-    sources: dict[str, bytes] = {}
+    modules = (sys.modules[c.__module__] for c in classes if c not in Strategy.__mro__)
+    waiting = [(m.__name__, Path(str(getattr(m, "__file__", None)))) for m in modules]
+    files: dict[str, Path] = {}
     while waiting:
-        module = waiting.pop()
-        file = _file_of(module)
-        if file and module.__name__ not in sources:
-            sources[module.__name__] = file.read_bytes()
-            waiting += [
-                imported
-                for imported in _imports(module, sources[module.__name__])
-                if (other := _file_of(imported)) and _are_neighbours(file, other)
-            ]
-    return hashlib.sha256(b"\0".join(sources[name] for name in sorted(sources))).hexdigest()
+        name, file = waiting.pop()
+        if name not in files and file.suffix == ".py" and file.is_file():
+            files[name] = file
+            waiting += _neighbours(name, file)
+    return [files[name] for name in sorted(files)]
 
 
 def _settings(plan: Plan) -> Record:
@@ -82,27 +78,24 @@ def _settings(plan: Plan) -> Record:
     }
     left_out = LOGISTICS | {"data": DATA_FILES} | {key: True for key in unused if unused[key]}
     tables = plan.config.model_dump(mode="json", exclude=left_out, exclude_defaults=True)
+    if plan.uses_generator and plan.config.generator.backend == "openai":
+        tables["url"] = plan.config.generator.url  # a model's name means little without it
     own = plan.settings.model_dump(mode="json", exclude_defaults=True)
     return {key: value for key, value in tables.items() if value} | {plan.config.strategy.name: own}
 
 
-def _file_of(module: ModuleType) -> Path | None:
-    file = getattr(module, "__file__", None)
-    return Path(file) if file and file.endswith(".py") else None
-
-
-def _are_neighbours(file: Path, other: Path) -> bool:
-    return other.parent == file.parent or (
-        (file.parent / "__init__.py").is_file() and other.is_relative_to(file.parent)
-    )
-
-
-def _imports(module: ModuleType, source: bytes) -> Iterator[ModuleType]:
-    names = []
-    for node in ast.walk(ast.parse(source)):
+def _neighbours(name: str, file: Path) -> Iterator[tuple[str, Path]]:
+    """Where its imports would be, if they lie in its folder. Some may not have happened yet."""
+    package = name if file.stem == "__init__" else name.rpartition(".")[0]
+    prefix, imported = f"{package}." if package else "", []
+    for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
+            imported += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            base = resolve_name("." * node.level + (node.module or ""), module.__package__)
-            names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
-    return (sys.modules[name] for name in names if name in sys.modules)
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            imported += [base, *(f"{base}.{alias.name}" for alias in node.names)]
+    for module in imported:
+        # The library itself lies beside a plug-in that is run from a checkout.
+        if module.startswith(prefix) and module.partition(".")[0] != "fedsyn":
+            path = file.parent.joinpath(*module.removeprefix(prefix).split("."))
+            yield from ((module, path.with_suffix(".py")), (module, path / "__init__.py"))

@@ -14,7 +14,7 @@ from fedsyn.data.builtin import DATA_FOLDER, data_folder
 from fedsyn.guard import guarded
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
-from fedsyn.studies.identity import Identities
+from fedsyn.studies.identity import Identities, source_files
 from fedsyn.studies.workspace import set_aside
 
 
@@ -25,6 +25,7 @@ class Job:
     name: str
     config: Config
     out: Path
+    stamps: dict[Path, int | None]  # of the files that its name was made from
 
     @property
     def folder(self) -> RunFolder:
@@ -36,6 +37,12 @@ class Job:
 
     def is_done(self) -> bool:
         return self.folder.status() == "completed"
+
+    def discard_if_stale(self) -> None:
+        """A run of edited files must not be found under the old ones' name."""
+        changed = [file for file, stamp in self.stamps.items() if _stamp(file) != stamp]
+        if changed and self.is_done():
+            self.folder.mark_unfinished("failed", f"{changed[0]} changed while the study ran.")
 
     def launch(
         self, engine: str, env: Mapping[str, str]
@@ -66,6 +73,7 @@ class Jobs:
     def __init__(self, out: Path) -> None:
         self.out = out
         self.inputs: set[Path] = set()  # what any node that runs them must be able to read
+        self.notes: dict[str, None] = {}  # on their data
         self._identities = Identities()
 
     def of(self, config: Config, seeds: range) -> list[Job]:
@@ -76,8 +84,16 @@ class Jobs:
             generator = config.generator.model_copy(update={"cache": self.out / "texts"})
             config = config.model_copy(update={"generator": generator})
         strategy, digest = config.strategy.name.rpartition(":")[2], self._identities.of(plan)[:12]
+        self.notes.update(dict.fromkeys(plan.task.notes if not config.guarantee else []))
+        files = [*source_files(plan.strategy), *config.data.labelled_files, config.data.public]
+        stamps = {file: _stamp(file) for file in files if file}
         jobs = [
-            Job(f"{strategy}-{digest}-seed{s}", config.model_copy(update={"seed": s}), self.out)
+            Job(
+                f"{strategy}-{digest}-seed{s}",
+                config.model_copy(update={"seed": s}),
+                self.out,
+                stamps,
+            )
             for s in seeds
         ]
         if not all(job.is_done() for job in jobs):
@@ -88,3 +104,7 @@ class Jobs:
 def data_environment() -> dict[str, str]:
     folder = data_folder()
     return {DATA_FOLDER: str(folder)} if folder else {}
+
+
+def _stamp(file: Path) -> int | None:
+    return file.stat().st_mtime_ns if file.exists() else None

@@ -29,10 +29,14 @@ class Pool(ABC):
             self._start(job)
             running += 1
             if running == self.size:
-                yield self._next_to_end()
+                yield self._finish()
                 running -= 1
         for _ in range(running):
-            yield self._next_to_end()
+            yield self._finish()
+
+    def _finish(self) -> Job:
+        (job := self._next_to_end()).discard_if_stale()
+        return job
 
     @abstractmethod
     def _start(self, job: Job) -> None: ...

@@ -7,18 +7,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from fedsyn.config.load import PER_STRATEGY, SWEEP, Table, config_of, overridden
-from fedsyn.config.schema import Config, Count, Names, Settings, Tuning
+from fedsyn.config.schema import METHODS_DATA_KEYS, Config, Count, Names, Settings, Tuning
 from fedsyn.config.validate import validate
 from fedsyn.errors import InputError, suggest
 from fedsyn.strategy import strategy_settings
 
 MAX_TRIALS = 1000
 # Trials that differed in these would not be scored on the same rows, or under the same guarantee.
-FIXED = {
-    *("seed", "strategy.name", "data.name", "data.train", "data.test", "data.validation"),
-    *("data.score-on", "data.validation-fraction", "data.test-fraction", "data.test-limit"),
-    *("privacy.epsilon", "privacy.delta", "privacy.unit-column"),
-}
+FIXED = (
+    *("seed", "strategy.name", "data.", "partition.", "clients.count"),
+    *("privacy.epsilon", "privacy.delta", "privacy.noise-multiplier", "privacy.unit-column"),
+    "privacy.reproducible",
+)
 
 Point = dict[str, Any]  # a value for each key of a space
 
@@ -41,7 +41,8 @@ class Range(Settings):
         return isinstance(self.min, int) and isinstance(self.max, int)
 
     def __contains__(self, value: object) -> bool:
-        return isinstance(value, int | float) and self.min <= value <= self.max
+        is_drawn = isinstance(value, int) or not self.is_whole
+        return is_drawn and isinstance(value, int | float) and self.min <= value <= self.max
 
 
 class SweepSettings(Settings):
@@ -145,7 +146,7 @@ def _axes(table: Any, strategy: str, prefix: str = "") -> Iterator[tuple[str, li
 
 def _check(search: Search, settings: SweepSettings) -> None:
     for key, values in search.space.items():
-        if key in FIXED:
+        if key.startswith(FIXED) and key not in METHODS_DATA_KEYS:
             raise InputError(f"Trials cannot differ in {key}; take it out of sweep.space.")
         if search.tuning and (not key.startswith("clients.") or key == "clients.tuning"):
             raise InputError(

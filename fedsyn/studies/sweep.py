@@ -6,7 +6,14 @@ from pathlib import Path
 from fedsyn.config.load import Table
 from fedsyn.errors import InputError, RunError, listing
 from fedsyn.runs.summary import printable
-from fedsyn.studies.exports import OUTSIDE_EPSILON, describe, export_to_wandb, write_outcome
+from fedsyn.studies.exports import (
+    OUTSIDE_EPSILON,
+    TRIALS,
+    WINNERS,
+    describe,
+    export_to_wandb,
+    write_outcome,
+)
 from fedsyn.studies.jobs import Job, Jobs
 from fedsyn.studies.pools import open_pool
 from fedsyn.studies.proposals import propose, trials_of
@@ -40,6 +47,8 @@ class Sweep:
             print(f"Note: {note}")
         with alone_in(self.out), open_pool(self.jobs, self.configs, engine, at_once) as pool:
             history = History(self.out)
+            for name in (TRIALS, WINNERS):  # they may be of other data or another space
+                (self.out / name).unlink(missing_ok=True)
             export_to_wandb(self.table, self.settings, self.searches, self.out)
             total = sum(self.sizes.values())
             print(f"{total} trials, {pool.size} run(s) at a time on {pool.where}", flush=True)
@@ -49,14 +58,14 @@ class Sweep:
             print(write_outcome(self.table, self.settings, self.trials, self._notes(), self.out))
         scored = {trial.search.name for trial in self.trials if trial.score is not None}
         if lost := [name for name in self.sizes if name not in scored]:
-            raise RunError(f"Every trial of {listing(lost)} failed; see {self.out / 'trials.csv'}.")
+            raise RunError(f"Every trial of {listing(lost)} failed; see {self.out / TRIALS}.")
 
     @property
     def _seeds(self) -> range:
         return range(self.configs[0].seed, self.configs[0].seed + self.settings.seeds)
 
     def _notes(self) -> list[str]:
-        notes = [OUTSIDE_EPSILON]
+        notes = [OUTSIDE_EPSILON, *(note for note in self.jobs.notes if "validation texts" in note)]
         data = self.configs[0].data
         if not data.validation and not data.test and (data.train or data.name == "rotten-tomatoes"):
             notes.append(

@@ -10,10 +10,8 @@ from fedsyn.config.load import as_override
 
 @pytest.fixture
 def file(tmp_path):
-    (tmp_path / "base.toml").write_text(
-        'extends = "quickstart"\n[per-strategy.local]\nclients.epochs = 7\ndata.public = "p.csv"'
-    )
-    (tmp_path / "c.toml").write_text('extends = "base.toml"\nclients.epochs = 2')
+    own = '[per-strategy.local]\nclients.epochs = 7\ndata.public = "p.csv"'
+    (tmp_path / "c.toml").write_text(f'extends = "quickstart"\nclients.epochs = 2\n{own}')
     return tmp_path / "c.toml"
 
 
@@ -33,6 +31,12 @@ def test_a_strategys_settings_beat_the_files_and_yield_to_the_command_line(file)
     )
     assert epochs("strategy.name=local", "clients.batch-size=4") == 7
     assert load_config(file, ["strategy.name=local"]).data.public == file.parent / "p.csv"
+
+
+def test_a_stricter_epsilon_is_not_undone_by_the_file_that_is_extended(tmp_path):
+    (tmp_path / "c.toml").write_text('extends = "cpu/sst2"\nprivacy.epsilon = 1.0')
+    config = load_config(tmp_path / "c.toml", ["strategy.name=dp-fedavg"])
+    assert (config.privacy.epsilon, config.clients.tuning) == (1.0, "last-layer")
 
 
 @pytest.mark.parametrize(

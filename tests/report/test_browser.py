@@ -32,6 +32,9 @@ def page():
 def test_the_report_opens_offline_and_generated_text_stays_text(fedsyn, run_like, page, tmp_path):
     for seed in range(2):
         spent = {"epsilon": 7.99, "delta": 1e-5, "privacy_unit": "example"}
+        spent["privacy"] = dict.fromkeys(
+            ["reproducible", "trusts_server", "sizes_disclosed"], False
+        )
         runs = [
             run_like(f"seed={seed}"),
             run_like(f"seed={seed}", "strategy.name=feddf", accuracy=0.3 + seed / 9),
@@ -57,7 +60,7 @@ def test_the_report_opens_offline_and_generated_text_stays_text(fedsyn, run_like
     assert not complaints and page.title() == "3 strategies on train.csv"
     assert page.eval_on_selector_all("section", "all => all.map(section => section.id)") == [
         *("verdict", "accuracy-by-round", "accuracy-by-epsilon", "accuracy-by-bytes"),
-        *("label-mix", "clients", "generator", "texts", "notes"),
+        *("label-mix", "clients", "generator", "texts"),
     ]
     assert page.eval_on_selector_all("img", "all => all.map(i => i.naturalWidth > 0)") == [True] * 6
     assert page.locator(".generated").all_text_contents() == HOSTILE * 3

@@ -12,12 +12,15 @@ from fedsyn.report.tables import Verdict, pair_records, summary_records
 from fedsyn.report.texts import distinct_pairs
 from fedsyn.report.verdict import GLOBAL
 from fedsyn.report.writing import Report
+from fedsyn.runs.comparison import Cell, write_cells
 
 SCORES = st.integers(0, 872).map(lambda right: right / 872)
 
 
 def private(unit, epsilon):
-    return {"epsilon": epsilon, "delta": 1e-5, "privacy_unit": unit}
+    terms = {"reproducible": False, "trusts_server": unit == "client", "sizes_disclosed": True}
+    unlisted = {"clients": []} if unit == "client" else {}
+    return {"epsilon": epsilon, "delta": 1e-5, "privacy_unit": unit, "privacy": terms} | unlisted
 
 
 @given(st.lists(st.tuples(SCORES, SCORES), min_size=2, max_size=8))
@@ -57,6 +60,12 @@ def test_unlike_guarantees_and_unlike_problems_are_never_compared(run_like, tmp_
     run_like("strategy.name=fedprox", "privacy.epsilon=8", **private("example", 7.98))
     run_like("strategy.name=fedadam", "privacy.epsilon=1", **private("example", 0.99))
     run_like("strategy.name=dp-fedavg", "privacy.epsilon=8", **private("client", 7.99))
+    run_like(
+        "strategy.name=dp-fedavg",
+        "privacy.epsilon=8",
+        "clients.count=99",
+        **private("client", 7.99),
+    )
     void = "privacy.epsilon=8", "privacy.reproducible=true"
     run_like("strategy.name=ffa-lora", *void, **private("example", 7.99))
     report = Report([tmp_path / "runs"])
@@ -95,6 +104,39 @@ def test_only_runs_that_differ_in_nothing_but_the_seed_are_averaged(run_like, tm
         ("fedstg (rounds = 9)", [3], 0),
     ]
     assert any("repeats of a seed" in note for note in report.notes)
+
+
+def test_a_strategy_does_not_lead_by_failing_on_the_hard_seed(run_like, tmp_path):
+    for seed, score in enumerate([0.82, 0.81, 0.70]):
+        run_like(f"seed={seed}", accuracy=score)
+        outcome = {"status": "failed", "error": ""} if seed == 2 else {"accuracy": score - 0.02}
+        run_like(f"seed={seed}", "strategy.name=fedadam", **outcome)
+    (block,) = Report([tmp_path / "runs"]).blocks
+    assert block.leader(GLOBAL).name == "fedstg"
+
+
+def test_a_strategys_own_settings_are_shown_and_unread_ones_split_no_row(run_like, tmp_path):
+    no_generator = {"generator_backend": None}
+    run_like()
+    run_like("strategy.name=fedmd")
+    run_like("strategy.name=fedavg", "rounds=20", **no_generator)
+    run_like("strategy.name=fedavg", "rounds=20", "seed=1", "generator.top-k=1", **no_generator)
+    report = Report([tmp_path / "runs"])
+    assert len(report.rows) == 3
+    assert [n for n in report.notes if "Unlike" in n] == [
+        "Unlike the others, fedavg has rounds = 20."
+    ]
+
+
+def test_varying_a_strategys_own_key_gives_rows_that_are_ranked_together(run_like, tmp_path):
+    key, shared = "strategy.fedprox.mu", run_like("strategy.name=fedavg")
+    cells = []
+    for mu in ("0.1", "1.0"):
+        for run in (run_like("strategy.name=fedprox", f"{key}={mu}"), shared):
+            cells.append(Cell(run.read_result()["strategy"], {key: mu}, 0, f"runs/{run.path.name}"))
+    write_cells(tmp_path, cells)
+    (block,) = Report([tmp_path]).blocks
+    assert {row.name for row in block.rows} == {"fedprox (mu = 0.1)", "fedprox (mu = 1)", "fedavg"}
 
 
 def test_runs_on_a_file_that_has_changed_are_not_paired(run_like, tmp_path):

@@ -9,6 +9,7 @@ import time
 import pytest
 
 from fedsyn import load_config
+from fedsyn.runs.folder import RunFolder
 from fedsyn.studies.grid import load_grid
 from fedsyn.studies.jobs import Jobs
 from fedsyn.studies.pools import local_places
@@ -75,7 +76,7 @@ def test_a_killed_cell_spares_the_others_and_only_it_runs_again(
 def test_a_run_is_known_by_what_decides_its_numbers(toy_config, plug_in, tmp_path):
     shutil.copy(toy_config.parent / "train.csv", tmp_path)
     (tmp_path / "rates.py").write_text("RATE = 1")
-    plug_in.write_text(FRAGILE + "from rates import RATE\n")
+    plug_in.write_text(FRAGILE + "def later():\n    from rates import RATE\n")
 
     def name(*overrides):
         base = ["strategy.name=fragile:Fragile", "data.train=train.csv"]
@@ -94,6 +95,19 @@ def test_a_run_is_known_by_what_decides_its_numbers(toy_config, plug_in, tmp_pat
             changed.write(addition)
         names.append(name())
     assert len(set(names)) == len(names)
+
+
+def test_a_run_whose_source_was_edited_under_it_does_not_count(
+    toy_config, plug_in, run_locally, tmp_path
+):
+    overrides = [*QUICK, "strategy.name=fragile:Fragile"]
+    (job,) = Jobs(tmp_path).of(load_config(toy_config, overrides), range(1))
+    run_locally(*overrides, out=RunFolder.create(job.folder.path, job.config).path)
+    job.discard_if_stale()
+    assert job.is_done()
+    plug_in.write_text(FRAGILE + "# edited")
+    job.discard_if_stale()
+    assert not job.is_done() and "fragile.py changed" in job.error()
 
 
 def test_a_private_runs_name_does_not_follow_from_its_rows(toy_config, tmp_path):
@@ -120,6 +134,7 @@ def test_a_private_runs_name_does_not_follow_from_its_rows(toy_config, tmp_path)
         (["--vary", "partition.alfa=1,2"], "Did you mean 'partition.alpha'"),
         (["--vary", "alpha"], "KEY=VALUE,VALUE"),
         (["--vary", "seed=1,2"], "--seeds"),
+        (["--vary", "clients.at-once=1,2"], "not its result"),
         (["--seeds", 20_000], "the most is 10,000"),
     ],
 )

@@ -126,6 +126,7 @@ def test_the_shipped_sweep_is_peft_dps_and_keeps_a_winner_for_each_method(tmp_pa
         ("space.clients.epochs = { min = 3, max = 1 }", "min must be below max"),
         ('method = "grid"\nspace.clients.epochs = { min = 1, max = 3 }', "list its values"),
         ("space.privacy.epsilon = [1, 8]", "cannot differ in privacy.epsilon"),
+        ("space.privacy.noise-multiplier = [1.0, 2.0]", "cannot differ"),
         ("space.strategy.fedprox.mu = [0.1]", "no key that these strategies read"),
         ("trails = 3\nspace.rounds = [1]", "Did you mean 'sweep.trials'"),
     ],
