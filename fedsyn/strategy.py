@@ -1,14 +1,13 @@
 """The base class of strategies, and finding one by name."""
 
-import sys
 from abc import ABC, abstractmethod
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from fedsyn.config.schema import Config, Settings, StrategyConfig
 from fedsyn.config.validate import validate
-from fedsyn.errors import InputError, cause_of, suggest
+from fedsyn.errors import InputError, suggest
+from fedsyn.plugins import load_plugin
 
 if TYPE_CHECKING:
     from fedsyn.runs.server import Server
@@ -29,8 +28,11 @@ class Strategy(ABC):
     uses_generator: ClassVar[bool] = False
     trains_generator: ClassVar[bool] = False
     pools_rows: ClassVar[bool] = False  # one client holds them all, and its model is the run's
+    tunes_generator: ClassVar[bool] = False  # that holder's model is the generator instead
     takes_public_texts: ClassVar[bool] = False  # `data.public`, if given, replaces the generator
     protects_whole_clients: ClassVar[bool] = False  # [privacy] is met by the server's noise
+
+    ends_with_model = True  # false if this run stops before its global model has learnt anything
 
     def __init__(self, server: "Server", settings: Any) -> None:
         self.server = server
@@ -63,21 +65,13 @@ def builtin_strategies() -> dict[str, str]:
 
 def find_strategy(name: str) -> type[Strategy]:
     """`name` is a built-in strategy's, or `package.module:Class`."""
-    module, colon, attribute = builtin_strategies().get(name, name).partition(":")
-    if not colon:
+    path = builtin_strategies().get(name, name)
+    if ":" not in path:
         raise InputError(
             f"There is no strategy {name!r}. {suggest(name, builtin_strategies())} "
             "Name one of your own as package.module:Class."
         )
-    if Path(f"{module}.py").is_file() and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        found = getattr(import_module(module), attribute)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"Cannot load the strategy {name!r} ({cause_of(error)}). Install its package, or put "
-            "its file in the working directory or on PYTHONPATH."
-        ) from error
+    found = load_plugin(path, "strategy")
     if isinstance(found, type) and issubclass(found, Strategy):
         return found
     if isinstance(found, type) and issubclass(found, import_module(FLOWERS).Strategy):

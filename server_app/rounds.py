@@ -97,13 +97,17 @@ class Run:
 
     def _run_rounds(self, track: Callable[[], None]) -> Record:
         strategy = self.plan.strategy(self.server, self.plan.settings)
+        self.evaluator = self.evaluator if strategy.ends_with_model else None
         rounds, began = self.plan.config.rounds, time.monotonic()
         for number in range(1, rounds + 1):
             self.progress.round = number
             figures = strategy.run_round(number)
             texts = self._count_texts()
-            scores = self._evaluate()
+            is_due = number % self.plan.config.evaluation.every == 0 or number == rounds
+            unscored: Record = {"accuracy": None, "client_accuracy_mean": None, "clients": []}
+            scores = self._evaluate() if is_due else {**unscored, "epsilon": self.server.epsilon}
             record = {"round": number, **scores, "texts": texts or None, **self._costs()}
+            record |= self._noise(number)
             if taken := figures.keys() & {*record, "delta", "privacy_unit"}:
                 raise RunError(f"A strategy cannot report {listing(sorted(taken))}; fedsyn does.")
             left = (time.monotonic() - began) / number * (rounds - number)
@@ -120,8 +124,13 @@ class Run:
             self.progress.say(f"round {number}/{rounds}  {summary}")
         return scores
 
+    def _noise(self, number: int) -> Record:
+        trains = self.plan.strategy.pools_rows and self.server.clients.all[0].version
+        budget = self.plan.budget(0) if trains else None
+        return {"noise_multiplier": budget.phases(number)[-1].noise} if budget else {}
+
     def _count_texts(self) -> Record:
-        if not self.plan.uses_generator:
+        if not self.server.has_generated:
             return {}
         tally = asdict(self.server.generator.end_round())
         self.texts.update(tally)
@@ -132,7 +141,7 @@ class Run:
         if self.evaluator:
             with self.progress.phase("evaluate-global", len(self.plan.task.test), "texts"):
                 global_scores = self.evaluator(self.server.model)
-        clients = self.server.clients.all if self.plan.keeps_client_models else []
+        clients = self.server.clients.all if self.plan.scores_clients else []
         if clients:
             self.server.clients.evaluate()
         return {
@@ -158,16 +167,16 @@ class Run:
         }
 
     def _save_models(self) -> None:
-        if self.plan.strategy.uses_global_model:
+        if self.evaluator:
             self.server.model.save(self.folder.model())
         if self.plan.uses_generator:
             self.server.generator.save(self.folder.adapter)
-        if self.plan.keeps_client_models:
+        if self.plan.scores_clients:
             self.server.clients.export(as_global=self.plan.strategy.pools_rows)
 
     def _complete(self, scores: Record) -> None:
         global_model = self.plan.config.server.model if self.evaluator else None
-        if self.plan.strategy.pools_rows:
+        if self.plan.strategy.pools_rows and self.plan.scores_clients:
             global_model = self.plan.config.clients.models[0].name
         outcome = {
             "status": "completed",

@@ -10,6 +10,9 @@ BUILT_IN = {
     "feddf": "strategies.feddf:FedDF",
     "dp-fedavg": "strategies.dp_fedavg:DpFedAvg",
     "central": "strategies.central:Central",
+    "dp-synthetic-text": "strategies.dp_synthetic_text:DpSyntheticText",
+    "tan": "strategies.tan:Tan",
+    "d2p2": "strategies.d2p2:D2p2",
     "local": "strategies.local:Local",
     "zero-shot": "strategies.zero_shot:ZeroShot",
 }

@@ -7,15 +7,12 @@ import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from fedsyn.errors import InputError, RunError
 from fedsyn.network import NO_TELEMETRY
-
-if TYPE_CHECKING:
-    from fedsyn.runs.plan import Plan
 
 app = typer.Typer(
     help="Federated learning on text, through logits on synthetic text.",
@@ -57,14 +54,12 @@ def run(
     engine: EngineOption = Engine.ray,
 ) -> None:
     """Run an experiment and write its run folder."""
-    plan = _plan(config, overrides)
-    from fedsyn.federation.engines import run_plan
-    from fedsyn.runs.folder import RunFolder
+    from fedsyn.config.load import load_config
 
-    folder = RunFolder.create(out, plan.config)
-    if engine == Engine.ray:
-        print("Starting Flower and Ray…", flush=True)
-    run_plan(plan, folder, engine.value)
+    loaded = load_config(config, overrides or [])
+    from fedsyn.runs.start import start
+
+    start(loaded, out, engine.value)
 
 
 @app.command()
@@ -160,6 +155,11 @@ def check(
     from fedsyn.config.load import load_config
 
     loaded = load_config(config, overrides or [])
+    from fedsyn.runs import declared
+
+    if facts := declared.overview(loaded):
+        print(json.dumps(facts, indent=2) if as_json else declared.describe(facts))
+        return
     from fedsyn.runs.overview import describe, overview
     from fedsyn.runs.plan import Plan
 
@@ -170,7 +170,9 @@ def check(
 @app.command()
 def predict(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
-    file: Annotated[Path, typer.Argument(help="A CSV, TSV, JSONL or Parquet file.")],
+    file: Annotated[
+        Path, typer.Argument(help="A CSV, TSV, JSONL or Parquet file, or a folder of images.")
+    ],
     client: Annotated[
         int | None, typer.Option(help="Use this client's model instead of the global one.")
     ] = None,
@@ -219,19 +221,10 @@ def strategies() -> None:
 
     for name in builtin_strategies():
         strategy = find_strategy(name)
-        print(f"{name:<11}{(strategy.__doc__ or '').splitlines()[0]}")
+        print(f"{name:<19}{(strategy.__doc__ or '').splitlines()[0]}")
         for field in strategy.settings_class.model_fields.values():
             default = "(unset)" if field.default is None else f"= {field.default}"
-            print(f"{'':<13}strategy.{name}.{field.alias} {default}")
-
-
-def _plan(source: str, overrides: list[str] | None) -> "Plan":
-    from fedsyn.config.load import load_config
-
-    config = load_config(source, overrides or [])
-    from fedsyn.runs.plan import Plan
-
-    return Plan.of(config)
+            print(f"{'':<21}strategy.{name}.{field.alias} {default}")
 
 
 def main() -> None:

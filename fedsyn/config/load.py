@@ -228,6 +228,7 @@ def _anchor_paths(table: Table, folder: Path) -> Table:
         ("generator", "executable", command),
         ("generator", "adapter-folder", file),
         ("generator", "cache", file),
+        ("generator", "from-run", file),
         ("clients", "state-folder", file),
     ):
         if isinstance(table.get(section), dict) and key in table[section]:

@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from fedsyn.plugins import is_plugin
 from fedsyn.privacy.accounting import MAX_NOISE, MIN_DELTA, MIN_NOISE
 
 MAX_CLIENTS = 100_000
@@ -88,7 +89,11 @@ class DataConfig(Settings):
     text: Annotated[Names, Field(max_length=2)] | None = None
     label: Name | None = None
     labels: Annotated[Names, Field(min_length=2)] | None = None
+    attributes: dict[Name, Annotated[Names, Field(min_length=2)]] = {}
     max_length: Annotated[int, Field(ge=8)] = 128
+    image_size: Annotated[int, Field(ge=8, le=2048)] | None = None
+    channels: Literal[1, 3] | None = None
+    workers: Annotated[int, Field(ge=1, le=256)] = 1
     limit: Count | None = None
     test_limit: Count | None = None
     public_test: bool = False
@@ -103,6 +108,11 @@ class DataConfig(Settings):
         if self.validation and self.validation in (self.train, self.test):
             raise ValueError("validation must be a file of its own; leave it out to cut one")
         return self
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the training rows are the user's, and not a public task's."""
+        return self.train is not None or is_plugin(self.name or "")
 
     @property
     def labelled_files(self) -> list[Path]:
@@ -136,10 +146,13 @@ class TrainingConfig(Settings):
         "lora_modules",
         "lora_frozen_a",
         "prompt_length",
+        "replace_batch_norm",
     )
 
     batch_size: Count = 16
     learning_rate: Positive = 2e-5
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0  # SGD's
     weight_decay: NonNegative = 0.01
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None  # unset: the model's own
     tuning: Tuning = "full"
@@ -148,6 +161,7 @@ class TrainingConfig(Settings):
     lora_modules: Names | None = None
     lora_frozen_a: bool = False
     prompt_length: Count = 20
+    replace_batch_norm: bool = False
 
     _by_method: dict[str, Any] = PrivateAttr(default_factory=dict)
 
@@ -190,7 +204,11 @@ class ClientsConfig(TrainingConfig):
         ClientModel(name="bert-base-uncased")
     ]
     epochs: Count = 3
-    schedule: Literal["constant", "linear"] = "constant"
+    steps: Count | None = None  # of a training, in place of its epochs
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    augment: Literal["none", "crop-flip", "crop-flip-jitter"] = "none"
+    views: Annotated[int, Field(ge=1, le=1024)] = 1
+    ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
     threads: Count = 2
     at_once: Annotated[int, Field(ge=1, le=1024)] | None = None
     state_folder: File | None = None
@@ -204,6 +222,15 @@ class ClientsConfig(TrainingConfig):
                 "raise clients.count or list fewer"
             )
         return self
+
+    @property
+    def stages(self) -> int:
+        """The parts of a training that a schedule by the epoch tells apart."""
+        return 1 if self.steps else self.epochs
+
+    def examples_read(self, size: int) -> int:
+        """In one training on that many."""
+        return self.steps * min(self.batch_size, size) if self.steps else self.epochs * size
 
     def model_of(self, client: int) -> ClientModel:
         """Models are dealt in equal blocks: of two, the first goes to half the clients."""
@@ -230,6 +257,8 @@ class GeneratorConfig(Settings):
     max_replaced: NonNegative = 0.5
     batch_size: Count = 256
     cache: File | None = None
+    from_run: File | None = None
+    tuning_length: Annotated[int, Field(ge=8)] | None = None  # unset: data.max-length
 
     max_new_tokens: Count = 100
     temperature: Positive = 0.8
@@ -334,6 +363,10 @@ class PrivacyConfig(Settings):
     noise_multiplier: Annotated[float, Field(ge=MIN_NOISE, le=MAX_NOISE)] | None = None
     max_grad_norm: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
     clipping: Literal["clip", "normalize"] = "clip"
+    noise_decay: Annotated[float, Field(ge=0, le=1)] = 0.0
+    projection: Share | None = None
+    release_share: Share = 1.0
+    reference_batch_size: Count | None = None
     physical_batch_size: Count = 128
     gradients: Literal["norms", "per-example", "one-at-a-time"] = "norms"
     unit_column: Name | None = None
@@ -352,6 +385,11 @@ class PrivacyConfig(Settings):
     @property
     def unit(self) -> str:
         return "person" if self.unit_column else "example"
+
+
+class EvaluationConfig(Settings):
+    every: Count = 1
+    batch_size: Count = 256  # of images
 
 
 class TrackingConfig(Settings):
@@ -375,11 +413,17 @@ class Config(Settings):
     gpus: GpusConfig = GpusConfig()
     prompt: PromptConfig = PromptConfig()
     privacy: PrivacyConfig | None = None
+    evaluation: EvaluationConfig = EvaluationConfig()
     tracking: TrackingConfig = TrackingConfig()
 
     @property
     def guarantee(self) -> PrivacyConfig | None:
-        """[privacy], if it asks for any."""
+        """[privacy], if it asks for any. A simulation's noise is too little to protect anyone."""
+        return self.noise if self.noise and not self.noise.reference_batch_size else None
+
+    @property
+    def noise(self) -> PrivacyConfig | None:
+        """[privacy], if training is clipped and noised."""
         privacy = self.privacy
         return privacy if privacy and (privacy.epsilon or privacy.noise_multiplier) else None
 
@@ -388,6 +432,8 @@ class Config(Settings):
 LOGISTICS: dict[str, Any] = {
     "gpus": True,
     "tracking": True,
+    "data": {"workers"},
+    "evaluation": {"batch_size"},
     "clients": {"at_once", "state_folder", "timeout"},
     "generator": {
         *("url", "executable", "api_key_variable", "timeout", "outage", "start_timeout"),
@@ -396,4 +442,4 @@ LOGISTICS: dict[str, Any] = {
     },
 }
 # These belong to a method. Runs that differ in another key of [data] were set different problems.
-METHODS_DATA_KEYS = ("data.max-length", "data.public")
+METHODS_DATA_KEYS = ("data.max-length", "data.public", "data.image-size", "data.channels")

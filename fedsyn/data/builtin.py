@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedsyn.data.readers import from_arrow, read_table
 from fedsyn.data.table import Table
-from fedsyn.errors import InputError, cause_of, suggest
+from fedsyn.errors import InputError, cause_of
 
 GLUE = "nyu-mll/glue"
 DATA_FOLDER = "FEDSYN_DATA_DIR"
@@ -35,6 +35,11 @@ class Builtin:
             table = read_table(file, self.text)
         elif self.name == "rotten-tomatoes":
             table = _rotten_tomatoes()
+        elif self.name == "amazon_reviews":
+            raise InputError(
+                f"{self.name} is not on the hub. Set {DATA_FOLDER} to a folder with "
+                f"{self.name}/{split}.parquet, or data.train to a file of your own."
+            )
         else:
             table = _from_hub(self.name, split)
         return replace(table, class_names={"label": self.labels} | table.class_names)
@@ -52,18 +57,10 @@ BUILTINS = {
             ["entailment", "neutral", "contradiction"],
             {"": "validation_matched", "_mismatched": "validation_mismatched"},
         ),
+        Builtin("amazon_reviews", ["text"], ["negative", "positive"]),
         Builtin("rotten-tomatoes", ["text"], ["negative", "positive"], tests={}),
     )
 }
-
-
-def find_builtin(name: str) -> Builtin:
-    if name not in BUILTINS:
-        raise InputError(
-            f"data.name is {name!r}, which is no built-in task. {suggest(name, BUILTINS)} "
-            "For a file of your own, set data.train."
-        )
-    return BUILTINS[name]
 
 
 def _from_hub(name: str, split: str) -> Table:

@@ -1,11 +1,17 @@
-"""Labelled texts, and the task they make up."""
+"""Labelled texts or pictures, and the task they make up."""
 
 import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from fedsyn.data.images.pixels import ImageFormat, Images
+
+VALIDATION = "validation"  # among the test sets, until it has replaced them
 
 Text = tuple[str, ...]  # one sentence, or the two of a pair
 
@@ -15,17 +21,35 @@ class Examples:
     texts: list[Text]
     labels: np.ndarray  # positions in the task's label names
     persons: np.ndarray | None = None  # a number for whom each row is about, if that is known
+    images: "Images | None" = None  # then `texts` only names them
+    attributes: np.ndarray | None = None  # [rows, data.attributes]: positions among their values
 
     def __len__(self) -> int:
         return len(self.texts)
 
     def take(self, rows: Iterable[int]) -> "Examples":
         chosen = list(rows)
-        persons = None if self.persons is None else self.persons[chosen]
-        return Examples([self.texts[row] for row in chosen], self.labels[chosen], persons)
+        persons, attributes = (
+            None if c is None else c[chosen] for c in (self.persons, self.attributes)
+        )
+        images = None if self.images is None else self.images.take(chosen)
+        texts = [self.texts[row] for row in chosen]
+        return Examples(texts, self.labels[chosen], persons, images, attributes)
+
+    @property
+    def label_columns(self) -> np.ndarray:
+        """[rows, the label and the attributes]"""
+        return np.column_stack([c for c in (self.labels, self.attributes) if c is not None])
+
+    @property
+    def inputs(self) -> "list[Text] | Images":
+        """What a classifier's `tokenize` takes."""
+        return self.texts if self.images is None else self.images
 
     def fingerprint(self) -> str:
-        columns = [c.tolist() for c in (self.labels, self.persons) if c is not None]
+        columns = [
+            c.tolist() for c in (self.labels, self.persons, self.attributes) if c is not None
+        ]
         return hashlib.sha256(json.dumps([self.texts, *columns]).encode()).hexdigest()
 
 
@@ -41,3 +65,8 @@ class Task:
     @property
     def test(self) -> Examples:
         return self.tests[""]
+
+    @property
+    def format(self) -> "ImageFormat | None":
+        """None for a task of texts."""
+        return None if self.train.images is None else self.train.images.decoder.format

@@ -24,7 +24,7 @@ class Holdings:
         unit_column = config.privacy.unit_column if config.privacy else None
         task = load_task(config.data, config.seed, unit_column)
         rows = partition_units(task.train, config.clients.count, config.partition, config.seed)
-        privacy, persons = config.guarantee, task.train.persons
+        privacy, persons = config.noise, task.train.persons
         if privacy and privacy.public_size:
             return cls(task, rows, [privacy.public_size] * len(rows))
         if privacy and persons is not None:

@@ -7,26 +7,60 @@ from pathlib import Path
 import numpy as np
 
 from fedsyn.config.schema import DataConfig
-from fedsyn.data.builtin import Builtin, find_builtin
-from fedsyn.data.examples import Examples, Task, Text
+from fedsyn.data.builtin import BUILTINS, Builtin
+from fedsyn.data.examples import VALIDATION, Examples, Task, Text
+from fedsyn.data.images.builtin import BUILTIN_IMAGES
+from fedsyn.data.images.tasks import has_images, read_image_task
 from fedsyn.data.labels import discover_labels, is_number, label_ids, label_key
 from fedsyn.data.readers import read_table
 from fedsyn.data.splits import split_phrases, stratified_split, subsample
 from fedsyn.data.table import Table
 from fedsyn.data.units import person_numbers
-from fedsyn.errors import InputError, listing
+from fedsyn.errors import InputError, listing, suggest
 
 DEFAULT_TEXT = ["text"]
-VALIDATION = "validation"
 
 
 def load_task(data: DataConfig, seed: int, unit_column: str | None = None) -> Task:
-    builtin = find_builtin(data.name) if data.name else None
+    if not has_images(data):
+        task = _read_text_task(data, unit_column)
+    elif unit_column:
+        raise InputError("Pictures have no column that names a person; leave out unit-column.")
+    else:
+        task = read_image_task(data)
+    train, tests, notes = task.train, dict(task.tests), list(task.notes)
+    if "" not in tests:
+        train, tests[""] = stratified_split(train, data.test_fraction, seed)
+    if data.score_on == "validation":  # the test rows then serve for nothing
+        if not data.validation:
+            train, tests[VALIDATION] = _validation_split(train, data, task.builtin, seed)
+        if shared := len(set(tests[VALIDATION].texts).intersection(tests[""].texts)):
+            notes.append(f"{shared:,} validation texts are also test texts, which flatters those.")
+        tests = {"": tests[VALIDATION]}
+    train = subsample(train, data.limit, seed)
+    tests = {suffix: subsample(test, data.test_limit, seed) for suffix, test in tests.items()}
+    seen = set(train.texts)
+    if repeated := sum(text in seen for text in tests[""].texts):
+        notes.append(
+            f"{repeated:,} of {len(tests['']):,} {data.score_on} texts are also training texts."
+        )
+    return replace(task, train=train, tests=tests, notes=notes)
+
+
+def _read_text_task(data: DataConfig, unit_column: str | None) -> Task:
+    """With every row, and only the test sets that were given."""
+    builtin = BUILTINS.get(data.name or "")
+    if not (builtin or (data.train and data.name in (None, *BUILTIN_IMAGES))):
+        raise InputError(
+            f"data.name is {data.name!r}, which is no built-in task. "
+            f"{suggest(str(data.name), [*BUILTINS, *BUILTIN_IMAGES])} "
+            "For a file of your own, set data.train."
+        )
     text = data.text or (builtin.text if builtin else DEFAULT_TEXT)
     label = data.label or "label"
     if label in text:
         raise InputError(f"The column {label!r} is both data.text and data.label; change one.")
-    train_table, test_tables = _read_tables(data, builtin, [*text, label])
+    train_table, test_tables = _read_tables(data, builtin, [*text, label, *data.attributes])
     notes: list[str] = []
     rows = _Rows.of(train_table, text, label, notes)
 
@@ -44,29 +78,26 @@ def load_task(data: DataConfig, seed: int, unit_column: str | None = None) -> Ta
 
     # Numbers can stand for names only if someone has said in which order the names come.
     by_number = bool(data.labels or builtin or rows.stored_names)
-    train = rows.examples(names, by_number)
+    if {label, *text} & data.attributes.keys():
+        raise InputError("data.attributes names the label or a text column; list only others.")
+
+    def examples(rows: _Rows, table: Table) -> Examples:
+        columns = [
+            replace(rows, labels=[values[row] for row in rows.kept]).ids(own, key=column)
+            for column, own in data.attributes.items()
+            for values in [table.column(column)]
+        ]
+        attributes = np.column_stack(columns) if columns else None
+        return Examples(rows.texts, rows.ids(names, by_number), attributes=attributes)
+
+    train = examples(rows, train_table)
     if unit_column:
         persons = person_numbers(train_table, rows.kept, unit_column, test_tables.values())
         train = replace(train, persons=persons)
     tests = {
-        suffix: _Rows.of(table, text, label, notes).examples(names, by_number)
+        suffix: examples(_Rows.of(table, text, label, notes), table)
         for suffix, table in test_tables.items()
     }
-    if "" not in tests:
-        train, tests[""] = stratified_split(train, data.test_fraction, seed)
-    if data.score_on == "validation":  # the test rows then serve for nothing
-        if not data.validation:
-            train, tests[VALIDATION] = _validation_split(train, data, builtin, seed)
-        if shared := len(set(tests[VALIDATION].texts).intersection(tests[""].texts)):
-            notes.append(f"{shared:,} validation texts are also test texts, which flatters those.")
-        tests = {"": tests[VALIDATION]}
-    train = subsample(train, data.limit, seed)
-    tests = {suffix: subsample(test, data.test_limit, seed) for suffix, test in tests.items()}
-    seen = set(train.texts)
-    if repeated := sum(text in seen for text in tests[""].texts):
-        notes.append(
-            f"{repeated:,} of {len(tests['']):,} {data.score_on} texts are also training texts."
-        )
     return Task(builtin.name if builtin else None, text, list(names), train, tests, notes)
 
 
@@ -85,9 +116,9 @@ def load_public_texts(file: Path, task: Task) -> tuple[list[Text], list[str]]:
 
 
 def _validation_split(
-    train: Examples, data: DataConfig, builtin: Builtin | None, seed: int
+    train: Examples, data: DataConfig, builtin: str | None, seed: int
 ) -> tuple[Examples, Examples]:
-    if builtin and builtin.has_phrases and train.persons is None:
+    if builtin in BUILTINS and BUILTINS[builtin].has_phrases and train.persons is None:
         return split_phrases(train, data.validation_fraction, seed)
     return stratified_split(train, data.validation_fraction, seed, "validation")
 
@@ -152,15 +183,20 @@ class _Rows:
             names, by_number
         ).keys()
 
-    def examples(self, names: Sequence[str], by_number: bool) -> Examples:
+    def ids(self, names: Sequence[str], by_number: bool = False, key: str = "") -> np.ndarray:
+        """`key` names the attribute, if the labels are one's."""
+        listed = f"data.attributes.{key}" if key else "data.labels"
         known = label_ids(names, by_number)
         ids = {value: known.get(label_key(value)) for value in set(self.labels)}
         for value, line in zip(self.labels, self.lines, strict=True):
             if ids[value] is None:
-                hint = " Numbered labels count from 0, in its order." if is_number(value) else ""
+                hint = (
+                    " Numbered labels count from 0, in its order."
+                    if is_number(value) and not key
+                    else ""
+                )
                 raise InputError(
                     f"{self.source}, line {line}: the label {value[:40]!r} is not among the task's "
-                    f"({listing(names)}). Correct the row, or list every label in data.labels."
-                    + hint
+                    f"({listing(names)}). Correct the row, or list every label in {listed}." + hint
                 )
-        return Examples(self.texts, np.array([ids[value] for value in self.labels], dtype=np.int64))
+        return np.array([ids[value] for value in self.labels], dtype=np.int64)

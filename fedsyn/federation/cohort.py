@@ -92,4 +92,4 @@ class Cohort:
 
     def _work(self) -> list[int]:
         settings = self.clients.config.clients
-        return [client.examples * settings.settings_of(client.id).epochs for client in self.members]
+        return [settings.settings_of(c.id).examples_read(c.examples) for c in self.members]

@@ -59,7 +59,7 @@ class Holder:
             return bounded_sum(vectors, size, bound)
         if site.privacy is None:
             raise RunError("Where whole clients are protected, none may release a sum of its own.")
-        noise = site.budget(site.privacy).release.noise
+        noise = site.budget().release.noise
         secret = SecretStream(next(self._seeds) if site.privacy.reproducible else None)
         return noisy_sum(vectors, size, bound, noise, site.charge, secret)
 

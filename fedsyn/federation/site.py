@@ -1,8 +1,11 @@
 """The client's side of a request."""
 
+import json
 import traceback
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial, wraps
+from typing import TYPE_CHECKING
 
 import torch
 from flwr.app import Context, Error, Message, RecordDict
@@ -19,12 +22,17 @@ from fedsyn.federation.worker import worker_for
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.budget import Budget, terms_of
 from fedsyn.privacy.ledger import Ledger
+from fedsyn.runs.budgets import budget_of
 from fedsyn.seeds import derive_seed
-from fedsyn.strategy import strategy_settings
+from fedsyn.team import Team
 from fedsyn.training.averaging import Weights
 from fedsyn.training.metrics import Scores
-from fedsyn.training.objectives import Lesson, Supervised
+from fedsyn.training.objectives import Lesson, objective_of
+from fedsyn.training.schedules import schedule_of
 from fedsyn.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from fedsyn.privacy.step import DpSgd
 
 MEMORY_ADVICE = "Lower {batch}, clients.at-once or data.max-length"
 
@@ -42,7 +50,8 @@ class Site:
         by_server = self.worker.strategy.protects_whole_clients
         self.privacy = None if by_server else self.worker.config.guarantee
         self.ledger = Ledger(self.worker.folder.ledger(address.client))
-        if self.privacy and address.first:
+        self.team = Team.current()
+        if self.privacy and address.first and self.team.leads:
             self.ledger.open(terms_of(self.privacy, self.privacy.unit))
         self.charge = partial(self.ledger.charge, run=address.run, request=address.request)
         self.settings = self.worker.config.clients.settings_of(address.client)
@@ -54,6 +63,8 @@ class Site:
         return self.worker.classifier(self.address.client, self.address.version)
 
     def train(self, keep_optimizer: bool) -> None:
+        if self.team.leads:
+            self.team.leaders_text(json.dumps([asdict(self.address), keep_optimizer]))
         self._update(self._fit_own_rows, keep_optimizer)
 
     def train_from(self, weights: Weights, proximal: float) -> Weights:
@@ -82,7 +93,17 @@ class Site:
         self._update(on_shared_texts, keep_moments=True)
 
     def evaluate(self) -> Scores:
-        return self.worker.evaluator(self.address.client, self.classifier)(self.classifier)
+        client, version = self.address.client, self.address.version
+        evaluator = self.worker.evaluator(client, self.classifier)
+        scores = evaluator(self.classifier)
+        averaged = self.settings.ema_decay and self.worker.strategy.pools_rows and version
+        if averaged and (moments := self.store.read(version).moments):
+            trainer = Trainer(self.classifier, self.settings)
+            self.worker.mark(client, None)
+            trainer.restore_moments(moments)
+            trainer.undo_averaging()
+            scores["accuracy_unaveraged"] = evaluator(trainer.classifier)["accuracy"]
+        return scores
 
     def export(self, as_global: bool) -> None:
         """Turn the working state into a model folder."""
@@ -91,29 +112,31 @@ class Site:
             self.classifier.save(folder)
         self.store.discard(self.address.version)
 
-    def budget(self, privacy: PrivacyConfig) -> Budget:
-        config, strategy = self.worker.config, self.worker.strategy
-        run = config.rounds, strategy_settings(config.strategy)
-        size = self.worker.holdings.sizes[self.address.client]
-        return Budget.of(
-            privacy, self.settings, size, strategy.trainings(*run), strategy.releases(*run)
-        )
+    def budget(self) -> Budget:
+        client = self.address.client
+        return budget_of(self.worker.config, client, self.worker.holdings.sizes[client])
 
     def _fit_own_rows(self, trainer: Trainer) -> None:
-        client, rounds = self.address.client, self.worker.config.rounds
-        if self.settings.schedule == "linear":
-            trainer.schedule = lambda done: 1 - (self.address.round - 1 + done) / rounds
+        client, config, settings = self.address.client, self.worker.config, self.settings
+        trainer.schedule = schedule_of(settings, self.address.round, config.rounds)
+        trainer.views, trainer.team = settings.views, self.team
         examples = self.worker.examples(client)
-        objective = Supervised(torch.from_numpy(examples.labels))
+        objective = objective_of(trainer.classifier, torch.from_numpy(examples.labels))
         tokens = self.worker.tokens(client, trainer.classifier)
-        if self.privacy is None:
-            trainer.fit(tokens, objective, self.settings.epochs, self.seed)
-            return
+        with trainer.averaging(settings.ema_decay):
+            if config.noise is None or self.worker.strategy.protects_whole_clients:
+                trainer.fit(tokens, objective, settings.epochs, self.seed, steps=settings.steps)
+            else:
+                dp = self._dp_sgd(config.noise, trainer.classifier)
+                trainer.fit_privately(tokens, objective, units_of(examples), dp, self.seed)
+
+    def _dp_sgd(self, noise: PrivacyConfig, classifier: Classifier) -> "DpSgd":
         from fedsyn.privacy.step import DpSgd  # Opacus is slow to import
 
-        one_pass = self.worker.clips_in_one_pass(client, trainer.classifier)
-        dp = DpSgd(self.privacy, self.budget(self.privacy), self.charge, one_pass)
-        trainer.fit_privately(tokens, objective, units_of(examples), dp, self.seed)
+        one_pass = self.worker.clips_in_one_pass(self.address.client, classifier)
+        # A simulation promises nothing, and so has no ledger.
+        charge = self.charge if self.privacy else lambda phase: None
+        return DpSgd(noise, self.budget(), charge, one_pass, self.address.round, self.team)
 
     def _update(
         self, change: Callable[[Trainer], None], keep_moments: bool, overwrites: bool = False
@@ -130,7 +153,8 @@ class Site:
         change(trainer)
         moments = trainer.moments() if keep_moments else {}
         state = ClientState(trainer.classifier.weights(), moments, self.address.request)
-        self.store.commit(version, state)
+        if self.team.leads:
+            self.store.commit(version, state)
         self.worker.mark(client, version)
 
 
@@ -152,7 +176,7 @@ def handler(
                 reply = step(site, Payload.decode(message.content)) or Payload()
             spent = site.ledger.epsilon() if site.privacy else None
         except Exception as error:
-            failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, _report(error, private))
+            failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, report_failure(error, private))
             return Message(failure, reply_to=message)
         usage = Usage(compute.name, None if private else compute.peak_memory(), spent)
         content = RecordDict({"payload": reply.encode(), "usage": usage.encode()})
@@ -161,7 +185,7 @@ def handler(
     return handle
 
 
-def _report(error: Exception, private: bool) -> str:
+def report_failure(error: Exception, private: bool) -> str:
     """Log an error that we did not foresee, and say what to tell the server."""
     if isinstance(error, InputError | RunError):
         return str(error)

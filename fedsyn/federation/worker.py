@@ -10,11 +10,11 @@ from fedsyn.data.builtin import DATA_FOLDER
 from fedsyn.data.examples import Examples
 from fedsyn.data.holdings import Holdings
 from fedsyn.federation.store import ClientStore, run_state_folder
+from fedsyn.models.building import new_classifier, new_language_model
 from fedsyn.models.classifier import Classifier
-from fedsyn.models.tokens import Tokens
+from fedsyn.models.tokens import Inputs
 from fedsyn.placement import client_compute
 from fedsyn.runs.folder import RunFolder
-from fedsyn.seeds import derive_seed
 from fedsyn.strategy import find_strategy
 from fedsyn.training.metrics import Evaluator
 
@@ -41,7 +41,7 @@ class Worker:
         self._networks: OrderedDict[str, _Network] = OrderedDict()
         self._evaluators: dict[str, Evaluator] = {}
         self._one_pass: dict[str, bool] = {}
-        self._tokens: dict[int, Tokens] = {}
+        self._tokens: dict[int, Inputs] = {}
 
     def store(self, client: int) -> ClientStore:
         if elsewhere := self.config.clients.state_folder:
@@ -51,9 +51,9 @@ class Worker:
     def examples(self, client: int) -> Examples:
         return self.holdings.examples(client)
 
-    def tokens(self, client: int, classifier: Classifier) -> Tokens:
+    def tokens(self, client: int, classifier: Classifier) -> Inputs:
         if client not in self._tokens:
-            self._tokens[client] = classifier.tokenize(self.examples(client).texts)
+            self._tokens[client] = classifier.read(self.examples(client))
         return self._tokens[client]
 
     def evaluator(self, client: int, classifier: Classifier) -> Evaluator:
@@ -77,7 +77,7 @@ class Worker:
         return network.classifier
 
     def clips_in_one_pass(self, client: int, classifier: Classifier) -> bool:
-        name, privacy = self._model(client), self.config.guarantee
+        name, privacy = self._model(client), self.config.noise
         if privacy and name not in self._one_pass:
             from fedsyn.training.private import clips_in_one_pass  # Opacus is slow to import
 
@@ -93,19 +93,11 @@ class Worker:
 
     def _pretrained(self, client: int) -> Classifier:
         # The one holder of pooled rows starts where a global model would.
-        seed = derive_seed(
-            self.config.seed, "head", "server" if self.strategy.pools_rows else client
-        )
-        labels, max_length = self.task.label_names, self.config.data.max_length
-        return Classifier.pretrained(
-            self._model(client),
-            labels,
-            max_length,
-            self.compute,
-            seed,
-            self.config.clients,
-            derive_seed(self.config.seed, "shared"),
-        )
+        owner = "server" if self.strategy.pools_rows else client
+        name, config = self._model(client), self.config
+        if self.strategy.tunes_generator:
+            return new_language_model(self.task, config, self.compute)
+        return new_classifier(name, self.task, config, config.clients, self.compute, owner)
 
 
 @lru_cache(maxsize=1)

@@ -54,13 +54,17 @@ class Generator:
         self.tally = Tally()
 
     def write(
-        self, count: int, seed: int, advance: Callable[[int], None] = lambda texts: None
+        self,
+        count: int,
+        seed: int,
+        advance: Callable[[int], None] = lambda texts: None,
+        labels: list[int] | None = None,
     ) -> list[Sample]:
-        """Up to `count` texts, for labels drawn uniformly.
+        """Up to `count` texts, for those labels or else for ones drawn uniformly.
 
         An unusable text is replaced by one of the same label until the round's cap is reached.
         """
-        labels = (
+        labels = labels or (
             random_stream(seed, "labels").integers(len(self.prompts.labels), size=count).tolist()
         )
         samples: list[Sample] = []

@@ -72,7 +72,7 @@ _BUILTIN = {
 
 def complete_prompt(given: PromptConfig, task: Task) -> PromptConfig:
     """The task's prompt, with each key that the config gives in place of the task's."""
-    default = _BUILTIN[task.builtin] if task.builtin else _from_label_names(task)
+    default = _BUILTIN.get(task.builtin or "") or _from_label_names(task)
     changes = given.model_dump(exclude_none=True)
     for table in ("labels", "attributes"):
         if table in changes:

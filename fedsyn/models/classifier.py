@@ -1,29 +1,31 @@
 """A Hugging Face sequence classifier with its own tokenizer."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
 from fedsyn.config.schema import TrainingConfig
-from fedsyn.data.examples import Text
+from fedsyn.data.examples import Examples
 from fedsyn.devices import Compute
 from fedsyn.errors import InputError, RunError
 from fedsyn.files import atomically
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
-from fedsyn.models.tokens import Tokens, tokenize
+from fedsyn.models.tokens import Inputs, tokenize
 from fedsyn.models.tuning import check_tuning, load_tuned, save_tuned, tune
 
 # Inference keeps no activations, so it can take far larger batches than training.
 TOKENS_PER_INFERENCE_BATCH = 2048
 ALL_WEIGHTS = TrainingConfig()
+MADE_UP = [("the", "and"), ("the film is the film", "very good"), ("is", "the very dull plot")]
 
 
 @dataclass
@@ -96,8 +98,15 @@ class Classifier:
             save_tuned(self.network, draft, folder)
             self.tokenizer.save_pretrained(draft)
 
-    def tokenize(self, texts: Sequence[Text]) -> Tokens:
+    def tokenize(self, texts: Any) -> Inputs:
         return tokenize(self.tokenizer, texts)
+
+    def read(self, examples: Examples) -> Inputs:
+        return self.tokenize(examples.inputs)
+
+    def made_up(self) -> Inputs:
+        """Three rows that are nobody's, of unlike lengths."""
+        return self.tokenize(MADE_UP)
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         inputs = {name: tensor.to(self.compute.device) for name, tensor in batch.items()}
@@ -105,15 +114,22 @@ class Classifier:
             return self.network(**inputs).logits.float()
 
     @torch.no_grad()
-    def logits(self, tokens: Tokens) -> Tensor:
+    def logits(self, tokens: Inputs) -> Tensor:
         """[texts, labels] on the CPU, in the texts' order, without dropout."""
         self.network.eval()
-        logits = torch.empty(len(tokens), self.network.config.num_labels)
-        for rows in tokens.longest_first(TOKENS_PER_INFERENCE_BATCH):
+        logits = torch.empty(len(tokens), self.classes)
+        for rows in self._inference_batches(tokens):
             logits[rows] = self.forward(tokens.batch(rows)).cpu()
         if not logits.isfinite().all():
             raise RunError("The model's logits are not finite: lower its learning rate.")
         return logits
+
+    @property
+    def classes(self) -> int:
+        return self.network.config.num_labels
+
+    def _inference_batches(self, tokens: Any) -> Iterator[np.ndarray]:
+        return tokens.longest_first(TOKENS_PER_INFERENCE_BATCH)
 
 
 def _has_foreign_head(config: Any, labels: Sequence[str]) -> bool:

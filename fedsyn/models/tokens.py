@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +13,15 @@ from fedsyn.data.examples import Text
 
 # The tokenizer returns Python lists, which take many times the memory of the arrays kept.
 TEXTS_PER_CALL = 4096
+
+
+class Inputs(Protocol):
+    """Rows as a model reads them."""
+
+    @property
+    def lengths(self) -> np.ndarray: ...
+    def __len__(self) -> int: ...
+    def batch(self, rows: np.ndarray) -> dict[str, Tensor]: ...
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,14 @@ def check_tuning(name: str, config: Any, settings: TrainingConfig) -> int:
     return settings.prompt_length if parts[0] in ("soft-prompt", "prefix") else 0
 
 
-def tune(network: Any, settings: TrainingConfig, random_pooler: bool, shared_seed: int = 0) -> Any:
-    """The network, ready for its method. The head always trains, as does whatever is random."""
+def tune(
+    network: Any,
+    settings: TrainingConfig,
+    random_pooler: bool,
+    shared_seed: int = 0,
+    with_head: bool = True,
+) -> Any:
+    """The network, ready for its method. A new head trains, as does whatever is random."""
     parts = settings.tuning.split("+")
     if "prefix" in parts and network.config.model_type == "distilbert":
         network, random_pooler = as_bert(network), True
@@ -62,7 +68,7 @@ def tune(network: Any, settings: TrainingConfig, random_pooler: bool, shared_see
             if isinstance(layer, nn.Linear) and name.endswith(SCALED_OUTPUTS + SCALED_INPUTS):
                 scaled = ScaledLinear(layer, on_inputs=name.endswith(SCALED_INPUTS))
                 network.base_model.set_submodule(name, scaled)
-    for parameter in head:
+    for parameter in head if with_head else []:
         parameter.requires_grad_(True)
     if parts[0] in ("soft-prompt", "prefix"):
         return Prompted(network, settings.prompt_length, deep=parts[0] == "prefix")

@@ -88,25 +88,25 @@ def _solve(
 
 @lru_cache(maxsize=4096)
 def _epsilon(phases: tuple[Phase, ...], delta: float, points: int) -> float:
-    # A run without privacy should not wait for this import.
-    from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
-
     # With little noise the losses spread so widely that a fine grid would fill the memory.
     spread = max(1 / (2 * p.noise**2) + 10 / p.noise for p in phases)
     if (rough := _rough_epsilon(phases, delta)) > MAX_EPSILON:
         return math.inf
     grid = max(spread, rough) / points
     grid = max(grid, min(FINE_GRID, 10 * grid, spread / 100))
-    distributions = (
-        _repeated(
-            from_gaussian_mechanism(
-                phase.noise, sampling_prob=phase.sample_rate, value_discretization_interval=grid
-            ),
-            phase.steps,
-        )
-        for phase in phases
-    )
+    distributions = (_distribution(phase, grid) for phase in phases)
     return float(reduce(lambda a, b: a.compose(b), distributions).get_epsilon_for_delta(delta))
+
+
+@lru_cache(maxsize=256)  # a ledger asks again for every earlier phase
+def _distribution(phase: Phase, grid: float) -> Any:
+    # A run without privacy should not wait for this import.
+    from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
+
+    one_step = from_gaussian_mechanism(
+        phase.noise, sampling_prob=phase.sample_rate, value_discretization_interval=grid
+    )
+    return _repeated(one_step, phase.steps)
 
 
 def _repeated(one_step: Any, steps: int) -> Any:

@@ -1,7 +1,9 @@
 """From [privacy] and a holder's size to the rate, steps and noise of its training."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig
 from fedsyn.errors import InputError
@@ -9,14 +11,17 @@ from fedsyn.privacy.accounting import MAX_STEPS, Phase, calibrate, epsilon_of
 from fedsyn.privacy.ledger import Terms
 
 NO_RELEASE = Phase(sample_rate=1.0, noise=1.0, steps=0)
+MAX_NOISES = 200  # each has a privacy loss distribution of its own
 
 
 @dataclass(frozen=True)
 class Budget:
-    phase: Phase  # of one training
+    phase: Phase  # of one training, at the first epoch's noise
     divisor: int  # the expected batch size. The real one is private
     trainings: int
     release: Phase = NO_RELEASE  # all of its private sums
+    decay: float = 0.0  # in epoch e of the run, the noise is divided by e to this power
+    epochs: int = 1  # of one training
 
     @classmethod
     def of(
@@ -29,36 +34,70 @@ class Budget:
     ) -> "Budget":
         """For a holder of `size` units that trains, and releases a sum, at most so often."""
         divisor = min(settings.batch_size, size)
-        rate, steps = divisor / size, math.ceil(settings.epochs * size / divisor)
+        steps = settings.steps or math.ceil(settings.epochs * size / divisor)
         if steps * trainings > MAX_STEPS:
             raise InputError(f"Over {MAX_STEPS:,} private steps; raise clients.batch-size.")
-        whole, release = with_noise(
-            privacy, Phase(rate, 1.0, steps * trainings), replace(NO_RELEASE, steps=releases)
+        if privacy.noise_decay and settings.stages * trainings > MAX_NOISES:
+            raise InputError(f"Noise can decay over {MAX_NOISES} epochs at most; take fewer.")
+        phase, release = Phase(divisor / size, 1.0, steps), replace(NO_RELEASE, steps=releases)
+        shape = cls(phase, divisor, trainings, release, privacy.noise_decay, settings.stages)
+        noise, release_noise = noises_for(
+            privacy, shape.all_phases(), [release], shares=[1.0, privacy.release_share]
         )
-        return cls(replace(whole, steps=steps), divisor, trainings, release)
+        return replace(
+            shape, phase=replace(phase, noise=noise), release=replace(release, noise=release_noise)
+        )
+
+    def phases(self, training: int) -> list[Phase]:
+        """Of one training, counted from 1."""
+        if not self.decay:
+            return [self.phase]
+        ends = [self.phase.steps * epoch // self.epochs for epoch in range(self.epochs + 1)]
+        return [
+            Phase(self.phase.sample_rate, self.phase.noise * epoch**-self.decay, end - start)
+            for epoch, (start, end) in enumerate(pairwise(ends), (training - 1) * self.epochs + 1)
+        ]
+
+    def all_phases(self) -> list[Phase]:
+        if not self.decay:
+            return [replace(self.phase, steps=self.phase.steps * self.trainings)]
+        return [phase for number in range(self.trainings) for phase in self.phases(number + 1)]
 
     def epsilon(self, delta: float) -> float:
-        return epsilon_of([*[self.phase] * self.trainings, self.release], delta)
+        return epsilon_of([*self.all_phases(), self.release], delta)
 
 
-def with_noise(privacy: PrivacyConfig, *phases: Phase) -> list[Phase]:
-    """The phases at the config's noise or, for a target, at noises that share it about equally."""
+def noises_for(
+    privacy: PrivacyConfig, *mechanisms: Sequence[Phase], shares: Sequence[float] = (1.0,)
+) -> list[float]:
+    """A factor on the noise of each: the config's or, for a target, so that they share it.
+
+    One with a smaller share gets that much more noise.
+    """
     target, delta = privacy.epsilon, privacy.delta
+
+    def together(factors: Sequence[float]) -> list[Phase]:
+        pairs = zip(mechanisms, factors, strict=True)
+        return [replace(p, noise=p.noise * factor) for own, factor in pairs for p in own if p.steps]
+
     if privacy.noise_multiplier:
-        noisy = [replace(phase, noise=privacy.noise_multiplier) for phase in phases]
-        if (spent := epsilon_of(noisy, delta)) == math.inf:
+        given = [privacy.noise_multiplier / share for share in shares]
+        if (spent := epsilon_of(together(given), delta)) == math.inf:
             raise InputError("privacy.noise-multiplier is too small for any ε; raise it.")
         if target and spent > target:
             raise InputError(
                 f"privacy.noise-multiplier would spend ε = {spent:.3g}, past privacy.epsilon. "
                 "Raise one of them, or leave one out."
             )
-        return noisy
+        return given
     assert target, "a private config has one or the other"
-    alone = [replace(p, noise=calibrate([p], target, delta)) if p.steps else p for p in phases]
-    taken = [phase for phase in alone if phase.steps]
-    factor = calibrate(taken, target, delta) if len(taken) > 1 else 1.0
-    return [replace(phase, noise=phase.noise * factor) for phase in alone]
+    used = [any(phase.steps for phase in own) for own in mechanisms]
+    alone = [
+        calibrate(own, target, delta) / share if is_used else 1.0
+        for own, share, is_used in zip(mechanisms, shares, used, strict=True)
+    ]
+    factor = calibrate(together(alone), target, delta) if sum(used) > 1 else 1.0
+    return [noise * factor for noise in alone]
 
 
 def terms_of(privacy: PrivacyConfig, unit: str) -> Terms:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,12 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fedsyn.errors import RunError
 from fedsyn.privacy.layers import Gradients, Grouping, Whole, gradients_of
+from fedsyn.privacy.projection import Projection
 
 Losses = Callable[[np.ndarray], Tensor]  # runs the network on those rows: a loss for each
 Unit = np.ndarray  # the rows of one example or person, whose loss is their mean
 Totals = dict[Tensor, Tensor]  # by trainable parameter
+Projections = dict[Tensor, Projection]  # likewise; if there are any, the totals are projected
 
 STABILITY = 0.01  # of normalising, as a share of C
 
@@ -52,6 +54,7 @@ class OneAtATime:
 
     bound: Bound
     rows_per_pass: int
+    projections: Projections = field(default_factory=dict)
 
     def add(self, totals: Totals, losses: Losses, units: Sequence[Unit]) -> None:
         parameters = list(totals)
@@ -61,6 +64,9 @@ class OneAtATime:
                 loss = losses(unit[start : start + self.rows_per_pass]).sum() / len(unit)
                 part = torch.autograd.grad(loss, parameters, materialize_grads=True)
                 sums = [a + b for a, b in zip(sums, part, strict=True)] if sums else list(part)
+            if self.projections:
+                pairs = zip(parameters, sums, strict=True)
+                sums = [self.projections[p].forward(own[None])[0] for p, own in pairs]
             # In float64: PyTorch's float32 norm of millions of values can be far too small.
             norm = torch.stack([s.norm(dtype=torch.float64) for s in sums]).norm()
             if norm.isfinite():
@@ -84,12 +90,17 @@ class InOnePass:
     the first axis, and rows do not mix. `choice.py` makes sure of it first.
     """
 
-    def __init__(self, network: nn.Module, bound: Bound, whole: bool) -> None:
+    def __init__(
+        self, network: nn.Module, bound: Bound, whole: bool, projections: Projections | None = None
+    ) -> None:
         self.layers = list(trainable_layers(network).values())
-        self.bound, self.whole = bound, whole
+        self.bound, self.whole, self.projections = bound, whole or bool(projections), projections
 
     def add(self, totals: Totals, losses: Losses, units: Sequence[Unit]) -> None:
         gradients = self.gradients(losses, units)
+        for parameter, gradient in gradients.items() if self.projections else ():
+            assert isinstance(gradient, Whole) and self.projections
+            gradients[parameter] = Whole(self.projections[parameter].forward(gradient.values))
         norms = sum(g.squared_norms() for g in gradients.values()) ** 0.5
         assert isinstance(norms, Tensor)
         if norms.isfinite().all():

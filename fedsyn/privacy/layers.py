@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from opacus.grad_sample import GradSampleModule
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from fedsyn.models.scaling import Scaling
+from fedsyn.models.vision.normalizer_free import Gain, StandardisedConv
 
 SMALL_MATRIX = 4096  # entries, up to which a gradient costs less than avoiding it
 
@@ -91,7 +94,10 @@ class Lookup:
 
 
 def has_rule(layer: nn.Module) -> bool:
-    return type(layer) is Scaling or type(layer) in GradSampleModule.GRAD_SAMPLERS
+    return (
+        type(layer) in (Scaling, Gain, StandardisedConv, Conv1D)
+        or type(layer) in GradSampleModule.GRAD_SAMPLERS
+    )
 
 
 def gradients_of(
@@ -113,6 +119,14 @@ def gradients_of(
         if layer.bias is not None and layer.bias.requires_grad:
             yield layer.bias, Whole(slopes.sum(1))
         return
+    if type(layer) is Conv1D:  # GPT-2's linear layer, whose weight is transposed
+        inputs, slopes = (grouping.join(_by_token(values)) for values in (inputs, slopes))
+        weight, bias = layer.get_parameter("weight"), layer.get_parameter("bias")
+        if weight.requires_grad:
+            yield weight, Whole(inputs.mT @ slopes) if whole else Product(slopes, inputs)
+        if bias.requires_grad:
+            yield bias, Whole(slopes.sum(1))
+        return
     for parameter, values in _by_row(layer, inputs, slopes).items():
         yield parameter, Whole(grouping.sum(values))
 
@@ -120,7 +134,20 @@ def gradients_of(
 def _by_row(layer: nn.Module, inputs: Tensor, slopes: Tensor) -> dict[Tensor, Tensor]:
     if type(layer) is Scaling:
         return {layer.weight: _by_token(inputs * slopes).sum(1)}
-    return GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, [inputs], slopes)
+    if type(layer) is Gain:
+        return {layer.weight: (inputs * slopes).flatten(1).sum(1, keepdim=True)}
+    if type(layer) is StandardisedConv:
+        # The filters' gradient is a plain convolution's, and the chain rule gives the rest.
+        patches = F.unfold(
+            inputs, layer.kernel_size, padding=layer.kernel_size[0] // 2, stride=layer.stride
+        )
+        filters = (slopes.flatten(2) @ patches.mT).view(-1, *layer.weight.shape)
+        back = torch.func.vjp(layer.filters, layer.weight.detach(), layer.gain.detach())[1]
+        weight, gain = torch.vmap(back)(filters)
+        assert layer.bias is not None
+        return {layer.weight: weight, layer.gain: gain, layer.bias: slopes.sum((2, 3))}
+    # Opacus unfolds a convolution's input by its strides, and takes them for the usual ones.
+    return GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, [inputs.contiguous()], slopes)
 
 
 def _live_tokens(inputs: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,16 +2,29 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedsyn.config.schema import PrivacyConfig
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
-from fedsyn.privacy.clipping import Bound, InOnePass, Losses, OneAtATime, Unit, trainable
+from fedsyn.privacy.clipping import (
+    Bound,
+    InOnePass,
+    Losses,
+    OneAtATime,
+    Projections,
+    Totals,
+    Unit,
+    trainable,
+)
+from fedsyn.privacy.projection import Projection
 from fedsyn.privacy.randomness import SecretStream
+from fedsyn.seeds import derive_seed
+from fedsyn.team import ALONE, Team
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,8 @@ class DpSgd:
     budget: Budget
     charge: Callable[[Phase], None]  # writes the ledger, or refuses
     one_pass: bool
+    training: int = 1  # which of the budget's this is, since the noise may decay
+    team: Team = ALONE
 
     def steps(
         self,
@@ -31,38 +46,73 @@ class DpSgd:
     ) -> Generator[None, None, None]:
         """Before each yield, every trainable parameter's `.grad` is set to a private gradient.
 
-        `lengths` are the rows' sizes in tokens. `seed` is used only if the run is reproducible.
+        `lengths` are the rows' sizes in tokens. Secrets follow from `seed` only if the run is
+        reproducible.
         """
-        settings, phase = self.settings, self.budget.phase
-        self.charge(phase)
+        settings, team = self.settings, self.team
         secret = SecretStream(seed if settings.reproducible else None)
-        bound = Bound(settings.max_grad_norm, settings.clipping == "normalize")
-        slowly = OneAtATime(bound, settings.physical_batch_size)
-        quickly = InOnePass(network, bound, whole=settings.gradients == "per-example")
-        totals = {
-            p: torch.empty_like(p, memory_format=torch.contiguous_format)
-            for p in trainable(network)
-        }
-        padding = _tokens_per_pass(network)
+        masks = SecretStream(derive_seed(seed, team.rank) if settings.reproducible else None)
+        public = torch.Generator().manual_seed(derive_seed(seed, "projection"))
+        parameters = trainable(network)
+        totals: Totals = {}
         try:
-            for _ in range(phase.steps):
+            for phase in self._charged_steps():
+                projections = _projections(parameters, settings.projection, public)
+                totals = totals or {p: _like(p, projections.get(p)) for p in parameters}
                 # The noise comes first, so that an empty batch gets it like any other.
                 for total in totals.values():
-                    secret.fill_normal(total, phase.noise * bound.norm)
-                sample = [units[u] for u in secret.poisson_sample(len(units), phase.sample_rate)]
-                for batch in physical_batches(
-                    sample, lengths, settings.physical_batch_size, padding
-                ):
-                    # With known dropout masks, one more unit would shift every other's gradient.
-                    torch.manual_seed(secret.seed())
-                    fits = len(batch[0]) <= settings.physical_batch_size
-                    (quickly if self.one_pass and fits else slowly).add(totals, losses, batch)
+                    if team.leads:
+                        secret.fill_normal(total, phase.noise * settings.max_grad_norm)
+                    else:
+                        total.zero_()
+                drawn = secret.poisson_sample(len(units), phase.sample_rate) if team.leads else None
+                sample = [units[unit] for unit in team.part(team.leaders(drawn))]
+                self._add_clipped(totals, projections, network, losses, sample, lengths, masks)
+                team.add_up(totals.values())
                 for parameter, total in totals.items():
-                    parameter.grad = total.div_(self.budget.divisor)
+                    mean = total.div_(self.budget.divisor)
+                    parameter.grad = projections[parameter].back(mean) if projections else mean
                 yield
         finally:
             network.zero_grad()
             torch.manual_seed(seed)  # nothing that follows may reveal a secret seed
+
+    def _charged_steps(self) -> Iterator[Phase]:
+        for phase in self.budget.phases(self.training):
+            if self.team.leads:
+                self.charge(phase)
+            yield from repeat(phase, phase.steps)
+
+    def _add_clipped(
+        self,
+        totals: Totals,
+        projections: Projections,
+        network: nn.Module,
+        losses: Losses,
+        sample: Sequence[Unit],
+        lengths: np.ndarray,
+        masks: SecretStream,
+    ) -> None:
+        settings, most_rows = self.settings, self.settings.physical_batch_size
+        bound = Bound(settings.max_grad_norm, settings.clipping == "normalize")
+        slowly = OneAtATime(bound, most_rows, projections)
+        quickly = InOnePass(network, bound, settings.gradients == "per-example", projections)
+        for batch in physical_batches(sample, lengths, most_rows, _tokens_per_pass(network)):
+            # With known dropout masks or views, one more unit would shift every other's gradient.
+            torch.manual_seed(masks.seed())
+            fits = len(batch[0]) <= most_rows
+            (quickly if self.one_pass and fits else slowly).add(totals, losses, batch)
+
+
+def _projections(
+    parameters: Sequence[Tensor], kept: float | None, random: torch.Generator
+) -> Projections:
+    """Fresh at every step: a fixed one would confine training to one subspace."""
+    return {p: Projection(p, kept, random) for p in parameters} if kept else {}
+
+
+def _like(parameter: Tensor, projection: Projection | None) -> Tensor:
+    return parameter.new_empty(projection.kept.shape if projection else parameter.shape)
 
 
 def physical_batches(

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from fedsyn.report.curves import loss_and_accuracy
 from fedsyn.report.drawing import Chart, Panel, Series
 from fedsyn.report.gathering import Row, Run, Setting, spelt
 from fedsyn.report.statistics import Spread
@@ -23,6 +24,7 @@ def charts_of(blocks: Sequence[Block], writings: Mapping[RunFolder, Writing]) ->
     settings = _grouped(rows, lambda row: row.setting)
     charts = [
         _by_round(settings),
+        loss_and_accuracy(rows if all(row.is_pooled for row in rows) else []),
         _by_epsilon(rows),
         _by_bytes(settings),
         _label_mix(settings),

@@ -84,7 +84,7 @@ def summary_records(blocks: Sequence[Block]) -> Iterator[Record]:
         }
         record |= {"seeds": len(row.runs), "unfinished": len(row.unfinished)}
         has_global = bool(GLOBAL.by_seed(row))
-        record |= _spread("accuracy", Spread.of(run.result["accuracy"] for run in row.runs))
+        record |= _spread("accuracy", (GLOBAL if has_global else CLIENTS).spread(row))
         record["accuracy_of"] = ("global" if has_global else "clients") if row.runs else None
         for score in (GLOBAL, CLIENTS, WORST):
             record |= _spread(score.key, score.spread(row))

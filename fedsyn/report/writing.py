@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fedsyn.errors import InputError
-from fedsyn.files import atomically, write_text
+from fedsyn.files import atomically, write_json, write_text
+from fedsyn.report.curves import curves_of
 from fedsyn.report.drawing import looks_of, render
 from fedsyn.report.figures import charts_of
 from fedsyn.report.gathering import gather
@@ -18,6 +19,7 @@ from fedsyn.spreadsheets import write_csv
 PAGE = "report.html"
 FIGURES = (
     "accuracy-by-round",
+    "loss-and-accuracy",
     "accuracy-by-epsilon",
     "accuracy-by-bytes",
     "label-mix",
@@ -51,6 +53,9 @@ class Report:
         self.write_page(out, ["png", "pdf"])
         write_text(out / "summary.md", self.verdict.markdown(self.notes))
         write_text(out / "summary.tex", self.verdict.latex())
+        (out / "curves.json").unlink(missing_ok=True)
+        if curves := curves_of(self.rows):
+            write_json(out / "curves.json", curves)
         for name, records in {
             "summary.csv": summary_records(self.blocks),
             "runs.csv": run_records(self.blocks),

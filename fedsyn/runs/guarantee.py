@@ -12,19 +12,25 @@ from fedsyn.strategy import find_strategy
 def check_public_inputs(config: Config) -> None:
     """The label set and the test rows are outside ε, so neither may come from private rows."""
     data = config.data
-    if not (config.guarantee and data.train):
+    if not (config.guarantee and data.is_own):
         return
-    if data.public == data.train:
+    if data.public and data.public == data.train:
         raise InputError("data.public is sent to every client, so it cannot be the private file.")
     if not data.labels:
         raise InputError(
             "A private run cannot read the label set from private rows. List every label in "
             "data.labels."
         )
-    if data.test in (None, data.train) and not data.public_test:
+    if _tests_on_own_file(config) and not data.public_test:
         raise InputError(
             "Test scores are outside ε, so a private run cannot take its test rows from "
             "data.train unasked. Give public rows in data.test, or set data.public-test = true."
+        )
+    measured = not (data.channels and data.image_size)
+    if measured and _tests_on_own_file(config) and data.train and data.train.is_dir():
+        raise InputError(
+            "A private run cannot measure private pictures. Set data.channels and "
+            "data.image-size, or give public ones in data.test."
         )
     if _validates_on_own_file(config) and not data.public_test:
         raise InputError(
@@ -46,13 +52,13 @@ def caveats(config: Config, largest_size: int) -> list[str]:
             "protected together, as is customary. Consider a smaller privacy.delta."
         )
     is_dealt = config.clients.count > 1
-    if data.train and (is_dealt or data.limit or _splits_own_file(config)):
+    if data.is_own and (is_dealt or data.limit or _splits_own_file(config)):
         notes.append(
             "ε protects each client's rows as they were dealt. Which rows of the file go where is "
             "simulated from the seed, and is outside ε."
         )
     sizes_sent = not (privacy.public_size or whole_clients)
-    if data.train and is_dealt and sizes_sent and config.partition.kind != "iid":
+    if data.is_own and is_dealt and sizes_sent and config.partition.kind != "iid":
         notes.append(
             "With the seed, the sizes of a Dirichlet partition give away how often each label "
             'occurs. To prevent that, set privacy.public-size or partition.kind = "iid".'
@@ -98,12 +104,14 @@ def in_words(record: Record) -> str:
 
 def _splits_own_file(config: Config) -> bool:
     """Then the number of test rows gives away that of the others."""
-    data = config.data
-    tests_on_it = data.train is not None and data.test in (None, data.train)
-    return tests_on_it or _validates_on_own_file(config)
+    return _tests_on_own_file(config) or _validates_on_own_file(config)
+
+
+def _tests_on_own_file(config: Config) -> bool:
+    return config.data.train is not None and config.data.test in (None, config.data.train)
 
 
 def _validates_on_own_file(config: Config) -> bool:
     data = config.data
     is_cut = data.score_on == "validation" and data.validation is None
-    return data.train is not None and is_cut
+    return data.is_own and is_cut

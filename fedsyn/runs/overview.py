@@ -2,13 +2,17 @@
 
 import numpy as np
 
+from fedsyn.config.schema import Config
 from fedsyn.data.examples import Examples
 from fedsyn.generation.generator import replacement_cap
 from fedsyn.privacy.accounting import epsilon_of, round_up
-from fedsyn.runs.folder import Record
+from fedsyn.privacy.budget import Budget
+from fedsyn.privacy.ledger import Ledger
+from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record, in_words
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import MAX_CLIENT_ROWS, plain_table, printable
+from fedsyn.runs.synthesis import ledger_of
 from fedsyn.seeds import random_stream
 
 MAX_LABEL_COLUMNS = 8
@@ -33,8 +37,10 @@ def overview(plan: Plan) -> Record:
         }
         for client, rows in enumerate(plan.partition if plan.strategy.uses_clients else [])
     ]
-    per_round = sum(client["examples"] * client["epochs"] for client in clients)
-    generates = config.rounds if plan.uses_generator else 0
+    per_round = sum(
+        config.clients.settings_of(c["id"]).examples_read(c["examples"]) for c in clients
+    )
+    generates = config.rounds if plan.uses_generator else int(plan.generates)
     texts = config.generator.texts_per_round
     return {
         "strategy": config.strategy.name,
@@ -45,6 +51,7 @@ def overview(plan: Plan) -> Record:
         "labels": label_counts(task.train, task.test),
         "clients": clients,
         **guarantee_record(config, _planned_epsilons(plan, clients)),
+        **({"reference": plan.reference} if plan.reference else {}),
         "training_examples": round(config.rounds * per_round * config.clients.fraction),
         "synthetic_texts": generates * texts,
         "most_generated_texts": generates * (texts + replacement_cap(config.generator)),
@@ -54,20 +61,24 @@ def overview(plan: Plan) -> Record:
 
 
 def _budget(plan: Plan, client: int) -> Record:
-    privacy, budget = plan.config.guarantee, plan.budget(client)
-    if not (privacy and budget):
-        return {}
+    budget = plan.budget(client)
+    return budget_facts(plan.config, budget) if budget else {}
+
+
+def budget_facts(config: Config, budget: Budget) -> Record:
     return {
         "sample_rate": budget.phase.sample_rate,
         "steps": budget.phase.steps * budget.trainings,
         "noise_multiplier": budget.phase.noise,
-        "epsilon": budget.epsilon(privacy.delta),
+        "epsilon": config.guarantee and budget.epsilon(config.guarantee.delta),
     }
 
 
 def _planned_epsilons(plan: Plan, shown: list[Record]) -> list[float | None]:
     """The most that clients will spend. A target bounds those whose noise is not worked out."""
     privacy = plan.config.guarantee
+    if privacy and plan.strategy.tunes_generator and (earlier := plan.config.generator.from_run):
+        return [Ledger(ledger_of(RunFolder(earlier))).epsilon()]
     if privacy and (phase := plan.client_level_phase()):
         return [epsilon_of([phase], privacy.delta)]
     if privacy and privacy.epsilon and len(shown) > MAX_CLIENT_ROWS:
@@ -118,4 +129,5 @@ def _partition(facts: Record) -> str:
 
 def _budget_cells(client: Record) -> list[str]:
     rate, steps, noise = (client[key] for key in ("sample_rate", "steps", "noise_multiplier"))
-    return [f"{rate:.4g}", f"{steps:,}", f"{noise:.4g}", round_up(client["epsilon"])]
+    spent = "none" if client["epsilon"] is None else round_up(client["epsilon"])
+    return [f"{rate:.4g}", f"{steps:,}", f"{noise:.4g}", spent]

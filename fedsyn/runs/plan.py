@@ -19,8 +19,10 @@ from fedsyn.errors import InputError, listing
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.placement import Placement
-from fedsyn.privacy.accounting import Phase
-from fedsyn.privacy.budget import Budget, with_noise
+from fedsyn.privacy.accounting import Phase, round_up
+from fedsyn.privacy.budget import Budget, noises_for
+from fedsyn.runs.budgets import budget_of, reference_of
+from fedsyn.runs.folder import Record
 from fedsyn.runs.guarantee import caveats, check_public_inputs
 from fedsyn.runs.tracking import check_trackers
 from fedsyn.strategy import Strategy, find_strategy, strategy_settings
@@ -52,9 +54,9 @@ class Plan:
         placement = Placement.of(config)
         _check_folders(config)
         check_trackers(config.tracking)
-        check_public_inputs(config)
         chosen = find_strategy(config.strategy.name)
         config = chosen.configure(config, settings)
+        check_public_inputs(config)
         holdings = Holdings.of(config)
         task = holdings.task
         prompt = complete_prompt(config.prompt, task)
@@ -88,6 +90,11 @@ class Plan:
         return self.strategy.uses_generator and not self.public_texts
 
     @property
+    def generates(self) -> bool:
+        """With the config's generator, or with one that it has tuned."""
+        return self.uses_generator or self.strategy.tunes_generator
+
+    @property
     def public_texts(self) -> list[Text]:
         return self._public[0]
 
@@ -95,21 +102,31 @@ class Plan:
     def keeps_client_models(self) -> bool:
         return self.strategy.uses_clients and not self.strategy.protects_whole_clients
 
+    @property
+    def scores_clients(self) -> bool:
+        return self.keeps_client_models and not self.strategy.tunes_generator
+
     def client_level_phase(self) -> Phase | None:
         """The server's noise for the whole run, if it protects whole clients."""
         config = self.config
         if not (config.guarantee and self.strategy.protects_whole_clients):
             return None
-        return with_noise(config.guarantee, Phase(config.clients.fraction, 1.0, config.rounds))[0]
+        phase = Phase(config.clients.fraction, 1.0, config.rounds)
+        return replace(phase, noise=noises_for(config.guarantee, [phase])[0])
 
     def budget(self, client: int) -> Budget | None:
         """What the client will work out for itself, if it trains privately."""
-        config, size = self.config, self.holdings.sizes[client]
-        if not (config.guarantee and size and self.keeps_client_models):
+        size = self.holdings.sizes[client]
+        has_one = self.config.noise and size and self.keeps_client_models
+        return budget_of(self.config, client, size) if has_one else None
+
+    @cached_property
+    def reference(self) -> Record | None:
+        """For a simulation, the run that it imitates, at the client that would spend the most."""
+        if self.config.guarantee or not (self.config.noise and self.keeps_client_models):
             return None
-        run = config.rounds, self.settings
-        uses = self.strategy.trainings(*run), self.strategy.releases(*run)
-        return Budget.of(config.guarantee, config.clients.settings_of(client), size, *uses)
+        runs = (reference_of(self.config, c, self.holdings.sizes[c]) for c in self._extremes())
+        return max(runs, key=lambda run: run["epsilon"])
 
     @property
     def compute(self) -> Compute:
@@ -148,6 +165,13 @@ class Plan:
         # The task's own notes count private rows.
         notes = caveats(self.config, max(sizes)) if privacy else list(self.task.notes)
         notes += self._public[1]
+        if run := self.reference:
+            notes.append(
+                "A simulation, NOT PRIVATE: use it to rank settings, and do not release its model. "
+                f"The reference run ({run['steps']:,} steps of {run['batch_size']:,} at σ = "
+                f"{run['noise_multiplier']:.4g}) would spend ε = {round_up(run['epsilon'])} at "
+                f"δ = {run['delta']:g}."
+            )
         if self.config.data.score_on == "validation":
             notes.append("Scores are on validation rows, for choosing settings; none is a result.")
         empty = [client for client, size in enumerate(sizes) if not size]
@@ -176,26 +200,36 @@ class Plan:
         return [], []
 
     def _check_budgets(self) -> None:
-        """Those at the extremes of each model's clients: calibrating all could take minutes."""
         self.client_level_phase()
+        for client in self._extremes():
+            self.budget(client)
+
+    def _extremes(self) -> set[int]:
+        """The smallest and largest client of each model: calibrating all could take minutes."""
         by_model: dict[str, list[int]] = {}
         for client in np.argsort(self.holdings.sizes).tolist():
             if self.holdings.sizes[client]:
                 by_model.setdefault(repr(self.config.clients.model_of(client)), []).append(client)
-        for clients in by_model.values():
-            self.budget(clients[0])
-            self.budget(clients[-1])
+        return {clients[end] for clients in by_model.values() for end in (0, -1)}
 
     def _check_models(self) -> list[str]:
         # Imported last: transformers takes seconds, and most mistakes are found without it.
-        from fedsyn.models.classifier import check_classifier
+        from fedsyn.models.building import check_language_model, check_model
 
-        config = self.config
-        if self.strategy.uses_global_model:
-            check_classifier(config.server.model, config.data.max_length, config.server)
+        config, task, has_global = self.config, self.task, self.strategy.uses_global_model
+        if task.format and (self.strategy.uses_generator or self.strategy.tunes_generator):
+            raise InputError(
+                f"{config.strategy.name} needs text, and this task has images. Choose a strategy "
+                "that averages weights, such as fedavg, or a centralized one."
+            )
+        if has_global:
+            check_model(config.server.model, task, config, config.server, has_global)
+        if self.strategy.tunes_generator:
+            check_language_model(task, config)
+            return self.generator.obstacles()
         if self.strategy.uses_clients:
             for name in dict.fromkeys(model.name for model in config.clients.models):
-                check_classifier(name, config.data.max_length, config.clients)
+                check_model(name, task, config, config.clients, has_global)
         return self.generator.obstacles() if self.uses_generator else []
 
 

@@ -4,10 +4,15 @@ import csv
 from pathlib import Path
 from typing import TextIO
 
+import numpy as np
+
+from fedsyn.data.images.pixels import Decoder, ImageFormat, Images
+from fedsyn.data.images.sources import open_picture, picture_files
 from fedsyn.data.readers import read_table
+from fedsyn.data.table import Table
 from fedsyn.devices import Compute
 from fedsyn.errors import InputError, listing
-from fedsyn.models.classifier import Classifier
+from fedsyn.models.building import saved_classifier
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.spreadsheets import as_text
 
@@ -19,20 +24,23 @@ def predict(
     result = folder.read_result()
     _check_model(result, client)
     labels, trained_on = result["data"]["labels"], result["data"]["text_columns"]
-    columns = text or trained_on
+    images = result["data"].get("images")
+    columns = ["image"] if images else text or trained_on
     if len(columns) != len(trained_on):
         raise InputError(f"The model reads {len(trained_on)} text column(s); give --text for each.")
-    table = read_table(file, columns)
+    table = _list_pictures(file) if images else read_table(file, columns)
     texts = list(zip(*map(table.column, columns), strict=True))
     added = ["prediction", *(f"probability_{label}" for label in labels)]
     if clashes := [name for name in added if name in table.columns]:
         raise InputError(f"{file} already has the column(s) {listing(clashes)}; rename them.")
 
-    classifier = Classifier.saved(folder.model(client), Compute.choose())
+    classifier = saved_classifier(folder.model(client), Compute.choose())
     filled = [row for row, sentences in enumerate(texts) if all(sentences)]
-    probabilities = classifier.logits(classifier.tokenize([texts[row] for row in filled])).softmax(
-        -1
-    )
+    inputs = _pictures(table, ImageFormat(**images)) if images else [texts[row] for row in filled]
+    try:
+        probabilities = classifier.logits(classifier.tokenize(inputs)).softmax(-1)
+    except OSError as error:
+        raise InputError(str(error)) from None
     answers = {
         row: [labels[p.index(max(p))], *(f"{share:.6f}" for share in p)]
         for row, p in zip(filled, probabilities.tolist(), strict=True)
@@ -45,6 +53,21 @@ def predict(
     return table.notes + (
         [f"{empty:,} row(s) have no text, and so no prediction."] if empty else []
     )
+
+
+def _list_pictures(path: Path) -> Table:
+    files, others = picture_files(path) if path.is_dir() else ([path], [])
+    if not files:
+        raise InputError(f"The model reads pictures, and {path} holds none.")
+    table = Table(str(path), ["image"], [[str(file)] for file in files], range(len(files)))
+    table.notes.extend([f"Skipped {len(others):,} file(s) that are no pictures."] * bool(others))
+    return table
+
+
+def _pictures(table: Table, format: ImageFormat) -> Images:
+    count = len(table.rows)
+    decoder = Decoder(lambda row: open_picture(Path(table.rows[row][0])), count, format, workers=1)
+    return Images(decoder, np.arange(count))
 
 
 def _check_model(result: Record, client: int | None) -> None:

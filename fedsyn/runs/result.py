@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Sequence
+from dataclasses import asdict
 from importlib import metadata
 from statistics import fmean
 from uuid import uuid4
@@ -13,6 +14,7 @@ from fedsyn.models.hub import revision_of
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record
 from fedsyn.runs.plan import Plan
+from fedsyn.team import Team
 from fedsyn.training.metrics import Scores
 
 PACKAGES = (
@@ -45,7 +47,7 @@ def _opening_result(plan: Plan) -> Record:
     """What is known at the start. It holds no score until the run has completed."""
     config, task = plan.config, plan.task
     # This file gets published, and a hash lets anyone who can guess a private file confirm it.
-    public = not config.data.labelled_files
+    public = task.builtin is not None and not config.data.labelled_files
     return {
         "status": "running",
         "run_id": uuid4().hex,
@@ -56,6 +58,7 @@ def _opening_result(plan: Plan) -> Record:
         "accuracy": None,
         **guarantee_record(config, []),
         "epsilon": None,  # until the run has completed; the clients' ledgers are always current
+        **({"reference": plan.reference} if plan.reference else {}),
         "bytes_up": 0,
         "bytes_down": 0,
         "seconds": {"total": 0.0},
@@ -63,6 +66,7 @@ def _opening_result(plan: Plan) -> Record:
         "data": {
             "task": task.builtin,
             "text_columns": task.text_columns,
+            "images": task.format and asdict(task.format),
             "labels": task.label_names,
             "train_rows": None if config.guarantee else len(task.train),
             "scored_on": config.data.score_on,
@@ -72,9 +76,10 @@ def _opening_result(plan: Plan) -> Record:
         },
         "notes": plan.notes,
         "models": {name: revision_of(name) for name in plan.models},
-        "generator_backend": config.generator.backend if plan.uses_generator else None,
+        "generator_backend": config.generator.backend if plan.generates else None,
         "device": plan.compute.device.type,
         "precision": plan.compute.precision,
+        "ranks": Team.current().size,
         "server_threads": torch.get_num_threads(),
         "versions": {"python": platform.python_version(), **{p: _version(p) for p in PACKAGES}},
     }
@@ -85,7 +90,11 @@ def headline(global_scores: Scores | None, client_scores: Sequence[Scores]) -> R
     means = (
         {m: fmean(s[m] for s in client_scores) for m in client_scores[0]} if client_scores else {}
     )
-    return {**(global_scores or means), "client_accuracy_mean": means.get("accuracy")}
+    return {
+        "accuracy": None,
+        **(global_scores or means),
+        "client_accuracy_mean": means.get("accuracy"),
+    }
 
 
 def _version(package: str) -> str | None:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 
 from flwr.serverapp import Grid
 from torch import Tensor
@@ -11,8 +13,11 @@ from fedsyn.data.examples import Text
 from fedsyn.devices import explaining_memory
 from fedsyn.errors import RunError
 from fedsyn.federation.clients import Clients
+from fedsyn.generation.backends import GeneratorSpec
 from fedsyn.generation.cache import CachingBackend
 from fedsyn.generation.generator import Generator, Sample
+from fedsyn.generation.prompts import Prompts
+from fedsyn.models.building import new_classifier
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.budget import terms_of
 from fedsyn.privacy.client_level import PrivateMean
@@ -21,6 +26,7 @@ from fedsyn.privacy.randomness import SecretStream
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Phase, Progress
+from fedsyn.runs.synthesis import Synthesis
 from fedsyn.seeds import derive_seed, random_stream
 from fedsyn.training.objectives import Objective
 from fedsyn.training.trainer import Trainer
@@ -37,6 +43,7 @@ class Server:
         self._folder = folder
         self._progress = progress
         self._resources = ExitStack()
+        self._spec: GeneratorSpec | None = None
         self._cache: CachingBackend | None = None
 
     def close(self) -> None:
@@ -48,19 +55,11 @@ class Server:
         """The global model."""
         return self.new_model(self.config.server.model)
 
-    def new_model(self, name: str) -> Classifier:
+    def new_model(self, name: str, labels: list[str] | None = None) -> Classifier:
         """A pretrained classifier, tuned as the global model is."""
-        config, seed = self.config, derive_seed(self.config.seed, "head", "server")
-        shared = derive_seed(config.seed, "shared")
-        return Classifier.pretrained(
-            name,
-            self.labels,
-            config.data.max_length,
-            self._plan.compute,
-            seed,
-            config.server,
-            shared,
-        )
+        config, plan = self.config, self._plan
+        task = replace(plan.task, label_names=labels or self.labels)
+        return new_classifier(name, task, config, config.server, plan.compute, "server")
 
     @property
     def epsilon(self) -> float | None:
@@ -95,31 +94,43 @@ class Server:
         return [sample.text for sample in samples]
 
     @cached_property
+    def synthesis(self) -> Synthesis:
+        return Synthesis(self, self._plan, self._folder)
+
+    def use_generator(self, model: Path, prompts: Prompts) -> None:
+        """Before the first text: write with that model and those prompts, not the config's."""
+        settings = self.config.generator.model_copy(update={"model": str(model), "cache": None})
+        self._spec = GeneratorSpec(settings, prompts, trainable=False)
+
+    @property
+    def has_generated(self) -> bool:
+        return "generator" in vars(self)
+
+    @cached_property
     def generator(self) -> Generator:
         plan, run = self._plan, self._folder.read_result()["run_id"]
         waiting = self._progress.waiting_for("the generator's server")
-        opening = plan.generator.open(
-            plan.placement, self.config.seed, run, self._folder.path, waiting
-        )
+        spec = self._spec or plan.generator
+        opening = spec.open(plan.placement, self.config.seed, run, self._folder.path, waiting)
         backend, self._progress.watch = self._resources.enter_context(opening)
-        if cache := self.config.generator.cache:
-            backend = self._cache = plan.generator.caching(backend, cache, plan.placement.generator)
-        return Generator(backend, plan.prompts, self.config.generator)
+        if cache := spec.settings.cache:
+            backend = self._cache = spec.caching(backend, cache, plan.placement.generator)
+        return Generator(backend, spec.prompts, spec.settings)
 
     @property
     def seconds_saved(self) -> float:
         """By texts that another run had already written."""
         return self._cache.seconds_saved if self._cache else 0.0
 
-    def generate(self, count: int) -> list[Sample]:
-        """Texts for `count` uniformly drawn labels, less those that could not be replaced."""
+    def generate(self, count: int, labels: list[int] | None = None) -> list[Sample]:
+        """Texts for `count` labels, by default uniformly drawn, less those that were unusable."""
         sentences = self._plan.prompts.sentences
         unit = "texts" if sentences == 1 else "sentences"
         with (
             self._progress.phase("generate", count * sentences, unit) as phase,
             explaining_memory("generating", "Lower generator.batch-size"),
         ):
-            return self.generator.write(count, self._seed(phase), phase.advance)
+            return self.generator.write(count, self._seed(phase), phase.advance, labels)
 
     def reinforce(self, samples: Sequence[Sample], rewards: Tensor) -> None:
         """Train the generator on texts that it has written since its last update."""

@@ -63,4 +63,5 @@ def outcome(job: Job) -> str:
     if not job.is_done():
         return f"failed. {job.error()} See {job.log}."
     result = job.folder.read_result()
-    return f"accuracy {result['accuracy']:.3f} in {duration(result['seconds']['total'])}"
+    score = "done" if result["accuracy"] is None else f"accuracy {result['accuracy']:.3f}"
+    return f"{score} in {duration(result['seconds']['total'])}"

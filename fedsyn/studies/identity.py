@@ -12,11 +12,12 @@ from typing import Any
 from fedsyn.config.schema import LOGISTICS, Config
 from fedsyn.data.tasks import load_task
 from fedsyn.models.hub import version_of
+from fedsyn.plugins import is_plugin
 from fedsyn.runs.folder import Record
 from fedsyn.runs.plan import Plan
 from fedsyn.strategy import Strategy
 
-DATA_FILES = {"train", "test", "validation", "public"}
+DATA_FILES = {"train", "test", "validation", "public", "workers"}
 
 
 class Identities:
@@ -26,36 +27,47 @@ class Identities:
         self._tasks: dict[str, list[str]] = {}
 
     def of(self, plan: Plan) -> str:
-        sources = map(Path.read_bytes, source_files(plan.strategy))
-        parts = {
+        sources = map(Path.read_bytes, source_files(plan))
+        parts: Record = {
             "settings": _settings(plan),
             "data": self._data(plan.config),
             "public": plan.public_texts,
             "models": [version_of(name) for name in plan.models],
             "source": hashlib.sha256(b"\0".join(sources)).hexdigest(),
         }
+        if earlier := plan.config.generator.from_run:
+            parts["earlier"] = last_written(earlier / "result.json")
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def _data(self, config: Config) -> list[Any]:
         data = config.data
-        if config.guarantee and data.train:
+        if config.guarantee and data.is_own:
             # A hash would let anyone who can guess the private file confirm it.
-            return [(str(file), file.stat().st_mtime_ns) for file in data.labelled_files]
+            return [(str(file), last_written(file)) for file in data.labelled_files]
         # All rows, since other seeds draw others.
         whole = data.model_copy(update={"limit": None, "test_limit": None})
         source = whole, 0, config.privacy.unit_column if config.privacy else None
-        key = repr([source, *(file.stat().st_mtime_ns for file in data.labelled_files)])
+        key = repr([source, *(last_written(file) for file in data.labelled_files)])
         if key not in self._tasks:
             task = load_task(*source)
             self._tasks[key] = [rows.fingerprint() for rows in (task.train, *task.tests.values())]
         return self._tasks[key]
 
 
-def source_files(strategy: type[Strategy]) -> list[Path]:
-    """Those that define it and its bases, and those beside them that they may import."""
+def last_written(path: Path) -> int | None:
+    """Of a file, or of anything in a folder."""
+    entries = [path, *path.rglob("*")] if path.exists() else []
+    return max((entry.stat().st_mtime_ns for entry in entries), default=None)
+
+
+def source_files(plan: Plan) -> list[Path]:
+    """Of its strategy, its bases and other plug-ins, and those beside them that they may import."""
+    strategy, named = plan.strategy, [*plan.classifiers, plan.config.data.name or ""]
     classes = [*strategy.__mro__, *getattr(strategy, "flower_class", object).__mro__]
-    modules = (sys.modules[c.__module__] for c in classes if c not in Strategy.__mro__)
-    waiting = [(m.__name__, Path(str(getattr(m, "__file__", None)))) for m in modules]
+    names = [c.__module__ for c in classes if c not in Strategy.__mro__]
+    names += [name.partition(":")[0] for name in named if is_plugin(name)]
+    modules = (sys.modules.get(name) for name in names)
+    waiting = [(m.__name__, Path(str(getattr(m, "__file__", None)))) for m in modules if m]
     files: dict[str, Path] = {}
     while waiting:
         name, file = waiting.pop()
@@ -71,7 +83,7 @@ def _settings(plan: Plan) -> Record:
     unused = {
         "partition": strategy.pools_rows or not strategy.uses_clients,
         "clients": not strategy.uses_clients,
-        "generator": not strategy.uses_generator,
+        "generator": not (strategy.uses_generator or strategy.tunes_generator),
         "prompt": not plan.uses_generator,
         "seed": True,
         "strategy": True,

@@ -14,7 +14,7 @@ from fedsyn.data.builtin import DATA_FOLDER, data_folder
 from fedsyn.guard import guarded
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
-from fedsyn.studies.identity import Identities, source_files
+from fedsyn.studies.identity import Identities, last_written, source_files
 from fedsyn.studies.workspace import set_aside
 
 
@@ -40,7 +40,7 @@ class Job:
 
     def discard_if_stale(self) -> None:
         """A run of edited files must not be found under the old ones' name."""
-        changed = [file for file, stamp in self.stamps.items() if _stamp(file) != stamp]
+        changed = [file for file, stamp in self.stamps.items() if last_written(file) != stamp]
         if changed and self.is_done():
             self.folder.mark_unfinished("failed", f"{changed[0]} changed while the study ran.")
 
@@ -85,8 +85,8 @@ class Jobs:
             config = config.model_copy(update={"generator": generator})
         strategy, digest = config.strategy.name.rpartition(":")[2], self._identities.of(plan)[:12]
         self.notes.update(dict.fromkeys(plan.task.notes if not config.guarantee else []))
-        files = [*source_files(plan.strategy), *config.data.labelled_files, config.data.public]
-        stamps = {file: _stamp(file) for file in files if file}
+        files = [*source_files(plan), *config.data.labelled_files, config.data.public]
+        stamps = {file: last_written(file) for file in files if file}
         jobs = [
             Job(
                 f"{strategy}-{digest}-seed{s}",
@@ -104,7 +104,3 @@ class Jobs:
 def data_environment() -> dict[str, str]:
     folder = data_folder()
     return {DATA_FOLDER: str(folder)} if folder else {}
-
-
-def _stamp(file: Path) -> int | None:
-    return file.stat().st_mtime_ns if file.exists() else None

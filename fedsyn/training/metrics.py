@@ -1,12 +1,14 @@
-"""Accuracy and F1."""
+"""Accuracy, F1 and the loss."""
 
 from collections.abc import Mapping
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 
 from fedsyn.data.examples import Examples
 from fedsyn.models.classifier import Classifier
-from fedsyn.models.tokens import Tokens
+from fedsyn.models.tokens import Inputs
 
 Scores = dict[str, float]
 
@@ -26,8 +28,9 @@ class Evaluator:
     """A task's test sets, tokenized once for all the models that share a tokenizer."""
 
     def __init__(self, tests: Mapping[str, Examples], classifier: Classifier) -> None:
-        self._sets: dict[str, tuple[Tokens, np.ndarray]] = {
-            suffix: (classifier.tokenize(test.texts), test.labels) for suffix, test in tests.items()
+        self._sets: dict[str, tuple[Inputs, np.ndarray]] = {
+            suffix: (classifier.tokenize(test.inputs), test.labels)
+            for suffix, test in tests.items()
         }
 
     def __call__(self, classifier: Classifier) -> Scores:
@@ -36,4 +39,6 @@ class Evaluator:
             logits = classifier.logits(tokens)
             for metric, value in score(logits.argmax(1).numpy(), labels, logits.shape[1]).items():
                 scores[metric + suffix] = value
+            loss = F.cross_entropy(logits.double(), torch.from_numpy(labels))
+            scores[f"test_loss{suffix}"] = loss.item()
         return scores

@@ -7,6 +7,9 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsyn.models.classifier import Classifier
+from fedsyn.models.language import LanguageModel
+
 
 class Objective(Protocol):
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
@@ -24,6 +27,21 @@ class Supervised:
 
     def per_row(self, logits: Tensor, rows: np.ndarray) -> Tensor:
         return F.cross_entropy(logits, self.labels[rows].to(logits.device), reduction="none")
+
+
+class OwnLoss:
+    """For a model whose one output is its loss."""
+
+    def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
+        return logits.mean()
+
+    def per_row(self, logits: Tensor, rows: np.ndarray) -> Tensor:
+        return logits[:, 0]
+
+
+def objective_of(model: Classifier, labels: Tensor) -> Supervised | OwnLoss:
+    """What it learns from a holder's own rows."""
+    return OwnLoss() if isinstance(model, LanguageModel) else Supervised(labels)
 
 
 @dataclass(frozen=True)

@@ -3,83 +3,80 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedsyn.config.schema import TrainingConfig
 from fedsyn.errors import RunError
 from fedsyn.models.classifier import Classifier
-from fedsyn.models.tokens import Tokens
+from fedsyn.models.tokens import Inputs
 from fedsyn.seeds import random_stream
+from fedsyn.team import ALONE
 from fedsyn.training.batching import batches_by_length
-from fedsyn.training.objectives import Objective, Supervised
+from fedsyn.training.moving_average import MovingAverage, load_put_by
+from fedsyn.training.objectives import Objective, OwnLoss, Supervised
 
 if TYPE_CHECKING:
     from fedsyn.privacy.step import DpSgd
 
 
-class StepSettings(Protocol):
-    @property
-    def batch_size(self) -> int: ...
-    @property
-    def learning_rate(self) -> float: ...
-    @property
-    def weight_decay(self) -> float: ...
+PUT_BY = "unaveraged."
 
 
 class Trainer:
-    """A classifier and its AdamW, whose moments carry over from one `fit` to the next."""
+    """A classifier and its optimizer, whose moments carry over from one `fit` to the next."""
 
-    def __init__(self, classifier: Classifier, settings: StepSettings) -> None:
+    def __init__(self, classifier: Classifier, settings: TrainingConfig) -> None:
         self.classifier = classifier
         self.settings = settings
         # The share of the learning rate, by the share of a `fit` that is done.
         self.schedule: Callable[[float], float] = lambda done: 1.0
+        self.views = 1  # how often each row is read in a step, under new augmentation and dropout
+        self.team = ALONE
+        self.parameters = [p for p in classifier.network.parameters() if p.requires_grad]
+        self.optimizer = _optimizer(self.parameters, settings)
         self._anchors: list[tuple[Tensor, Tensor]] = []
         self._pull = 0.0
-        self.optimizer = torch.optim.AdamW(
-            [parameter for parameter in classifier.network.parameters() if parameter.requires_grad],
-            lr=settings.learning_rate,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        self._average: MovingAverage | None = None
+        self._put_by: dict[str, Tensor] = {}
 
     def fit(
         self,
-        tokens: Tokens,
+        tokens: Inputs,
         objective: Objective,
         epochs: int,
         seed: int,
         advance: Callable[[int], None] = lambda examples: None,
+        steps: int | None = None,
     ) -> float:
-        """Train, with batches and dropout drawn from `seed`, and return the mean loss."""
-        torch.manual_seed(seed)
+        """Train for `steps`, or else `epochs`, drawing from `seed`, and return the mean loss."""
+        torch.manual_seed(seed + self.team.rank)
         random, size = random_stream(seed), self.settings.batch_size
-        batches = (
-            r for _ in range(epochs) for r in batches_by_length(tokens.lengths, size, random)
-        )
-        steps = epochs * math.ceil(len(tokens) / size)
+        steps = steps or epochs * math.ceil(len(tokens) / size)
+        batches = (r for _ in range(steps) for r in batches_by_length(tokens.lengths, size, random))
         self.classifier.network.train()
-        total = torch.zeros((), device=self.classifier.compute.device)
+        total, seen = torch.zeros((), device=self.classifier.compute.device), 0
         with _reusing_embedding_gradient(self.classifier.network) as clear_gradients:
-            for step, rows in enumerate(batches):
+            for step, rows in enumerate(islice(batches, steps)):
                 clear_gradients()
-                loss = objective(self.classifier.forward(tokens.batch(rows)), rows)
-                loss.backward()
+                total += self._backward(tokens, objective, rows) * len(rows)
                 self._step(step / steps)
-                total += loss.detach() * len(rows)
+                seen += len(rows)
                 advance(len(rows))
-        mean_loss = total.item() / (epochs * len(tokens))
+        self.team.add_up([total])
+        mean_loss = total.item() / seen
         if not math.isfinite(mean_loss):
             raise RunError("Training diverged (the loss is not finite): lower the learning rate.")
         return mean_loss
 
     def fit_privately(
         self,
-        tokens: Tokens,
-        objective: Supervised,
+        tokens: Inputs,
+        objective: Supervised | OwnLoss,
         units: Sequence[np.ndarray],
         dp: "DpSgd",
         seed: int,
@@ -89,27 +86,56 @@ class Trainer:
         def losses(rows: np.ndarray) -> Tensor:
             return objective.per_row(self.classifier.forward(tokens.batch(rows)), rows)
 
+        # A unit's loss is the mean over its rows, so its views are averaged before the clipping.
+        units = [unit.repeat(self.views) for unit in units] if self.views > 1 else units
         network = self.classifier.network.train()
         with closing(dp.steps(network, losses, units, tokens.lengths, seed)) as gradients:
             for step, _ in enumerate(gradients):
                 self._step(step / dp.budget.phase.steps)
 
+    @contextmanager
+    def averaging(self, decay: float | None) -> Iterator[None]:
+        """Afterwards the model is the moving average of its weights over the steps within."""
+        self._average = MovingAverage(self.parameters, decay, self._put_by) if decay else None
+        yield
+        self._put_by, self._average = self._average.settle() if self._average else {}, None
+
+    def undo_averaging(self) -> None:
+        load_put_by(self.parameters, self._put_by)
+
     def stay_near_here(self, strength: float) -> None:
         """Add (strength / 2)·‖w − w_now‖² to every later loss."""
-        parameters = self.optimizer.param_groups[0]["params"] if strength else []
+        parameters = self.parameters if strength else []
         self._anchors, self._pull = [(p, p.detach().clone()) for p in parameters], strength
 
     def moments(self) -> dict[str, Tensor]:
         """The optimizer's state as flat tensors, which safetensors can store."""
         state = self.optimizer.state_dict()["state"]
-        return {f"{index}.{name}": state[index][name] for index in state for name in state[index]}
+        own = {f"{index}.{name}": state[index][name] for index in state for name in state[index]}
+        return own | {PUT_BY + key: tensor for key, tensor in self._put_by.items()}
 
     def restore_moments(self, moments: dict[str, Tensor]) -> None:
         saved = self.optimizer.state_dict()
         for key, tensor in moments.items():
-            index, name = key.split(".")
-            saved["state"].setdefault(int(index), {})[name] = tensor.clone()
+            if key.startswith(PUT_BY):
+                self._put_by[key.removeprefix(PUT_BY)] = tensor
+            else:
+                index, name = key.split(".")
+                saved["state"].setdefault(int(index), {})[name] = tensor.clone()
         self.optimizer.load_state_dict(saved)
+
+    def _backward(self, tokens: Inputs, objective: Objective, rows: np.ndarray) -> Tensor:
+        """Set the batch's gradient, and return this rank's part of its mean loss."""
+        own, loss = self.team.part(rows), torch.zeros(())
+        if len(own):
+            read = own.repeat(self.views)
+            loss = objective(self.classifier.forward(tokens.batch(read)), read)
+            (loss := loss * (len(own) / len(rows))).backward()
+        if self.team.size > 1:
+            for parameter in (p for p in self.parameters if p.grad is None):
+                parameter.grad = torch.zeros_like(parameter)
+            self.team.add_up(p.grad for p in self.parameters if p.grad is not None)
+        return loss.detach()
 
     def _step(self, done: float) -> None:
         # After any clipping and noise: this term depends on no row.
@@ -118,6 +144,16 @@ class Trainer:
                 parameter.grad.add_(parameter.detach() - anchor, alpha=self._pull)
         self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate * self.schedule(done)
         self.optimizer.step()
+        self._put_by = {}  # they are of earlier weights now
+        if self._average:
+            self._average.update()
+
+
+def _optimizer(parameters: list[Tensor], settings: TrainingConfig) -> torch.optim.Optimizer:
+    rate, decay = settings.learning_rate, settings.weight_decay
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(parameters, rate, settings.momentum, weight_decay=decay)
+    return torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
 
 
 @contextmanager
@@ -127,10 +163,12 @@ def _reusing_embedding_gradient(network: Any) -> Iterator[Callable[[], None]]:
     The word table is most of a small model, and on a CPU it is slow to build its gradient in new
     memory at every step. A sparse gradient added into one dense buffer gives the same numbers.
     """
-    table = network.get_input_embeddings()
+    table: Any = getattr(network, "get_input_embeddings", torch.nn.Identity)()
     reuse = (
         isinstance(table, torch.nn.Embedding) and table.weight.is_cpu and table.weight.requires_grad
     )
+    # A table that is also the output layer has a dense gradient in any case.
+    reuse = reuse and getattr(network, "get_output_embeddings", lambda: None)() is None
     buffer = torch.empty_like(table.weight) if reuse else None
     parameters = list(network.parameters())
 

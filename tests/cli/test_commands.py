@@ -32,8 +32,7 @@ def test_strategies_lists_each_with_its_settings(fedsyn):
     assert [line.split()[0] for line in out.splitlines() if line[0] != " "] == [
         "fedstg",
         *("fedavg", "fedprox", "fedadam", "ffa-lora", "fedmd", "feddf", "dp-fedavg", "central"),
-        "local",
-        "zero-shot",
+        *("dp-synthetic-text", "tan", "d2p2", "local", "zero-shot"),
     ]
     assert "strategy.fedstg.temperature = 1.0" in out
 

@@ -246,12 +246,17 @@ def test_a_layer_that_keeps_statistics_is_refused_by_name(layer):
         obstacle_to_one_pass(network, network.losses, whole=False)
 
 
-@pytest.mark.parametrize(("method", "one_pass"), [("lora", True), ("full", False)])
-def test_gpt2_is_clipped_rightly_on_either_path(tuned, method, one_pass, capsys):
+@pytest.mark.parametrize("path", ["norms", "per-example", "one-at-a-time"])
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_gpt2_is_clipped_rightly_on_every_path(tuned, method, path):
     classifier = tuned("gpt2", method)
-    assert clips_in_one_pass("gpt2", classifier, PrivacyConfig()) == one_pass
-    assert ("is a Conv1D" in capsys.readouterr().out) != one_pass
+    assert clips_in_one_pass("gpt2", classifier, PrivacyConfig())
     expected = sum(g * 0.01 / g.norm() for g in naive_gradients(classifier, ROWS))
-    path = "norms" if one_pass else "one-at-a-time"
     found = gradient(classifier, ROWS, max_grad_norm=0.01, gradients=path)
     assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_a_layer_without_a_rule_is_named_and_takes_the_slow_path(generator_folder, cpu, capsys):
+    classifier = Classifier.pretrained(generator_folder, NAMES, 32, cpu, 0)
+    assert not clips_in_one_pass("llama", classifier, PrivacyConfig())
+    assert "is a LlamaRMSNorm" in capsys.readouterr().out

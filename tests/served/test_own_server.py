@@ -50,3 +50,9 @@ def test_the_plugin_agrees_with_transformers_under_the_runner_that_gpus_use():
     script = Path(__file__).with_name("batched_plugin_check.py")
     env = os.environ | {"PYTHONPATH": str(PLUGIN_FOLDER), "VLLM_HOST_IP": "127.0.0.1"}
     subprocess.run([python, script], env=env, check=True)
+
+
+def test_a_tuned_model_writes_its_synthetic_set_through_it(run_locally, own_vllm):
+    tuning = ["strategy.name=dp-synthetic-text", "rounds=1", "strategy.dp-synthetic-text.passes=10"]
+    result = run_locally(*own_vllm, *tuning).read_result()
+    assert result["generator_backend"] == "vllm" and result["accuracy"] > 0.9

@@ -25,6 +25,8 @@ OUT_OF_MEMORY = re.compile(
     "out of memory|Error: (No available memory|Free memory on|.*larger than the available KV cache)"
 )
 
+OF_TORCHRUN = ("TORCHELASTIC_", "MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
 
 @dataclass(frozen=True)
 class Hosting:
@@ -97,7 +99,8 @@ def arguments(settings: GeneratorConfig, hosting: Hosting, trainable: bool, port
 
 def _environment(hosting: Hosting, key: str) -> dict[str, str]:
     return {
-        **os.environ,
+        # Under torchrun, vLLM would take our ranks' meeting place for that of its own.
+        **{key: value for key, value in os.environ.items() if not key.startswith(OF_TORCHRUN)},
         **NO_TELEMETRY,
         **({"CUDA_VISIBLE_DEVICES": ",".join(hosting.gpus)} if hosting.gpus else {}),
         "PYTHONPATH": str(PLUGIN_FOLDER),  # and none of our packages, whose versions are not its

@@ -1,0 +1,54 @@
+"""Control codes: every combination of a task's label and its attributes is a cell."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsyn.config.schema import DataConfig
+from fedsyn.data.examples import Examples
+from fedsyn.errors import InputError
+
+MAX_CELLS = 10_000
+
+
+@dataclass(frozen=True)
+class Codes:
+    columns: dict[str, list[str]]  # each one's values, the label first; all of it is public
+
+    @classmethod
+    def of(cls, data: DataConfig, labels: Sequence[str]) -> "Codes":
+        codes = cls({data.label or "label": list(labels), **data.attributes})
+        if len(codes) > MAX_CELLS:
+            raise InputError(
+                f"The label and data.attributes have {len(codes):,} combinations, and the most is "
+                f"{MAX_CELLS:,}. List fewer."
+            )
+        return codes
+
+    def __len__(self) -> int:
+        return math.prod(self._shape)
+
+    def cells_of(self, examples: Examples) -> np.ndarray:
+        return np.asarray(np.ravel_multi_index(tuple(examples.label_columns.T), self._shape))
+
+    def values(self, cell: int) -> dict[str, str]:
+        places = zip(self.columns.items(), np.unravel_index(cell, self._shape), strict=True)
+        return {column: names[place] for (column, names), place in places}
+
+    def prompt(self, cell: int) -> str:
+        return "\t".join(self.values(cell).values()) + "\n\n"
+
+    @property
+    def _shape(self) -> list[int]:
+        return [len(names) for names in self.columns.values()]
+
+
+def allocate(counts: Sequence[float], total: int) -> np.ndarray:
+    """`total` shared out by largest remainder. Noisy counts may be negative, even all of them."""
+    weights = np.maximum(counts, 0.0) if max(counts) > 0 else np.ones(len(counts))
+    quotas = total * weights / weights.sum()
+    shares = np.floor(quotas).astype(np.int64)
+    shares[np.argsort(shares - quotas, kind="stable")[: total - shares.sum()]] += 1
+    return shares

@@ -1,0 +1,45 @@
+"""The built-in image tasks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedsyn.data.builtin import data_folder
+from fedsyn.data.images.pixels import ImageFormat
+
+GREY = ImageFormat(1, 28)
+CIFAR = ImageFormat(3, 32, (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010))
+IMAGENET = ImageFormat(3, 224, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), kept=224 / 256)
+
+
+@dataclass(frozen=True)
+class BuiltinImages:
+    name: str
+    repository: str
+    format: ImageFormat
+    train_rows: int  # as published
+    classes: int = 10
+    subset: str | None = None
+    test_split: str = "test"
+
+    def local_file(self, split: str) -> Path | None:
+        folder = data_folder()
+        file = folder and folder / self.name / f"{split}.parquet"
+        return file if file and file.is_file() else None
+
+
+BUILTIN_IMAGES = {
+    task.name: task
+    for task in (
+        BuiltinImages("mnist", "ylecun/mnist", GREY, 60_000),
+        BuiltinImages("fashion-mnist", "zalando-datasets/fashion_mnist", GREY, 60_000),
+        BuiltinImages("kmnist", "tanganke/kmnist", GREY, 60_000),
+        BuiltinImages("emnist", "tanganke/emnist_mnist", GREY, 60_000),
+        BuiltinImages("cifar10", "uoft-cs/cifar10", CIFAR, 50_000),
+        BuiltinImages(
+            "svhn", "ufldl-stanford/svhn", ImageFormat(3, 32), 73_257, subset="cropped_digits"
+        ),
+        BuiltinImages(
+            "imagenet", "ILSVRC/imagenet-1k", IMAGENET, 1_281_167, 1000, test_split="validation"
+        ),
+    )
+}

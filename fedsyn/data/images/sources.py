@@ -1,0 +1,148 @@
+"""Labelled pictures from class folders, from Parquet, from the hub, or from a user's function."""
+
+import hashlib
+import io
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fedsyn.data.images.builtin import BuiltinImages
+from fedsyn.errors import InputError, cause_of, listing
+from fedsyn.plugins import load_plugin
+
+SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+SAMPLED = 64  # pictures that stand for a set which is too large to hash
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    picture: Callable[[int], Image.Image]
+    labels: list[str]  # by row
+    classes: list[str]
+    digest: str  # changes when the pictures do
+    notes: list[str] = field(default_factory=list)
+
+
+def picture_files(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The pictures beneath a folder, and its other files. Hidden ones are neither."""
+    pictures: list[Path] = []
+    others: list[Path] = []
+    for entry in sorted(folder.glob("[!.]*")):
+        if entry.is_dir():
+            inner = picture_files(entry)
+            pictures, others = pictures + inner[0], others + inner[1]
+        else:
+            (pictures if entry.suffix.lower() in SUFFIXES else others).append(entry)
+    return pictures, others
+
+
+def open_picture(file: Path) -> Image.Image:
+    try:
+        with Image.open(file) as picture:
+            return picture.copy()
+    except (OSError, Image.DecompressionBombError) as error:
+        # Not one of our own errors, so that a private run withholds the file's name.
+        raise OSError(f"{file} is no readable picture ({error}); repair or remove it.") from None
+
+
+def from_folders(folder: Path) -> Source:
+    pictures, others = picture_files(folder)
+    if not pictures or any(file.parent == folder for file in pictures):
+        raise InputError(
+            f"{folder} should hold a folder for each class, with all its pictures "
+            f"({listing(sorted(SUFFIXES), most=10)}) inside those."
+        )
+    labels = [file.relative_to(folder).parts[0] for file in pictures]
+    stamps = [(str(f), (stat := f.stat()).st_size, stat.st_mtime_ns) for f in pictures]
+    notes = [f"{folder}: skipped {len(others):,} file(s) that are no pictures."] if others else []
+
+    def picture(row: int) -> Image.Image:
+        return open_picture(pictures[row])
+
+    return Source(str(folder), picture, labels, sorted(set(labels)), _digest(stamps), notes)
+
+
+def from_builtin(task: BuiltinImages, split: str) -> Source:
+    if file := task.local_file(split):
+        import pyarrow.parquet
+
+        try:
+            return _from_arrow(str(file), pyarrow.parquet.read_table(file))
+        except (OSError, pyarrow.ArrowException) as error:
+            raise InputError(f"Cannot read {file} as Parquet: {error}") from None
+    import datasets  # slow to import, and needed only here
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    try:
+        rows = datasets.load_dataset(task.repository, task.subset, split=split)
+    except Exception as error:  # the hub's client and `datasets` share no base class
+        raise InputError(
+            f"Cannot load {task.repository} from the Hugging Face hub "
+            f"({cause_of(error).splitlines()[0]}). Without internet, set FEDSYN_DATA_DIR to a "
+            f"folder with {task.name}/{split}.parquet."
+        ) from error
+    return _from_arrow(f"{task.repository} {split}", rows.data.table)  # mapped from the disk
+
+
+def from_function(name: str, split: str) -> Source:
+    """`function(split)` gives a sequence of (picture, label), as a PyTorch data set is."""
+    rows = load_plugin(name, "data set")(split)
+    targets = getattr(rows, "targets", None)
+    given = [rows[row][1] for row in range(len(rows))] if targets is None else targets
+    labels = [str(label.item() if hasattr(label, "item") else label) for label in given]
+    if classes := [str(name) for name in getattr(rows, "classes", [])]:
+        name_of = {str(number): name for number, name in enumerate(classes)}
+        labels = [name_of.get(label, label) for label in labels]
+
+    def picture(row: int) -> Image.Image:
+        return _as_picture(rows[row][0], name)
+
+    classes = classes or sorted(set(labels), key=lambda n: (len(n) * n.isdigit(), n))
+    return Source(f"{name}({split!r})", picture, labels, classes, _sampled(picture, labels))
+
+
+def _from_arrow(name: str, table: Any) -> Source:
+    column = next((c for c in ("image", "img") if c in table.column_names), None)
+    if column is None or "label" not in table.column_names:
+        raise InputError(f"{name} needs the columns `image` and `label`, as on the hub.")
+    stored = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+    numbers, encoded = table["label"].to_pylist(), table[column]
+    names = stored.get("info", {}).get("features", {}).get("label", {}).get("names")
+    names = names or [str(number) for number in range(max(numbers, default=0) + 1)]
+    if len(set(names)) < len(names):  # ImageNet has a crane that flies, and one that lifts
+        names = [f"{number} {name}" for number, name in enumerate(names)]
+    if min(numbers, default=-1) < 0:
+        raise InputError(f"{name} has no rows, or rows without a label; use a labelled split.")
+
+    def picture(row: int) -> Image.Image:
+        return Image.open(io.BytesIO(encoded[row]["bytes"].as_py()))
+
+    labels = [names[number] for number in numbers]
+    return Source(name, picture, labels, names, _sampled(picture, labels))
+
+
+def _as_picture(given: Any, source: str) -> Image.Image:
+    if isinstance(given, Image.Image):
+        return given
+    array = np.asarray(given)
+    if array.dtype != np.uint8 or array.shape[2:] not in ((), (3,)) or array.ndim < 2:
+        raise InputError(
+            f"{source} must give PIL images, or uint8 arrays of [height, width] or "
+            "[height, width, 3]. Leave out its transform: fedsyn scales and augments."
+        )
+    return Image.fromarray(array)
+
+
+def _sampled(picture: Callable[[int], Image.Image], labels: list[str]) -> str:
+    rows = range(0, len(labels), max(1, len(labels) // SAMPLED))
+    return _digest([labels, [hashlib.sha256(picture(row).tobytes()).hexdigest() for row in rows]])
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]

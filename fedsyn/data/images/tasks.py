@@ -1,0 +1,84 @@
+"""From [data] to an image task's labelled pictures."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fedsyn.config.schema import DataConfig
+from fedsyn.data.examples import VALIDATION, Examples, Task
+from fedsyn.data.images.builtin import BUILTIN_IMAGES
+from fedsyn.data.images.pixels import Decoder, ImageFormat, Images
+from fedsyn.data.images.sources import Source, from_builtin, from_folders, from_function
+from fedsyn.data.labels import MAX_CLASSES
+from fedsyn.errors import InputError, listing
+from fedsyn.plugins import is_plugin
+
+INSPECTED = 32  # test pictures, for the channels and the size
+MIN_SIZE, LARGEST_DEFAULT = 8, 224
+
+
+def has_images(data: DataConfig) -> bool:
+    if data.train:
+        return data.train.is_dir()
+    return data.name in BUILTIN_IMAGES or is_plugin(data.name or "")
+
+
+def read_image_task(data: DataConfig) -> Task:
+    """With every row, and only the test sets that were given."""
+    builtin = None if data.train else BUILTIN_IMAGES.get(data.name or "")
+
+    def source(folder: Path | None, split: str) -> Source:
+        if folder:
+            return from_folders(folder)
+        return from_builtin(builtin, split) if builtin else from_function(str(data.name), split)
+
+    train, tests = source(data.train, "train"), {}
+    if data.test or not data.train:
+        tests[""] = source(data.test, builtin.test_split if builtin else "test")
+    if data.validation and data.score_on == "validation":
+        tests[VALIDATION] = from_folders(data.validation)
+    names = data.labels or train.classes
+    if not 2 <= len(names) <= MAX_CLASSES:
+        raise InputError(f"{train.name} has {len(names)} class(es); 2 to {MAX_CLASSES} are needed.")
+    if builtin or not (data.channels and data.image_size):
+        format = _chosen(data, builtin.format if builtin else _format_of(tests.get("", train)))
+    else:
+        format = ImageFormat(data.channels, data.image_size)
+
+    def examples(source: Source) -> Examples:
+        ids = {name: number for number, name in enumerate(names)}
+        if unknown := sorted(set(source.labels) - ids.keys()):
+            raise InputError(
+                f"{source.name} has the class {unknown[0]!r}, which is not among the task's "
+                f"({listing(names)}). Rename it, or list every class in data.labels."
+            )
+        rows = np.arange(len(source.labels))
+        images = Images(Decoder(source.picture, len(rows), format, data.workers), rows)
+        labels = np.array([ids[label] for label in source.labels], dtype=np.int64)
+        return Examples([(f"{source.digest}/{row}",) for row in rows], labels, images=images)
+
+    notes = [note for source in (train, *tests.values()) for note in source.notes]
+    held_out = {suffix: examples(source) for suffix, source in tests.items()}
+    name = builtin.name if builtin else None
+    return Task(name, ["image"], list(names), examples(train), held_out, notes)
+
+
+def _format_of(source: Source) -> ImageFormat:
+    step = max(1, len(source.labels) // INSPECTED)
+    try:
+        pictures = [source.picture(row) for row in range(0, len(source.labels), step)]
+    except OSError as error:
+        raise InputError(str(error)) from None
+    if not pictures:
+        raise InputError(f"{source.name} has no pictures.")
+    is_grey = all(p.mode != "P" and Image.getmodebase(p.mode) == "L" for p in pictures)
+    side = int(np.median([min(picture.size) for picture in pictures]))
+    return ImageFormat(1 if is_grey else 3, min(max(side, MIN_SIZE), LARGEST_DEFAULT))
+
+
+def _chosen(data: DataConfig, format: ImageFormat) -> ImageFormat:
+    if data.channels not in (None, format.channels):
+        format = ImageFormat(data.channels or format.channels, format.size, kept=format.kept)
+    return replace(format, size=data.image_size or format.size)

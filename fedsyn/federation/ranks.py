@@ -1,0 +1,101 @@
+"""One centralized run on the ranks that torchrun or Slurm has started.
+
+Rank 0 runs it as ever. It passes each request to train on to the others, which start from the same
+saved state, take their part of each batch, and write nothing.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from fedsyn.config.schema import Config
+from fedsyn.devices import torch_threads
+from fedsyn.errors import InputError, RunError
+from fedsyn.federation.messages import Address
+from fedsyn.federation.site import Site, report_failure
+from fedsyn.strategy import find_strategy
+from fedsyn.team import Team
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int
+    size: int
+    local_rank: int
+    slurm_step: str | None = None
+
+    @classmethod
+    def of(cls, config: Config) -> "Launch | None":
+        """None for a run of one process."""
+        env, is_central = os.environ, find_strategy(config.strategy.name).pools_rows
+        if int(env.get("WORLD_SIZE", 1)) > 1 and "LOCAL_RANK" in env:
+            if not is_central:
+                raise InputError(
+                    f"{config.strategy.name} is federated, and Ray spreads its clients. Start it "
+                    "without torchrun."
+                )
+            return cls(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env["LOCAL_RANK"]))
+        # Only srun sets this one. In a batch script, SLURM_NTASKS counts tasks that never start.
+        if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and is_central:
+            rank, size, local = (
+                int(env[f"SLURM_{k}"]) for k in ("PROCID", "STEP_NUM_TASKS", "LOCALID")
+            )
+            step = ".".join(
+                env.get(f"SLURM_{k}", "0") for k in ("JOB_ID", "STEP_ID", "RESTART_COUNT")
+            )
+            return cls(rank, size, local, step)
+        return None
+
+    @contextmanager
+    def joined(self, config: Config) -> Iterator[Team]:
+        if config.gpus.clients:
+            raise InputError("Each rank takes a GPU of its own, so leave out gpus.clients.")
+        on_gpus = config.device != "cpu" and torch.cuda.is_available()
+        if on_gpus:  # Slurm may show each task its own GPU alone
+            torch.cuda.set_device(self.local_rank % torch.cuda.device_count())
+        # Slurm names no address to meet at, but the ranks share a disk in any case.
+        meeting = Path(f".fedsyn-ranks-{self.slurm_step}").absolute()
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if on_gpus else "gloo",
+            meeting.as_uri() if self.slurm_step else "env://",
+            timedelta(seconds=config.clients.timeout),
+            self.size,
+            self.rank,
+        )
+        try:
+            _check_agreement(Team.current(), config)
+            yield Team.current()
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+
+
+def follow(team: Team, config: Config) -> None:
+    """Until the leader dismisses the team."""
+    try:
+        while request := team.leaders_text():
+            address, keep_optimizer = json.loads(request)
+            site = Site(Address(**address))
+            with torch_threads(site.settings.threads):
+                site.train(keep_optimizer)
+    except Exception as error:
+        cause = report_failure(error, private=config.noise is not None)
+        raise RunError(f"Rank {team.rank} stops: {cause} Rank 0 may say more.") from None
+
+
+def _check_agreement(team: Team, config: Config) -> None:
+    digest = hashlib.sha256(config.model_dump_json().encode()).hexdigest()
+    team.add_up([differing := torch.tensor([int(team.leaders_text(digest) != digest)])])
+    if differing:
+        raise InputError(
+            "These processes were started as one run, but with different configs. Give them the "
+            "same, or start each by itself."
+        )

@@ -1,0 +1,1 @@
+"""Image networks, their augmentation, and the classifier that wraps one."""

@@ -1,0 +1,40 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+STEPS = "steps"
+
+
+class MovingAverage:
+    """Between trainings the model is the average, and the optimizer's own weights are put by."""
+
+    def __init__(
+        self, parameters: Sequence[Tensor], decay: float, put_by: dict[str, Tensor]
+    ) -> None:
+        self.parameters, self.decay = parameters, decay
+        self.means = [parameter.detach().clone() for parameter in parameters]
+        self.steps = int(put_by.get(STEPS, 0))
+        if put_by:
+            load_put_by(parameters, put_by)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        self.steps += 1
+        decay = min(self.decay, (1 + self.steps) / (10 + self.steps))
+        torch._foreach_lerp_(self.means, list(self.parameters), 1 - decay)
+
+    @torch.no_grad()
+    def settle(self) -> dict[str, Tensor]:
+        """Make the model the average, and return what to put by."""
+        put_by = {str(place): p.detach().clone() for place, p in enumerate(self.parameters)}
+        torch._foreach_copy_(list(self.parameters), self.means)
+        return put_by | {STEPS: torch.tensor(self.steps)}
+
+
+@torch.no_grad()
+def load_put_by(parameters: Sequence[Tensor], put_by: dict[str, Tensor]) -> None:
+    for place, parameter in enumerate(parameters):
+        parameter.copy_(put_by[str(place)])

@@ -1,0 +1,53 @@
+"""TAN (Sander, Stock and Sablayrolles, 2023)."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from fedsyn import Config, InputError
+from fedsyn.config.schema import Count, PrivacyConfig
+from fedsyn.privacy.accounting import MAX_NOISE, MIN_NOISE
+from strategies.central import Central, CentralSettings
+
+
+class TanSettings(CentralSettings):
+    batch_size: Count = 4096
+    noise_multiplier: Annotated[float, Field(ge=MIN_NOISE, le=MAX_NOISE)] = 3.0
+    steps: Count = 2500
+
+
+class Tan(Central):
+    """Central DP-SGD at a reference batch size or, at a smaller one, a cheap imitation of it."""
+
+    settings_class = TanSettings
+
+    @classmethod
+    def configure(cls, config: Config, settings: Any) -> Config:
+        config = super().configure(config, settings)
+        batch = config.clients.settings_of(0).batch_size
+        steps, uneven = divmod(settings.steps, config.rounds)
+        if uneven:
+            raise InputError(
+                f"{config.rounds} rounds do not divide strategy.tan.steps = {settings.steps}; "
+                "change one. The model is scored after each round."
+            )
+        if batch > settings.batch_size:
+            raise InputError(
+                f"clients.batch-size is above the reference's {settings.batch_size}; lower it, or "
+                "raise strategy.tan.batch-size."
+            )
+        if config.privacy and config.privacy.noise_multiplier not in (
+            None,
+            settings.noise_multiplier,
+        ):
+            raise InputError(
+                "tan takes its noise from strategy.tan.noise-multiplier. Leave out "
+                "privacy.noise-multiplier, or give both one value."
+            )
+        noise = {
+            "noise_multiplier": settings.noise_multiplier,
+            "reference_batch_size": settings.batch_size if batch < settings.batch_size else None,
+        }
+        privacy = (config.privacy or PrivacyConfig()).model_copy(update=noise)
+        clients = config.clients.model_copy(update={"steps": steps})
+        return config.model_copy(update={"clients": clients, "privacy": privacy})
