@@ -48,6 +48,7 @@ class Server:
 
     def close(self) -> None:
         """Let go of the generator's server."""
+        self._progress.watch = lambda: None
         self._resources.close()
 
     @cached_property
