@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from fedsyn.errors import listing
-from fedsyn.report.gathering import Guarantee, Row, Run, Setting, own_settings, spelt
+from fedsyn.report.gathering import Guarantee, Row, Run, Setting, spelt
 from fedsyn.report.statistics import Difference, Spread
 from fedsyn.runs.folder import Record
 
@@ -105,55 +104,6 @@ def mean_of(row: Row, key: str) -> float:
 
 def epsilon_of(row: Row) -> float | None:
     return max(run.result["epsilon"] for run in row.runs) if row.guarantee.unit else None
-
-
-def reading_notes(rows: Sequence[Row]) -> list[str]:
-    """What a reader needs in order not to be misled by the table."""
-    runs = [run for row in rows for run in row.runs]
-    notes = []
-    if any(len(row.runs) > 1 for row in rows):
-        notes.append(
-            "Scores are accuracies after the last round: mean ± standard deviation over seeds."
-        )
-    if len(rows) > 1:
-        notes.append(
-            "A gap is to the block's best strategy that does not pool the rows, paired by seed, "
-            "with its 95% interval. ≈ marks one within the noise. Intervals are not corrected "
-            "for there being several, and blocks are not ranked against each other."
-        )
-    if runs:
-        fewest = min(run.result["data"]["test_rows"] for run in runs)
-        notes.append(
-            f"On {fewest:,} rows, a score has a standard error of up to "
-            f"{0.5 / math.sqrt(fewest):.3f}, which seeds that share those rows do not show."
-        )
-    if any(row.guarantee.unit for row in rows):
-        notes.append(
-            "ε is the most that any client, or a trusted server, spent in one run. Runs on the "
-            "same rows add up, a run without a guarantee voids the others', and tuning is "
-            "outside ε."
-        )
-    if any(run.result.get("privacy", {}).get("sizes_disclosed") for run in runs):
-        notes.append("Where ε is per example or person, clients' sizes are disclosed, outside it.")
-    notes += dict.fromkeys(
-        f"Unlike the others, {row.name} has {spelt(own)}."
-        for row in rows
-        if (own := own_settings(row, rows))
-    )
-    firsts: dict[tuple[Setting, int], Run] = {}
-    alike = ((r, firsts.setdefault((row.setting, r.seed), r)) for row in rows for r in row.runs)
-    if not all(run.has_rows_of(first) for run, first in alike):
-        notes.append("The data changed between these runs. Those on different rows are not paired.")
-    for row in rows:
-        who = ", ".join(filter(None, [row.name, spelt(row.setting)]))
-        if row.unfinished:
-            notes.append(f"{who}: seed {listing(r.seed for r in row.unfinished)} did not complete.")
-        if row.repeats:
-            repeats = listing(run.folder.path.name for run in row.repeats)
-            notes.append(f"{who}: left out as repeats of a seed: {repeats}.")
-    if len({str(run.result["versions"]) for run in runs}) > 1:
-        notes.append("These runs did not all use the same versions of their packages.")
-    return notes + list(dict.fromkeys(note for run in runs for note in run.result["notes"]))
 
 
 def _rank(row: Row) -> tuple[float, ...]:

@@ -9,10 +9,11 @@ from fedsyn.report.curves import curves_of
 from fedsyn.report.drawing import looks_of, render
 from fedsyn.report.figures import charts_of
 from fedsyn.report.gathering import gather
+from fedsyn.report.notes import reading_notes
 from fedsyn.report.page import page
 from fedsyn.report.tables import Verdict, pair_records, run_records, summary_records
 from fedsyn.report.texts import Writing
-from fedsyn.report.verdict import blocks_of, reading_notes
+from fedsyn.report.verdict import blocks_of
 from fedsyn.runs.folder import Record
 from fedsyn.spreadsheets import write_csv
 

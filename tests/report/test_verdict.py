@@ -139,6 +139,13 @@ def test_varying_a_strategys_own_key_gives_rows_that_are_ranked_together(run_lik
     assert {row.name for row in block.rows} == {"fedprox (mu = 0.1)", "fedprox (mu = 1)", "fedavg"}
 
 
+def test_a_runs_note_says_whom_it_concerns(run_like, tmp_path):
+    for seed in range(2):
+        run_like(f"seed={seed}", notes=["Of all."])
+        run_like(f"seed={seed}", "strategy.name=fedavg", notes=["Of all.", "Of one."])
+    assert Report([tmp_path / "runs"]).notes[-2:] == ["Of all.", "fedavg: Of one."]
+
+
 def test_runs_on_a_file_that_has_changed_are_not_paired(run_like, tmp_path):
     run_like()
     other = run_like("strategy.name=fedavg")

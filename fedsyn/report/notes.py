@@ -1,0 +1,83 @@
+"""What a reader needs in order not to be misled by the verdict."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from fedsyn.errors import listing
+from fedsyn.report.gathering import Row, Run, Setting, own_settings, spelt
+
+
+def reading_notes(rows: Sequence[Row]) -> list[str]:
+    kinds = _on_scores, _on_privacy, _on_differences, _on_missing_runs, _from_runs
+    return list(dict.fromkeys(note for kind in kinds for note in kind(rows)))
+
+
+def _on_scores(rows: Sequence[Row]) -> Iterator[str]:
+    runs = _runs(rows)
+    if any(len(row.runs) > 1 for row in rows):
+        yield "Scores are accuracies after the last round: mean ± standard deviation over seeds."
+    if len(rows) > 1:
+        yield (
+            "A gap is to the block's best strategy that does not pool the rows, paired by seed, "
+            "with its 95% interval. ≈ marks one within the noise. Intervals are not corrected "
+            "for there being several, and blocks are not ranked against each other."
+        )
+    if any(run.has_clients and run.result["global_model"] for run in runs):
+        yield "A client's score is its own model's, before any averaging of weights."
+    if runs:
+        fewest = min(run.result["data"]["test_rows"] for run in runs)
+        yield (
+            f"On {fewest:,} rows, a score has a standard error of up to "
+            f"{0.5 / math.sqrt(fewest):.3f}, which seeds that share those rows do not show."
+        )
+
+
+def _on_privacy(rows: Sequence[Row]) -> Iterator[str]:
+    if any(row.guarantee.unit for row in rows):
+        yield (
+            "ε is the most that any client, or a trusted server, spent in one run. Runs on the "
+            "same rows add up, a run without a guarantee voids the others', and tuning is "
+            "outside ε."
+        )
+    if any(run.result.get("privacy", {}).get("sizes_disclosed") for run in _runs(rows)):
+        yield "Where ε is per example or person, clients' sizes are disclosed, outside it."
+
+
+def _on_differences(rows: Sequence[Row]) -> Iterator[str]:
+    firsts: dict[tuple[Setting, int], Run] = {}
+    for row in rows:
+        if own := own_settings(row, rows):
+            yield f"Unlike the others, {row.name} has {spelt(own)}."
+        if not all(r.has_rows_of(firsts.setdefault((row.setting, r.seed), r)) for r in row.runs):
+            yield "The data changed between these runs. Those on different rows are not paired."
+    if len({str(run.result["versions"]) for run in _runs(rows)}) > 1:
+        yield "These runs did not all use the same versions of their packages."
+
+
+def _on_missing_runs(rows: Sequence[Row]) -> Iterator[str]:
+    for row in rows:
+        who = ", ".join(filter(None, [row.name, spelt(row.setting)]))
+        if row.unfinished and row.runs:
+            yield f"{who}: seed {listing(run.seed for run in row.unfinished)} did not complete."
+        if row.repeats:
+            repeats = listing(run.folder.path.name for run in row.repeats)
+            yield f"{who}: left out as repeats of a seed: {repeats}."
+
+
+def _from_runs(rows: Sequence[Row]) -> Iterator[str]:
+    """Each with the strategy, setting or seed that it is confined to."""
+    everyone = [(row.name, spelt(row.setting), f"seed {r.seed}") for row in rows for r in row.runs]
+    speakers: dict[str, list[tuple[str, ...]]] = defaultdict(list)
+    for who, run in zip(everyone, _runs(rows), strict=True):
+        for note in run.result["notes"]:
+            speakers[note].append(who)
+    varied = [len(set(values)) > 1 for values in zip(*everyone, strict=True)]
+    for note, own in speakers.items():
+        sides = zip(zip(*own, strict=True), varied, strict=True)
+        where = ", ".join(values[0] for values, varies in sides if varies and len(set(values)) == 1)
+        yield f"{where}: {note}" if where else note
+
+
+def _runs(rows: Sequence[Row]) -> list[Run]:
+    return [run for row in rows for run in row.runs]
