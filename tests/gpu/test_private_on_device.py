@@ -10,6 +10,8 @@ pytest.importorskip("cryptography")
 from fedsyn.config.schema import PrivacyConfig, TrainingConfig
 from fedsyn.devices import Compute
 from fedsyn.models.classifier import Classifier
+from fedsyn.models.vision.augment import augmented
+from fedsyn.models.vision.residual import wide_resnet
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.clipping import trainable
@@ -44,3 +46,25 @@ def test_a_bfloat16_step_has_the_gradient_and_noise_of_the_cpus_float32(toy_bert
     expected = private_gradient(toy_bert, method, Compute.choose("cpu"))
     found = private_gradient(toy_bert, method, Compute.choose(device, "bfloat16"))
     assert (found - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("projection", [None, 0.3])
+def test_an_image_step_with_views_has_the_gradient_of_the_cpus(device, projection):
+    def gradient(device):
+        torch.manual_seed(0)
+        network = wide_resnet(3, 2, depth=10, widening=1).to(device)
+        pixels = augmented(torch.rand(12, 3, 16, 16), "crop-flip-jitter").to(device)
+
+        def losses(rows):
+            return Supervised(LABELS).per_row(network(pixels[rows]), rows)
+
+        privacy = PRIVACY.model_copy(update={"projection": projection})
+        dp = DpSgd(privacy, Budget(Phase(1.0, 0.001, 1), 4, 1), lambda phase: None, one_pass=True)
+        for _ in dp.steps(network, losses, np.split(np.arange(12), 4), np.ones(12, int), seed=0):
+            flat = torch.cat([p.grad.flatten() for p in network.parameters()])
+        return flat.cpu()
+
+    expected = gradient("cpu")
+    assert (gradient(device) - expected).norm() < 0.03 * expected.norm()
+    views = augmented(torch.full((50, 3, 16, 16), 0.5, device=device), "crop-flip-jitter")
+    assert views.device.type == device and 1 < len(views[:, 0, 0, 0].unique()) < 50
