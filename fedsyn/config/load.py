@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,9 @@ from typing import Any
 import tomli_w
 
 from fedsyn.config.schema import Config, StrategyConfig
+from fedsyn.config.tables import Table, merge, spell, without
 from fedsyn.config.validate import check_keys, validate
 from fedsyn.errors import InputError, suggest
-
-Table = dict[str, Any]
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout and a Flower bundle, beside it.
@@ -36,8 +35,8 @@ def load_table(source: str | Path, overrides: Iterable[str] = ()) -> Table:
 def overridden(table: Table, overrides: Sequence[Table]) -> Table:
     """An override beats the table's settings, even those that it holds for one strategy."""
     for override in overrides:
-        own = {name: _without(t, override) for name, t in table.get(PER_STRATEGY, {}).items()}
-        table = _merge(table | ({PER_STRATEGY: own} if own else {}), override)
+        own = {name: without(t, override) for name, t in table.get(PER_STRATEGY, {}).items()}
+        table = merge(table | ({PER_STRATEGY: own} if own else {}), override)
     return table
 
 
@@ -45,25 +44,7 @@ def config_of(table: Table) -> Config:
     general = {key: value for key, value in table.items() if key not in (PER_STRATEGY, SWEEP)}
     strategy = validate(StrategyConfig, general.get("strategy", {}), "strategy.").name
     own = table.get(PER_STRATEGY, {}).get(strategy, {})
-    return validate(Config, _merge({"data": {}, **general}, own))
-
-
-def dotted(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value, with its whole key."""
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from dotted(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def as_override(table: Table) -> str:
-    """KEY=VALUE, for a table that holds one value."""
-    ((key, value),) = table.items()
-    key = tomli_w.dumps({key: 0}).removesuffix(" = 0\n")
-    if isinstance(value, dict):
-        return f"{key}.{as_override(value)}"
-    return f"{key}={_spell(value)}"
+    return validate(Config, merge({"data": {}, **general}, own))
 
 
 def load_folder(source: str, overrides: Sequence[str] = ()) -> dict[str, Config]:
@@ -92,22 +73,6 @@ def find_config(source: str | Path, folder: Path) -> Path:
         f"There is no config file {folder / source}, and no shipped config of that name. "
         + suggest(str(source), shipped_configs())
     )
-
-
-def _spell(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_spell, value))}]"
-    if isinstance(value, dict):
-        return f"{{{', '.join(f'{_spell(k)} = {_spell(v)}' for k, v in value.items())}}}"
-    return tomli_w.dumps({"_": value}).partition("=")[2].strip()
-
-
-def _without(table: Table, keys: Table) -> Table:
-    return {
-        key: _without(value, keys[key]) if key in keys else value
-        for key, value in table.items()
-        if key not in keys or (isinstance(value, dict) and isinstance(keys[key], dict))
-    }
 
 
 def _resolve_per_strategy(tables: Any, folder: Path) -> Table:
@@ -156,7 +121,7 @@ def _resolve(table: Table, folder: Path) -> Table:
     for candidate in (_within(folder, str(name)), PLACEMENTS / f"{name}.toml"):
         if os.path.isfile(candidate):
             placement = _anchor_paths(_read_toml(candidate), candidate.parent)
-            return _merge(placement, _anchor_paths(table, folder))
+            return merge(placement, _anchor_paths(table, folder))
     shipped = sorted(file.stem for file in PLACEMENTS.glob("*.toml"))
     raise InputError(f"There is no placement {name!r}. {suggest(str(name), shipped)}")
 
@@ -178,7 +143,7 @@ def _parse_override(override: str) -> Table:
     key, equals, value = override.partition("=")
     if equals:
         # The second form makes a bare word a string.
-        for line in (override, f"{key}={_spell(value)}"):
+        for line in (override, f"{key}={spell(value)}"):
             try:
                 return tomllib.loads(line)
             except tomllib.TOMLDecodeError:
@@ -188,14 +153,6 @@ def _parse_override(override: str) -> Table:
                         f'quotes that the shell leaves alone: \'{key}=["a", "b"]\'.'
                     ) from None
     raise InputError(f"The override {override!r} is not of the form KEY=VALUE, as in rounds=2.")
-
-
-def _merge(base: Table, over: Table) -> Table:
-    merged = dict(base)
-    for key, value in over.items():
-        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merge(base[key], value) if both_tables else value
-    return merged
 
 
 def _anchor_paths(table: Table, folder: Path) -> Table:

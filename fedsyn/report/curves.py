@@ -5,7 +5,7 @@ from statistics import fmean
 
 from fedsyn.privacy.accounting import round_up
 from fedsyn.report.drawing import Chart, Panel, Series
-from fedsyn.report.gathering import Row, spelt
+from fedsyn.report.rows import Row, spelt
 from fedsyn.report.statistics import Spread
 from fedsyn.report.verdict import epsilon_of
 from fedsyn.runs.folder import Record

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from fedsyn.report.curves import loss_and_accuracy
 from fedsyn.report.drawing import Chart, Panel, Series
-from fedsyn.report.gathering import Row, Run, Setting, spelt
+from fedsyn.report.rows import Row, Run, Setting, spelt
 from fedsyn.report.statistics import Spread
 from fedsyn.report.texts import MEASURED_TEXTS, Writing
 from fedsyn.report.verdict import CLIENTS, GLOBAL, Block, Score, client_scores, mean_of

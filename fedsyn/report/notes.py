@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from fedsyn.errors import listing
-from fedsyn.report.gathering import Row, Run, Setting, own_settings, spelt
+from fedsyn.report.gathering import own_settings
+from fedsyn.report.rows import Row, Run, Setting, spelt
 
 
 def reading_notes(rows: Sequence[Row]) -> list[str]:

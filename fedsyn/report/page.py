@@ -8,7 +8,7 @@ import jinja2
 
 from fedsyn.privacy.accounting import round_up
 from fedsyn.report.drawing import Chart
-from fedsyn.report.gathering import Row, spelt
+from fedsyn.report.rows import Row, spelt
 from fedsyn.report.tables import Verdict
 from fedsyn.report.texts import Writing, text_of
 from fedsyn.runs.folder import RunFolder

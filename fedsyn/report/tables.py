@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from fedsyn.privacy.accounting import round_up
-from fedsyn.report.gathering import Row, own_settings, spelt
+from fedsyn.report.gathering import own_settings
+from fedsyn.report.rows import Row, spelt
 from fedsyn.report.statistics import Spread
 from fedsyn.report.verdict import CLIENTS, GLOBAL, WORST, Block, epsilon_of, mean_of, seconds_of
 from fedsyn.runs.folder import Record

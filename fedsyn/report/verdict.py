@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from fedsyn.report.gathering import Guarantee, Row, Run, Setting, spelt
+from fedsyn.report.rows import Guarantee, Row, Run, Setting, spelt
 from fedsyn.report.statistics import Difference, Spread
 from fedsyn.runs.folder import Record
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedsyn.config.load import dotted
 from fedsyn.config.schema import Config
+from fedsyn.config.tables import dotted
 from fedsyn.errors import InputError, RunError
 from fedsyn.report.writing import write_report
 from fedsyn.runs.comparison import RECORD, Cell, write_cells

@@ -10,7 +10,8 @@ from typing import Any
 import tomli_w
 import yaml
 
-from fedsyn.config.load import PER_STRATEGY, SWEEP, Table, as_override, overridden
+from fedsyn.config.load import PER_STRATEGY, SWEEP, overridden
+from fedsyn.config.tables import Table, as_override
 from fedsyn.files import write_text
 from fedsyn.runs.summary import plain_table
 from fedsyn.spreadsheets import write_csv

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedsyn.config.load import PER_STRATEGY, SWEEP, Table, config_of, overridden
+from fedsyn.config.load import PER_STRATEGY, SWEEP, config_of, overridden
 from fedsyn.config.schema import METHODS_DATA_KEYS, Config, Count, Names, Settings, Tuning
+from fedsyn.config.tables import Table
 from fedsyn.config.validate import validate
 from fedsyn.errors import InputError, suggest
 from fedsyn.strategy import strategy_settings

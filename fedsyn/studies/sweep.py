@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedsyn.config.load import Table
+from fedsyn.config.tables import Table
 from fedsyn.errors import InputError, RunError, listing
 from fedsyn.runs.summary import printable
 from fedsyn.studies.exports import (

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsyn import InputError, load_config
-from fedsyn.config.load import as_override
+from fedsyn.config.tables import as_override
 
 
 @pytest.fixture

@@ -1,0 +1,168 @@
+"""A run as the report sees it, and a row of runs that differ in nothing but their seed."""
+
+import json
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from fedsyn.config.schema import LOGISTICS, Config
+from fedsyn.config.tables import dotted
+from fedsyn.privacy.accounting import round_up
+from fedsyn.runs.comparison import Cell
+from fedsyn.runs.folder import Record, RunFolder
+
+Setting = tuple[tuple[str, str], ...]
+
+
+@dataclass
+class Run:
+    folder: RunFolder
+    strategy: str
+    seed: int
+    cell: Cell | None = None  # if it belongs to a comparison
+
+    @cached_property
+    def declared(self) -> dict[str, str]:
+        """What its comparison varied, less the keys of other strategies."""
+        varied, own = self.cell.setting if self.cell else {}, f"strategy.{self.strategy}."
+        return {
+            key: _read(value)
+            for key, value in varied.items()
+            if not key.startswith("strategy.") or key.replace('"', "").startswith(own)
+        }
+
+    @cached_property
+    def completed(self) -> bool:
+        return self.folder.status() == "completed"
+
+    @cached_property
+    def result(self) -> Record:
+        return self.folder.read_result()
+
+    @cached_property
+    def config(self) -> Config:
+        return self.folder.read_config()
+
+    @cached_property
+    def metrics(self) -> list[Record]:
+        return self.folder.read_metrics()
+
+    @cached_property
+    def keys(self) -> dict[str, str]:
+        """The settings that it read, by dotted key, and what its comparison says of it."""
+        if not self.folder.has_result():
+            return self.declared
+        table = self.config.model_dump(mode="json", by_alias=True, exclude=LOGISTICS)
+        table["strategy"] = {self.strategy: table["strategy"].get(self.strategy, {})}
+        table["privacy"] = table["privacy"] or {}
+        table["privacy"]["epsilon"] = table["privacy"].get("epsilon") or "inf"
+        table["generator"] = table["generator"] if self._takes_texts else {}
+        table["prompt"] = table["prompt"] if self.result["generator_backend"] else {}
+        if self.completed and not self.is_dealt:
+            del table["partition"], table["clients"]["count"]
+            table["clients"] = table["clients"] if self.result.get("pooled") else {}
+        del table["seed"]
+        files = self.cell.files if self.cell else {}
+        return {key: written(value) for key, value in dotted(table)} | files | self.declared
+
+    @property
+    def _takes_texts(self) -> bool:
+        return bool(self.result["generator_backend"] or self.config.data.public)
+
+    def has_rows_of(self, other: "Run") -> bool:
+        """As far as is known: a private run keeps no hash of them."""
+        pairs = zip(self._rows, other._rows, strict=True)
+        return all(ours == theirs or None in (ours, theirs) for ours, theirs in pairs)
+
+    @cached_property
+    def _rows(self) -> tuple[Any, ...]:
+        return self.result["data"]["test_rows"], *self.folder.read_digests()
+
+    @property
+    def is_dealt(self) -> bool:
+        """Whether the partition matters to it. Protected clients are not listed."""
+        return self.has_clients or self.result["privacy_unit"] == "client"
+
+    @property
+    def has_clients(self) -> bool:
+        return not self.result.get("pooled") and any(c["examples"] for c in self.result["clients"])
+
+
+@dataclass(frozen=True, order=True)
+class Guarantee:
+    """What rows must share to be ranked together."""
+
+    unit: str = ""
+    epsilon: float = 0.0  # the target or, where the noise was given instead, what it came to
+    delta: float = 0.0
+    in_name_only: bool = False
+
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> "Guarantee":
+        privacy = runs[0].config.guarantee if runs else None
+        if privacy is None:
+            return cls()
+        epsilon = privacy.epsilon or float(round_up(max(run.result["epsilon"] for run in runs)))
+        return cls(runs[0].result["privacy_unit"], epsilon, privacy.delta, privacy.reproducible)
+
+    @property
+    def kind(self) -> str:
+        void = ", in name only: the noise follows from the seed" if self.in_name_only else ""
+        trust = ", with a trusted server" if self.unit == "client" else ""
+        return f"per {self.unit} at δ = {self.delta:g}{trust}{void}"
+
+    def __str__(self) -> str:
+        return f"ε ≤ {self.epsilon:g} {self.kind}" if self.unit else "no privacy guarantee"
+
+
+@dataclass
+class Row:
+    strategy: str
+    setting: Setting
+    variant: Setting = ()  # what else tells it from another row of its strategy
+    runs: list[Run] = field(default_factory=list)  # completed ones, by seed
+    unfinished: list[Run] = field(default_factory=list)
+    repeats: list[Run] = field(default_factory=list)  # of a seed that is already among `runs`
+
+    @property
+    def name(self) -> str:
+        variant = spelt(self.variant).replace(f"strategy.{self.strategy}.", "")
+        return f"{self.strategy} ({variant})" if variant else self.strategy
+
+    @cached_property
+    def guarantee(self) -> Guarantee:
+        return Guarantee.of(self.runs)
+
+    @property
+    def is_pooled(self) -> bool:
+        return any(run.result.get("pooled") for run in self.runs)
+
+    def add(self, run: Run) -> None:
+        if not run.completed:
+            self.unfinished.append(run)
+        elif twin := next((r for r in self.runs if r.seed == run.seed), None):
+            self.repeats += [run] if twin.folder != run.folder else []
+        else:
+            self.runs = sorted([*self.runs, run], key=lambda r: r.seed)
+
+
+def spelt(setting: Setting) -> str:
+    return ", ".join(f"{key} = {value}" for key, value in setting)
+
+
+def _read(value: str) -> str:
+    """So that 1 and 1.0, or "lora" and lora, are one setting."""
+    try:
+        return written(tomllib.loads(f"_ = {value}")["_"])
+    except tomllib.TOMLDecodeError:
+        return value
+
+
+def written(value: Any) -> str:
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    if value is None:
+        return "unset"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
