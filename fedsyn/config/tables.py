@@ -44,7 +44,7 @@ def as_override(table: Table) -> str:
 
 def spell(value: Any) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(_spell, value))}]"
+        return f"[{', '.join(map(spell, value))}]"
     if isinstance(value, dict):
         return f"{{{', '.join(f'{spell(k)} = {spell(v)}' for k, v in value.items())}}}"
     return tomli_w.dumps({"_": value}).partition("=")[2].strip()

@@ -1,7 +1,7 @@
 import tomllib
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fedsyn import InputError, load_config
@@ -57,6 +57,7 @@ SCALARS = st.text() | st.integers(-99, 99) | st.booleans() | st.floats(allow_nan
 
 
 @given(st.text(), st.text(), SCALARS | st.lists(SCALARS | st.dictionaries(st.text(), SCALARS)))
+@example("clients", "models", ["a, b", {"name": 'c"', "epochs": 1}, [True]])
 def test_an_override_spells_its_value_exactly(section, key, value):
     table = {section: {key: value}}
     assert tomllib.loads(as_override(table)) == table
