@@ -91,9 +91,15 @@ class Chart:
 def looks_of(charts: Iterable[Chart]) -> Looks:
     """A strategy keeps its colour and marker in every chart."""
     panels = (panel for chart in charts for panel in chart.panels if panel.kind != "bars")
-    labels = dict.fromkeys(series.label for panel in panels for series in panel.series)
-    looks = zip(labels, cycle(COLOURS), cycle(MARKERS))
-    return {label: {"color": colour, "marker": marker} for label, colour, marker in looks}
+    styles = zip(cycle(COLOURS), cycle(MARKERS))
+    looks: dict[str, dict[str, Any]] = {}
+    for label in dict.fromkeys(series.label for panel in panels for series in panel.series):
+        # Against ε a strategy goes by its bare name, and before that with its guarantee.
+        twin = next((other for other in looks if other.startswith(f"{label}, ε")), None)
+        looks[label] = (
+            looks[twin] if twin else dict(zip(("color", "marker"), next(styles), strict=True))
+        )
+    return looks
 
 
 def render(chart: Chart, looks: Looks, formats: Sequence[str]) -> dict[str, bytes]:

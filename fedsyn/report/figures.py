@@ -59,7 +59,8 @@ def _by_epsilon(rows: Sequence[Row]) -> Chart:
             for row in (row for row in alike if not row.guarantee.unit):
                 lines.get((row.strategy, others(row.variant)), []).append(row)
             budgets = sorted({row.guarantee.epsilon for row in of_kind})
-            ticks = [*(f"{budget:g}" for budget in budgets), "no privacy"]
+            has_plain = any(not row.guarantee.unit for line in lines.values() for row in line)
+            ticks = [f"{budget:g}" for budget in budgets] + ["no privacy"] * has_plain
             for score in (GLOBAL, CLIENTS):
                 series = [
                     Series.of(

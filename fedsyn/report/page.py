@@ -40,6 +40,7 @@ thead th { border-bottom: 1.5px solid #1c2128; vertical-align: bottom }
 #verdict table { width: 100%; margin-bottom: .8rem }
 th[scope=rowgroup] { text-align: left; background: #eef2f6 }
 .best { color: #0a6b3d; font-weight: 600 } .noise { color: #6a737d }
+td.unit { white-space: normal }
 </style>
 <h1>{{ title }}</h1>
 <p>{{ subtitle }}</p>
@@ -50,7 +51,8 @@ th[scope=rowgroup] { text-align: left; background: #eef2f6 }
 {% for heading, lines in verdict.blocks %}<tbody>
 <tr><th scope="rowgroup" colspan="{{ verdict.header | length }}">{{ heading }}</th></tr>
 {% for cells in lines %}<tr><th scope="row">{{ cells[0] }}</th>{% for cell in cells[1:] %}
-<td class="{{ 'best' if cell == 'best' else 'noise' if '≈' in cell }}">{{ cell }}</td>
+{% set kind = "noise" if "≈" in cell else "unit" if " per " in cell else "" %}
+<td class="{{ 'best' if cell == 'best' else kind }}">{{ cell }}</td>
 {% endfor %}</tr>{% endfor %}
 </tbody>{% endfor %}
 </table></div>
