@@ -11,6 +11,7 @@ class D2p2Settings(CentralSettings):
     mode: Literal["none", "static", "dynamic", "projection", "both"] = "both"
     kept: Share = 0.3
     decay: Positive = 0.25
+    plain_learning_rate: Positive | None = None  # gradients that are not clipped want a lower one
 
 
 class D2p2(Central):
@@ -22,7 +23,9 @@ class D2p2(Central):
     def configure(cls, config: Config, settings: Any) -> Config:
         config = super().configure(config, settings)
         if settings.mode == "none":
-            return config.model_copy(update={"privacy": None})
+            rate = settings.plain_learning_rate or config.clients.learning_rate
+            clients = config.clients.model_copy(update={"learning_rate": rate})
+            return config.model_copy(update={"privacy": None, "clients": clients})
         if config.noise is None:
             raise InputError(
                 f"The mode {settings.mode!r} needs privacy.epsilon or privacy.noise-multiplier. "
