@@ -11,11 +11,10 @@ from fedsyn.runs.comparison import RECORD, Cell, write_cells
 from fedsyn.runs.progress import duration
 from fedsyn.runs.summary import printable
 from fedsyn.studies.grid import Variant
+from fedsyn.studies.identity import DATA_FILES
 from fedsyn.studies.jobs import Job, Jobs
 from fedsyn.studies.pools import open_pool
 from fedsyn.studies.workspace import alone_in, check_is_ours
-
-FILE_KEYS = ("train", "test", "validation", "public")
 
 
 def compare(
@@ -54,7 +53,7 @@ def compare(
 def _cell(variant: Variant, asked: Config, job: Job) -> Cell:
     setting, run = dict(variant.setting), job.folder.path.relative_to(job.out).as_posix()
     before, after = (dict(dotted(config.as_table())) for config in (asked, job.config))
-    files = {key: after[key] for key in (f"data.{name}" for name in FILE_KEYS) if key in after}
+    files = {key: after[key] for key in (f"data.{name}" for name in DATA_FILES) if key in after}
     overruled = {k: after.get(k) for k in setting if k in before and before[k] != after.get(k)}
     return Cell(variant.strategy, setting, job.config.seed, run, files, overruled)
 

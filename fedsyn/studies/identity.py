@@ -17,7 +17,7 @@ from fedsyn.runs.folder import Record
 from fedsyn.runs.plan import Plan
 from fedsyn.strategy import Strategy
 
-DATA_FILES = {"train", "test", "validation", "public", "workers"}
+DATA_FILES = ("train", "test", "validation", "public")
 
 
 class Identities:
@@ -88,7 +88,8 @@ def _settings(plan: Plan) -> Record:
         "seed": True,
         "strategy": True,
     }
-    left_out = LOGISTICS | {"data": DATA_FILES} | {key: True for key in unused if unused[key]}
+    data = {*LOGISTICS["data"], *DATA_FILES}  # files count by their rows, not their paths
+    left_out = LOGISTICS | {"data": data} | {key: True for key in unused if unused[key]}
     tables = plan.config.model_dump(mode="json", exclude=left_out, exclude_defaults=True)
     if plan.uses_generator and plan.config.generator.backend == "openai":
         tables["url"] = plan.config.generator.url  # a model's name means little without it

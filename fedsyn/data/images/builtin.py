@@ -16,7 +16,6 @@ class BuiltinImages:
     name: str
     repository: str
     format: ImageFormat
-    train_rows: int  # as published
     classes: int = 10
     subset: str | None = None
     test_split: str = "test"
@@ -30,16 +29,14 @@ class BuiltinImages:
 BUILTIN_IMAGES = {
     task.name: task
     for task in (
-        BuiltinImages("mnist", "ylecun/mnist", GREY, 60_000),
-        BuiltinImages("fashion-mnist", "zalando-datasets/fashion_mnist", GREY, 60_000),
-        BuiltinImages("kmnist", "tanganke/kmnist", GREY, 60_000),
-        BuiltinImages("emnist", "tanganke/emnist_mnist", GREY, 60_000),
-        BuiltinImages("cifar10", "uoft-cs/cifar10", CIFAR, 50_000),
+        BuiltinImages("mnist", "ylecun/mnist", GREY),
+        BuiltinImages("fashion-mnist", "zalando-datasets/fashion_mnist", GREY),
+        BuiltinImages("kmnist", "tanganke/kmnist", GREY),
+        BuiltinImages("emnist", "tanganke/emnist_mnist", GREY),
+        BuiltinImages("cifar10", "uoft-cs/cifar10", CIFAR),
+        BuiltinImages("svhn", "ufldl-stanford/svhn", ImageFormat(3, 32), subset="cropped_digits"),
         BuiltinImages(
-            "svhn", "ufldl-stanford/svhn", ImageFormat(3, 32), 73_257, subset="cropped_digits"
-        ),
-        BuiltinImages(
-            "imagenet", "ILSVRC/imagenet-1k", IMAGENET, 1_281_167, 1000, test_split="validation"
+            "imagenet", "ILSVRC/imagenet-1k", IMAGENET, classes=1000, test_split="validation"
         ),
     )
 }
