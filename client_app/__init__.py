@@ -1,51 +1,64 @@
-"""The Flower ClientApp: one handler per request that a strategy can make."""
+"""The Flower ClientApp: one handler per request that a strategy can make.
+
+Imports wait inside the handlers, since a site starts a process for every message.
+"""
+
+from typing import TYPE_CHECKING
 
 from flwr.clientapp import ClientApp
 
-from fedsyn.federation.holder import run_step
+from fedsyn.deployment.node import Node
 from fedsyn.federation.messages import Payload
-from fedsyn.federation.site import Site, handler
-from fedsyn.training.objectives import decode_lesson
+from fedsyn.federation.router import Router
+
+if TYPE_CHECKING:
+    from fedsyn.federation.site import Site
 
 app = ClientApp()
+router = Router(app)
+router.at_sites("query.greet", Node.greet)
+router.at_sites("query.join", Node.join)
+router.at_sites("query.finish", Node.finish)
 
 
-@app.train()
-@handler
-def train(site: Site, request: Payload) -> Payload | None:
+@router.on("train")
+def train(site: "Site", request: Payload) -> Payload | None:
     if request.tensors:
         return Payload(tensors=site.train_from(request.tensors, request.values["proximal"]))
     site.train(request.values["keep_optimizer"])
     return None
 
 
-@app.query("score")
-@handler
-def score(site: Site, request: Payload) -> Payload:
-    tokens = site.classifier.tokenize(request.values["texts"])
-    return Payload(tensors={"logits": site.classifier.logits(tokens)})
+@router.on("query.score")
+def score(site: "Site", request: Payload) -> Payload:
+    from fedsyn.training.objectives import agreement
+
+    logits = site.classifier.logits(site.classifier.tokenize(request.values["texts"]))
+    # The server cannot work this out from a secure sum of logits.
+    more = {"agreement": agreement(logits)} if request.values.get("agreement") else {}
+    return Payload(tensors={"logits": logits, **more})
 
 
-@app.train("distil")
-@handler
-def distil(site: Site, request: Payload) -> None:
+@router.on("train.distil")
+def distil(site: "Site", request: Payload) -> None:
+    from fedsyn.training.objectives import decode_lesson
+
     objective = decode_lesson(request.values["lesson"], request.tensors)
     site.distil(request.values["texts"], objective, request.values["passes"])
 
 
-@app.query("step")
-@handler
-def step(site: Site, request: Payload) -> Payload:
-    return run_step(site, request)
+@router.on("query.step")
+def step(site: "Site", request: Payload) -> Payload:
+    from fedsyn.federation.holder import run_step
+
+    return site.once(lambda: run_step(site, request))
 
 
-@app.evaluate()
-@handler
-def evaluate(site: Site, request: Payload) -> Payload:
+@router.on("evaluate")
+def evaluate(site: "Site", request: Payload) -> Payload:
     return Payload(site.evaluate())
 
 
-@app.query("export")
-@handler
-def export(site: Site, request: Payload) -> None:
+@router.on("query.export")
+def export(site: "Site", request: Payload) -> None:
     site.export(request.values["as_global"])

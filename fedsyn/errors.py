@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+BAD_INPUT = "Bad input: "  # marks an InputError, of which only the words reach a submitter
+
 
 class InputError(Exception):
     """Something the user gave is wrong. The message names the cause and the fix."""
@@ -14,6 +16,15 @@ class Unavailable(InputError):
 
 class RunError(Exception):
     """A run started and could not finish."""
+
+
+class Declined(RunError):
+    """A site's own rules forbid what it was asked."""
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

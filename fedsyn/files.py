@@ -1,6 +1,8 @@
 """Files that a crash leaves with their old content or their new, never a part."""
 
+import fcntl
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,16 +14,57 @@ from fedsyn.errors import InputError
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yield a draft path, for a file or a new folder, that becomes `path` on success."""
+    """Yield a draft path, for a file or a folder, that becomes `path` on success."""
     draft = path.with_name(f".{path.name}.draft")
     path.parent.mkdir(parents=True, exist_ok=True)
+    remove(draft)  # one that a killed process left
     try:
         yield draft
+        if draft.is_dir():
+            remove(path)
         draft.replace(path)
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+        remove(draft)
+
+
+@contextmanager
+def durably(path: Path) -> Iterator[Path]:
+    """The same for a file that must outlast a power cut."""
+    with atomically(path) as draft:
+        yield draft
+        flush(draft)
+    flush(path.parent)
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(file: Path, refusal: str | None = None) -> Iterator[None]:
+    """Wait for the file's lock or, given a `refusal`, raise that. A lock dies with its process."""
+    with file.open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
+        except BlockingIOError:
+            raise InputError(refusal) from None
+        yield
+
+
+def last_written(path: Path) -> int | None:
+    """Of a file, or of anything in a folder."""
+    entries = [path, *path.rglob("*")] if path.exists() else []
+    return max((entry.stat().st_mtime_ns for entry in entries), default=None)
 
 
 def write_json(path: Path, content: Any, indent: int | None = 2) -> None:

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from importlib import import_module
+from inspect import isroutine
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from fedsyn.config.schema import Config, Settings, StrategyConfig
@@ -31,6 +33,8 @@ class Strategy(ABC):
     tunes_generator: ClassVar[bool] = False  # that holder's model is the generator instead
     takes_public_texts: ClassVar[bool] = False  # `data.public`, if given, replaces the generator
     protects_whole_clients: ClassVar[bool] = False  # [privacy] is met by the server's noise
+    asks_for_weights: ClassVar[bool] = False  # so a site that keeps its own declines at the start
+    needs_only_sums: ClassVar[bool] = False  # and no single reply, so it can aggregate securely
 
     ends_with_model = True  # false if this run stops before its global model has learnt anything
 
@@ -56,6 +60,18 @@ class Strategy(ABC):
     @abstractmethod
     def run_round(self, number: int) -> dict[str, float]:
         """Run a round, counted from 1, and return its own figures for metrics.jsonl."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps between rounds: by default, the attributes that hold data."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if not (value is self.server or isinstance(value, Settings | Path) or isroutine(value))
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called on a new strategy, before the first round of a resumed run."""
+        vars(self).update(state)
 
 
 def builtin_strategies() -> dict[str, str]:

@@ -1,14 +1,19 @@
 """The Flower ServerApp: from Flower's run config to a finished run folder."""
 
 import shlex
+import tomllib
 from pathlib import Path
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
+from flwr.superlink.grid import HttpGrid
 
-from fedsyn import load_config
-from fedsyn.runs.folder import RunFolder
+from fedsyn import InputError, load_config
+from fedsyn.config.load import config_of
+from fedsyn.errors import BAD_INPUT
+from fedsyn.federation.transport import is_deployed
 from fedsyn.runs.plan import Plan
+from fedsyn.runs.resuming import folder_for
 from server_app.rounds import Run
 
 app = ServerApp()
@@ -18,12 +23,26 @@ BUNDLE = Path(__file__).parents[1]
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    source, overrides, out = (
-        str(context.run_config[key]) for key in ("config", "overrides", "out")
-    )
-    plan = Plan.of(load_config(_submitted(source), shlex.split(overrides)))
-    folder = RunFolder.create(Path(out) if out else None, plan.config)
-    Run(grid, plan, folder).execute()
+    try:
+        _run(grid, context)
+    except InputError as error:
+        if not isinstance(grid, HttpGrid):
+            raise
+        raise InputError(f"{BAD_INPUT}{error}") from None
+
+
+def _run(grid: Grid, context: Context) -> None:
+    settings = context.run_config
+    if text := str(settings.get("experiment", "")):
+        config = config_of(tomllib.loads(text))
+    else:
+        overrides = shlex.split(str(settings["overrides"]))
+        config = load_config(_submitted(str(settings["config"])), overrides)
+    plan = Plan.of(config, is_deployed(grid))
+    out, resume = Path(str(settings["out"])) if settings["out"] else None, settings.get("resume")
+    folder = folder_for(plan, out, resume is True)
+    with folder.in_use():
+        Run(grid, plan, folder, resumed=resume is True and folder.has_result()).execute()
 
 
 def _submitted(source: str) -> Path:

@@ -3,21 +3,24 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 
 from flwr.serverapp import Grid
+from safetensors import SafetensorError
 
-from fedsyn import Server
+from fedsyn import Server, Strategy
+from fedsyn.deployment.roster import Roster
 from fedsyn.devices import explaining_memory
-from fedsyn.errors import RunError, cause_of, listing
+from fedsyn.errors import RunError, cause_of, listing, printable
 from fedsyn.federation.cluster import check_nodes, cluster_address
 from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.journal import Journal
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress
 from fedsyn.runs.result import headline, open_run
-from fedsyn.runs.summary import closing_summary, printable, round_summary
+from fedsyn.runs.summary import closing_summary, round_summary
 from fedsyn.runs.tracking import tracking
 from fedsyn.training.metrics import Evaluator
 
@@ -25,33 +28,37 @@ MEMORY_ADVICE = "Lower gpus.generator-memory or clients.at-once, or give gpus.se
 
 
 class Run:
-    def __init__(self, grid: Grid, plan: Plan, folder: RunFolder) -> None:
+    def __init__(self, grid: Grid, plan: Plan, folder: RunFolder, resumed: bool = False) -> None:
         self.started = time.monotonic()
         self.plan, self.folder = plan, folder
-        open_run(plan, folder)
+        if resumed:
+            folder.write_config(plan.config)  # its logistics may have changed
+            folder.mark_running()
+        else:
+            open_run(plan, folder)
         self.progress = Progress(folder.log, plan.config.rounds)
         self.server = Server(grid, plan, folder, self.progress)
-        self.on_cluster = bool(cluster_address()) and not isinstance(grid, LocalGrid)
+        self.journal = Journal(plan, folder, self.server, self.progress)
+        self.roster = Roster(plan, self.server.clients) if plan.deployed else None
+        self.on_cluster = cluster_address() and not (plan.deployed or isinstance(grid, LocalGrid))
         self.evaluator: Evaluator | None = None
-        self.texts: Counter[str] = Counter()
 
     def execute(self) -> None:
         # Trackers stamp what they get with its time, which would tell who took part.
         secret_times = self.plan.strategy.protects_whole_clients
-        try:
+        with self._recording_failure():
             with closing(self.server), explaining_memory("running the server", MEMORY_ADVICE):
-                self._open()
+                strategy = self._open()
                 with nullcontext(lambda: None) if secret_times else self._tracking() as track:
-                    scores = self._run_rounds(track)
-                self._save_models()
-            self._complete(scores)
-        except Exception as error:
-            self.folder.mark_unfinished("failed", cause_of(error))
-            raise
+                    self._run_rounds(strategy, track)
+                outcome = self._save_models(strategy)
+            self._complete(outcome)
+        with self._noting_failure("The working files were not removed"):
+            self.journal.discard()
         if secret_times:
             with self._noting_failure("The trackers were not told"), self._tracking() as track:
                 track()
-        if self.plan.config.tracking.report:
+        if self.plan.config.tracking.report and len(self.plan.task.test):
             with self._noting_failure("report.html was not written"):
                 from fedsyn.report.writing import Report  # Matplotlib is slow to import
 
@@ -62,6 +69,25 @@ class Run:
         return tracking(self.plan.config, self.folder)
 
     @contextmanager
+    def _recording_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            cause = f"The server cannot use a file ({cause_of(error)}). Is its disk full?"
+            self._mark("failed", cause)
+            raise RunError(cause) from error
+        except Exception as error:
+            self._mark("failed", cause_of(error))
+            raise
+        except SystemExit:  # as after `flwr stop`
+            self._mark("interrupted", "Stopped by the user.")
+            raise
+
+    def _mark(self, status: str, cause: str) -> None:
+        with suppress(OSError):
+            self.folder.mark_unfinished(status, cause)
+
+    @contextmanager
     def _noting_failure(self, consequence: str) -> Iterator[None]:
         """The run has completed, whatever becomes of this."""
         try:
@@ -69,25 +95,36 @@ class Run:
         except Exception as error:
             self.progress.say(f"Note: {consequence} ({cause_of(error)}).")
 
-    def _open(self) -> None:
+    def _open(self) -> Strategy:
         """Load the server's models now, so that a bad one is found before any client trains."""
         plan, task = self.plan, self.plan.task
+        self.journal.take_up()
         rows = "private" if plan.config.guarantee else f"{len(task.train):,}"
+        rows = "the sites'" if plan.deployed else rows
         self.progress.say(
             f"{plan.config.strategy.name} on {rows} training rows, scored on "
             f"{len(task.test):,}; {plan.compute.device.type}; writing to {self.folder.path}"
         )
         for note in plan.notes:
             self.progress.say(f"Note: {printable(note)}")
-        if plan.config.guarantee:
+        if self.roster:
+            self.roster.call()
+        elif plan.config.guarantee:
             self.progress.say("Counts of skipped or repeated rows are left to `fedsyn check`.")
         if self.on_cluster and plan.strategy.uses_clients:
             self._check_cluster()
         if plan.uses_generator:  # first, since vLLM measures the memory that is free
             _ = self.server.generator
         if plan.strategy.uses_global_model:
-            self.evaluator = Evaluator(task.tests, self.server.model)
-        self.progress.seconds["load"] = time.monotonic() - self.started
+            self.evaluator = Evaluator(task.tests, self.server.model) if len(task.test) else None
+            _ = self.server.model
+        if self.roster:  # last, since sites set their ε aside for good
+            self.roster.enrol()
+        strategy = plan.strategy(self.server, plan.settings)
+        self.journal.restore(strategy)
+        self.evaluator = self.evaluator if strategy.ends_with_model else None
+        self.progress.seconds["load"] += time.monotonic() - self.started
+        return strategy
 
     def _check_cluster(self) -> None:
         written = filter(None, [self.folder.path, self.plan.config.clients.state_folder])
@@ -95,25 +132,24 @@ class Run:
         nodes = check_nodes(list(written), self.plan.client_inputs, waiting)
         self.progress.say(f"All {nodes} node(s) of the Ray cluster see the run's files and code")
 
-    def _run_rounds(self, track: Callable[[], None]) -> Record:
-        strategy = self.plan.strategy(self.server, self.plan.settings)
-        self.evaluator = self.evaluator if strategy.ends_with_model else None
-        rounds, began = self.plan.config.rounds, time.monotonic()
-        for number in range(1, rounds + 1):
+    def _run_rounds(self, strategy: Strategy, track: Callable[[], None]) -> None:
+        rounds, began, clients = self.plan.config.rounds, time.monotonic(), self.server.clients
+        for done, number in enumerate(range(self.progress.round + 1, rounds + 1), 1):
             self.progress.round = number
             figures = strategy.run_round(number)
             texts = self._count_texts()
             is_due = number % self.plan.config.evaluation.every == 0 or number == rounds
-            unscored: Record = {"accuracy": None, "client_accuracy_mean": None, "clients": []}
-            scores = self._evaluate() if is_due else {**unscored, "epsilon": self.server.epsilon}
+            scores = self._evaluate() if is_due else self._unscored()
             record = {"round": number, **scores, "texts": texts or None, **self._costs()}
             record |= self._noise(number)
-            if taken := figures.keys() & {*record, "delta", "privacy_unit"}:
+            if taken := figures.keys() & {*record, "delta", "privacy_unit", "missing"}:
                 raise RunError(f"A strategy cannot report {listing(sorted(taken))}; fedsyn does.")
-            left = (time.monotonic() - began) / number * (rounds - number)
+            record |= {"missing": absent} if (absent := clients.attendance.end_round()) else {}
+            left = (time.monotonic() - began) / done * (rounds - number)
             if self.plan.strategy.protects_whole_clients:  # a round's time tells who took part
                 record["seconds"], left = None, 0
             self.folder.add_metrics(record | figures)
+            self.journal.commit(strategy, scores, self._seconds())
             track()
             mean = "accuracy" if self.plan.strategy.pools_rows else "clients' mean"
             shown = {
@@ -122,7 +158,6 @@ class Run:
             }
             summary = round_summary(shown | figures, scores["epsilon"], texts, left)
             self.progress.say(f"round {number}/{rounds}  {summary}")
-        return scores
 
     def _noise(self, number: int) -> Record:
         trains = self.plan.strategy.pools_rows and self.server.clients.all[0].version
@@ -133,19 +168,26 @@ class Run:
         if not self.server.has_generated:
             return {}
         tally = asdict(self.server.generator.end_round())
-        self.texts.update(tally)
+        self.journal.texts.update(tally)
         return tally
+
+    def _unscored(self) -> Record:
+        self.server.clients.flush()
+        nothing: Record = {"accuracy": None, "client_accuracy_mean": None, "clients": []}
+        return {**nothing, "epsilon": self.server.epsilon}
 
     def _evaluate(self) -> Record:
         global_scores = None
         if self.evaluator:
             with self.progress.phase("evaluate-global", len(self.plan.task.test), "texts"):
                 global_scores = self.evaluator(self.server.model)
-        clients = self.server.clients.all if self.plan.scores_clients else []
-        if clients:
+        if self.plan.scores_clients:
             self.server.clients.evaluate()
+        self.server.clients.flush()
+        are_listed = self.plan.scores_clients or (self.roster and self.plan.keeps_client_models)
+        clients = self.server.clients.all if are_listed else []
         return {
-            **headline(global_scores, [client.scores for client in clients if client.examples]),
+            **headline(global_scores, [client.scores for client in clients if client.scores]),
             "epsilon": self.server.epsilon,
             "clients": [
                 {"id": c.id, "model": c.model, "examples": c.examples}
@@ -155,35 +197,49 @@ class Run:
             ],
         }
 
+    def _seconds(self) -> dict[str, float]:
+        total = self.journal.earlier_seconds + time.monotonic() - self.started
+        if self.plan.strategy.protects_whole_clients:
+            return {"total": float(f"{total:.1g}")}
+        return {
+            phase: round(s, 3) for phase, s in {"total": total, **self.progress.seconds}.items()
+        }
+
     def _costs(self) -> Record:
         transport = self.server.clients.transport
-        seconds = {"total": time.monotonic() - self.started, **self.progress.seconds}
-        if self.plan.strategy.protects_whole_clients:
-            seconds = {"total": float(f"{seconds['total']:.1g}")}
-        return {
-            "bytes_up": transport.bytes_up,
-            "bytes_down": transport.bytes_down,
-            "seconds": {phase: round(spent, 3) for phase, spent in seconds.items()},
-        }
+        traffic = {"bytes_up": transport.bytes_up, "bytes_down": transport.bytes_down}
+        return traffic | {"seconds": self._seconds()}
 
-    def _save_models(self) -> None:
-        if self.evaluator:
-            self.server.model.save(self.folder.model())
-        if self.plan.uses_generator:
-            self.server.generator.save(self.folder.adapter)
-        if self.plan.scores_clients:
-            self.server.clients.export(as_global=self.plan.strategy.pools_rows)
+    def _save_models(self, strategy: Strategy) -> Record:
+        plan, server = self.plan, self.server
+        has_global = plan.strategy.uses_global_model and strategy.ends_with_model
+        outcome: Record = {"global_model": plan.config.server.model if has_global else None}
+        if has_global:
+            server.model.save(self.folder.model())
+        if plan.uses_generator:
+            server.generator.save(self.folder.adapter)
+        if self.roster:
+            weights = server.model.trained() if has_global else {}
+            outcome["held_out"] = self.roster.finish(weights, server.epsilon)
+        elif plan.scores_clients:
+            server.clients.export(as_global=plan.strategy.pools_rows)
+            if plan.strategy.pools_rows:
+                outcome["global_model"] = plan.config.clients.models[0].name
+        return outcome
 
-    def _complete(self, scores: Record) -> None:
-        global_model = self.plan.config.server.model if self.evaluator else None
-        if self.plan.strategy.pools_rows and self.plan.scores_clients:
-            global_model = self.plan.config.clients.models[0].name
-        outcome = {
-            "status": "completed",
-            "global_model": global_model,
-            "texts": dict(self.texts) or None,
-            "seconds_saved": round(self.server.seconds_saved, 3),
-        }
-        self.folder.write_result(
-            {**self.folder.read_result(), **outcome, **scores, **self._costs()}
+    def _complete(self, outcome: Record) -> None:
+        result, journal = self.folder.read_result(), self.journal
+        absences = Counter(
+            c["id"] for r in self.folder.read_metrics() for c in r.get("missing", ())
         )
+        for client, rounds in sorted(absences.items()):
+            self.progress.note(f"Client {client} was missing from {rounds} round(s).")
+        for record in self.server.clients.attendance.end_round():
+            self.progress.note(f"At the end, {record['reason']} It lacks the final models.")
+        result |= {
+            "status": "completed",
+            "texts": dict(journal.texts) or None,
+            "seconds_saved": round(self.server.seconds_saved, 3),
+            "notes": [*result["notes"], *self.progress.notes],
+        }
+        self.folder.write_result(result | outcome | journal.scores | self._costs())

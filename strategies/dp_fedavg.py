@@ -18,6 +18,7 @@ class DpFedAvg(FedAvg):
 
     settings_class = DpFedAvgSettings
     protects_whole_clients = True
+    needs_only_sums = False  # it clips each update
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:

@@ -11,6 +11,9 @@ from fedsyn.errors import listing
 class FedAvg(Strategy):
     """Clients train the global model on their rows; it becomes their mean, weighted by size."""
 
+    asks_for_weights = True
+    needs_only_sums = True
+
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:
         names = list(dict.fromkeys(model.name for model in config.clients.models))

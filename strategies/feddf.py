@@ -1,9 +1,10 @@
 """FedDF (Lin et al., 2020)."""
 
 import math
+from collections import Counter
 from typing import Any
 
-from fedsyn import Config, Server, Settings, Strategy
+from fedsyn import Config, InputError, Server, Settings, Strategy
 from fedsyn.config.schema import Count
 from fedsyn.training.objectives import Imitation
 from strategies.fedavg import with_global_model
@@ -19,11 +20,16 @@ class FedDF(Strategy):
     settings_class = FedDFSettings
     uses_generator = True
     takes_public_texts = True
+    asks_for_weights = True
+    needs_only_sums = True
 
     settings: FedDFSettings
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:
+        kinds = Counter(config.clients.model_of(id).name for id in range(config.clients.count))
+        if config.federation.secure_aggregation and min(kinds.values()) < 2:
+            raise InputError("Secure aggregation needs two clients of each model; add clients.")
         return with_global_model(config, config.clients.model_like(config.server.model).name)
 
     def __init__(self, server: Server, settings: FedDFSettings) -> None:

@@ -18,6 +18,7 @@ class FedMD(Strategy):
     uses_global_model = False
     uses_generator = True
     takes_public_texts = True
+    needs_only_sums = True
 
     settings: FedMDSettings
 

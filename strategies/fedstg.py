@@ -10,7 +10,6 @@ from fedsyn import Server, Settings, Strategy
 from fedsyn.config.schema import Count, Positive, Whole
 from fedsyn.federation.cohort import Cohort
 from fedsyn.generation.generator import labels_of
-from fedsyn.generation.reward import agreement_reward
 from fedsyn.training.objectives import Distillation
 
 
@@ -28,6 +27,7 @@ class FedSTG(Strategy):
     settings_class = FedSTGSettings
     uses_generator = True
     trains_generator = True
+    needs_only_sums = True
 
     server: Server
     settings: FedSTGSettings
@@ -49,11 +49,8 @@ class FedSTG(Strategy):
             return torch.empty(0)
         texts, labels = [sample.text for sample in samples], labels_of(samples)
 
-        ensemble = torch.zeros(len(texts), len(server.labels))
-        rewards = torch.zeros(len(texts))
-        for weight, logits in cohort.score(texts):
-            ensemble += weight * logits
-            rewards += weight * agreement_reward(logits, labels)
+        ensemble, agreement = cohort.consensus(texts)
+        rewards = agreement[range(len(texts)), labels]
         server.record_texts(samples, reward=rewards)
 
         server.reinforce(samples[: settings.reward_texts], rewards[: settings.reward_texts])

@@ -29,6 +29,7 @@ class FlowerStrategy(FedAvg):
     """Flower chooses among the round's clients and aggregates; fedsyn trains and evaluates."""
 
     settings_class = Arguments
+    needs_only_sums = False
     flower_class: ClassVar[Any]
 
     @classmethod
@@ -56,22 +57,34 @@ class FlowerStrategy(FedAvg):
         server.model.load_trained(_from_record(aggregate))
         return {}
 
+    def state_dict(self) -> dict[str, Any]:
+        """The attributes of Flower's strategy, such as its momentum."""
+        own = {name: value for name, value in vars(self.flower).items() if not callable(value)}
+        records = {n: _to_arrays(own.pop(n)) for n in list(own) if isinstance(own[n], ArrayRecord)}
+        return {"attributes": own, "records": records}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self.flower).update(state["attributes"])
+        for name, arrays in state["records"].items():
+            setattr(self.flower, name, ArrayRecord({k: Array(v) for k, v in arrays.items()}))
+
     def _train(self, requests: list[Message]) -> list[Message]:
         """Answer requests that have the same content as a client of Flower's tutorials would."""
         content, clients = requests[0].content, self.server.clients
         ((key, arrays),) = content.array_records.items()
         options = {k: v for record in content.config_records.values() for k, v in record.items()}
-        members = [clients.all[request.metadata.dst_node_id - FIRST_NODE] for request in requests]
+        asked = {request.metadata.dst_node_id - FIRST_NODE: request for request in requests}
+        cohort = Cohort(clients, [clients.all[id] for id in asked])
         proximal = cast(float, options.get("proximal-mu", 0.0))
-        trained = list(Cohort(clients, members).train_from(_from_record(arrays), proximal))
+        trained = list(cohort.train_from(_from_record(arrays), proximal))
         return [
             Message(
                 RecordDict(
                     {key: _to_record(own), "metrics": MetricRecord({"num-examples": c.examples})}
                 ),
-                reply_to=request,
+                reply_to=asked[c.id],
             )
-            for request, c, (_, own) in zip(requests, members, trained, strict=True)
+            for c, (_, own) in zip(cohort.present, trained, strict=True)
         ]
 
     @classmethod
@@ -111,6 +124,10 @@ class _Nodes:
 
 def _to_record(weights: Weights) -> ArrayRecord:
     return ArrayRecord({name: Array(tensor.numpy()) for name, tensor in weights.items()})
+
+
+def _to_arrays(record: ArrayRecord) -> dict[str, Any]:
+    return {name: array.numpy() for name, array in record.items()}
 
 
 def _from_record(record: ArrayRecord) -> Weights:

@@ -1,4 +1,3 @@
-import json
 import os
 import shlex
 import signal
@@ -21,9 +20,9 @@ from fedsyn.devices import Compute
 from fedsyn.federation.engines import run_plan
 from fedsyn.federation.superlink import private_environment
 from fedsyn.guard import guarded
-from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from tests import toy
+from tests.finished import FinishedRun
 from tests.watched import Watched
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -48,55 +47,8 @@ def generator_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def toy_config(tmp_path_factory, classifier_folder, generator_folder):
     """FedSTG with two BERT and two DistilBERT clients, in a few seconds."""
-    folder = tmp_path_factory.mktemp("experiment")
-    toy.write_reviews(folder / "train.csv", 400, seed=1)
-    toy.write_reviews(folder / "test.csv", 200, seed=2)
-    training = {"learning-rate": 3e-3}
-    models = [classifier_folder("bert"), classifier_folder("distilbert")]
-    config = {
-        "rounds": 2,
-        "device": "cpu",
-        "strategy": {"fedstg": {"passes": 2, "texts-per-exchange": 64, "reward-texts": 32}},
-        "data": {"train": "train.csv", "test": "test.csv"},
-        "partition": {"alpha": 10.0},
-        "tracking": {"report": False},  # it would take as long as the run
-        "clients": {"count": 4, "models": models, "epochs": 5, "threads": 1, **training},
-        "server": {"model": classifier_folder("bert"), **training},
-        "generator": {
-            "model": generator_folder,
-            "texts-per-round": 128,
-            "max-new-tokens": 12,
-            "learning-rate": 1e-3,
-        },
-        "prompt": {
-            "system": "",
-            "user": "write {label} {thing}",
-            "attributes": {"thing": toy.THINGS},
-            "openings": ["", "the"],
-        },
-    }
-    (folder / "toy.toml").write_text(tomli_w.dumps(config))
-    return folder / "toy.toml"
-
-
-class FinishedRun(RunFolder):
-    def lines(self, name):
-        return [json.loads(line) for line in (self.path / name).read_text().splitlines()]
-
-    def numbers(self):
-        """All that a run computed: its figures, its texts and every weight, but no timing."""
-        ignored = {"seconds", "seconds_saved", "run_id", "server_threads", "peak_memory_bytes"}
-        records = [self.read_result(), *self.lines("metrics.jsonl"), *self.read_texts()]
-        weights = {
-            f.relative_to(self.path): f.read_bytes() for f in self.path.rglob("*.safetensors")
-        }
-        return _without(ignored, records), weights
-
-
-def _without(keys, value):
-    if isinstance(value, dict):
-        return {key: _without(keys, item) for key, item in value.items() if key not in keys}
-    return [_without(keys, item) for item in value] if isinstance(value, list) else value
+    models = classifier_folder("bert"), classifier_folder("distilbert")
+    return toy.write_config(tmp_path_factory.mktemp("experiment"), *models, generator_folder)
 
 
 @pytest.fixture(scope="session")
@@ -106,9 +58,9 @@ def finished_run():
 
 @pytest.fixture(scope="session")
 def run_locally(tmp_path_factory, toy_config):
-    def run(*overrides, config=toy_config, out=None):
+    def run(*overrides, config=toy_config, out=None, resume=False):
         folder = FinishedRun(out or tmp_path_factory.mktemp("run"))
-        run_plan(Plan.of(load_config(config, overrides)), folder, "local")
+        run_plan(Plan.of(load_config(config, overrides)), folder, "local", resume)
         return folder
 
     return run

@@ -3,6 +3,7 @@
 import csv
 import random
 
+import tomli_w
 import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
@@ -31,15 +32,46 @@ def opposite(label):
     return "negative" if label == "positive" else "positive"
 
 
-def write_reviews(path, count, seed, flipped=False):
+def write_reviews(path, count, seed, flipped=False, labels=tuple(WORDS)):
     rng = random.Random(seed)
     with path.open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["text", "second", "label"])
-        for label in rng.choices(list(WORDS), k=count):
+        for label in rng.choices(labels, k=count):
             texts = [sentence(label, rng), sentence(label, rng)]
             writer.writerow([*texts, opposite(label) if flipped else label])
     return path
+
+
+def write_config(folder, bert, distilbert, generator):
+    write_reviews(folder / "train.csv", 400, seed=1)
+    write_reviews(folder / "test.csv", 200, seed=2)
+    training = {"learning-rate": 3e-3}
+    models = [str(bert), str(distilbert)]
+    config = {
+        "rounds": 2,
+        "device": "cpu",
+        "strategy": {"fedstg": {"passes": 2, "texts-per-exchange": 64, "reward-texts": 32}},
+        "data": {"train": "train.csv", "test": "test.csv"},
+        "partition": {"alpha": 10.0},
+        "tracking": {"report": False},  # it would take as long as the run
+        "clients": {"count": 4, "models": models, "epochs": 5, "threads": 1, **training},
+        "server": {"model": str(bert), **training},
+        "generator": {
+            "model": str(generator),
+            "texts-per-round": 128,
+            "max-new-tokens": 12,
+            "learning-rate": 1e-3,
+        },
+        "prompt": {
+            "system": "",
+            "user": "write {label} {thing}",
+            "attributes": {"thing": THINGS},
+            "openings": ["", "the"],
+        },
+    }
+    (folder / "toy.toml").write_text(tomli_w.dumps(config))
+    return folder / "toy.toml"
 
 
 def _word_tokenizer(words):

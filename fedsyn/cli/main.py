@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from fedsyn.cli import site
 from fedsyn.errors import InputError, RunError
 from fedsyn.network import NO_TELEMETRY
 
@@ -20,6 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(site.app, name="site")
 
 ConfigArgument = Annotated[
     str, typer.Argument(help="A TOML file, or a shipped config such as quickstart or cpu/sst2.")
@@ -51,15 +53,64 @@ def run(
     out: Annotated[
         Path | None, typer.Option(help="The run folder. By default, a new one under runs/.")
     ] = None,
-    engine: EngineOption = Engine.ray,
+    engine: Annotated[
+        Engine | None,
+        typer.Option(help="ray (the default): Flower's simulation. local: a run is one process."),
+    ] = None,
+    federation: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Run on the sites of this deployment.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in --out, or in the folder CONFIG.")
+    ] = False,
 ) -> None:
     """Run an experiment and write its run folder."""
     from fedsyn.config.load import load_config
 
+    if federation and engine:
+        raise InputError("--engine is for simulations; leave it out with --federation.")
+    if resume and os.path.isfile(saved := Path(config, "config.toml")):  # noqa: PTH113
+        config, out = str(saved), out or saved.parent
     loaded = load_config(config, overrides or [])
+    if federation:
+        from fedsyn.deployment.submitting import submit
+
+        submit(loaded, federation, out, resume)
+        return
     from fedsyn.runs.start import start
 
-    start(loaded, out, engine.value)
+    start(loaded, out, (engine or Engine.ray).value, resume)
+
+
+@app.command()
+def deploy(
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
+    sites: Annotated[int, typer.Option(help="How many.")],
+    address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="The server's, as the sites reach it.")
+    ] = "127.0.0.1:8000",
+    name: Annotated[str, typer.Option(help="For --federation.")] = "sites",
+    max_epsilon: Annotated[float | None, typer.Option(help="Each site's limit at first.")] = None,
+    max_delta: Annotated[float | None, typer.Option(help="Likewise.")] = None,
+) -> None:
+    """Write a deployment: certificates, keys, and a folder for the server and for each site."""
+    from fedsyn.deployment.writing import Deployment
+
+    Deployment(sites, address, name, max_epsilon, max_delta).write(
+        out := out.expanduser().resolve()
+    )
+    print(
+        f"Wrote {out}. Start server/start.sh on the server. Hand each site its folder, which holds "
+        "its private key; there, edit site.toml, run `fedsyn site check`, and start start.sh."
+    )
+
+
+@app.command()
+def serve(folder: Annotated[Path, typer.Argument(help="A deployment's server folder.")]) -> None:
+    """Run a deployment's SuperLink, with TLS, for the sites whose keys it has."""
+    from fedsyn.deployment.serving import serve as serve_sites
+
+    serve_sites(folder)
 
 
 @app.command()

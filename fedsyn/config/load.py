@@ -13,6 +13,7 @@ from fedsyn.config.schema import Config, StrategyConfig
 from fedsyn.config.tables import Table, merge, spell, without
 from fedsyn.config.validate import check_keys, validate
 from fedsyn.errors import InputError, suggest
+from fedsyn.files import write_text
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout and a Flower bundle, beside it.
@@ -57,7 +58,7 @@ def load_folder(source: str, overrides: Sequence[str] = ()) -> dict[str, Config]
 
 
 def save_config(config: Config, path: Path) -> None:
-    path.write_text(tomli_w.dumps(config.as_table()), encoding="utf-8")
+    write_text(path, tomli_w.dumps(config.as_table()))
 
 
 def shipped_configs() -> list[str]:
@@ -99,7 +100,7 @@ def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> Table:
         raise InputError(
             f"{path} extends itself, by way of {extended_by[-1]}; remove one `extends`."
         )
-    table = _resolve(_read_toml(path), path.parent)
+    table = _resolve(read_toml(path), path.parent)
     base = table.pop("extends", None)
     if base is None:
         return table
@@ -120,13 +121,13 @@ def _resolve(table: Table, folder: Path) -> Table:
         return _anchor_paths(table, folder)
     for candidate in (_within(folder, str(name)), PLACEMENTS / f"{name}.toml"):
         if os.path.isfile(candidate):
-            placement = _anchor_paths(_read_toml(candidate), candidate.parent)
+            placement = _anchor_paths(read_toml(candidate), candidate.parent)
             return merge(placement, _anchor_paths(table, folder))
     shipped = sorted(file.stem for file in PLACEMENTS.glob("*.toml"))
     raise InputError(f"There is no placement {name!r}. {suggest(str(name), shipped)}")
 
 
-def _read_toml(path: Path) -> Table:
+def read_toml(path: Path) -> Table:
     try:
         raw = path.read_bytes()
         utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
@@ -159,6 +160,8 @@ def _anchor_paths(table: Table, folder: Path) -> Table:
     """Make files and local model folders absolute, so that the config runs from anywhere."""
 
     def file(name: Any) -> Any:
+        if isinstance(name, list):
+            return [file(item) for item in name]
         return str(_within(folder, name)) if isinstance(name, str) else name
 
     def model(entry: Any) -> Any:
@@ -176,6 +179,7 @@ def _anchor_paths(table: Table, folder: Path) -> Table:
 
     for section, key, anchor in (
         ("data", "train", file),
+        ("data", "sites", file),
         ("data", "test", file),
         ("data", "validation", file),
         ("data", "public", file),

@@ -22,6 +22,7 @@ from fedsyn.plugins import is_plugin
 from fedsyn.privacy.accounting import MAX_NOISE, MIN_DELTA, MIN_NOISE
 
 MAX_CLIENTS = 100_000
+NO_ROWS = "set data.name to a built-in task, or data.train to your own file"
 _KEY_ADVICE = "since the config is saved with the run; keys come from the environment"
 
 
@@ -83,6 +84,7 @@ class StrategyConfig(Settings):
 class DataConfig(Settings):
     name: Name | None = None
     train: File | None = None
+    sites: Annotated[list[File], Field(min_length=1)] | None = None  # a file for each client
     test: File | None = None
     validation: File | None = None
     public: File | None = None
@@ -103,8 +105,12 @@ class DataConfig(Settings):
 
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:
-        if self.name is None and self.train is None:
-            raise ValueError("set data.name to a built-in task, or data.train to your own file")
+        if not (self.name or self.train or self.sites or self.labels):
+            raise ValueError(NO_ROWS)
+        if self.sites and (self.train or self.limit or self.score_on == "validation"):
+            raise ValueError("sites are used whole, so leave out train, limit and score-on")
+        if self.sites and not (self.labels and self.test):
+            raise ValueError("with sites, give data.labels and a common data.test")
         if self.validation and self.validation in (self.train, self.test):
             raise ValueError("validation must be a file of its own; leave it out to cut one")
         return self
@@ -112,13 +118,13 @@ class DataConfig(Settings):
     @property
     def is_own(self) -> bool:
         """Whether the training rows are the user's, and not a public task's."""
-        return self.train is not None or is_plugin(self.name or "")
+        return bool(self.train or self.sites) or is_plugin(self.name or "")
 
     @property
     def labelled_files(self) -> list[Path]:
         """Those that a run reads."""
         validation = self.validation if self.score_on == "validation" else None
-        return list(filter(None, (self.train, self.test, validation)))
+        return list(filter(None, (self.train, *(self.sites or ()), self.test, validation)))
 
 
 class PartitionConfig(Settings):
@@ -213,6 +219,7 @@ class ClientsConfig(TrainingConfig):
     at_once: Annotated[int, Field(ge=1, le=1024)] | None = None
     state_folder: File | None = None
     timeout: Positive = 6 * 3600.0
+    min_replies: Count | None = None  # unset: every client that is asked
 
     @model_validator(mode="after")
     def _every_model_is_dealt(self) -> Self:
@@ -387,6 +394,13 @@ class PrivacyConfig(Settings):
         return "person" if self.unit_column else "example"
 
 
+class FederationConfig(Settings):
+    secure_aggregation: bool = False
+    secure_range: Positive = 64.0
+    join_timeout: Positive = 600.0
+    score_sites: bool = True
+
+
 class EvaluationConfig(Settings):
     every: Count = 1
     batch_size: Count = 256  # of images
@@ -413,6 +427,7 @@ class Config(Settings):
     gpus: GpusConfig = GpusConfig()
     prompt: PromptConfig = PromptConfig()
     privacy: PrivacyConfig | None = None
+    federation: FederationConfig = FederationConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     tracking: TrackingConfig = TrackingConfig()
 
@@ -434,7 +449,8 @@ LOGISTICS: dict[str, Any] = {
     "tracking": True,
     "data": {"workers"},
     "evaluation": {"batch_size"},
-    "clients": {"at_once", "state_folder", "timeout"},
+    "clients": {"at_once", "state_folder", "timeout", "min_replies"},
+    "federation": {"join_timeout", "secure_range"},
     "generator": {
         *("url", "executable", "api_key_variable", "timeout", "outage", "start_timeout"),
         *("adapter_folder", "adapter_folder_on_server", "cache"),

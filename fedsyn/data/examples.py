@@ -53,6 +53,9 @@ class Examples:
         return hashlib.sha256(json.dumps([self.texts, *columns]).encode()).hexdigest()
 
 
+NO_EXAMPLES = Examples([], np.zeros(0, dtype=np.int64))
+
+
 @dataclass(frozen=True)
 class Task:
     builtin: str | None  # the built-in task whose labels and prompt apply, if any
@@ -61,6 +64,7 @@ class Task:
     train: Examples
     tests: dict[str, Examples]  # by the suffix their metrics carry: "" for the main test set
     notes: list[str]  # what was skipped or assumed on the way
+    sites: tuple[int, ...] = ()  # how many of the training rows each of `data.sites` gave
 
     @property
     def test(self) -> Examples:

@@ -1,4 +1,4 @@
-"""A simulation's data: the task, and which of its rows each client holds."""
+"""A run's data: the task, and which of its rows each client holds."""
 
 import hashlib
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from fedsyn.config.schema import Config
 from fedsyn.data.examples import Examples, Task
 from fedsyn.data.partition import partition_units
 from fedsyn.data.tasks import load_task
+from fedsyn.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,17 @@ class Holdings:
         """The server and each worker derive the same from the config."""
         unit_column = config.privacy.unit_column if config.privacy else None
         task = load_task(config.data, config.seed, unit_column)
-        rows = partition_units(task.train, config.clients.count, config.partition, config.seed)
+        count = config.clients.count
+        if not task.sites or count == 1:
+            rows = partition_units(task.train, count, config.partition, config.seed)
+        elif count == len(task.sites):
+            rows = np.split(np.arange(len(task.train)), np.cumsum(task.sites)[:-1])
+        else:
+            raise InputError(f"Set clients.count to {len(task.sites)}, the number of data.sites.")
+        return cls.dealt(config, task, rows)
+
+    @classmethod
+    def dealt(cls, config: Config, task: Task, rows: list[np.ndarray]) -> "Holdings":
         privacy, persons = config.noise, task.train.persons
         if privacy and privacy.public_size:
             return cls(task, rows, [privacy.public_size] * len(rows))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsyn.config.schema import DataConfig
+from fedsyn.config.schema import NO_ROWS, DataConfig
 from fedsyn.data.builtin import BUILTINS, Builtin
 from fedsyn.data.examples import VALIDATION, Examples, Task, Text
 from fedsyn.data.images.builtin import BUILTIN_IMAGES
@@ -22,8 +22,12 @@ DEFAULT_TEXT = ["text"]
 
 
 def load_task(data: DataConfig, seed: int, unit_column: str | None = None) -> Task:
-    if not has_images(data):
-        task = _read_text_task(data, unit_column)
+    if not (data.name or data.is_own):
+        raise InputError(f"data: {NO_ROWS}. Only a run with --federation needs neither.")
+    if data.sites:
+        task = _read_sites(data, unit_column)
+    elif not has_images(data):
+        task = read_text_task(data, unit_column)
     elif unit_column:
         raise InputError("Pictures have no column that names a person; leave out unit-column.")
     else:
@@ -47,7 +51,29 @@ def load_task(data: DataConfig, seed: int, unit_column: str | None = None) -> Ta
     return replace(task, train=train, tests=tests, notes=notes)
 
 
-def _read_text_task(data: DataConfig, unit_column: str | None) -> Task:
+def _read_sites(data: DataConfig, unit_column: str | None) -> Task:
+    """Each file as its site would read it, one after the other."""
+    alone = (data.model_copy(update={"train": file}) for file in data.sites or ())
+    tasks = [read_text_task(own, unit_column) for own in alone]
+    parts = [task.train for task in tasks]
+    sizes = tuple(map(len, parts))
+    persons = [
+        part.persons + sum(sizes[:site])
+        for site, part in enumerate(parts)
+        if part.persons is not None
+    ]
+    attributes = [part.attributes for part in parts if part.attributes is not None]
+    train = Examples(
+        [text for part in parts for text in part.texts],
+        np.concatenate([part.labels for part in parts]),
+        np.concatenate(persons) if persons else None,
+        attributes=np.concatenate(attributes) if attributes else None,
+    )
+    notes = list(dict.fromkeys(note for task in tasks for note in task.notes))
+    return replace(tasks[0], train=train, notes=notes, sites=sizes)
+
+
+def read_text_task(data: DataConfig, unit_column: str | None) -> Task:
     """With every row, and only the test sets that were given."""
     builtin = BUILTINS.get(data.name or "")
     if not (builtin or (data.train and data.name in (None, *BUILTIN_IMAGES))):
@@ -99,6 +125,14 @@ def _read_text_task(data: DataConfig, unit_column: str | None) -> Task:
         for suffix, table in test_tables.items()
     }
     return Task(builtin.name if builtin else None, text, list(names), train, tests, notes)
+
+
+def labels_in(files: Sequence[Path], text: Sequence[str], label: str) -> list[str]:
+    """However few they are: a site may hold one class."""
+    rows = (_Rows.of(read_table(file, [*text, label]), text, label, []) for file in files)
+    return list(
+        {label_key(name): name for own in rows for name in sorted(set(own.labels))}.values()
+    )
 
 
 def load_public_texts(file: Path, task: Task) -> tuple[list[Text], list[str]]:

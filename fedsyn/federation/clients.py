@@ -1,25 +1,43 @@
 """The server's handle on its clients."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from flwr.serverapp import Grid
 
 from fedsyn.data.builtin import data_folder
 from fedsyn.devices import GPU_FOR_CLIENTS
 from fedsyn.errors import RunError
+from fedsyn.federation.attendance import Attendance
 from fedsyn.federation.cohort import Cohort
-from fedsyn.federation.messages import Address, Payload, Usage
-from fedsyn.federation.transport import Transport
+from fedsyn.federation.flaws import Flaw, no_flaw, unlike_scores
+from fedsyn.federation.messages import (
+    PRETRAINED,
+    Address,
+    Body,
+    Parcel,
+    Payload,
+    Reply,
+    Request,
+    Usage,
+    action_of,
+    key_of,
+)
+from fedsyn.federation.secret_sample import SecretSample
+from fedsyn.federation.transport import Failure, Transport, Watch
 from fedsyn.privacy.client_level import PrivateMean
+from fedsyn.runs.budgets import most_epsilon
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress
 from fedsyn.seeds import random_stream
 from fedsyn.training.averaging import Weights
 from fedsyn.training.metrics import Scores
+
+Work = Callable[["Client"], int]  # a client's share of an exchange's progress
 
 
 @dataclass
@@ -28,10 +46,12 @@ class Client:
     model: str
     examples: int  # in a private run, its size as disclosed
     epsilon: float | None  # spent so far, by its own ledger
-    version: int = 0
+    version: str = PRETRAINED
     scores: Scores = field(default_factory=dict)  # of this version; empty until it is evaluated
     device: str | None = None
     peak_memory: int | None = None
+    node: int | None = None  # a site's
+    reserved: float | None = None  # the ε that a site has set aside for the run
 
     @property
     def name(self) -> str:
@@ -42,105 +62,189 @@ class Clients:
     """All of a run's clients. One without rows takes no part: it has no model and no score."""
 
     def __init__(self, grid: Grid, plan: Plan, folder: RunFolder, progress: Progress) -> None:
-        self.config = plan.config
+        self.config, settings = plan.config, plan.config.clients
         self.classes = len(plan.task.label_names)
         unspent = 0.0 if plan.config.guarantee else None
         self.all = [
-            Client(id, self.config.clients.model_of(id).name, size, unspent)
+            Client(id, settings.model_of(id).name, size, unspent)
             for id, size in enumerate(plan.holdings.sizes)
         ]
-        self.active = [client for client in self.all if client.examples]
-        settings = self.config.clients
-        self.transport = Transport(
-            grid, settings.timeout, lambda id: self.all[id].name, settings.at_once
-        )
-        self._run, self._folder = folder.read_result()["run_id"], str(folder.path)
-        self._data = plan.holdings.fingerprint, str(data_folder() or "")
-        self._progress = progress
+        self.transport = Transport(grid, settings.timeout, settings.at_once)
+        self.attendance = Attendance(settings.min_replies, progress.say)
+        self.progress, self.folder = progress, folder
+        self.common = Address(folder.read_result()["run_id"], "query")
+        if not self.transport.deployed:
+            self.common = replace(
+                self.common,
+                folder=str(folder.path),
+                fingerprint=plan.holdings.fingerprint,
+                data_folder=str(data_folder() or ""),
+            )
         self._protected = plan.strategy.protects_whole_clients
-        self._expects_gpu = plan.compute.device.type == "cuda"
+        self._expects_gpu = plan.compute.device.type == "cuda" and not self.transport.deployed
+        self._turn = 0
+        self._queued: dict[int, list[Request]] = defaultdict(list)
+        self.settle()
+
+    @property
+    def active(self) -> list[Client]:
+        return [client for client in self.all if client.examples]
 
     def sample(self, round_number: int) -> Cohort:
         """max(ceil(C·K), 1) of the K clients that have rows, the same for every strategy."""
+        active = self.active
         # Rounded first, because 0.07 × 100 is a little over 7 in floating point.
-        size = max(math.ceil(round(self.config.clients.fraction * len(self.active), 9)), 1)
-        order = random_stream(self.config.seed, "sample", round_number).permutation(
-            len(self.active)
-        )
-        return Cohort(self, [self.active[index] for index in sorted(order[:size])])
+        size = max(math.ceil(round(self.config.clients.fraction * len(active), 9)), 1)
+        order = random_stream(self.config.seed, "sample", round_number).permutation(len(active))
+        return self._cohort([active[index] for index in sorted(order[:size])])
 
     def everyone(self) -> Cohort:
-        return Cohort(self, self.active)
+        return self._cohort(self.active)
 
     def mean_update(self, weights: Weights, mechanism: PrivateMean) -> Weights:
         """The noisy mean of what training from `weights` changes at a secret sample of clients."""
         if not self._protected:
             raise RunError("`mean_update` needs protects_whole_clients = True.")
-        return mechanism(weights, partial(self._secret_updates, weights))
-
-    def _secret_updates(self, weights: Weights, ids: Sequence[int]) -> Iterator[Weights]:
-        """Without noise, so for the mechanism alone. Nothing is recorded of who they were.
-
-        They keep no state, and the traffic that is counted is that of an average round.
-        """
-        request = Payload({"proximal": 0.0}, weights)
-        settings = self.config.clients
-        transport = Transport(
-            self.transport.grid, settings.timeout, lambda _: "A client", settings.at_once
-        )
-        with self._progress.phase("train", 0, "clients") as phase:
-            addresses = [self._address(self.all[id], phase.id) for id in ids]
-            for reply, _ in transport.exchange("train", addresses, request, phase.watch):
-                if reply.tensors:  # one without rows must not count as a short update
-                    yield {name: reply.tensors[name] - tensor for name, tensor in weights.items()}
-        size = sum(tensor.nbytes for tensor in weights.values())
-        expected = round(settings.fraction * len(self.all) * size)
-        self.transport.bytes_up += expected
-        self.transport.bytes_down += expected
+        return SecretSample(self, weights).mean_update(mechanism)
 
     def evaluate(self) -> None:
         """Score the clients whose models have changed on the task's test sets."""
-        stale = [client for client in self.active if not client.scores]
-        for client, reply in self.ask("evaluate", stale, Payload()):
+        stale = [client for client in self.active if not client.scores or self._queued[client.id]]
+        for client, reply in self.ask("evaluate", stale, Payload(), flaw=unlike_scores):
             client.scores = reply.values
 
     def export(self, as_global: bool = False) -> None:
         """Have each client save its model in transformers' format."""
-        list(self.ask("query.export", self.active, Payload({"as_global": as_global})))
+        list(self.ask("query.export", self.everyone().members, Payload({"as_global": as_global})))
 
     def ask(
         self,
-        message_type: str,
+        kind: str,
         members: Sequence[Client],
         payload: Payload,
-        work: Sequence[int] | None = None,
+        work: Work = lambda client: 1,
         unit: str = "clients",
+        flaw: Flaw = no_flaw,
     ) -> Iterator[tuple[Client, Payload]]:
-        """One exchange, with replies in id order. `work` is each member's share of its progress."""
-        work = work or [1] * len(members)
-        if self._protected:
-            raise RunError("Where whole clients are protected, use `mean_update` alone.")
-        action = message_type.rpartition(".")[2]
-        with self._progress.phase(action, sum(work), unit) as phase:
-            addresses = [self._address(client, phase.id) for client in members]
-            replies = self.transport.exchange(message_type, addresses, payload, phase.heartbeat)
-            for client, share, (reply, usage) in zip(members, work, replies, strict=True):
-                self._record(client, usage)
-                if message_type.startswith("train"):
-                    client.version += 1
-                    client.scores = {}
-                phase.advance(share)
+        """One exchange, with the replies of those who are present in id order."""
+        self._check_unprotected()
+        members = self.present(members)
+        with self.progress.phase(action_of(kind), sum(map(work, members)), unit) as phase:
+            parcels = self.parcels(kind, members, payload, phase.id)
+            for client, reply in self.deliver(members, parcels, phase.heartbeat, flaw):
+                phase.advance(work(client))
+                yield client, reply.payload
+
+    def tell(
+        self, kind: str, members: Sequence[Client], payload: Payload, work: Work, unit: str
+    ) -> None:
+        """A request without an answer. To a site it goes with the next that has one."""
+        if not self.transport.deployed:
+            list(self.ask(kind, members, payload, work, unit))
+            return
+        self._check_unprotected()
+        with self.progress.phase(action_of(kind), 0, unit) as phase:
+            for parcel in self.parcels(kind, self.present(members), payload, phase.id):
+                self._queued[parcel.address.client] = list(parcel.requests)
+
+    def flush(self) -> None:
+        """Send what is still waiting for company."""
+        if members := [client for client in self.all if self._queued.get(client.id)]:
+            with self.progress.phase("update", len(members), "clients") as phase:
+                parcels = [Parcel(self._queued.pop(client.id), client.node) for client in members]
+                for _ in self.deliver(members, parcels, phase.heartbeat):
+                    phase.advance(1)
+
+    def present(self, members: Sequence[Client]) -> list[Client]:
+        return [client for client in members if client.id not in self.attendance.missing]
+
+    def parcels(
+        self, kind: str, members: Sequence[Client], payload: Payload, request: str
+    ) -> list[Parcel]:
+        """The next turn's message for each, with all that was queued for it."""
+        self._turn += 1
+        body, parcels = Body.of(payload), []
+        for client in members:
+            earlier = self._queued.pop(client.id, [])
+            version = earlier[-1].address.key if earlier else client.version
+            address = replace(
+                self.common,
+                kind=kind,
+                client=client.id,
+                request=request,
+                round=self.progress.round,
+                version=version,
+                key=key_of(self._turn, kind, request, version, body),
+                kept=self._kept[client.id],
+                settled=self.settled,
+                first=client.device is None,
+            )
+            parcels.append(Parcel([*earlier, Request(address, body)], client.node))
+        return parcels
+
+    def deliver(
+        self,
+        members: Sequence[Client],
+        parcels: Sequence[Parcel],
+        waiting: Callable[[], None],
+        flaw: Flaw = no_flaw,
+    ) -> Iterator[tuple[Client, Reply]]:
+        watch = Watch(
+            lambda position, failure: self._miss(members[position], failure),
+            waiting,
+            lambda position: self.attendance.is_needed(members[position].id),
+            flaw,
+        )
+        replies = self.transport.exchange(parcels, watch)
+        for client, parcel, reply in zip(members, parcels, replies, strict=True):
+            if reply:
+                for address in (request.address for request in parcel.requests):
+                    if address.kind.startswith("train"):
+                        client.version, client.scores = address.key, {}
+                if reply.usage:
+                    self._record(client, reply.usage)
                 yield client, reply
 
-    def _address(self, client: Client, request: str) -> Address:
-        moment = client.version, request, self._progress.round, client.device is None
-        return Address(self._run, self._folder, client.id, *moment, *self._data)
+    def settle(self) -> None:
+        """The present state is in a checkpoint, so clients may drop what led to it."""
+        self._kept, self.settled = [client.version for client in self.all], self._turn
+
+    def state_dict(self) -> dict[str, Any]:
+        traffic = self.transport.bytes_up, self.transport.bytes_down
+        return {"all": list(map(asdict, self.all)), "turn": self._turn, "traffic": traffic}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.all, self._turn = [Client(**client) for client in state["all"]], state["turn"]
+        self.transport.bytes_up, self.transport.bytes_down = state["traffic"]
+        self.settle()
+
+    def _cohort(self, members: list[Client]) -> Cohort:
+        self.attendance.expect(client.id for client in members)
+        return Cohort(self, members)
+
+    def _check_unprotected(self) -> None:
+        if self._protected:
+            raise RunError("Where whole clients are protected, use `mean_update` alone.")
+
+    def _miss(self, client: Client, failure: Failure) -> None:
+        self.attendance.miss(client.id, f"{client.name} {failure.words}")
+        self._queued.pop(client.id, None)
+        if client.epsilon is not None and not self._protected:
+            # It may have trained all the same, so until it says, the most that it can have spent.
+            most = client.reserved or most_epsilon(self.config, client.id, client.examples)
+            client.epsilon = max(client.epsilon, most)
 
     def _record(self, client: Client, usage: Usage) -> None:
-        client.device, client.epsilon = usage.device, usage.epsilon
+        client.device = usage.device
+        client.epsilon = client.epsilon if usage.epsilon is None else usage.epsilon
         client.peak_memory = usage.peak_memory and max(client.peak_memory or 0, usage.peak_memory)
+        if usage.used_up:
+            self.progress.note(
+                f"{client.name} did not train in round {self.progress.round}: work that was lost "
+                "and done again has used up its ε."
+            )
         if self._expects_gpu and usage.device == "cpu":
             self._expects_gpu = False
-            self._progress.say(
+            self.progress.say(
                 f"Note: the server has a GPU, but clients run on the CPU. {GPU_FOR_CLIENTS}"
             )

@@ -1,34 +1,49 @@
 """What a strategy can ask of the clients sampled for a round. Each call is one exchange."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from fedsyn.data.examples import Text
 from fedsyn.errors import RunError
+from fedsyn.federation.flaws import Flaw, Shapes, not_finite, unlike
 from fedsyn.federation.messages import Payload
 from fedsyn.training.averaging import Weights, weighted_sum
-from fedsyn.training.objectives import Lesson, encode_lesson
+from fedsyn.training.objectives import Lesson, agreement, encode_lesson
 
 if TYPE_CHECKING:
-    from fedsyn.federation.clients import Client, Clients
+    from fedsyn.federation.clients import Client, Clients, Work
     from fedsyn.federation.holder import Step
 
 
 @dataclass(frozen=True)
+class Question:
+    kind: str
+    payload: Payload
+    shapes: Shapes  # of the reply's tensors
+    work: "Work" = lambda client: 1
+    unit: str = "clients"
+
+
+@dataclass(frozen=True)
 class Cohort:
-    """A member's share is n_k / Σn over the members. Replies come in the order of their ids."""
+    """A member's share is n_k / Σn over those that reply. Replies come in id order."""
 
     clients: "Clients"
     members: list["Client"]
 
+    @property
+    def present(self) -> list["Client"]:
+        """The members that have missed no exchange of this round."""
+        return self.clients.present(self.members)
+
     def train(self, keep_optimizer: bool = False) -> None:
         """Each trains its own model on its own rows, by default with a fresh optimizer."""
         request = Payload({"keep_optimizer": keep_optimizer})
-        list(self.clients.ask("train", self.members, request, self._work(), "examples"))
+        self.clients.tell("train", self.members, request, self._examples_read, "examples")
 
     def train_from(
         self, weights: Weights, proximal: float = 0.0
@@ -37,59 +52,116 @@ class Cohort:
 
         (proximal / 2)·‖w − weights‖² is added to its loss.
         """
-        request = Payload({"proximal": proximal}, weights)
-        for client, reply in self.clients.ask(
-            "train", self.members, request, self._work(), "examples"
-        ):
-            shapes = {name: tensor.shape for name, tensor in reply.tensors.items()}
-            if shapes != {name: tensor.shape for name, tensor in weights.items()}:
-                raise RunError(f"{client.name} sent the weights of another model.")
-            yield self._share(client), reply.tensors
+        for share, reply in self._each(self._training(weights, proximal)):
+            yield share, reply.tensors
 
     def average_from(self, weights: Weights, proximal: float = 0.0) -> Weights:
-        """The mean, by shares, of what `train_from` gives."""
-        return weighted_sum(self.train_from(weights, proximal))
+        """The mean, by shares, of what `train_from` gives; `weights` if none replies."""
+        return self._mean(self._training(weights, proximal), lambda c: c.examples) or weights
 
     def score(self, texts: Sequence[Text]) -> Iterator[tuple[float, Tensor]]:
         """Each member's share, and its logits [texts, labels]."""
-        work = [len(texts)] * len(self.members)
-        request = Payload({"texts": texts})
-        for client, reply in self.clients.ask("query.score", self.members, request, work, "texts"):
-            logits = reply.tensors["logits"]
-            if logits.shape != (len(texts), self.clients.classes) or not logits.isfinite().all():
-                raise RunError(f"{client.name} sent logits that are misshapen or not finite.")
-            yield self._share(client), logits
+        for share, reply in self._each(self._scoring(texts)):
+            yield share, reply.tensors["logits"]
 
     def mean_logits(self, texts: Sequence[Text]) -> Tensor:
         """Over the members, all alike whatever their shares."""
-        share = 1 / len(self.members)
-        return weighted_sum((share, {"": logits}) for _, logits in self.score(texts))[""]
+        return _of_someone(self._mean(self._scoring(texts), lambda client: 1))["logits"]
+
+    def consensus(self, texts: Sequence[Text]) -> tuple[Tensor, Tensor]:
+        """The means, by shares, of their logits z and of 2·softmax(z) − 1."""
+        if self._is_secure:
+            means = self._mean(self._scoring(texts, agreement=True), lambda c: c.examples)
+        else:
+            means = {}
+            for share, logits in self.score(texts):
+                for name, own in {"logits": logits, "agreement": agreement(logits)}.items():
+                    means[name] = means.get(name, 0.0) + share * own
+        return _of_someone(means)["logits"], means["agreement"]
 
     def distil(self, texts: Sequence[Text], objective: Lesson, passes: int) -> None:
         """Each trains on the texts, with one optimizer for all of a round's distillation."""
         values, tensors = encode_lesson(objective)
         request = Payload({"texts": texts, "lesson": values, "passes": passes}, tensors)
-        work = [len(texts) * passes] * len(self.members)
-        list(self.clients.ask("train.distil", self.members, request, work, "texts"))
+        work = len(texts) * passes
+        self.clients.tell("train.distil", self.members, request, lambda client: work, "texts")
 
     def run(self, step: "Step", request: Payload | None = None) -> list[tuple[float, Payload]]:
         """Each member's share, and its answer from one of the strategy's own `@client_step`s."""
-        request = request or Payload()
-        named = Payload({"step": step.__name__, "values": request.values}, request.tensors)
-        replies = self.clients.ask("query.step", self.members, named)
-        return [(self._share(client), reply) for client, reply in replies]
+        return list(self._each(_stepping(step, request, {}), not_finite))
+
+    def add_up(self, step: "Step", request: Payload, shapes: Shapes) -> Weights:
+        """The plain sum of the tensors, of those names and shapes, that a step answers with."""
+        total, _ = self._sum(_stepping(step, request, shapes), lambda client: 1.0)
+        return total or {name: torch.zeros(tuple(shape)) for name, shape in shapes.items()}
 
     def by_model(self) -> dict[str, "Cohort"]:
         models = dict.fromkeys(client.model for client in self.members)
         return {m: Cohort(self.clients, [c for c in self.members if c.model == m]) for m in models}
 
-    def _share(self, client: "Client") -> float:
-        return client.examples / self._size
+    def _training(self, weights: Weights, proximal: float) -> Question:
+        shapes = {name: tensor.shape for name, tensor in weights.items()}
+        request = Payload({"proximal": proximal}, weights)
+        return Question("train", request, shapes, self._examples_read, "examples")
 
-    @cached_property
-    def _size(self) -> int:
-        return sum(member.examples for member in self.members)
+    def _scoring(self, texts: Sequence[Text], agreement: bool = False) -> Question:
+        names = ["logits", "agreement"] if agreement else ["logits"]
+        shapes = dict.fromkeys(names, (len(texts), self.clients.classes))
+        request = Payload({"texts": texts} | ({"agreement": True} if agreement else {}))
+        return Question("query.score", request, shapes, lambda client: len(texts), "texts")
 
-    def _work(self) -> list[int]:
-        settings = self.clients.config.clients
-        return [settings.settings_of(c.id).examples_read(c.examples) for c in self.members]
+    def _each(
+        self, question: Question, flaw: Flaw | None = None
+    ) -> Iterator[tuple[float, Payload]]:
+        if self._is_secure:
+            raise RunError("Under secure aggregation a strategy sees sums, and no single reply.")
+        replies = self._ask(question, flaw)
+        if self.clients.attendance.minimum:  # no share is known until all are in or late
+            replies = iter(list(replies))
+        size = sum(client.examples for client in self.present)
+        for client, reply in replies:
+            yield client.examples / size, reply
+
+    def _mean(self, question: Question, weight: Callable[["Client"], int]) -> Weights:
+        asked = sum(map(weight, self.present))
+        total, counted = self._sum(question, lambda client: weight(client) / asked)
+        if (replied := sum(map(weight, counted))) < asked:
+            return {name: tensor * (asked / replied) for name, tensor in total.items()}
+        return total
+
+    def _sum(
+        self, question: Question, factor: Callable[["Client"], float]
+    ) -> tuple[Weights, list["Client"]]:
+        """Σ factor × reply, and the members that are in it."""
+        if self._is_secure:
+            from fedsyn.federation.secure_sum import SecureSum  # Flower's workflows import slowly
+
+            return SecureSum(self.clients, question, factor).over(self.present)
+        total = weighted_sum((factor(c), reply.tensors) for c, reply in self._ask(question))
+        return total, self.present
+
+    def _ask(
+        self, question: Question, flaw: Flaw | None = None
+    ) -> Iterator[tuple["Client", Payload]]:
+        kind, payload, work, unit = question.kind, question.payload, question.work, question.unit
+        flaw = flaw or unlike(question.shapes)
+        return self.clients.ask(kind, self.members, payload, work, unit, flaw)
+
+    @property
+    def _is_secure(self) -> bool:
+        return self.clients.config.federation.secure_aggregation
+
+    def _examples_read(self, client: "Client") -> int:
+        return self.clients.config.clients.settings_of(client.id).examples_read(client.examples)
+
+
+def _stepping(step: "Step", request: Payload | None, shapes: Shapes) -> Question:
+    request = request or Payload()
+    named = Payload({"step": step.__name__, "values": request.values}, request.tensors)
+    return Question("query.step", named, shapes)
+
+
+def _of_someone(means: Weights) -> Weights:
+    if not means:
+        raise RunError("No client of the cohort sent logits; raise clients.min-replies.")
+    return means

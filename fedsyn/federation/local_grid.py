@@ -1,6 +1,6 @@
 """A Flower grid that calls the ClientApp in this process: the `local` engine."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 from uuid import uuid4
 
@@ -16,9 +16,14 @@ NODE_ID = SUPERLINK_NODE_ID + 1
 
 
 class LocalGrid(Grid):
-    """Each pull runs the oldest waiting message, so progress shows as clients finish."""
+    """Each pull runs the oldest waiting message, so progress shows as clients finish.
 
-    def __init__(self, client_app: ClientApp) -> None:
+    It has a node for each of `node_configs`; those with settings are sites of a deployment.
+    """
+
+    def __init__(
+        self, client_app: ClientApp, node_configs: Sequence[dict[str, Any]] = ({},)
+    ) -> None:
         # Flower refuses to create a message outside a task.
         TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = (
             1,
@@ -26,6 +31,11 @@ class LocalGrid(Grid):
             SUPERLINK_NODE_ID,
         )
         self._client_app = client_app
+        self.has_sites = any(node_configs)
+        self.contexts = {
+            node: Context(RUN_ID, node, own, RecordDict(), {})
+            for node, own in enumerate(node_configs, NODE_ID)
+        }
         self._run = Run.create_empty(RUN_ID)
         self._waiting: dict[str, Message] = {}
 
@@ -47,7 +57,7 @@ class LocalGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
-        return [NODE_ID]
+        return list(self.contexts)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         pushed = {uuid4().hex: message for message in messages}
@@ -60,7 +70,8 @@ class LocalGrid(Grid):
         id = next((id for id in message_ids if id in self._waiting), None)
         if id is None:
             return []
-        return [self._client_app(self._waiting.pop(id), context_with({}))]
+        message = self._waiting.pop(id)
+        return [self._client_app(message, self.contexts[message.metadata.dst_node_id])]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

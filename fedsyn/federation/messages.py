@@ -1,35 +1,80 @@
 """What travels between server and clients: JSON and safetensors, inside Flower's messages."""
 
+import hashlib
 import json
+import math
+import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-import safetensors.torch
-from flwr.app import ConfigRecord, RecordDict
-from torch import Tensor
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.common.constant import ErrorCode
+
+from fedsyn.errors import printable
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+PRETRAINED = ""  # the version of a model that no request has changed
+MASKING = "masking"  # the record in which a stage of secure aggregation travels
+DECLINED = ErrorCode.MOD_FAILED_PRECONDITION  # the code of an error reply that is a refusal
+_KEY = re.compile(r"(\d+-[a-z]+-[0-9a-f]+)?")
 
 
 @dataclass(frozen=True)
 class Payload:
     values: dict[str, Any] = field(default_factory=dict)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    tensors: dict[str, "Tensor"] = field(default_factory=dict)
 
     def encode(self) -> ConfigRecord:
-        values = json.dumps(self.values, ensure_ascii=False, separators=(",", ":")).encode()
-        tensors = safetensors.torch.save(self.tensors) if self.tensors else b""
-        return ConfigRecord({"values": values, "tensors": tensors})
+        """As one record, for a message of your own."""
+        return ConfigRecord(asdict(Body.of(self)))
 
     @classmethod
     def decode(cls, content: RecordDict) -> "Payload":
         record: Any = content["payload"]
-        tensors = safetensors.torch.load(record["tensors"]) if record["tensors"] else {}
-        return cls(json.loads(record["values"]), tensors)
+        return Body(**record).decode()
 
 
-def payload_bytes(content: RecordDict) -> int:
-    """The traffic that results report. Addressing is left out, as it depends on the engine."""
-    record: Any = content["payload"]
-    return len(record["values"]) + len(record["tensors"])
+@dataclass(frozen=True)
+class Body:
+    """A payload as bytes, made once for all who get it."""
+
+    values: bytes
+    tensors: bytes
+
+    @classmethod
+    def of(cls, payload: Payload) -> "Body":
+        values = json.dumps(payload.values, ensure_ascii=False, separators=(",", ":")).encode()
+        return cls(values, _safetensors().save(payload.tensors) if payload.tensors else b"")
+
+    @classmethod
+    def read(cls, content: Any, prefix: str = "") -> "Body":
+        tensors = content.get(f"{prefix}tensors")
+        return cls(content[f"{prefix}values"]["json"], tensors["file"].data if tensors else b"")
+
+    @property
+    def size(self) -> int:
+        """The traffic that results report. Addressing is left out, as it depends on the engine."""
+        return len(self.values) + len(self.tensors)
+
+    @cached_property
+    def digest(self) -> str:
+        return "".join(hashlib.sha256(part).hexdigest() for part in (self.values, self.tensors))
+
+    @cached_property
+    def records(self) -> dict[str, Any]:
+        records: dict[str, Any] = {"values": ConfigRecord({"json": self.values})}
+        if self.tensors:  # as an array, which alone a SuperLink cuts into pieces
+            file = Array("uint8", (len(self.tensors),), "safetensors", self.tensors)
+            records["tensors"] = ArrayRecord({"file": file})
+        return records
+
+    def decode(self) -> Payload:
+        tensors = _safetensors().load(self.tensors) if self.tensors else {}
+        return Payload({**json.loads(self.values)}, tensors)
 
 
 @dataclass(frozen=True)
@@ -37,22 +82,71 @@ class Address:
     """Whom a request is for, and the state that it starts from."""
 
     run: str  # our own id; Flower's changes whenever an app is submitted
-    folder: str  # where a simulated client finds the config, its rows and its state
-    client: int
-    version: int  # how many requests have changed this client's model
-    request: str  # the same for a repeated request, and the source of its randomness
-    round: int
-    first: bool  # of the requests to this client, and so the only one that may start its ledger
-    fingerprint: str  # of the rows and their partition, which a simulated client derives itself
-    data_folder: str  # FEDSYN_DATA_DIR, since a cluster's workers lack our environment
+    kind: str  # Flower's message type
+    client: int = 0
+    request: str = ""  # the same for a repeated request, and the source of its randomness
+    round: int = 0
+    version: str = PRETRAINED  # the key of the last request that changed this client's model
+    key: str = ""  # turn-action-digest: equal only for the same request of the same version
+    kept: str = PRETRAINED  # the version in the server's checkpoint
+    settled: int = 0  # the last turn before that checkpoint
+    # For a simulated client alone:
+    folder: str = ""  # where it finds the config, its rows and its state
+    first: bool = False  # of the requests to it, and so the only one that may start its ledger
+    fingerprint: str = ""  # of the rows and their partition, which it derives itself
+    data_folder: str = ""  # FEDSYN_DATA_DIR, since a cluster's workers lack our environment
 
-    def encode(self) -> ConfigRecord:
-        return ConfigRecord(asdict(self))
+    def __post_init__(self) -> None:
+        keys = self.version, self.key, self.kept
+        if not (re.fullmatch("[0-9a-f]{32}", self.run) and all(map(_KEY.fullmatch, keys))):
+            raise ValueError("These become names of files, and are malformed.")
+
+    @property
+    def action(self) -> str:
+        return action_of(self.kind)
+
+
+@dataclass(frozen=True)
+class Request:
+    address: Address
+    body: Body
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """One message: requests to do in order, of which the last is answered."""
+
+    requests: Sequence[Request]
+    node: int | None = None  # None: any simulated one
+    masking: ConfigRecord | None = None
 
     @classmethod
-    def decode(cls, content: RecordDict) -> "Address":
-        record: Any = content["address"]
-        return cls(**record)
+    def read(cls, content: Any) -> "Parcel":
+        count = sum(name.endswith("address") for name in content)
+        requests = [
+            Request(Address(**content[f"{prefix}address"]), Body.read(content, prefix))
+            for prefix in _prefixes(count)
+        ]
+        return cls(requests, masking=content.get(MASKING))
+
+    @property
+    def address(self) -> Address:
+        return self.requests[-1].address
+
+    @property
+    def actions(self) -> str:
+        return "+".join(request.address.action for request in self.requests)
+
+    @property
+    def size(self) -> int:
+        return sum(request.body.size for request in self.requests)
+
+    def content(self) -> RecordDict:
+        content = RecordDict({MASKING: self.masking} if self.masking else {})
+        for prefix, request in zip(_prefixes(len(self.requests)), self.requests, strict=True):
+            content[f"{prefix}address"] = ConfigRecord(asdict(request.address))
+            content.update({prefix + name: own for name, own in request.body.records.items()})
+        return content
 
 
 @dataclass(frozen=True)
@@ -62,13 +156,49 @@ class Usage:
     device: str
     peak_memory: int | None = None  # not in a private run, where it would tell of the batches
     epsilon: float | None = None
+    used_up: bool = False  # its ε left no room for a training, which it therefore skipped
 
-    def encode(self) -> ConfigRecord:
-        return ConfigRecord(
-            {key: value for key, value in asdict(self).items() if value is not None}
-        )
+    def __post_init__(self) -> None:
+        figures = self.peak_memory or 0, self.epsilon or 0
+        if printable(self.device) != self.device or not all(0 <= f < math.inf for f in figures):
+            raise ValueError("its usage is out of range")
+
+
+@dataclass(frozen=True)
+class Reply:
+    payload: Payload = field(default_factory=Payload)
+    usage: Usage | None = None  # None if it loaded no model
+    masking: ConfigRecord | None = None
 
     @classmethod
-    def decode(cls, content: RecordDict) -> "Usage":
-        record: Any = content["usage"]
-        return cls(**record)
+    def read(cls, content: Any) -> "Reply":
+        usage = Usage(**content["usage"]) if "usage" in content else None
+        return cls(Body.read(content).decode(), usage, content.get(MASKING))
+
+    def content(self) -> RecordDict:
+        content = RecordDict(Body.of(self.payload).records)
+        if self.usage:
+            known = {key: value for key, value in asdict(self.usage).items() if value is not None}
+            content["usage"] = ConfigRecord(known)
+        if self.masking:
+            content[MASKING] = self.masking
+        return content
+
+
+def action_of(kind: str) -> str:
+    return kind.rpartition(".")[2]
+
+
+def key_of(turn: int, kind: str, request: str, version: str, body: Body) -> str:
+    digest = hashlib.sha256(f"{request} {version} {body.digest}".encode()).hexdigest()
+    return f"{turn}-{action_of(kind)}-{digest[:24]}"
+
+
+def _prefixes(count: int) -> list[str]:
+    return [*(f"{place}/" for place in range(count - 1)), ""]
+
+
+def _safetensors() -> Any:
+    import safetensors.torch  # a site starts a process per message, and some need no PyTorch
+
+    return safetensors.torch

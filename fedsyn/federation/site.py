@@ -1,24 +1,21 @@
-"""The client's side of a request."""
+"""What a client does for a request."""
 
 import json
-import traceback
-from collections.abc import Callable
-from dataclasses import asdict
-from functools import partial, wraps
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-from flwr.app import Context, Error, Message, RecordDict
-from flwr.common.constant import ErrorCode
 
 from fedsyn.config.schema import PrivacyConfig
 from fedsyn.data.examples import Text
 from fedsyn.data.units import units_of
 from fedsyn.devices import explaining_memory, torch_threads
-from fedsyn.errors import InputError, RunError, cause_of
 from fedsyn.federation.messages import Address, Payload, Usage
-from fedsyn.federation.store import ClientState
-from fedsyn.federation.worker import worker_for
+from fedsyn.federation.store import Outcome
+from fedsyn.federation.worker import Worker, simulated_worker
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.budget import Budget, terms_of
 from fedsyn.privacy.ledger import Ledger
@@ -38,45 +35,67 @@ MEMORY_ADVICE = "Lower {batch}, clients.at-once or data.max-length"
 
 
 class Site:
-    """One client, for the length of one request."""
+    """One client, for the length of one request. A real site brings its own worker."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, worker: Worker | None = None) -> None:
         self.address = address
-        self.worker = worker_for(address.run, address.folder, address.data_folder)
-        if address.fingerprint != self.worker.holdings.fingerprint:
-            raise RunError(
-                "Its training data is not what the server partitioned. Did a file change?"
-            )
+        self.worker = worker or simulated_worker(address)
         by_server = self.worker.strategy.protects_whole_clients
         self.privacy = None if by_server else self.worker.config.guarantee
         self.ledger = Ledger(self.worker.folder.ledger(address.client))
         self.team = Team.current()
-        if self.privacy and address.first and self.team.leads:
+        if self.privacy and address.first and self.team.leads and worker is None:
             self.ledger.open(terms_of(self.privacy, self.privacy.unit))
-        self.charge = partial(self.ledger.charge, run=address.run, request=address.request)
+        self.charge = partial(
+            self.ledger.charge, run=address.run, request=address.request, pending=True
+        )
         self.settings = self.worker.config.clients.settings_of(address.client)
         self.store = self.worker.store(address.client)
         self.seed = derive_seed(self.worker.config.seed, address.client, address.request)
+        self.used_up = False
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """Around all that a message asks, of which this is the first request."""
+        batch = "privacy.physical-batch-size" if self.privacy else "clients.batch-size"
+        self.worker.compute.reset_peak_memory()
+        with ExitStack() as stack:
+            if not self.worker.strategy.protects_whole_clients:  # a file would show who took part
+                stack.enter_context(self.store.alone())
+                self.store.prune(self.address, private=self.privacy is not None)
+            stack.enter_context(torch_threads(self.settings.threads))
+            stack.enter_context(explaining_memory("at work", MEMORY_ADVICE.format(batch=batch)))
+            yield
+
+    def usage(self, used_up: bool) -> Usage:
+        compute = self.worker.compute
+        memory = None if self.worker.config.guarantee else compute.peak_memory()
+        return Usage(compute.name, memory, self.ledger.epsilon() if self.privacy else None, used_up)
 
     @property
     def classifier(self) -> Classifier:
         return self.worker.classifier(self.address.client, self.address.version)
 
     def train(self, keep_optimizer: bool) -> None:
-        if self.team.leads:
-            self.team.leaders_text(json.dumps([asdict(self.address), keep_optimizer]))
-        self._update(self._fit_own_rows, keep_optimizer)
+        def with_the_team(trainer: Trainer) -> None:
+            if self._may_train():
+                if self.team.leads:
+                    self.team.leaders_text(json.dumps([asdict(self.address), keep_optimizer]))
+                self._fit_own_rows(trainer)
+
+        self._update(with_the_team, keep_optimizer)
 
     def train_from(self, weights: Weights, proximal: float) -> Weights:
         def from_there(trainer: Trainer) -> None:
             trainer.classifier.load_trained(weights)
             trainer.stay_near_here(proximal)
-            self._fit_own_rows(trainer)
+            if self._may_train():
+                self._fit_own_rows(trainer)
 
         client = self.address.client
         if not self.worker.strategy.protects_whole_clients:
             self._update(from_there, keep_moments=False, overwrites=True)
-            return self.worker.classifier(client, self.address.version + 1).trained()
+            return self.worker.classifier(client, self.address.key).trained()
         # A saved state would show that this client took part.
         if not len(self.worker.examples(client)):
             return {}
@@ -92,6 +111,15 @@ class Site:
         # A new optimizer for every exchange would turn Adam into sign descent.
         self._update(on_shared_texts, keep_moments=True)
 
+    def once(self, answer: Callable[[], Payload]) -> Payload:
+        """The stored reply to this request, which only its first delivery works out."""
+        if not self.store.has(self.address.key):
+            with self._spending():
+                reply = answer()
+            self.store.commit(self.address.key, Outcome(reply.tensors, values=reply.values))
+        stored = self.store.read(self.address.key)
+        return Payload(stored.values, stored.tensors)
+
     def evaluate(self) -> Scores:
         client, version = self.address.client, self.address.version
         evaluator = self.worker.evaluator(client, self.classifier)
@@ -106,15 +134,25 @@ class Site:
         return scores
 
     def export(self, as_global: bool) -> None:
-        """Turn the working state into a model folder."""
-        folder = self.worker.folder.model(None if as_global else self.address.client)
-        if not folder.exists():
-            self.classifier.save(folder)
-        self.store.discard(self.address.version)
+        """Save the working state as a model folder."""
+        self.classifier.save(self.worker.folder.model(None if as_global else self.address.client))
 
     def budget(self) -> Budget:
         client = self.address.client
         return budget_of(self.worker.config, client, self.worker.holdings.sizes[client])
+
+    def _spending(self) -> AbstractContextManager[None]:
+        return self.ledger.spending() if self.privacy and self.team.leads else nullcontext()
+
+    def _may_train(self) -> bool:
+        """Not if repeated work has left too little ε for this, and for the sums still to come."""
+        if self.privacy and self.team.leads:
+            budget = self.budget()
+            made = self.ledger.count(replace(budget.release, steps=1))
+            to_come = replace(budget.release, steps=max(budget.release.steps - made, 0))
+            phases = [*budget.phases(self.address.round), to_come]
+            self.used_up = self.ledger.is_used_up(phases, self.address.request)
+        return not self.used_up
 
     def _fit_own_rows(self, trainer: Trainer) -> None:
         client, config, settings = self.address.client, self.worker.config, self.settings
@@ -142,55 +180,19 @@ class Site:
         self, change: Callable[[Trainer], None], keep_moments: bool, overwrites: bool = False
     ) -> None:
         """Take the model to its next version, once, however often the request is delivered."""
-        client, version = self.address.client, self.address.version + 1
-        if self.store.has(version) and self.store.read(version).request == self.address.request:
+        client, version, key = self.address.client, self.address.version, self.address.key
+        if self.store.has(key):
+            self.used_up = self.store.values(key)["used_up"]
             return
-        start = self.worker.classifier(client, None if overwrites else self.address.version)
+        start = self.worker.classifier(client, None if overwrites else version)
         trainer = Trainer(start, self.settings)
-        if keep_moments and self.address.version:
-            trainer.restore_moments(self.store.read(self.address.version).moments)
+        if keep_moments and version:
+            trainer.restore_moments(self.store.read(version).moments)
         self.worker.mark(client, None)
-        change(trainer)
+        with self._spending():
+            change(trainer)
         moments = trainer.moments() if keep_moments else {}
-        state = ClientState(trainer.classifier.weights(), moments, self.address.request)
+        outcome = Outcome(trainer.classifier.weights(), moments, {"used_up": self.used_up})
         if self.team.leads:
-            self.store.commit(version, state)
-        self.worker.mark(client, version)
-
-
-def handler(
-    step: Callable[[Site, Payload], Payload | None],
-) -> Callable[[Message, Context], Message]:
-    """Make a Flower handler of a client-side step. A failure becomes a reply naming its cause."""
-
-    @wraps(step)
-    def handle(message: Message, context: Context) -> Message:
-        private = False
-        try:
-            site = Site(Address.decode(message.content))
-            private, compute = site.worker.config.guarantee is not None, site.worker.compute
-            batch = "privacy.physical-batch-size" if site.privacy else "clients.batch-size"
-            advice = MEMORY_ADVICE.format(batch=batch)
-            compute.reset_peak_memory()
-            with torch_threads(site.settings.threads), explaining_memory("at work", advice):
-                reply = step(site, Payload.decode(message.content)) or Payload()
-            spent = site.ledger.epsilon() if site.privacy else None
-        except Exception as error:
-            failure = Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, report_failure(error, private))
-            return Message(failure, reply_to=message)
-        usage = Usage(compute.name, None if private else compute.peak_memory(), spent)
-        content = RecordDict({"payload": reply.encode(), "usage": usage.encode()})
-        return Message(content, reply_to=message)
-
-    return handle
-
-
-def report_failure(error: Exception, private: bool) -> str:
-    """Log an error that we did not foresee, and say what to tell the server."""
-    if isinstance(error, InputError | RunError):
-        return str(error)
-    if private:  # a library's message may quote a row, or the size of a batch
-        traceback.print_tb(error.__traceback__)
-        return f"{type(error).__name__}, whose message is withheld since the run is private."
-    traceback.print_exception(error)
-    return cause_of(error)
+            self.store.commit(key, outcome)
+        self.worker.mark(client, key)

@@ -1,67 +1,87 @@
-"""A client's state on its own disk.
+"""What a client has worked out, on its own disk, under the key of the request that asked for it.
 
 Flower's `Context.state` would travel with every message, and a client moves between workers, so
 the disk is the only place that is both cheap and always right.
 """
 
-from dataclasses import dataclass
+import json
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
 from fedsyn.errors import RunError
-from fedsyn.files import atomically
+from fedsyn.federation.messages import Address
+from fedsyn.files import durably, locked
 
-FORMAT = "1"
-
-
-def run_state_folder(state_folder: Path, run: str) -> Path:
-    """A run's own part of `clients.state-folder`."""
-    return state_folder / f"fedsyn-{run}"
+FORMAT = "2"  # 1 belonged to runs that could not be resumed, and that removed it at their end
 
 
 @dataclass(frozen=True)
-class ClientState:
-    weights: dict[str, Tensor]
-    moments: dict[str, Tensor]  # of the optimizer that distils; empty after local training
-    request: str  # the one that led to this state
+class Outcome:
+    """A version of the model, or the reply of a step."""
+
+    tensors: dict[str, Tensor]
+    moments: dict[str, Tensor] = field(default_factory=dict)  # of an optimizer that is kept
+    values: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class ClientStore:
-    """One file per version, written atomically. Only the newest is kept."""
-
     folder: Path
 
-    def has(self, version: int) -> bool:
-        return self._file(version).is_file()
+    def alone(self) -> AbstractContextManager[None]:
+        """A late request may still be at work when the next one comes."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return locked(self.folder / ".lock")
 
-    def read(self, version: int) -> ClientState:
-        if not self.has(version):
-            raise RunError(f"Its saved model {self._file(version)} is missing.")
-        groups: dict[str, dict[str, Tensor]] = {"weights": {}, "moments": {}}
-        with safetensors.safe_open(self._file(version), "pt") as file:
-            header = file.metadata()
-            for key in file.keys():  # noqa: SIM118 (not a dictionary)
-                group, _, name = key.partition("/")
-                groups[group][name] = file.get_tensor(key)
-        return ClientState(**groups, request=header["request"])
+    def has(self, key: str) -> bool:
+        return self._file(key).is_file()
 
-    def commit(self, version: int, state: ClientState) -> None:
-        groups = {"weights": state.weights, "moments": state.moments}
+    def read(self, key: str) -> Outcome:
+        groups: dict[str, dict[str, Tensor]] = {"tensors": {}, "moments": {}}
+        with self._open(key) as file:
+            for entry in file.keys():  # noqa: SIM118 (not a dictionary)
+                group, _, name = entry.partition("/")
+                groups[group][name] = file.get_tensor(entry)
+        return Outcome(**groups, values=self.values(key))
+
+    def values(self, key: str) -> dict[str, Any]:
+        with self._open(key) as file:
+            return json.loads(file.metadata()["values"])
+
+    def commit(self, key: str, outcome: Outcome) -> None:
+        groups = {"tensors": outcome.tensors, "moments": outcome.moments}
         tensors = {
             f"{group}/{name}": tensor.detach().contiguous()
             for group, members in groups.items()
             for name, tensor in members.items()
         }
-        header = {"fedsyn-format": FORMAT, "request": state.request}
-        with atomically(self._file(version)) as draft:
+        header = {"fedsyn-format": FORMAT, "values": json.dumps(outcome.values)}
+        with durably(self._file(key)) as draft:
             safetensors.torch.save_file(tensors, draft, header)
-        self.discard(version - 1)
 
-    def discard(self, version: int) -> None:
-        self._file(version).unlink(missing_ok=True)
+    def prune(self, address: Address, private: bool) -> None:
+        """Drop what came before this request, but for what a resumed server would ask for.
 
-    def _file(self, version: int) -> Path:
-        return self.folder / f"state-{version}.safetensors"
+        That is the checkpoint's version, and whatever has cost ε since: the rest can be redone.
+        """
+        now = int(address.key.partition("-")[0])
+        for file in self.folder.glob("[0-9]*.safetensors"):
+            turn, action, _ = file.stem.split("-")
+            is_paid_for = private and action != "distil" and int(turn) > address.settled
+            if int(turn) < now and not (
+                is_paid_for or file.stem in (address.version, address.kept)
+            ):
+                file.unlink()
+
+    def _open(self, key: str) -> Any:
+        if not self.has(key):
+            raise RunError(f"Its saved model {self._file(key)} is missing.")
+        return safetensors.safe_open(self._file(key), "pt")
+
+    def _file(self, key: str) -> Path:
+        return self.folder / f"{key}.safetensors"

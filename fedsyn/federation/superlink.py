@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from subprocess import Popen
 
 import tomli_w
 
@@ -28,29 +29,39 @@ def private_superlink(home: Path, env: dict[str, str], log: Path) -> Iterator[No
     (home / "config.toml").write_text(tomli_w.dumps({"superlink": {CONNECTION: connection}}))
     command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
     with guarded([*command, "--port", str(port)], env, log) as superlink:
-        deadline = time.monotonic() + START_SECONDS
-        while not _listens(port):
-            if superlink.poll() is not None or time.monotonic() > deadline:
-                raise RunError(f"Flower's SuperLink did not start; see {log}.")
-            time.sleep(0.05)
+        wait_for(superlink, port, log)
         yield
+
+
+def wait_for(superlink: "Popen[bytes]", port: int, log: Path) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not listens(port):
+        if superlink.poll() is not None or time.monotonic() > deadline:
+            raise RunError(f"Flower's SuperLink did not start; see {log}.")
+        time.sleep(0.05)
 
 
 def private_environment(home: Path, cluster: str | None = None) -> dict[str, str]:
     """For a simulation on the Ray cluster at that address, or else on a Ray of its own."""
+    return {
+        **flower_environment(home),
+        **({"RAY_ADDRESS": cluster} if cluster else _own_ray(home)),
+        "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path),
+    }
+
+
+def flower_environment(home: Path) -> dict[str, str]:
     loopback = ",".join(
         filter(None, ["127.0.0.1", os.environ.get("no_proxy", os.environ.get("NO_PROXY"))])
     )
     return {
         **os.environ,
         **NO_TELEMETRY,
-        **({"RAY_ADDRESS": cluster} if cluster else _own_ray(home)),
         "FLWR_HOME": str(home),
         "no_proxy": loopback,
         "NO_PROXY": loopback,
         # Flower starts its own commands by name, and our environment may not be activated.
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
-        "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path),
     }
 
 
@@ -69,6 +80,6 @@ def _own_ray(home: Path) -> dict[str, str]:
     }
 
 
-def _listens(port: int) -> bool:
+def listens(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0

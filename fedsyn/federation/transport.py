@@ -1,103 +1,207 @@
 """One exchange over Flower's grid: waiting, deadlines, error replies and byte counts."""
 
 import time
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-from flwr.app import Message, RecordDict
+from flwr.app import Message
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
+from flwr.superlink.grid import HttpGrid
 
-from fedsyn.errors import RunError
-from fedsyn.federation.messages import Address, Payload, Usage, payload_bytes
+from fedsyn.errors import RunError, printable
+from fedsyn.federation.local_grid import LocalGrid
+from fedsyn.federation.messages import DECLINED, Body, Parcel, Reply
 
 MAX_IN_FLIGHT = 64  # also bounds the replies held back to keep their order
 MAX_BYTES_IN_FLIGHT = 4 * 2**30
-POLL_SECONDS = 0.02
+MAX_DELIVERIES = 3
+MAX_REASON = 1000
+POLL_SECONDS, SUPERLINK_POLL_SECONDS = 0.02, 0.5
 NODE_TIMEOUT_SECONDS = 300
+LOST = {
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+    ErrorCode.NODE_UNAVAILABLE,
+    ErrorCode.CLIENT_APP_CRASHED,
+}
+
+
+def is_deployed(grid: Grid) -> bool:
+    """Whether its nodes are sites, each with rows of its own."""
+    return isinstance(grid, HttpGrid) or (isinstance(grid, LocalGrid) and grid.has_sites)
+
+
+@dataclass(frozen=True)
+class Failure:
+    words: str  # the rest of a sentence that starts with who failed
+    declined: bool = False
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What the asker does while an exchange lasts. Parcels are known by their positions."""
+
+    failed: Callable[[int, Failure], None]  # raises, unless the exchange can do without that one
+    waiting: Callable[[], None] = lambda: None
+    is_needed: Callable[[int], bool] = lambda position: False  # then a lost parcel goes again
+    flaw: Callable[[Reply], str | None] = lambda reply: None
 
 
 class Transport:
-    """Clients are not nodes: in simulation, any node can act for any client."""
-
-    def __init__(
-        self, grid: Grid, timeout: float, name_of: Callable[[int], str], at_once: int | None = None
-    ) -> None:
+    def __init__(self, grid: Grid, timeout: float, at_once: int | None = None) -> None:
         self.grid = grid
+        self.deployed = is_deployed(grid)
         self.timeout = timeout
-        self.name_of = name_of
-        self.at_once = at_once
+        self.at_once = None if self.deployed else at_once  # sites share no machine
         self.bytes_up = 0
         self.bytes_down = 0
 
-    def exchange(
-        self,
-        message_type: str,
-        addresses: Sequence[Address],
-        payload: Payload,
-        while_waiting: Callable[[], None],
-    ) -> Iterator[tuple[Payload, Usage]]:
-        """Send `payload` to each address, and yield the replies in the same order."""
-        nodes = self._nodes()
-        body = payload.encode()
-        action = message_type.rpartition(".")[2]
-        waiting: dict[str, int] = {}  # message id to position in `addresses`
-        arrived: dict[int, tuple[Payload, Usage]] = {}
-        sent = 0
+    def exchange(self, parcels: Sequence[Parcel], watch: Watch) -> Iterator[Reply | None]:
+        """The replies in the order of the parcels, with None for each that failed."""
+        flight = _Flight(self, parcels, watch)
         # Weights come back as large as they went.
-        size = sum(tensor.nbytes for tensor in payload.tensors.values())
+        size = max((parcel.size for parcel in parcels), default=0)
         most = max(min(MAX_IN_FLIGHT, MAX_BYTES_IN_FLIGHT // (size or 1)), self.at_once or 2)
-        for position, address in enumerate(addresses):
-            deadline = time.monotonic() + self.timeout
-            window = min(len(addresses), position + most)
-            while position not in arrived:
-                while sent < window and len(waiting) < (self.at_once or most):
-                    content = RecordDict({"address": addresses[sent].encode(), "payload": body})
-                    waiting[self._push(content, nodes[sent % len(nodes)], message_type)] = sent
-                    sent += 1
-                replies = list(self.grid.pull_messages(list(waiting)))
-                for reply in replies:
-                    sender = waiting.pop(reply.metadata.reply_to_message_id)
-                    arrived[sender] = self._open(reply, addresses[sender].client, action)
-                    deadline = time.monotonic() + self.timeout
-                if not replies:
-                    if time.monotonic() > deadline:
-                        raise RunError(
-                            f"{self.name_of(address.client)} sent no reply to `{action}` within "
-                            f"{self.timeout:g} s. If it needs longer, raise clients.timeout."
-                        )
-                    while_waiting()
-                    time.sleep(POLL_SECONDS)
-            yield arrived.pop(position)
+        for position in range(len(parcels)):
+            flight.renew()
+            while position not in flight.arrived:
+                flight.send(before=position + most, at_once=self.at_once or most)
+                if not flight.collect():
+                    flight.expire(position)
+                    watch.waiting()
+                    self.pause()
+            yield flight.arrived.pop(position)
 
-    def _push(self, content: RecordDict, node: int, message_type: str) -> str:
-        # Our own deadline decides; Flower must not expire a message that is waiting its turn.
-        message = Message(content, node, message_type, ttl=self.timeout * (MAX_IN_FLIGHT + 1))
-        ids = list(self.grid.push_messages([message]))
-        if not ids:
-            raise RunError(f"Flower did not accept a message for node {node}.")
-        self.bytes_down += payload_bytes(content)
-        return ids[0]
+    def pause(self) -> None:
+        time.sleep(SUPERLINK_POLL_SECONDS if isinstance(self.grid, HttpGrid) else POLL_SECONDS)
 
-    def _open(self, reply: Message, client: int, action: str) -> tuple[Payload, Usage]:
-        if reply.has_error():
-            raise RunError(f"{self.name_of(client)} failed in `{action}`: {_reason(reply)}")
-        self.bytes_up += payload_bytes(reply.content)
-        return Payload.decode(reply.content), Usage.decode(reply.content)
-
-    def _nodes(self) -> list[int]:
-        """Nodes register while the ServerApp starts, so there may be none yet."""
+    def simulated_nodes(self, count: int = 1) -> list[int]:
+        """Nodes register while the ServerApp starts, so there may be too few as yet."""
         deadline = time.monotonic() + NODE_TIMEOUT_SECONDS
-        while not (nodes := sorted(self.grid.get_node_ids())):
+        while len(nodes := sorted(self.grid.get_node_ids())) < count:
             if time.monotonic() > deadline:
-                raise RunError(f"No node joined the federation within {NODE_TIMEOUT_SECONDS} s.")
-            time.sleep(POLL_SECONDS)
+                raise RunError(
+                    f"{len(nodes)} node(s) joined within {NODE_TIMEOUT_SECONDS} s, and the run "
+                    f"needs {count}. Under `flwr run`, set num-supernodes in --federation-config."
+                )
+            self.pause()
         return nodes
+
+
+@dataclass
+class _Flight:
+    """An exchange under way."""
+
+    transport: Transport
+    parcels: Sequence[Parcel]
+    watch: Watch
+    arrived: dict[int, Reply | None] = field(default_factory=dict)
+    waiting: dict[str, int] = field(default_factory=dict)  # positions by message id
+    due: dict[int, float] = field(default_factory=dict)
+    deliveries: Counter[int] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        self.unsent = deque(range(len(self.parcels)))
+        self.held: list[int] = []  # until their sites are back
+        self.pool = [] if self.transport.deployed else self.transport.simulated_nodes()
+
+    def send(self, before: int, at_once: int) -> None:
+        ready, self.held = self.held, []
+        while self.unsent and self.unsent[0] < before and len(self.due) < at_once:
+            ready.append(self.unsent.popleft())
+            self.due[ready[-1]] = time.monotonic() + self.transport.timeout
+        online = set(self.transport.grid.get_node_ids()) if ready and not self.pool else set()
+        for position in ready:
+            node = self.parcels[position].node
+            if self.pool or node in online:
+                self._push(position, node or self.pool[position % len(self.pool)])
+            elif self.watch.is_needed(position):
+                self.held.append(position)
+            else:
+                self._fail(position, "was offline for {}")
+
+    def collect(self) -> bool:
+        messages = (
+            list(self.transport.grid.pull_messages(list(self.waiting))) if self.waiting else []
+        )
+        for message in messages:
+            position = self.waiting.pop(message.metadata.reply_to_message_id, None)
+            if position is not None:
+                (self._open_error if message.has_error() else self._open)(position, message)
+                self.renew()
+        return bool(messages)
+
+    def renew(self) -> None:
+        """Simulated clients queue for their workers, so there the deadline is on silence."""
+        if self.pool:
+            self.due = dict.fromkeys(self.due, time.monotonic() + self.transport.timeout)
+
+    def expire(self, head: int) -> None:
+        late = [position for position, due in self.due.items() if due < time.monotonic()]
+        for position in (p for p in late if p == head or not self.pool):
+            self.waiting = {id: own for id, own in self.waiting.items() if own != position}
+            self.held = [own for own in self.held if own != position]
+            within = (
+                f"within {self.transport.timeout:g} s. If it needs longer, raise clients.timeout"
+            )
+            self._fail(position, "sent no reply to {} " + within)
+
+    def _push(self, position: int, node: int) -> None:
+        parcel, transport = self.parcels[position], self.transport
+        # Flower must not expire a message that is waiting for a worker. A site's may lapse.
+        ttl = transport.timeout * (MAX_IN_FLIGHT + 1 if self.pool else 1)
+        message = Message(parcel.content(), node, parcel.address.kind, ttl=ttl + 1)
+        self.deliveries[position] += 1
+        ids = list(transport.grid.push_messages([message]))
+        if ids and ids[0]:
+            self.waiting[ids[0]] = position
+            transport.bytes_down += parcel.size
+        else:
+            self._lose(position, "Flower did not accept the message.")
+
+    def _open(self, position: int, message: Message) -> None:
+        try:
+            reply = Reply.read(message.content)
+            flaw = self.watch.flaw(reply)
+        except Exception as error:  # a site can send anything
+            flaw = f"it is unreadable ({type(error).__name__})"
+        if flaw:
+            self._fail(position, "sent a bad reply to {}", f"{flaw}.")
+        else:
+            self.transport.bytes_up += Body.read(message.content).size
+            self.arrived[position] = reply
+            del self.due[position]
+
+    def _open_error(self, position: int, message: Message) -> None:
+        code, reason = message.error.code, _reason(message)
+        if code in LOST:
+            self._lose(position, reason)
+        elif code == DECLINED:
+            self._fail(position, "declined {}", reason, declined=True)
+        else:
+            self._fail(position, "failed in {}", reason)
+
+    def _lose(self, position: int, reason: str) -> None:
+        again = not self.pool and self.deliveries[position] < MAX_DELIVERIES
+        if again and self.watch.is_needed(position):
+            self.held.append(position)
+        else:
+            self._fail(position, "failed in {}", reason)
+
+    def _fail(self, position: int, what: str, why: str = "", declined: bool = False) -> None:
+        words = what.format(f"`{self.parcels[position].actions}`") + (f": {why}" if why else ".")
+        self.watch.failed(position, Failure(words, declined))
+        self.arrived[position] = None
+        del self.due[position]
 
 
 def _reason(reply: Message) -> str:
     reason = reply.error.reason or f"Flower's error code {reply.error.code}"
     if "ActorDiedError" in reason or "OutOfMemoryError'" in reason:
-        return (
+        reason = (
             "its worker process died. If memory ran out, lower clients.batch-size or "
-            "clients.at-once. Ray says: " + " ".join(reason.split())
+            f"clients.at-once. Ray says: {reason}"
         )
-    return reason
+    return printable(" ".join(reason.split()))[:MAX_REASON]

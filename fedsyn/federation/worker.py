@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from fedsyn.config.schema import Config
 from fedsyn.data.builtin import DATA_FOLDER
 from fedsyn.data.examples import Examples
 from fedsyn.data.holdings import Holdings
-from fedsyn.federation.store import ClientStore, run_state_folder
+from fedsyn.errors import RunError
+from fedsyn.federation.messages import PRETRAINED, Address
+from fedsyn.federation.store import ClientStore
 from fedsyn.models.building import new_classifier, new_language_model
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.tokens import Inputs
@@ -26,17 +29,14 @@ class _Network:
     """One network per pretrained model, into which its clients' weights are copied in turn."""
 
     classifier: Classifier
-    holds: tuple[int, int] | None = None  # (client, version); None while it is being changed
+    holds: tuple[int, str] | None = None  # (client, version); None while it is being changed
 
 
 class Worker:
-    def __init__(self, run: str, folder: RunFolder) -> None:
-        self.folder = folder
-        self.config = folder.read_config()
-        self.run = run
-        self.strategy = find_strategy(self.config.strategy.name)
-        self.compute = client_compute(self.config)
-        self.holdings = Holdings.of(self.config)
+    def __init__(self, run: str, folder: RunFolder, config: Config, holdings: Holdings) -> None:
+        self.run, self.folder, self.config, self.holdings = run, folder, config, holdings
+        self.strategy = find_strategy(config.strategy.name)
+        self.compute = client_compute(config)
         self.task = self.holdings.task
         self._networks: OrderedDict[str, _Network] = OrderedDict()
         self._evaluators: dict[str, Evaluator] = {}
@@ -44,9 +44,7 @@ class Worker:
         self._tokens: dict[int, Inputs] = {}
 
     def store(self, client: int) -> ClientStore:
-        if elsewhere := self.config.clients.state_folder:
-            return ClientStore(run_state_folder(elsewhere, self.run) / str(client))
-        return ClientStore(self.folder.client(client))
+        return ClientStore(self.folder.working_states(self.config, self.run) / str(client))
 
     def examples(self, client: int) -> Examples:
         return self.holdings.examples(client)
@@ -62,16 +60,16 @@ class Worker:
             self._evaluators[name] = Evaluator(self.task.tests, classifier)
         return self._evaluators[name]
 
-    def classifier(self, client: int, version: int | None) -> Classifier:
+    def classifier(self, client: int, version: str | None) -> Classifier:
         """The client's model at that version, or with any weights. Valid until the next call."""
         name = self._model(client)
         network = self._networks.pop(name, None)
-        if network is None or (version == 0 and network.holds != (client, 0)):
+        if network is None or (version == PRETRAINED and network.holds != (client, PRETRAINED)):
             while len(self._networks) >= MAX_NETWORKS:
                 self._networks.popitem(last=False)
-            network = _Network(self._pretrained(client), holds=(client, 0))
+            network = _Network(self._pretrained(client), holds=(client, PRETRAINED))
         if version is not None and network.holds != (client, version):
-            network.classifier.load_weights(self.store(client).read(version).weights)
+            network.classifier.load_weights(self.store(client).read(version).tensors)
             network.holds = (client, version)
         self._networks[name] = network
         return network.classifier
@@ -84,7 +82,7 @@ class Worker:
             self._one_pass[name] = clips_in_one_pass(name, classifier, privacy)
         return self._one_pass[name]
 
-    def mark(self, client: int, version: int | None) -> None:
+    def mark(self, client: int, version: str | None) -> None:
         """Record which version the client's network now holds; None, while that is no version."""
         self._networks[self._model(client)].holds = None if version is None else (client, version)
 
@@ -100,9 +98,17 @@ class Worker:
         return new_classifier(name, self.task, config, config.clients, self.compute, owner)
 
 
+def simulated_worker(address: Address) -> Worker:
+    worker = worker_for(address.run, address.folder, address.data_folder)
+    if address.fingerprint != worker.holdings.fingerprint:
+        raise RunError("Its training data is not what the server partitioned. Did a file change?")
+    return worker
+
+
 @lru_cache(maxsize=1)
 def worker_for(run: str, folder: str, data_folder: str = "") -> Worker:
     """`run` is part of the key, since a folder's name can be used again."""
     if data_folder:
         os.environ[DATA_FOLDER] = data_folder
-    return Worker(run, RunFolder(Path(folder)))
+    own = RunFolder(Path(folder))
+    return Worker(run, own, config := own.read_config(), Holdings.of(config))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -45,3 +45,9 @@ class Backend(Protocol):
 
     def save(self, folder: Path) -> None:
         """Write the adapter in peft's format, if it has been trained."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """The adapter and its optimizer; empty until they have been trained."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a state that is not empty."""

@@ -58,6 +58,13 @@ class CachingBackend:
     def save(self, folder: Path) -> None:
         self.backend.save(folder)
 
+    def state_dict(self) -> dict[str, Any]:
+        return self.backend.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._trained = True
+        self.backend.load_state_dict(state)
+
 
 def _read(file: Path) -> tuple[list[Completion], float] | None:
     try:

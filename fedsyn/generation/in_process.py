@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,3 +65,10 @@ class InProcessBackend:
     def save(self, folder: Path) -> None:
         if self.trainer is not None:
             self.trainer.save(folder)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.trainer.state_dict() if self.trainer else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        assert self.trainer
+        self.trainer.load_state_dict(state)

@@ -20,11 +20,6 @@ from fedsyn.generation.backend import Completion, Trace
 from fedsyn.generation.prefix_tree import plant_trees
 
 
-def agreement_reward(logits: Tensor, labels: Tensor) -> Tensor:
-    """2·softmax(z)[y] − 1: from −1 where a client rules the prompt's label out, to 1."""
-    return 2 * logits.softmax(-1).gather(1, labels[:, None])[:, 0] - 1
-
-
 def policy_loss(new: Tensor, old: Tensor, rewards: Tensor, clip_range: float) -> Tensor:
     """The clipped-ratio loss on mean token log-probabilities ℓ.
 
@@ -99,6 +94,17 @@ class RewardTrainer:
     def save(self, folder: Path) -> None:
         with atomically(folder) as draft:
             self.adapter.save_pretrained(draft, save_embedding_layers=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self.optimizer.state:
+            return {}
+        return {"weights": self.parameters, "optimizer": self.optimizer.state_dict()}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for parameter, saved in zip(self.parameters, state["weights"], strict=True):
+            parameter.copy_(saved)
+        self.optimizer.load_state_dict(state["optimizer"])
 
     def _step(self, traces: Sequence[Trace], rewards: Tensor, on_policy: bool) -> None:
         # Each part's logits, a vocabulary for every token, are freed before the next is computed.

@@ -85,6 +85,8 @@ class Classifier:
         for name, tensor in self.weights().items():
             tensor.copy_(weights[name])
 
+    state_dict, load_state_dict = weights, load_weights  # the names that a checkpoint looks for
+
     def trained(self) -> dict[str, Tensor]:
         """A copy, on the CPU, of the parameters that train: all that need travel."""
         named = self.network.named_parameters()

@@ -39,6 +39,13 @@ class PrivateMean:
         shared = 0.0 if quantile is None else (2 * self.count_noise) ** -2
         self.update_noise = (phase.noise**-2 - shared) ** -0.5
 
+    def state_dict(self) -> dict[str, float]:
+        """All that a checkpoint may keep: never the secret."""
+        return {"clipping_norm": self.clipping_norm}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.clipping_norm = state["clipping_norm"]
+
     def __call__(self, like: Update, updates_of: Callable[[list[int]], Iterable[Update]]) -> Update:
         """One round. `updates_of` is given the sampled clients, and must keep them secret."""
         self.charge(self.phase)

@@ -1,16 +1,14 @@
 """A data holder's record of the privacy that it has spent, on its own disk."""
 
-import fcntl
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from fedsyn.errors import RunError
-from fedsyn.files import atomically
+from fedsyn.files import durably, locked
 from fedsyn.privacy.accounting import Phase, epsilon_of
 
 FORMAT = 1
@@ -41,14 +39,42 @@ class Ledger:
         terms, entries = self._read()
         return epsilon_of(map(_phase, entries), terms.delta)
 
-    def charge(self, phase: Phase, run: str, request: str) -> None:
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        """Surround work of which nothing may be saved or sent until it has ended.
+
+        Its charges are pending, and so count, until then. If the process is killed first, the
+        result died with it, and the next work takes them off. An error counts as a result.
+        """
+        self._resolve_pending(keep=False)
+        try:
+            yield
+        except Exception:
+            self._resolve_pending(keep=True)
+            raise
+        self._resolve_pending(keep=True)
+
+    def is_used_up(self, phases: Iterable[Phase], request: str) -> bool:
+        """Whether work that was done twice has left no room for these steps."""
+        terms, entries = self._read()
+        paid = [(entry["request"], entry["noise"]) for entry in entries]
+        has_repeats = len(set(paid)) < len(paid) or any(name == request for name, _ in paid)
+        if not has_repeats or terms.limit is None:
+            return False
+        return not epsilon_of([*map(_phase, entries), *phases], terms.delta) <= terms.limit
+
+    def count(self, phase: Phase) -> int:
+        return sum(_phase(entry) == phase for entry in self._read()[1])
+
+    def charge(self, phase: Phase, run: str, request: str, pending: bool = False) -> None:
         """Record steps before they are taken. Steps that would pass the limit are refused.
 
         A request that comes again is charged again: its noise would be new.
         """
         with self._locked():
             terms, entries = self._read()
-            entries.append({"run": run, "request": request, **asdict(phase)})
+            entry = {"run": run, "request": request, **asdict(phase)}
+            entries.append(entry | ({"pending": True} if pending else {}))
             spent = epsilon_of(map(_phase, entries), terms.delta)
             if terms.limit is not None and not spent <= terms.limit:
                 raise RunError(
@@ -57,6 +83,14 @@ class Ledger:
                     "`trainings` and `releases` methods."
                 )
             self._write(terms, entries)
+
+    def _resolve_pending(self, keep: bool) -> None:
+        with self._locked():
+            terms, entries = self._read()
+            pending = [entry.pop("pending", False) for entry in entries]
+            if any(pending):
+                pairs = zip(entries, pending, strict=True)
+                self._write(terms, [entry for entry, is_open in pairs if keep or not is_open])
 
     def _read(self) -> tuple[Terms, list[dict[str, Any]]]:
         try:
@@ -75,26 +109,12 @@ class Ledger:
 
     def _write(self, terms: Terms, entries: list[dict[str, Any]]) -> None:
         content = {"format": FORMAT, "terms": asdict(terms), "entries": entries}
-        with atomically(self.file) as draft:
+        with durably(self.file) as draft:
             draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-            _flush(draft)
-        _flush(self.file.parent)
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with self.file.with_name(f".{self.file.name}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+    def _locked(self) -> AbstractContextManager[None]:
+        return locked(self.file.with_name(f".{self.file.name}.lock"))
 
 
 def _phase(entry: dict[str, Any]) -> Phase:
     return Phase(entry["sample_rate"], entry["noise"], entry["steps"])
-
-
-def _flush(path: Path) -> None:
-    """A power cut must not forget a charge whose results have left."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

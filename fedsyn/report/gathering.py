@@ -60,7 +60,14 @@ def _runs_in(path: Path) -> list[Run]:
         folders = [folder for folder in folders if ".unfinished-" not in folder.path.name]
     if not folders:
         raise InputError(f"{path} is no run folder, folder of runs or comparison; name one.")
-    results = ((folder, folder.read_result()) for folder in folders)
+    results = [(folder, folder.read_result()) for folder in folders]
+    for folder, result in results:
+        if (
+            result["status"] == "completed"
+            and result["accuracy"] is None
+            and result.get("deployed")
+        ):
+            raise InputError(f"The run in {folder.path} scored no model, so it has no report.")
     return [Run(folder, result["strategy"], result["seed"]) for folder, result in results]
 
 

@@ -63,6 +63,8 @@ class Run:
         if self.completed and not self.is_dealt:
             del table["partition"], table["clients"]["count"]
             table["clients"] = table["clients"] if self.result.get("pooled") else {}
+        elif self.result.get("deployed") or self.config.data.sites:
+            table["partition"] = {"kind": "sites"}
         del table["seed"]
         files = self.cell.files if self.cell else {}
         return {key: written(value) for key, value in dotted(table)} | files | self.declared

@@ -35,7 +35,8 @@ class Score:
 
 
 def client_scores(run: Run, record: Record) -> list[float]:
-    return [c["accuracy"] for c in record["clients"] if c["examples"]] if run.has_clients else []
+    scores = (client["accuracy"] for client in record["clients"] if run.has_clients)
+    return [score for score in scores if score is not None]
 
 
 GLOBAL = Score(

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from fedsyn.config.schema import Config
+from fedsyn.privacy.accounting import round_up
 from fedsyn.privacy.budget import Budget
 from fedsyn.runs.folder import Record
 from fedsyn.strategy import find_strategy, strategy_settings
@@ -17,6 +18,13 @@ def budget_of(config: Config, client: int, size: int) -> Budget:
     noise = budget.phase.noise * batch / budget.divisor
     phase = replace(budget.phase, sample_rate=batch / size, noise=noise)
     return replace(budget, phase=phase, divisor=batch)
+
+
+def most_epsilon(config: Config, client: int, size: int) -> float:
+    """What the whole run may cost a client: the target, or else what its noise comes to."""
+    assert config.guarantee
+    target, delta = config.guarantee.epsilon, config.guarantee.delta
+    return target or float(round_up(budget_of(config, client, size).epsilon(delta)))
 
 
 def reference_of(config: Config, client: int, size: int) -> Record:

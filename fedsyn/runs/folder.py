@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
@@ -12,10 +13,11 @@ from typing import Any
 from fedsyn.config.load import load_config, save_config
 from fedsyn.config.schema import Config
 from fedsyn.errors import InputError
-from fedsyn.files import read_versioned, write_json
+from fedsyn.files import flush, locked, read_versioned, remove, write_json
 
 FORMAT = 1  # of the folder as a whole; recorded in result.json
 LOG, ENGINE_LOG = "progress.log", "flower.log"  # an engine opens both before the ServerApp starts
+CHECKPOINT, GROWING = "checkpoint.safetensors", ("metrics.jsonl", "synthetic.jsonl")
 
 Record = dict[str, Any]
 
@@ -33,8 +35,10 @@ class RunFolder:
             out = out.expanduser().resolve()
             out.mkdir(parents=True, exist_ok=True)
             if any(entry.name not in (LOG, ENGINE_LOG) for entry in out.iterdir()):
+                unfinished = (out / CHECKPOINT).exists()
                 raise InputError(
-                    f"{out} is not empty, and a run overwrites nothing; name a new folder."
+                    f"{out} is not empty, and a run overwrites nothing; name a new folder"
+                    + (", or go on with its run by --resume." if unfinished else ".")
                 )
             if not os.access(out, os.W_OK):
                 raise InputError(f"Cannot write to {out}; name another run folder.")
@@ -67,16 +71,50 @@ class RunFolder:
         """Where the global model is saved, or a client's."""
         return (self.path if client is None else self.client(client)) / "model"
 
-    def claim(self, file: Path) -> Path:
-        """Create a file. Of two runs that found the folder empty, only one gets past this."""
-        try:
-            file.touch(exist_ok=False)
-        except FileExistsError:
-            raise InputError(f"Another run has taken {self.path}; name a new folder.") from None
-        return file
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / CHECKPOINT
+
+    def working_states(self, config: Config, run: str) -> Path:
+        """Where clients keep their models until the run has completed."""
+        elsewhere = config.clients.state_folder
+        return elsewhere / f"fedsyn-{run}" if elsewhere else self.path / "state"
+
+    def in_use(self, by_engine: bool = False) -> AbstractContextManager[None]:
+        """The ServerApp holds its log's lock, and an engine that starts it the other's."""
+        refusal = f"Another run has taken {self.path}; wait for it to end, or name a new folder."
+        return locked(self.engine_log if by_engine else self.log, refusal)
+
+    def check_unused(self) -> None:
+        with self.in_use():
+            pass
+
+    def clear_false_start(self) -> None:
+        """Remove what a run wrote that was killed before it could ask a client anything."""
+        with self.in_use():
+            if self.checkpoint.exists() and not self.has_result():
+                for name in ("config.toml", "partition.json", CHECKPOINT):
+                    remove(self.path / name)
+            for draft in self.path.glob(".*.draft"):
+                remove(draft)
+
+    def lengths(self) -> dict[str, int]:
+        """Of the files that grow by the round, once they are safely on disk."""
+        files = [self.path / name for name in GROWING if (self.path / name).exists()]
+        for file in files:
+            flush(file)
+        return {file.name: file.stat().st_size for file in files}
+
+    def cut_back(self, lengths: dict[str, int]) -> None:
+        """Drop the lines of a round that did not reach its checkpoint."""
+        present = self.lengths()
+        if shorter := [name for name in lengths if present.get(name, 0) < lengths[name]]:
+            raise InputError(f"{self.path / shorter[0]} has lost lines; restore it from a copy.")
+        for name in present:
+            os.truncate(self.path / name, lengths.get(name, 0))
 
     def write_config(self, config: Config) -> None:
-        save_config(config, self.claim(self.path / "config.toml"))
+        save_config(config, self.path / "config.toml")
 
     def read_config(self) -> Config:
         return load_config(self.path / "config.toml")
@@ -119,6 +157,10 @@ class RunFolder:
 
     def mark_unfinished(self, status: str, error: str) -> None:
         self.write_result({**self.read_result(), "status": status, "error": error})
+
+    def mark_running(self) -> None:
+        result = {key: value for key, value in self.read_result().items() if key != "error"}
+        self.write_result(result | {"status": "running"})
 
     def add_metrics(self, record: Record) -> None:
         self._append("metrics.jsonl", [record])

@@ -14,7 +14,9 @@ def check_public_inputs(config: Config) -> None:
     data = config.data
     if not (config.guarantee and data.is_own):
         return
-    if data.public and data.public == data.train:
+    if data.test in (data.sites or ()):
+        raise InputError("Test scores are outside ε, so data.test cannot be a site's file.")
+    if data.public and data.public in (data.train, *(data.sites or ())):
         raise InputError("data.public is sent to every client, so it cannot be the private file.")
     if not data.labels:
         raise InputError(
@@ -51,7 +53,7 @@ def caveats(config: Config, largest_size: int) -> list[str]:
             f"δ = {privacy.delta:g} is not below one in {units:,}, the most units that are "
             "protected together, as is customary. Consider a smaller privacy.delta."
         )
-    is_dealt = config.clients.count > 1
+    is_dealt = config.clients.count > 1 and not data.sites
     if data.is_own and (is_dealt or data.limit or _splits_own_file(config)):
         notes.append(
             "ε protects each client's rows as they were dealt. Which rows of the file go where is "

@@ -4,6 +4,7 @@ import numpy as np
 
 from fedsyn.config.schema import Config
 from fedsyn.data.examples import Examples
+from fedsyn.errors import printable
 from fedsyn.generation.generator import replacement_cap
 from fedsyn.privacy.accounting import epsilon_of, round_up
 from fedsyn.privacy.budget import Budget
@@ -11,7 +12,7 @@ from fedsyn.privacy.ledger import Ledger
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record, in_words
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.summary import MAX_CLIENT_ROWS, plain_table, printable
+from fedsyn.runs.summary import MAX_CLIENT_ROWS, plain_table
 from fedsyn.runs.synthesis import ledger_of
 from fedsyn.seeds import random_stream
 

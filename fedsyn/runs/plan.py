@@ -14,6 +14,7 @@ from fedsyn.data.examples import Task, Text
 from fedsyn.data.holdings import Holdings
 from fedsyn.data.labels import is_number
 from fedsyn.data.tasks import load_public_texts
+from fedsyn.deployment.planning import check_federation, without_rows
 from fedsyn.devices import Compute
 from fedsyn.errors import InputError, listing
 from fedsyn.generation.prompts import Prompts
@@ -40,24 +41,26 @@ class Plan:
     holdings: Holdings
     prompts: Prompts
     obstacles: tuple[str, ...] = ()  # what this machine lacks for the generator's server
+    deployed: bool = False  # then the rows are at sites, and the holdings are empty
 
     @classmethod
-    def of(cls, config: Config) -> "Plan":
+    def of(cls, config: Config, deployed: bool = False) -> "Plan":
         """A plan that can run here."""
-        plan = cls.draft(config)
+        plan = cls.draft(config, deployed)
         plan.check_ready()
         return plan
 
     @classmethod
-    def draft(cls, config: Config) -> "Plan":
+    def draft(cls, config: Config, deployed: bool = False) -> "Plan":
         settings = strategy_settings(config.strategy)
         placement = Placement.of(config)
         _check_folders(config)
         check_trackers(config.tracking)
         chosen = find_strategy(config.strategy.name)
         config = chosen.configure(config, settings)
+        check_federation(config, deployed)
         check_public_inputs(config)
-        holdings = Holdings.of(config)
+        config, holdings = without_rows(config) if deployed else (config, Holdings.of(config))
         task = holdings.task
         prompt = complete_prompt(config.prompt, task)
         tables = {**config.strategy.tables, config.strategy.name: settings.as_table()}
@@ -69,6 +72,7 @@ class Plan:
             placement=placement,
             holdings=holdings,
             prompts=Prompts.of(prompt, task.label_names, len(task.text_columns)),
+            deployed=deployed,
         )
         plan._check_budgets()
         return replace(plan, obstacles=tuple(plan._check_models()))
@@ -104,7 +108,14 @@ class Plan:
 
     @property
     def scores_clients(self) -> bool:
-        return self.keeps_client_models and not self.strategy.tunes_generator
+        is_wanted = self.config.federation.score_sites or not self.deployed
+        has_models = self.keeps_client_models and not self.strategy.tunes_generator
+        return has_models and is_wanted and len(self.task.test) > 0
+
+    @property
+    def loads_client_models(self) -> bool:
+        """On the server's machine. Sites check their own."""
+        return self.strategy.uses_clients and (self.strategy.asks_for_weights or not self.deployed)
 
     def client_level_phase(self) -> Phase | None:
         """The server's noise for the whole run, if it protects whole clients."""
@@ -149,7 +160,7 @@ class Plan:
     def classifiers(self) -> list[str]:
         """The pretrained classifiers that the strategy will use."""
         names = [self.config.server.model] if self.strategy.uses_global_model else []
-        if self.strategy.uses_clients:
+        if self.loads_client_models:
             names += [model.name for model in self.config.clients.models]
         return list(dict.fromkeys(names))
 
@@ -175,7 +186,7 @@ class Plan:
         if self.config.data.score_on == "validation":
             notes.append("Scores are on validation rows, for choosing settings; none is a result.")
         empty = [client for client, size in enumerate(sizes) if not size]
-        if empty and self.keeps_client_models:
+        if empty and self.keeps_client_models and not self.deployed:
             notes.append(
                 f"The partition leaves {len(empty)} client(s) without rows ({listing(empty)}). "
                 "They take no part and have no score."
@@ -227,7 +238,7 @@ class Plan:
         if self.strategy.tunes_generator:
             check_language_model(task, config)
             return self.generator.obstacles()
-        if self.strategy.uses_clients:
+        if self.loads_client_models:
             for name in dict.fromkeys(model.name for model in config.clients.models):
                 check_model(name, task, config, config.clients, has_global)
         return self.generator.obstacles() if self.uses_generator else []

@@ -63,6 +63,7 @@ class Progress:
         self.round = 0
         self.seconds: dict[str, float] = defaultdict(float)
         self.watch: Callable[[], None] = lambda: None  # raises if the run cannot go on
+        self.notes: list[str] = []
         self._repeats: Counter[tuple[int, str]] = Counter()
         self._spoke = 0.0
 
@@ -71,6 +72,12 @@ class Progress:
         print(text, flush=True)
         with self.log.open("a", encoding="utf-8") as file:
             file.write(text + "\n")
+
+    def note(self, text: str) -> None:
+        """Something that the result must say too."""
+        if text not in self.notes:
+            self.notes.append(text)
+            self.say(f"Note: {text}")
 
     def waiting_for(self, what: str) -> Callable[[], None]:
         """What to call while waiting, so that a long silence is explained."""

@@ -4,16 +4,19 @@ import platform
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import metadata
-from statistics import fmean
 from uuid import uuid4
 
 import numpy as np
 import torch
 
+from fedsyn.errors import InputError
 from fedsyn.models.hub import revision_of
+from fedsyn.runs.checkpoint import write_checkpoint
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record
 from fedsyn.runs.plan import Plan
+from fedsyn.runs.resuming import inputs_of
+from fedsyn.runs.summary import mean_scores
 from fedsyn.team import Team
 from fedsyn.training.metrics import Scores
 
@@ -33,8 +36,13 @@ PACKAGES = (
 
 def open_run(plan: Plan, folder: RunFolder) -> None:
     """Write all that is settled before training; simulated clients read it from there."""
+    if folder.has_result():
+        raise InputError(f"Another run has taken {folder.path}; name a new folder.")
+    write_checkpoint(folder.checkpoint, {"inputs": inputs_of(plan)})
     folder.write_config(plan.config)
-    if not plan.config.guarantee:  # it shows the true sizes, and a hash of the rows
+    if not (
+        plan.config.guarantee or plan.deployed
+    ):  # it shows the true sizes, and a hash of the rows
         rows = [own.tolist() for own in plan.partition]
         train, classes = plan.task.train, len(plan.task.label_names)
         counts = [np.bincount(train.labels[own], minlength=classes) for own in plan.partition]
@@ -53,6 +61,7 @@ def _opening_result(plan: Plan) -> Record:
         "run_id": uuid4().hex,
         "strategy": config.strategy.name,
         "pooled": plan.strategy.pools_rows,
+        "deployed": plan.deployed,
         "seed": config.seed,
         "rounds": config.rounds,
         "accuracy": None,
@@ -68,10 +77,10 @@ def _opening_result(plan: Plan) -> Record:
             "text_columns": task.text_columns,
             "images": task.format and asdict(task.format),
             "labels": task.label_names,
-            "train_rows": None if config.guarantee else len(task.train),
+            "train_rows": None if config.guarantee or plan.deployed else len(task.train),
             "scored_on": config.data.score_on,
             "test_rows": len(task.test),
-            "train_sha256": task.train.fingerprint() if public else None,
+            "train_sha256": task.train.fingerprint() if public and not plan.deployed else None,
             "test_sha256": task.test.fingerprint() if public else None,
         },
         "notes": plan.notes,
@@ -87,9 +96,7 @@ def _opening_result(plan: Plan) -> Record:
 
 def headline(global_scores: Scores | None, client_scores: Sequence[Scores]) -> Record:
     """The global model's scores or, without one, the clients' mean; then the latter in any case."""
-    means = (
-        {m: fmean(s[m] for s in client_scores) for m in client_scores[0]} if client_scores else {}
-    )
+    means = mean_scores(client_scores)
     return {
         "accuracy": None,
         **(global_scores or means),

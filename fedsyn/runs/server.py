@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from flwr.serverapp import Grid
 from torch import Tensor
@@ -13,12 +14,14 @@ from fedsyn.data.examples import Text
 from fedsyn.devices import explaining_memory
 from fedsyn.errors import RunError
 from fedsyn.federation.clients import Clients
+from fedsyn.federation.secret_sample import mean_request
 from fedsyn.generation.backends import GeneratorSpec
 from fedsyn.generation.cache import CachingBackend
 from fedsyn.generation.generator import Generator, Sample
 from fedsyn.generation.prompts import Prompts
 from fedsyn.models.building import new_classifier
 from fedsyn.models.classifier import Classifier
+from fedsyn.privacy.accounting import Phase as Steps
 from fedsyn.privacy.budget import terms_of
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.privacy.ledger import Ledger
@@ -77,9 +80,13 @@ class Server:
         if privacy is None or phase is None:
             raise RunError("A private mean needs [privacy], and protects_whole_clients = True.")
         ledger, run = Ledger(self._folder.ledger()), self._folder.read_result()["run_id"]
-        ledger.open(terms_of(privacy, "client"))
+        if not self.clients.settled:  # later, a missing ledger must not pass for an empty one
+            ledger.open(terms_of(privacy, "client"))
         secret = SecretStream(self.config.seed if privacy.reproducible else None)
-        charge = partial(ledger.charge, run=run, request="mean")
+
+        def charge(step: Steps) -> None:
+            ledger.charge(step, run, mean_request(self._progress.round), pending=True)
+
         return PrivateMean(phase, len(self.clients.all), charge, secret, clipping_norm, quantile)
 
     def shared_texts(self) -> list[Text]:
@@ -169,6 +176,23 @@ class Server:
             }
             for row, sample in enumerate(samples)
         )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The weights and optimizers that it has made so far."""
+        made = vars(self)
+        return {
+            "model": self.model.weights() if "model" in made else {},
+            "moments": self._trainer.moments() if "_trainer" in made else {},
+            "generator": self.generator.backend.state_dict() if self.has_generated else {},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["model"]:
+            self.model.load_weights(state["model"])
+        if state["moments"]:
+            self._trainer.restore_moments(state["moments"])
+        if state["generator"]:
+            self.generator.backend.load_state_dict(state["generator"])
 
     @cached_property
     def _trainer(self) -> Trainer:

@@ -1,31 +1,40 @@
 """`fedsyn run`: in one process, or as one of the ranks that torchrun or Slurm has started."""
 
+import shlex
 from pathlib import Path
 
 from fedsyn.config.schema import Config
+from fedsyn.errors import RunError
 from fedsyn.federation.engines import Engine, run_plan
 from fedsyn.federation.ranks import Launch, follow
-from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
+from fedsyn.runs.resuming import folder_for
 from fedsyn.team import Team
 
 
-def start(config: Config, out: Path | None, engine: Engine) -> None:
+def start(config: Config, out: Path | None, engine: Engine, resume: bool = False) -> None:
     launch = Launch.of(config)
     if launch is None:
-        _run(config, out, engine)
+        _run(config, out, engine, resume)
         return
     with launch.joined(config) as team:
         if team.leads:
-            _run(config, out, "local")
+            _run(config, out, "local", resume)
             Team.current().dismiss()
         else:
             follow(team, config)
 
 
-def _run(config: Config, out: Path | None, engine: Engine) -> None:
+def _run(config: Config, out: Path | None, engine: Engine, resume: bool = False) -> None:
     plan = Plan.of(config)
-    folder = RunFolder.create(out, plan.config)
+    folder = folder_for(plan, out, resume)
     if engine == "ray":
         print("Starting Flower and Ray…", flush=True)
-    run_plan(plan, folder, engine)
+    try:
+        run_plan(plan, folder, engine, resume)
+    except RunError as error:
+        if folder.checkpoint.exists():
+            raise RunError(
+                f"{error}\nTo go on: fedsyn run {shlex.quote(str(folder.path))} --resume"
+            ) from error
+        raise

@@ -9,6 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from fedsyn.errors import printable
 from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import in_words
@@ -25,6 +26,12 @@ def round_summary(
     parts += [f"ε {round_up(epsilon)}"] if epsilon is not None else []
     parts += [f"texts {fate} {texts[fate]}" for fate in ("replaced", "dropped") if texts.get(fate)]
     return ", ".join(parts) + (f"; about {duration(seconds_left)} to go" if seconds_left else "")
+
+
+def mean_scores(scores: Sequence[Record]) -> Record:
+    """Of the figures that they all have."""
+    shared = [name for name in scores[0] if all(name in own for own in scores)] if scores else []
+    return {name: fmean(own[name] for own in scores) for name in shared}
 
 
 def closing_summary(folder: RunFolder) -> str:
@@ -52,11 +59,6 @@ def plain_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int 
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def printable(text: str) -> str:
-    """Text that cannot steer a terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def _scores(result: Record) -> str:
     metrics = [key for key in result if key.startswith(("accuracy", "f1"))]
 
@@ -73,8 +75,12 @@ def _scores(result: Record) -> str:
     ]
     if len(clients) > MAX_CLIENT_ROWS:
         rows.append([f"{len(clients) - MAX_CLIENT_ROWS:,} more", "see result.json"])
-    if scored := [client for client in clients if client["examples"]]:
-        rows.append(row("clients' mean", "", "", {m: fmean(c[m] for c in scored) for m in metrics}))
+    if scored := [
+        {m: c[m] for m in metrics if m in c} for c in clients if c["accuracy"] is not None
+    ]:
+        rows.append(row("clients' mean", "", "", mean_scores(scored)))
+    for site, scores in result.get("held_out", {}).items():
+        rows += [row(f"site {site}'s own test", f"{who} model", "", scores[who]) for who in scores]
     size = "persons" if result["privacy_unit"] == "person" else "rows"
     return plain_table(["", "model", size, *metrics, *(["ε"] if result["delta"] else [])], rows)
 

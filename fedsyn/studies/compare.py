@@ -5,11 +5,10 @@ from pathlib import Path
 
 from fedsyn.config.schema import Config
 from fedsyn.config.tables import dotted
-from fedsyn.errors import InputError, RunError
+from fedsyn.errors import InputError, RunError, printable
 from fedsyn.report.writing import write_report
 from fedsyn.runs.comparison import RECORD, Cell, write_cells
 from fedsyn.runs.progress import duration
-from fedsyn.runs.summary import printable
 from fedsyn.studies.grid import Variant
 from fedsyn.studies.identity import DATA_FILES
 from fedsyn.studies.jobs import Job, Jobs

@@ -11,13 +11,14 @@ from typing import Any
 
 from fedsyn.config.schema import LOGISTICS, Config
 from fedsyn.data.tasks import load_task
+from fedsyn.files import last_written
 from fedsyn.models.hub import version_of
 from fedsyn.plugins import is_plugin
 from fedsyn.runs.folder import Record
 from fedsyn.runs.plan import Plan
 from fedsyn.strategy import Strategy
 
-DATA_FILES = ("train", "test", "validation", "public")
+DATA_FILES = ("train", "sites", "test", "validation", "public")
 
 
 class Identities:
@@ -52,12 +53,6 @@ class Identities:
             task = load_task(*source)
             self._tasks[key] = [rows.fingerprint() for rows in (task.train, *task.tests.values())]
         return self._tasks[key]
-
-
-def last_written(path: Path) -> int | None:
-    """Of a file, or of anything in a folder."""
-    entries = [path, *path.rglob("*")] if path.exists() else []
-    return max((entry.stat().st_mtime_ns for entry in entries), default=None)
 
 
 def source_files(plan: Plan) -> list[Path]:

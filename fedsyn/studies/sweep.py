@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedsyn.config.tables import Table
-from fedsyn.errors import InputError, RunError, listing
-from fedsyn.runs.summary import printable
+from fedsyn.errors import InputError, RunError, listing, printable
 from fedsyn.studies.exports import (
     OUTSIDE_EPSILON,
     TRIALS,

@@ -11,6 +11,11 @@ from fedsyn.models.classifier import Classifier
 from fedsyn.models.language import LanguageModel
 
 
+def agreement(logits: Tensor) -> Tensor:
+    """2·softmax(z) − 1 for each label: from −1 where the logits rule it out, to 1."""
+    return 2 * logits.softmax(-1) - 1
+
+
 class Objective(Protocol):
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
         """The mean loss of `logits`, which are the model's output for these rows of its texts."""

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import transformers
 
+from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.progress import Phase
 from fedsyn.runs.summary import plain_table
 
@@ -68,8 +69,8 @@ def test_a_run_overwrites_nothing(fedsyn, toy_config, toy_run):
 
 def test_two_runs_cannot_share_a_folder(fedsyn, toy_config, tmp_path):
     (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "progress.log").touch()  # as a run leaves it while Flower starts
-    status, _, err = fedsyn("run", toy_config, "--out", "out")
+    with RunFolder(tmp_path / "out").in_use(by_engine=True):  # as a run does while Flower starts
+        status, _, err = fedsyn("run", toy_config, "--out", "out")
     assert status == 2 and "Another run has taken" in err
 
 

@@ -1,21 +1,17 @@
 """The server's handle and the real ClientApp, joined by the local grid."""
 
+import shutil
+
 import pytest
 import torch
 
-from client_app import app
-from fedsyn import RunError, load_config
+from fedsyn import RunError
 from fedsyn.devices import torch_threads
 from fedsyn.federation import transport, worker
-from fedsyn.federation.clients import Clients
 from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.federation.site import Site
 from fedsyn.federation.store import ClientStore
 from fedsyn.models.classifier import Classifier
-from fedsyn.runs.folder import RunFolder
-from fedsyn.runs.plan import Plan
-from fedsyn.runs.progress import Progress
-from fedsyn.runs.result import open_run
 from fedsyn.seeds import derive_seed
 from fedsyn.training.objectives import Distillation
 from fedsyn.training.trainer import Trainer
@@ -25,15 +21,8 @@ TEXTS = [("the film is good",), ("the plot is very dull",), ("bad",)]
 OBJECTIVE = Distillation(torch.tensor([1, 0, 0]), torch.tensor([[0.0, 1], [2, 0], [1, 1]]), 2.0)
 
 
-@pytest.fixture
-def connect(toy_config, tmp_path_factory):
-    def connect(*overrides, grid=LocalGrid):
-        plan = Plan.of(load_config(toy_config, ["clients.epochs=1", *overrides]))
-        folder = RunFolder(tmp_path_factory.mktemp("run"))
-        open_run(plan, folder)
-        return Clients(grid(app), plan, folder, Progress(folder.log, 1)), folder
-
-    return connect
+def store_of(clients, id):
+    return ClientStore(clients.folder.working_states(clients.config, clients.common.run) / str(id))
 
 
 def a_round(clients):
@@ -79,12 +68,13 @@ def test_repeats_order_and_workers_do_not_change_the_numbers(connect, grid, monk
 
 
 def test_distillation_keeps_one_optimizer_across_exchanges(connect, cpu):
-    clients, folder = connect()
+    clients, _ = connect()
     cohort = clients.sample(1)
     cohort.train()
     config = clients.config
     expected = Classifier.pretrained(config.clients.models[0].name, list(toy.WORDS), 128, cpu, 0)
-    expected.load_weights(ClientStore(folder.client(0)).read(1).weights)
+    store, client = store_of(clients, 0), clients.all[0]
+    expected.load_weights(store.read(client.version).tensors)
     trainer = Trainer(expected, config.clients)
 
     for exchange in (1, 2, 3):
@@ -93,8 +83,8 @@ def test_distillation_keeps_one_optimizer_across_exchanges(connect, cpu):
             seed = derive_seed(config.seed, 0, f"0/distil/{exchange}")
             trainer.fit(expected.tokenize(TEXTS), OBJECTIVE, 1, seed)
 
-    torch.testing.assert_close(ClientStore(folder.client(0)).read(4).weights, expected.weights())
-    assert [file.name for file in folder.client(0).iterdir()] == ["state-4.safetensors"]
+    torch.testing.assert_close(store.read(client.version).tensors, expected.weights())
+    assert sorted(file.name[0] for file in store.folder.glob("*.safetensors")) == ["3", "4"]
 
 
 @pytest.mark.parametrize(
@@ -138,9 +128,9 @@ def test_a_clients_error_names_the_client_and_the_cause(connect, monkeypatch):
 
 
 def test_a_lost_model_is_an_error_and_not_a_fresh_start(connect):
-    clients, folder = connect()
+    clients, _ = connect()
     clients.sample(1).train()
-    ClientStore(folder.client(0)).discard(1)
+    shutil.rmtree(store_of(clients, 0).folder)
     with pytest.raises(RunError, match=r"Client 0 .* is missing"):
         clients.evaluate()
 

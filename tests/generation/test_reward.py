@@ -9,10 +9,15 @@ from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.generator import Generator, labels_of
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.generation.prompts import Prompts
-from fedsyn.generation.reward import agreement_reward, log_probs, policy_loss
+from fedsyn.generation.reward import log_probs, policy_loss
+from fedsyn.training.objectives import agreement
 from tests import toy
 
 LABELS = list(toy.WORDS)
+
+
+def agreement_reward(logits, labels):
+    return agreement(logits)[range(len(labels)), labels]
 
 
 @pytest.fixture

@@ -95,9 +95,9 @@ def test_distillation_starts_from_the_private_weights_alone(run_locally, monkeyp
     expected = run_locally(*settings).numbers()
     start = Site.__init__
 
-    def on_a_new_worker(site, address):
+    def on_a_new_worker(site, *arguments):
         worker.worker_for.cache_clear()
-        start(site, address)
+        start(site, *arguments)
 
     monkeypatch.setattr(Site, "__init__", on_a_new_worker)
     assert run_locally(*settings).numbers() == expected

@@ -11,7 +11,7 @@ from fedsyn import InputError, RunError, load_config
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.federation import transport
 from fedsyn.federation.cohort import Cohort
-from fedsyn.federation.messages import Payload
+from fedsyn.federation.messages import Body
 from fedsyn.models.classifier import Classifier
 from fedsyn.runs.plan import Plan
 from fedsyn.training.objectives import Supervised
@@ -139,7 +139,7 @@ def test_a_strategy_that_changes_the_method_takes_that_methods_rate(toy_config):
 
 def test_few_replies_are_held_however_many_clients_there_are(run, monkeypatch):
     monkeypatch.setattr(transport, "MAX_BYTES_IN_FLIGHT", 1)
-    decode, alive, most = Payload.decode, [], []
+    decode, alive, most = Body.decode, [], []
 
     def counting(content):
         payload = decode(content)
@@ -147,7 +147,7 @@ def test_few_replies_are_held_however_many_clients_there_are(run, monkeypatch):
         most.append(sum(reference() is not None for reference in alive))
         return payload
 
-    monkeypatch.setattr(Payload, "decode", counting)
+    monkeypatch.setattr(Body, "decode", counting)
     run("fedavg", "clients.count=30", "partition.kind=iid", "rounds=1")
     assert len(alive) == 60 and max(most) <= 4
 

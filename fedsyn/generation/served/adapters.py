@@ -5,6 +5,7 @@ if a registered adapter's files are gone, so they are deleted only after it has 
 """
 
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
@@ -28,7 +29,7 @@ class Adapters:
         self.folder = (settings.adapter_folder or run_folder).absolute()
         self.folder_on_server = PurePosixPath(settings.adapter_folder_on_server or self.folder)
         self.current: str | None = None
-        self._versions = count()
+        self._versions = count(time.time_ns())  # a resumed run must not repeat a name
 
     def publish(self, save: Callable[[Path], None]) -> None:
         previous, self.current = self.current, f"fedsyn-{self.run}-{next(self._versions)}"

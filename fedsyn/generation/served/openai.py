@@ -48,6 +48,12 @@ class OpenAIBackend:
     def save(self, folder: Path) -> None:
         """There is no adapter."""
 
+    def state_dict(self) -> Json:
+        return {}
+
+    def load_state_dict(self, state: Json) -> None:
+        """Nor any state."""
+
     def _request(self, chat: Chat, seed: int) -> Json:
         *written, beginning = chat.reply.split("\n")
         lines = [chat.user]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -70,6 +71,14 @@ class VllmBackend:
     def save(self, folder: Path) -> None:
         if self.trainer is not None:
             self.trainer.save(folder)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.trainer.state_dict() if self.trainer else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        assert self.trainer and self.adapters
+        self.trainer.load_state_dict(state)
+        self.adapters.publish(self.trainer.save)
 
     def _check_server(self) -> str:
         model = probes.served_name(self.endpoint, self._context)

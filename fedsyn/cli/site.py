@@ -1,0 +1,56 @@
+"""The `fedsyn site` commands."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(help="Check, start and audit a site of a deployment.", no_args_is_help=True)
+
+Folder = Annotated[Path, typer.Argument(help="The site's folder, with its site.toml.")]
+
+
+@app.command()
+def check(
+    folder: Folder = Path(),
+    config: Annotated[
+        str | None, typer.Option(help="A run's config: would the site join that run?")
+    ] = None,
+) -> None:
+    """Read the site's settings, files and ledger, and send nothing."""
+    from fedsyn.config.load import load_config
+    from fedsyn.deployment.inspection import check_site
+
+    print(check_site(folder, load_config(config) if config else None))
+
+
+@app.command()
+def start(folder: Folder = Path()) -> None:
+    """Connect to the server, and answer it until stopped."""
+    from fedsyn.deployment.starting import start_site
+
+    start_site(folder)
+
+
+@app.command()
+def status(
+    folder: Folder = Path(),
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the remaining budget, each run, and everything that has left the site."""
+    from fedsyn.deployment import inspection
+    from fedsyn.deployment.settings import SiteSettings
+
+    facts = inspection.status(SiteSettings.read(folder))
+    print(json.dumps(facts, indent=2) if as_json else inspection.describe(facts))
+
+
+@app.command()
+def init(folder: Folder = Path()) -> None:
+    """Start the ledger in a new state folder. `fedsyn deploy` has done so for its sites."""
+    from fedsyn.deployment.account import start_ledger
+    from fedsyn.deployment.settings import SiteSettings
+
+    start_ledger(state := SiteSettings.read(folder).state_folder)
+    print(f"Started an empty ledger in {state}")

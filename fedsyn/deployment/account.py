@@ -1,0 +1,144 @@
+"""A site's own books, over all runs: the ε that it has set aside, and all that it has sent."""
+
+import json
+import math
+import os
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from fedsyn.deployment.settings import SiteSettings
+from fedsyn.errors import Declined, InputError
+from fedsyn.files import durably, locked
+
+FORMAT = 1
+LEDGER, RELEASES = "ledger.json", "releases.jsonl"
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+@dataclass(frozen=True)
+class Reservation:
+    run: str
+    strategy: str
+    epsilon: float | None  # None for a run that gives this site's rows no guarantee of their own
+    delta: float | None
+    unit: str | None
+    time: str = field(default_factory=now)
+
+    def __post_init__(self) -> None:
+        if self.epsilon is not None and not (
+            0 < self.epsilon < math.inf and 0 < (self.delta or 0) < 1
+        ):
+            raise ValueError("a reservation is out of range")
+
+
+def start_ledger(state_folder: Path) -> None:
+    """For a site that has never taken part in a run."""
+    if any((state_folder / name).exists() for name in (LEDGER, RELEASES, "runs")):
+        raise InputError(
+            f"{state_folder} has been used, and a new ledger would forget what was spent. Restore "
+            f"its {LEDGER} from a copy; only for other rows, name a new state-folder."
+        )
+    state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _write(state_folder / LEDGER, [])
+
+
+@dataclass(frozen=True)
+class Account:
+    settings: SiteSettings
+
+    @property
+    def folder(self) -> Path:
+        return self.settings.state_folder
+
+    def reservations(self) -> list[Reservation]:
+        file = self.folder / LEDGER
+        if not (self.settings.has_limit or file.exists() or (self.folder / "runs").exists()):
+            return []
+        try:
+            content = json.loads(file.read_text(encoding="utf-8"))
+            if content["format"] > FORMAT:
+                raise Declined(f"{file} was written by a newer fedsyn; upgrade to open it.")
+            return [Reservation(**entry) for entry in content["runs"]]
+        except (OSError, ValueError, KeyError, TypeError):
+            raise Declined(
+                f"Its ledger {file} is missing or damaged, so what it has spent is unknown. "
+                "Restore it from a copy or, at a new site, run `fedsyn site init`."
+            ) from None
+
+    def has_reserved(self, run: str) -> bool:
+        return any(own.run == run for own in self.reservations())
+
+    def spent(self, *more: Reservation) -> tuple[Fraction, Fraction] | None:
+        """Σε and Σδ, exactly. None if some run gave no guarantee for the site's unit."""
+        runs = list({own.run: own for own in (*more, *self.reservations())}.values())
+        if any(own.epsilon is None or own.unit != self.settings.unit for own in runs):
+            return None
+        epsilons, deltas = ([_exact(getattr(r, k)) for r in runs] for k in ("epsilon", "delta"))
+        return sum(epsilons, Fraction()), sum(deltas, Fraction())
+
+    def remaining(self, *more: Reservation) -> tuple[float, float] | None:
+        """Of its limit, if it has one; below zero if that is passed."""
+        spent, settings = self.spent(*more), self.settings
+        if not settings.has_limit:
+            return None
+        if spent is None:
+            return -math.inf, -math.inf
+        epsilon, delta = _exact(settings.max_epsilon), _exact(settings.max_delta)
+        return float(epsilon - spent[0]), float(delta - spent[1])
+
+    def check_room(self, *wanted: Reservation) -> None:
+        if (after := self.remaining(*wanted)) and min(after) < 0:
+            epsilon, delta = (max(figure, 0) for figure in self.remaining() or ())
+            needs = "".join(f", and the run needs ({r.epsilon:g}, {r.delta:g})" for r in wanted)
+            raise Declined(
+                f"Its budget is spent: (ε, δ) = ({epsilon:g}, {delta:g}) is left{needs}."
+            )
+
+    def reserve(self, wanted: Reservation) -> None:
+        """Once for a run, and for good."""
+        with self._locked():
+            if not self.has_reserved(wanted.run):
+                self.check_room(wanted)
+                _write(self.folder / LEDGER, [*self.reservations(), wanted])
+
+    def open(self) -> None:
+        """Check the ledger. A site without a limit starts its own."""
+        known = self.reservations()
+        if not (self.folder / LEDGER).exists():
+            with self._locked():
+                _write(self.folder / LEDGER, known)
+
+    def record_release(self, run: str | None, kind: str, size: int) -> None:
+        """Before it leaves. Each line starts with its break, so a torn one spoils no other."""
+        entry = {"format": FORMAT, "run": run, "time": now(), "kind": kind, "bytes": size}
+        with (self.folder / RELEASES).open("a", encoding="utf-8") as file:
+            file.write("\n" + json.dumps(entry))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def releases(self) -> list[dict[str, Any]]:
+        file = self.folder / RELEASES
+        lines = file.read_text(encoding="utf-8").split("\n") if file.exists() else []
+        return [json.loads(line) for line in lines if line.endswith("}")]
+
+    def _locked(self) -> AbstractContextManager[None]:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return locked(self.folder / ".ledger.lock")
+
+
+def _exact(figure: float | None) -> Fraction:
+    """As it was written, so that 0.1 and 0.2 fit in 0.3."""
+    return Fraction(repr(figure))
+
+
+def _write(file: Path, runs: list[Reservation]) -> None:
+    content = {"format": FORMAT, "runs": list(map(asdict, runs))}
+    with durably(file) as draft:
+        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

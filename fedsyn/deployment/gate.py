@@ -1,0 +1,43 @@
+"""Flower's SuperLink, behind a gate.
+
+It serves sites and submitters on one port, and asks no submitter who they are. So any address that
+is not a submitter's may call only what a site needs, for which Flower demands a registered key.
+"""
+
+import os
+from ipaddress import ip_address, ip_network
+from typing import Any
+
+SUBMITTERS = "FEDSYN_SUBMITTERS"
+FOR_SITES = "/v1/fleet/"
+OWN_PROCESSES = "127.0.0.1"  # the ServerApp calls the same port
+
+
+def is_let_through(scope: dict[str, Any]) -> bool:
+    if scope["type"] == "lifespan" or scope["path"].startswith(FOR_SITES):
+        return True
+    networks = map(ip_network, [OWN_PROCESSES, *os.environ[SUBMITTERS].split()])
+    return any(ip_address(scope["client"][0]) in network for network in networks)
+
+
+def main() -> None:
+    from fastapi import FastAPI
+    from fastapi.responses import PlainTextResponse
+    from flwr.superlink.cli import flower_superlink
+
+    serve = FastAPI.__call__
+    refusal = PlainTextResponse("This address is not among the server's `submitters`.", 403)
+
+    async def gated(app: FastAPI, scope: Any, receive: Any, send: Any) -> None:
+        await (
+            serve(app, scope, receive, send)
+            if is_let_through(scope)
+            else refusal(scope, receive, send)
+        )
+
+    FastAPI.__call__ = gated  # type: ignore[method-assign, assignment]
+    flower_superlink()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,214 @@
+"""A run at a site: on the server's terms, with the site's own rows, models and folder."""
+
+import json
+import traceback
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from fedsyn.config.schema import ClientModel, Config
+from fedsyn.config.validate import validate
+from fedsyn.data.examples import Examples, Task
+from fedsyn.data.holdings import Holdings
+from fedsyn.data.tasks import read_text_task
+from fedsyn.deployment.account import Account, Reservation
+from fedsyn.deployment.cards import write_card
+from fedsyn.deployment.rules import check_rules
+from fedsyn.deployment.settings import SiteSettings
+from fedsyn.devices import torch_threads
+from fedsyn.errors import Declined, InputError, RunError
+from fedsyn.federation.messages import Payload
+from fedsyn.federation.worker import Worker
+from fedsyn.files import durably, flush, read_versioned, remove
+from fedsyn.models.building import check_model, new_classifier
+from fedsyn.models.classifier import Classifier
+from fedsyn.privacy.budget import terms_of
+from fedsyn.privacy.ledger import Ledger
+from fedsyn.runs.budgets import budget_of, most_epsilon
+from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.strategy import find_strategy
+from fedsyn.training.metrics import Evaluator
+
+FORMAT = 1
+AGREEMENT = "agreement.json"
+
+
+class HostedRun:
+    def __init__(self, site: SiteSettings, run: str, terms: Record | None = None) -> None:
+        """Without `terms`, it goes by those on which it joined."""
+        self.site, self.run, self.account = site, run, Account(site)
+        self.folder = RunFolder(site.state_folder / "runs" / run)
+        self.ledger = Ledger(self.folder.ledger(site.id))
+        self.agreed: Record | None = None
+        if (self.folder.path / AGREEMENT).exists() or self.account.has_reserved(run):
+            self.agreed = read_versioned(self.folder.path / AGREEMENT, FORMAT, "a run's folder")
+        self.terms: Record = terms or (self.agreed or {})["terms"]
+        self.asked = validate(Config, self.terms["config"])
+        check_rules(site, self.asked)
+        self.strategy = find_strategy(self.asked.strategy.name)
+        self.privacy = None if self.strategy.protects_whole_clients else self.asked.guarantee
+
+    @cached_property
+    def model(self) -> ClientModel:
+        """Its own, unless the strategy averages weights."""
+        clients, own = self.asked.clients, self.site.model
+        if not own or self.strategy.asks_for_weights:
+            return clients.model_of(self.site.id)
+        return next((m for m in clients.models if m.name == own), ClientModel(name=own))
+
+    @cached_property
+    def config(self) -> Config:
+        site, asked, name = self.site, self.asked, self.model.name
+        is_own_folder = name == site.model and Path(name).is_absolute()
+        model = self.model.model_copy(
+            update={"name": name if is_own_folder else site.copy_of(name)}
+        )
+        threads = site.threads or asked.clients.threads
+        clients = {"models": [model], "threads": threads, "state_folder": None}
+        privacy = asked.privacy and asked.privacy.model_copy(
+            update={
+                "unit_column": asked.privacy.unit_column and site.unit_column,
+                "public_size": site.public_size or asked.privacy.public_size,
+            }
+        )
+        has_global = self.strategy.uses_global_model
+        server = {"model": site.copy_of(asked.server.model)} if has_global else {}
+        return Config(
+            **{key: getattr(asked, key) for key in ("seed", "rounds", "precision", "strategy")},
+            device=site.device,
+            data=site.data_for(asked.data),
+            clients=asked.clients.model_copy(update=clients),
+            server=asked.server.model_copy(update=server),
+            privacy=privacy,
+            federation=asked.federation,
+        )
+
+    @cached_property
+    def own_task(self) -> Task:
+        """Its rows, and its held-out ones. What is wrong with them is for its own log."""
+        if self.terms["columns"] != len(self.site.text_columns):
+            raise InputError(
+                f"The run reads {self.terms['columns']} text column(s); set text-pair to fit."
+            )
+        config = self.config
+        try:
+            return read_text_task(
+                config.data, config.privacy.unit_column if config.privacy else None
+            )
+        except Exception:
+            traceback.print_exc()
+            raise InputError(
+                "Its data or test file is missing or malformed, or has a label that the run lacks. "
+                "The site's own log says what is wrong, as does `fedsyn site check` there."
+            ) from None
+
+    @cached_property
+    def worker(self) -> Worker:
+        tests = {
+            suffix: Examples(list(map(tuple, texts)), np.array(labels, dtype=np.int64))
+            for suffix, (texts, labels) in self.terms.get("tests", {}).items()
+        }
+        task, clients = replace(self.own_task, tests=tests), range(self.asked.clients.count)
+        rows = [np.arange(len(task.train) if id == self.site.id else 0) for id in clients]
+        worker = Worker(self.run, self.folder, self.config, Holdings.dealt(self.config, task, rows))
+        now = self._agreement(worker)
+        if changed := [key for key in now if self.agreed and self.agreed[key] != now[key]]:
+            raise RunError(f"Its {changed[0]} changed since it joined the run. Restore it.")
+        return worker
+
+    @property
+    def size(self) -> int:
+        return self.worker.holdings.sizes[self.site.id]
+
+    def check(self) -> Reservation:
+        """What joining would cost, if nothing stands in the way."""
+        if self.agreed and self.agreed["terms"]["config"] != self.terms["config"]:
+            raise Declined("It joined a run of this id on other terms.")
+        config, task, privacy = self.config, self.worker.task, self.privacy
+        cost = Reservation(self.run, config.strategy.name, None, None, None)
+        if privacy:
+            budget_of(config, self.site.id, self.size)
+        if privacy and not privacy.reproducible:
+            epsilon = most_epsilon(config, self.site.id, self.size)
+            cost = replace(cost, epsilon=epsilon, delta=privacy.delta, unit=privacy.unit)
+        self.account.check_room(cost)
+        check_model(config.clients.models[0].name, task, config, config.clients, False)
+        if self.strategy.uses_global_model:
+            check_model(config.server.model, task, config, config.server, False)
+        return cost
+
+    def join(self) -> Record:
+        cost = self.check()
+        if not self.account.has_reserved(self.run):
+            # In this order, so that no reservation lacks a ledger, and no ledger its terms.
+            content = {"format": FORMAT, **self._agreement(self.worker), "terms": self.terms}
+            with durably(self.folder.path / AGREEMENT) as draft:
+                draft.write_text(json.dumps(content), encoding="utf-8")
+            if self.privacy:
+                limit = cost.epsilon or self.privacy.epsilon
+                self.ledger.open(replace(terms_of(self.privacy, self.privacy.unit), limit=limit))
+            self.account.reserve(cost)
+        return {
+            "examples": 1 if self.strategy.protects_whole_clients else self.size,
+            "model": self._shown(self.model.name),
+            "reserved": cost.epsilon,
+            "sets_own_model_aside": bool(self.site.model and self.site.model != self.model.name),
+        }
+
+    def finish(self, version: str, outcome: Payload) -> Record:
+        """Save both models, and return their scores on the site's held-out rows."""
+        if self.folder.status() != "completed":
+            with torch_threads(self.config.clients.threads):
+                self._save(version, outcome)
+        remove(self.folder.working_states(self.config, self.run))
+        return self.folder.read_result()["held_out"]
+
+    def _save(self, version: str, outcome: Payload) -> None:
+        config, id, worker = self.config, self.site.id, self.worker
+        has_own = not self.strategy.protects_whole_clients
+        own = {"id": id, "model": self._shown(self.model.name), "examples": self.size}
+        own |= {"epsilon": self.ledger.epsilon() if self.privacy else None}
+        result: Record = {
+            "status": "completed",
+            "run_id": self.run,
+            "strategy": config.strategy.name,
+            "rounds": config.rounds,
+            "site": id,
+            **{
+                key: outcome.values.get(key)
+                for key in ("epsilon", "delta", "privacy_unit", "privacy")
+            },
+            "global_model": self._shown(self.asked.server.model) if outcome.tensors else None,
+            "clients": [own] if has_own else [],
+            "data": {"labels": worker.task.label_names, "text_columns": self.site.text_columns},
+            "held_out": {},
+        }
+        if outcome.tensors:
+            name, task = config.server.model, worker.task
+            model = new_classifier(name, task, config, config.server, worker.compute, "server")
+            model.load_trained(outcome.tensors)
+            self._keep("global", model, self.folder.model(), result)
+        if has_own:
+            self._keep("own", worker.classifier(id, version), self.folder.model(id), result)
+        self.folder.write_result(result)
+        for file in self.folder.path.glob("**/model/*.safetensors"):
+            flush(file)
+
+    def _keep(self, whose: str, model: Classifier, folder: Path, result: Record) -> None:
+        model.save(folder)
+        write_card(folder, whose, result)
+        if self.own_task.tests:
+            result["held_out"][whose] = Evaluator(self.own_task.tests, model)(model)
+
+    def _agreement(self, worker: Worker) -> Record:
+        return {
+            "data file": worker.task.train.fingerprint(),
+            "size": worker.holdings.sizes[self.site.id],
+            "model": self.model.name,
+        }
+
+    def _shown(self, name: str) -> str:
+        """The server need not learn the site's paths."""
+        return Path(name).name if name == self.site.model and Path(name).is_absolute() else name

@@ -1,0 +1,122 @@
+"""`fedsyn site check` and `fedsyn site status`: for the site's own eyes."""
+
+from collections import Counter
+from pathlib import Path
+from uuid import uuid4
+
+from fedsyn.config.schema import Config, DataConfig
+from fedsyn.deployment.account import Account
+from fedsyn.deployment.settings import SiteSettings
+from fedsyn.deployment.starting import check_credentials
+from fedsyn.errors import Declined, InputError, printable
+from fedsyn.runs.folder import Record
+from fedsyn.runs.summary import plain_table
+
+
+def check_site(folder: Path, run: Config | None) -> str:
+    """With `run`, also all that the site would check when asked to join it."""
+    from fedsyn.data.tasks import labels_in, read_text_task
+    from fedsyn.devices import Compute
+    from fedsyn.models.classifier import check_classifier
+
+    site = SiteSettings.read(folder)
+    check_credentials(site, folder)
+    facts = status(site)
+    files = [file for file in (site.data, site.test) if file]
+    labels = (run and run.data.labels) or labels_in(files, site.text_columns, site.label)
+    public = DataConfig.model_construct(labels=labels)
+    task = read_text_task(site.data_for(public), site.unit_column)
+    counts = Counter(task.label_names[label] for label in task.train.labels)
+    if site.models and not site.models.is_dir():
+        raise InputError(f"site.models is {site.models}, which is no folder.")
+    if site.model:
+        is_folder = Path(site.model).is_absolute()
+        check_classifier(site.model if is_folder else site.copy_of(site.model), max_length=8)
+    code = "its own installation" if site.runs_own_code else "whatever is submitted to the server"
+    lines = [
+        f"Site {site.id}, of {site.server}, on {Compute.choose(site.device).name}",
+        f"Data      {len(task.train):,} rows"
+        + (f" and {len(task.test):,} held out" if task.tests else ""),
+        f"Labels    {', '.join(f'{name} {count:,}' for name, count in counts.most_common(20))}",
+        f"Budget    {_budget_in_words(facts)}",
+        f"Code      {code}",
+        *(f"Note      {note}" for note in task.notes),
+        *([f"Run       {_verdict(site, run)}"] if run else []),
+    ]
+    return "\n".join(map(printable, lines))
+
+
+def status(site: SiteSettings) -> Record:
+    account = Account(site)
+    try:
+        reservations, spent, left = account.reservations(), account.spent(), account.remaining()
+    except Declined as error:
+        raise InputError(str(error)) from None
+    return {
+        "unit": site.unit,
+        "limit": _pair((site.max_epsilon, site.max_delta) if site.has_limit else None),
+        "reserved": _pair(spent and (float(spent[0]), float(spent[1]))),
+        "remaining": _pair(left and (max(left[0], 0.0), max(left[1], 0.0))),
+        "runs": [
+            vars(own) | {"folder": str(account.folder / "runs" / own.run)} for own in reservations
+        ],
+        "releases": [{k: v for k, v in own.items() if k != "format"} for own in account.releases()],
+    }
+
+
+def describe(facts: Record) -> str:
+    runs = [
+        [run["time"], run["strategy"], run["folder"]]
+        + [f"{run[key]:g}" if run[key] else "unbounded" for key in ("epsilon", "delta")]
+        for run in facts["runs"]
+    ]
+    releases = [
+        [r["time"], r["run"] or "", r["kind"], f"{r['bytes']:,}"] for r in facts["releases"]
+    ]
+    return "\n\n".join(
+        [
+            f"Budget: {_budget_in_words(facts)}",
+            plain_table(["joined", "strategy", "folder", "ε", "δ"], runs, left=3),
+            plain_table(["sent", "run", "kind", "bytes"], releases, left=3),
+        ]
+    )
+
+
+def _verdict(site: SiteSettings, config: Config) -> str:
+    from fedsyn.deployment.hosted_run import HostedRun
+    from fedsyn.deployment.planning import check_federation, terms_for_sites, without_rows
+    from fedsyn.strategy import find_strategy, strategy_settings
+
+    settings = strategy_settings(config.strategy)
+    config = find_strategy(config.strategy.name).configure(config, settings)
+    check_federation(config, deployed=True)
+    if site.id >= config.clients.count:
+        raise InputError(
+            f"The run's clients.count, {config.clients.count}, leaves out site {site.id}."
+        )
+    if config.data.labels:  # the server's test file is not here
+        data = config.data.model_copy(update={"test": None, "name": None})
+        config = config.model_copy(update={"data": data})
+    config, holdings = without_rows(config)
+    try:
+        cost = HostedRun(site, uuid4().hex, terms_for_sites(config, holdings.task)).check()
+    except Declined as refusal:
+        raise InputError(f"The site would decline this run. {refusal}") from None
+    if cost.epsilon is None:
+        return "it would join, without a guarantee of its own"
+    return f"it would join, and set aside ε = {cost.epsilon:g} and δ = {cost.delta:g}"
+
+
+def _pair(figures: tuple[float | None, float | None] | None) -> Record | None:
+    return dict(zip(("epsilon", "delta"), figures, strict=True)) if figures else None
+
+
+def _budget_in_words(facts: Record) -> str:
+    def words(pair: Record) -> str:
+        return f"ε = {pair['epsilon']:g} and δ = {pair['delta']:g}"
+
+    spent = (
+        f"{words(facts['reserved'])} set aside" if facts["reserved"] else "a run gave no guarantee"
+    )
+    left = f"{words(facts['remaining'])} left" if facts["limit"] else "no limit"
+    return f"{left}; {spent}, per {facts['unit']}"

@@ -1,0 +1,99 @@
+"""A site, as each message finds it: its settings, its books, and what it will not do."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flwr.app import RecordDict
+
+from fedsyn.deployment.account import Account
+from fedsyn.deployment.settings import SiteSettings
+from fedsyn.errors import Declined, InputError
+from fedsyn.federation.messages import MASKING, Address, Body, Parcel, Payload
+
+if TYPE_CHECKING:
+    from fedsyn.deployment.hosted_run import HostedRun
+    from fedsyn.federation.worker import Worker
+
+PROTOCOL = 1
+SIMULATIONS_KEYS = {"partition-id", "num-partitions"}
+RELEASES = {
+    "greet": "readiness",
+    "join": "size",
+    "mask": "keys",
+    "score": "logits",
+    "step": "a plug-in's answer",
+    "evaluate": "scores on the server's test rows",
+}
+
+
+def is_site(node_config: Mapping[str, Any]) -> bool:
+    """The node decides this, and never a message."""
+    return not node_config.keys() <= SIMULATIONS_KEYS
+
+
+class Node:
+    def __init__(self, settings: SiteSettings) -> None:
+        self.settings = settings
+        self.account = Account(settings)
+
+    @classmethod
+    def of(cls, node_config: Mapping[str, Any]) -> "Node":
+        return cls(SiteSettings.of(node_config, Path.cwd()))
+
+    def admit(self, parcel: Parcel) -> None:
+        self.account.open()
+        run = parcel.address.run
+        if parcel.address.action in ("greet", "join"):
+            return
+        if not self.account.has_reserved(run):
+            raise Declined("It has not joined this run.")
+        self.account.check_room()  # its limit may have been lowered
+        for request in parcel.requests:
+            if (request.address.run, request.address.client) != (run, self.settings.id):
+                raise InputError("The request is for another site. Was its id changed?")
+            wants_weights = request.address.kind == "train" and request.body.tensors
+            if wants_weights and not self.settings.send_weights:
+                raise Declined("It does not send weights.")
+
+    def greet(self, address: Address, terms: Payload) -> Payload:
+        """Whether it could take part. This costs it nothing, and tells nothing of its size."""
+        if terms.values.get("protocol") != PROTOCOL:
+            raise InputError(
+                "Its fedsyn and the server's do not match. Install one version on both."
+            )
+        if self.settings.id < terms.values["config"]["clients"]["count"]:
+            self._hosted(address.run, terms.values).check()
+        return Payload({"id": self.settings.id})
+
+    def join(self, address: Address, terms: Payload) -> Payload:
+        return Payload(self._hosted(address.run, terms.values).join())
+
+    def finish(self, address: Address, outcome: Payload) -> Payload:
+        scores = self._hosted(address.run).finish(address.version, outcome)
+        return Payload(scores if self.settings.release_scores else {})
+
+    def worker(self, address: Address) -> "Worker":
+        return self._hosted(address.run).worker
+
+    def record(self, parcel: Parcel, reply: RecordDict) -> None:
+        body, action = Body.read(reply), parcel.address.action
+        kind = RELEASES.get(action, "weights" if body.tensors else "receipt")
+        if action == "finish" and body.decode().values:
+            kind = "scores on its own test rows"
+        kind += ", masked" if parcel.masking and body.tensors else ""
+        keys: Any = reply.get(MASKING)
+        self.account.record_release(
+            parcel.address.run, kind, body.size + (keys.count_bytes() if keys else 0)
+        )
+
+    def record_refusal(self, parcel: Parcel | None, reason: str) -> None:
+        with suppress(OSError):  # which may be the very reason
+            run = parcel.address.run if parcel else None
+            self.account.record_release(run, "refusal or error", len(reason.encode()))
+
+    def _hosted(self, run: str, terms: dict[str, Any] | None = None) -> "HostedRun":
+        from fedsyn.deployment.hosted_run import HostedRun  # PyTorch is slow to import
+
+        return HostedRun(self.settings, run, terms)

@@ -1,0 +1,92 @@
+"""What the server can settle about a federation before it has heard from any site."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedsyn.config.schema import LOGISTICS, Config, DataConfig
+from fedsyn.data.builtin import BUILTINS
+from fedsyn.data.examples import NO_EXAMPLES, Task
+from fedsyn.data.holdings import Holdings
+from fedsyn.data.images.tasks import has_images
+from fedsyn.data.splits import subsample
+from fedsyn.data.tasks import DEFAULT_TEXT, load_task, read_text_task
+from fedsyn.deployment.node import PROTOCOL
+from fedsyn.errors import InputError
+from fedsyn.runs.folder import Record
+from fedsyn.strategy import find_strategy
+
+MAX_SECURE_CLIENTS = 256  # each agrees on a key with every other, and is a node of its own
+SITES_READ = {
+    "seed",
+    "rounds",
+    "precision",
+    "strategy",
+    "clients",
+    "server",
+    "privacy",
+    "federation",
+}
+
+
+def check_federation(config: Config, deployed: bool) -> None:
+    name, clients = config.strategy.name, config.clients
+    strategy = find_strategy(name)
+    is_federated = strategy.uses_clients and not strategy.pools_rows
+    if is_federated and (clients.min_replies or 0) > clients.count:
+        raise InputError(f"clients.min-replies is over clients.count, {clients.count}; lower it.")
+    if config.federation.secure_aggregation:
+        if not strategy.needs_only_sums:
+            raise InputError(
+                f"{name} does not work from sums of replies, so it cannot aggregate securely. "
+                "Leave out federation.secure-aggregation, or choose one such as fedavg or fedstg."
+            )
+        if round(clients.count * clients.fraction, 9) <= 1 or clients.count > MAX_SECURE_CLIENTS:
+            raise InputError(
+                f"Secure aggregation takes at least two clients a round, of {MAX_SECURE_CLIENTS} "
+                "at most. Change clients.count or clients.fraction."
+            )
+    if deployed and not is_federated:
+        raise InputError(f"{name} has no use for sites. Run it without a federation.")
+    if deployed and has_images(config.data):
+        raise InputError("A deployment takes tasks of text alone. Simulate a task of images.")
+    if deployed and (config.data.score_on == "validation" or config.noise != config.guarantee):
+        raise InputError(
+            "data.score-on and privacy.reference-batch-size are for tuning in a simulation. Leave "
+            "them out of a deployed run."
+        )
+
+
+def without_rows(config: Config) -> tuple[Config, Holdings]:
+    """The config without the keys that deal out rows, and a task that has test rows at most."""
+    data = config.data
+    keeps_name = data.test or not data.is_own
+    unset = {"train": None, "sites": None, "limit": None, "name": data.name if keeps_name else None}
+    data = data.model_copy(update=unset)
+    task = _public_task(data, config.seed)
+    config = config.model_copy(update={"data": data})
+    count = config.clients.count
+    return config, Holdings(task, [np.arange(0)] * count, [0] * count)
+
+
+def terms_for_sites(config: Config, task: Task) -> Record:
+    """All that a site is told of a run, but for the test rows."""
+    table = config.model_dump(
+        mode="json", by_alias=True, exclude_none=True, include=SITES_READ, exclude=LOGISTICS
+    )
+    table["data"] = {"labels": task.label_names, "max-length": config.data.max_length}
+    return {"protocol": PROTOCOL, "config": table, "columns": len(task.text_columns)}
+
+
+def _public_task(data: DataConfig, seed: int) -> Task:
+    builtin = BUILTINS.get(data.name or "")
+    if not (data.labels or builtin):
+        raise InputError("The server cannot see the sites' labels. List them all in data.labels.")
+    if data.test:
+        task = read_text_task(data.model_copy(update={"train": data.test, "test": None}), None)
+        tests = {"": subsample(task.train, data.test_limit, seed)}
+        return replace(task, train=NO_EXAMPLES, tests=tests)
+    if data.name:
+        return replace(load_task(data, seed), train=NO_EXAMPLES, notes=[])
+    labels = list(data.labels or ())
+    return Task(None, data.text or DEFAULT_TEXT, labels, NO_EXAMPLES, {"": NO_EXAMPLES}, [])

@@ -1,0 +1,145 @@
+"""The server's dealings with its sites before the first round, and after the last."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fedsyn.deployment.planning import terms_for_sites
+from fedsyn.errors import InputError, listing, printable
+from fedsyn.federation.clients import Clients
+from fedsyn.federation.flaws import Flaw, are_scores
+from fedsyn.federation.messages import Body, Parcel, Payload, Reply, Request
+from fedsyn.federation.transport import Failure, Transport, Watch
+from fedsyn.runs.folder import Record
+from fedsyn.runs.guarantee import guarantee_record
+from fedsyn.runs.plan import Plan
+from fedsyn.training.averaging import Weights
+
+MAX_SIZE = 10**10
+
+
+class Roster:
+    """None of this counts as traffic, so that a run's bytes compare with a simulation's."""
+
+    def __init__(self, plan: Plan, clients: Clients) -> None:
+        self.plan, self.clients, self.progress = plan, clients, clients.progress
+        self.terms = terms_for_sites(plan.config, plan.task)
+        self.transport = Transport(clients.transport.grid, plan.config.federation.join_timeout)
+        self.ready: dict[int, int] = {}  # nodes by site
+        self.failures: list[Failure] = []
+
+    def call(self) -> None:
+        """Hear from every site whether it can take part, and refuse the run if too few can."""
+        count, enrolled = len(self.clients.all), {client.id for client in self.clients.active}
+        deadline, greeted = time.monotonic() + self.transport.timeout, set[int]()
+        waiting = self.progress.waiting_for(f"{count} sites to connect")
+        while len(self.ready) + len(self.failures) < count and time.monotonic() < deadline:
+            if enrolled and enrolled <= self.ready.keys():
+                break
+            nodes = sorted(set(self.transport.grid.get_node_ids()) - greeted)
+            greeted.update(nodes)
+            for node, answer in self._ask("query.greet", nodes, self.terms, _unlike_a_greeting):
+                self._welcome(answer["id"], node)
+            waiting()
+            self.transport.pause()
+        if enrolled:  # the run is being resumed, and no site can enter it now
+            self.ready = {id: node for id, node in self.ready.items() if id in enrolled}
+        self._check_quorum(sorted(enrolled) or range(count), is_start=not enrolled)
+        for id, node in self.ready.items():
+            self.clients.all[id].node = node
+
+    def enrol(self) -> None:
+        """Each site sets the run's ε aside, and tells its size."""
+        if self.clients.active:
+            return
+        tests = self.plan.task.tests if self.plan.scores_clients else {}
+        rows = {suffix: (own.texts, own.labels.tolist()) for suffix, own in tests.items()}
+        sites = {node: self.clients.all[id] for id, node in sorted(self.ready.items())}
+        terms = self.terms | {"tests": rows}
+        for node, answer in self._ask("query.join", list(sites), terms, _unlike_an_enrolment):
+            site = sites[node]
+            site.examples, site.reserved = answer["examples"], answer["reserved"]
+            site.model = site.model if self.plan.strategy.asks_for_weights else answer["model"]
+            if answer["sets_own_model_aside"]:
+                self.progress.note(f"Site {site.id} uses the run's model, to average its weights.")
+        self.ready = {id: node for id, node in self.ready.items() if sites[node].examples}
+        self._check_quorum(range(len(self.clients.all)), is_start=True)
+        self.progress.say(f"{len(self.ready)} site(s) have joined: {listing(sorted(self.ready))}")
+
+    def finish(self, weights: Weights, epsilon: float | None) -> Record:
+        """Leave each site with the models. Return the scores that sites have chosen to release."""
+        clients, released = self.clients, {}
+        sites, outcome = clients.everyone().members, guarantee_record(self.plan.config, [epsilon])
+        watch = Watch(
+            lambda at, failure: clients.attendance.miss(
+                sites[at].id, f"{sites[at].name} {failure.words}"
+            ),
+            self.progress.waiting_for("the sites to save their models"),
+            lambda at: clients.attendance.is_needed(sites[at].id),
+            _unlike_released_scores,
+        )
+        parcels = clients.parcels("query.finish", sites, Payload(outcome, weights), "finish")
+        transport = Transport(self.transport.grid, self.plan.config.clients.timeout)
+        for site, reply in zip(sites, transport.exchange(parcels, watch), strict=True):
+            if reply and reply.payload.values:
+                released[str(site.id)] = reply.payload.values
+        return released
+
+    def _ask(
+        self, kind: str, nodes: Sequence[int], terms: Record, flaw: Flaw
+    ) -> list[tuple[int, Record]]:
+        def failed(position: int, failure: Failure) -> None:
+            self.failures.append(replace(failure, words=f"Node {nodes[position]} {failure.words}"))
+
+        request = Request(replace(self.clients.common, kind=kind), Body.of(Payload(terms)))
+        watch = Watch(failed, self.progress.waiting_for("the sites to answer"), flaw=flaw)
+        replies = self.transport.exchange([Parcel([request], node) for node in nodes], watch)
+        return [(n, reply.payload.values) for n, reply in zip(nodes, replies, strict=True) if reply]
+
+    def _welcome(self, id: int, node: int) -> None:
+        if id in self.ready:
+            raise InputError(
+                f"Nodes {self.ready[id]} and {node} both have the id {id}; change one."
+            )
+        if id < len(self.clients.all):
+            self.ready[id] = node
+        else:
+            self.progress.note(f"Site {id} takes no part: ids must be below clients.count.")
+
+    def _check_quorum(self, awaited: Sequence[int], is_start: bool) -> None:
+        """A site is free to decline. Any other absence needs clients.min-replies."""
+        reports = [failure.words for failure in self.failures]
+        if absent := [id for id in awaited if id not in self.ready]:
+            silent = len(absent) > len(self.failures)
+            late = (
+                f" Not all connected within federation.join-timeout, {self.transport.timeout:g} s."
+            )
+            reports.append(f"Site(s) {listing(absent)} are not taking part.{late * silent}")
+        declined = sum(failure.declined for failure in self.failures) if is_start else 0
+        required = self.plan.config.clients.min_replies or max(len(awaited) - declined, 1)
+        if len(self.ready) < required:
+            head = f"{len(self.ready)} site(s) can take part, and the run needs {required}."
+            advice = "Put them right, or change clients.count or clients.min-replies."
+            raise InputError("\n".join([head, *reports, advice]))
+        for report in reports:
+            self.progress.note(report)
+
+
+def _unlike_a_greeting(reply: Reply) -> str | None:
+    id = reply.payload.values["id"]
+    return None if type(id) is int and id >= 0 else "its id is no whole number"
+
+
+def _unlike_an_enrolment(reply: Reply) -> str | None:
+    values = reply.payload.values
+    size, reserved, model = values["examples"], values["reserved"], values["model"]
+    fits = type(size) is int and 0 < size < MAX_SIZE and "sets_own_model_aside" in values
+    fits = fits and (reserved is None or 0 < reserved < math.inf)
+    return None if fits and printable(model)[:500] == model else "its figures are out of range"
+
+
+def _unlike_released_scores(reply: Reply) -> str | None:
+    values = reply.payload.values
+    fits = values.keys() <= {"global", "own"} and all(map(are_scores, values.values()))
+    return None if fits else "its scores are out of range"

@@ -1,0 +1,30 @@
+"""The runs that a site declines, whatever budget it has left."""
+
+from fedsyn.config.schema import Config
+from fedsyn.deployment.settings import SiteSettings
+from fedsyn.errors import Declined, InputError
+from fedsyn.strategy import builtin_strategies, find_strategy
+
+
+def check_rules(site: SiteSettings, config: Config) -> None:
+    name, privacy = config.strategy.name, config.guarantee
+    if name not in builtin_strategies() and not site.allows_plugin(name):  # before it is imported
+        raise Declined(f"It has not listed the plug-in {name!r}.")
+    strategy = find_strategy(name)
+    if strategy.pools_rows:
+        raise Declined("It takes part in federated runs alone.")
+    if strategy.asks_for_weights and not site.send_weights:
+        raise Declined("It does not send weights.")
+    if site.has_limit:
+        if privacy is None:
+            raise Declined("It has a limit on ε, and the run is not private.")
+        if privacy.reproducible:
+            raise Declined("It has a limit on ε, and the run's noise is reproducible.")
+        if strategy.protects_whole_clients:
+            raise Declined("It has a limit on ε, and the run leaves the noise to the server.")
+        if privacy.unit != site.unit:
+            raise Declined(f"Its limit is per {site.unit}, and the run's ε per {privacy.unit}.")
+    if privacy and privacy.unit_column and not site.unit_column:
+        raise InputError(
+            "The run protects persons, and the site has no unit-column to tell them by."
+        )

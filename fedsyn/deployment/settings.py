@@ -1,0 +1,106 @@
+"""A site's node config. docs/deployment.md describes every key."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from fedsyn.config.load import read_toml
+from fedsyn.config.schema import Count, DataConfig, File, Name, Positive, Settings, Whole
+from fedsyn.config.validate import validate
+from fedsyn.errors import InputError
+
+FILE = "site.toml"
+PATHS = ("data", "test", "models", "state_folder")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def _as_words(value: Any) -> Any:
+    """Flower's node config has no lists."""
+    return " ".join(map(str, value)) if isinstance(value, list) else value
+
+
+class SiteSettings(Settings):
+    id: Whole
+    server: Name | None = None  # host:port, for `fedsyn site start`
+    data: File
+    test: File | None = None
+    text: Name = "text"
+    text_pair: Name | None = None
+    label: Name = "label"
+    unit_column: Name | None = None
+    public_size: Count | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: Count | None = None
+    state_folder: File = Path("state")
+    model: Name | None = None
+    models: File | None = None
+
+    max_epsilon: Positive | None = None
+    max_delta: Annotated[float, Field(gt=0, lt=1)] | None = None
+    plugins: Annotated[str, BeforeValidator(_as_words)] | None = None
+    own_code: bool | None = None  # unset: if it has a limit
+    send_weights: bool = True
+    release_scores: bool = False
+
+    @model_validator(mode="after")
+    def _has_both_limits(self) -> Self:
+        if (self.max_epsilon is None) != (self.max_delta is None):
+            raise ValueError("give max-epsilon and max-delta together")
+        return self
+
+    @classmethod
+    def of(cls, table: Mapping[str, Any], folder: Path) -> "SiteSettings":
+        """Relative paths start from `folder`."""
+        settings = validate(cls, dict(table), "site.")
+        paths = {key: folder / p.expanduser() for key in PATHS if (p := getattr(settings, key))}
+        own = settings.model and folder / Path(settings.model).expanduser()
+        model = {"model": str(own)} if own and own.is_dir() else {}
+        return settings.model_copy(update=paths | model)
+
+    @classmethod
+    def read(cls, folder: Path) -> "SiteSettings":
+        return cls.of(read_toml(folder / FILE), folder.resolve())
+
+    @property
+    def has_limit(self) -> bool:
+        return self.max_epsilon is not None
+
+    @property
+    def runs_own_code(self) -> bool:
+        return self.has_limit if self.own_code is None else self.own_code
+
+    @property
+    def unit(self) -> str:
+        return "person" if self.unit_column else "example"
+
+    @property
+    def text_columns(self) -> list[str]:
+        return [self.text, self.text_pair] if self.text_pair else [self.text]
+
+    def allows_plugin(self, name: str) -> bool:
+        if self.plugins is None:
+            return not (self.has_limit or self.runs_own_code)
+        return name in self.plugins.replace(",", " ").split()
+
+    def data_for(self, public: DataConfig) -> DataConfig:
+        """The server names neither a file nor a column."""
+        own: dict[str, Any] = {"train": self.data, "test": self.test, "text": self.text_columns}
+        return DataConfig.model_construct(
+            labels=public.labels, max_length=public.max_length, label=self.label, **own
+        )
+
+    def copy_of(self, name: str) -> str:
+        """A model that the server names is in `models` or on the hub, and nowhere else."""
+        is_on_hub = _HUB_NAME.fullmatch(name) is not None
+        for place in (name, Path(name).name) if self.models else ():
+            if _HUB_NAME.fullmatch(place) and self.models and (self.models / place).is_dir():
+                return str(self.models / place)
+        if not is_on_hub or Path(name).exists():
+            raise InputError(
+                f"It has no copy of the model {name!r}. Put one named {Path(name).name!r} in the "
+                "folder that its `models` names."
+            )
+        return name

@@ -1,0 +1,46 @@
+"""What can be wrong with a reply. Each check gives the flaw in words, or None."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from fedsyn.federation.messages import Reply
+
+Flaw = Callable[[Reply], str | None]
+Shapes = Mapping[str, Sequence[int]]
+
+
+def no_flaw(reply: Reply) -> None:
+    return None
+
+
+def not_finite(reply: Reply) -> str | None:
+    is_finite = all(tensor.isfinite().all() for tensor in reply.payload.tensors.values())
+    return None if is_finite else "it holds values that are not finite"
+
+
+def unlike(shapes: Shapes) -> Flaw:
+    """For a reply that must be float32 tensors of those names and shapes."""
+    expected = {name: (tuple(shape), torch.float32) for name, shape in shapes.items()}
+
+    def flaw(reply: Reply) -> str | None:
+        found = {name: (tuple(t.shape), t.dtype) for name, t in reply.payload.tensors.items()}
+        return not_finite(reply) if found == expected else "its tensors have other shapes or types"
+
+    return flaw
+
+
+def unlike_scores(reply: Reply) -> str | None:
+    return None if are_scores(reply.payload.values) else "its scores are out of range"
+
+
+def are_scores(scores: Mapping[str, float]) -> bool:
+    def fits(name: str, value: float) -> bool:
+        if not (name.isidentifier() and isinstance(value, float)):
+            return False
+        if name.startswith("test_loss"):
+            return 0 <= value < math.inf
+        return name.startswith(("accuracy", "f1")) and 0 <= value <= 1
+
+    return {"accuracy", "f1"} <= scores.keys() and all(map(fits, scores, scores.values()))

@@ -1,0 +1,75 @@
+"""A round in which whole clients are protected, so that nothing may record who took part."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from fedsyn.errors import RunError
+from fedsyn.federation.flaws import unlike
+from fedsyn.federation.messages import Payload, Reply
+from fedsyn.federation.transport import Failure, Transport, Watch
+from fedsyn.privacy.client_level import PrivateMean
+from fedsyn.privacy.ledger import Ledger
+from fedsyn.privacy.randomness import SecretStream
+from fedsyn.seeds import derive_seed
+from fedsyn.training.averaging import Weights
+
+if TYPE_CHECKING:
+    from fedsyn.federation.clients import Clients
+
+
+def mean_request(round: int) -> str:
+    """Its name in the server's ledger."""
+    return f"{round}/mean"
+
+
+class SecretSample:
+    """Its clients keep no state, and the traffic that is counted is that of an average round."""
+
+    def __init__(self, clients: "Clients", weights: Weights) -> None:
+        self.clients, self.weights = clients, weights
+        self.config, self.progress = clients.config, clients.progress
+        minimum = self.config.clients.min_replies
+        self.spare = max(len(clients.active) - minimum, 0) if minimum else 0
+
+    def mean_update(self, mechanism: PrivateMean) -> Weights:
+        ledger, round = Ledger(self.clients.folder.ledger()), self.progress.round
+        if self.config.guarantee and self.config.guarantee.reproducible:
+            mechanism.secret = SecretStream(derive_seed(self.config.seed, "mean", round))
+        with ledger.spending():
+            if not ledger.is_used_up([mechanism.phase], mean_request(round)):
+                return mechanism(self.weights, self._updates)
+        self.progress.note(
+            f"No client trained in round {round}: one that was lost and done again used up ε."
+        )
+        return {name: torch.zeros_like(tensor) for name, tensor in self.weights.items()}
+
+    def _updates(self, ids: Sequence[int]) -> Iterator[Weights]:
+        """Without noise, so for the mechanism alone."""
+        clients, settings, weights = self.clients, self.config.clients, self.weights
+        members = [clients.all[id] for id in ids if clients.all[id].examples]
+        uncounted = Transport(clients.transport.grid, settings.timeout, settings.at_once)
+        with self.progress.phase("train", 0, "clients") as phase:
+            parcels = clients.parcels(
+                "train", members, Payload({"proximal": 0.0}, weights), phase.id
+            )
+            watch = Watch(self._failed, phase.watch, lambda _: not self.spare, self._flaw)
+            for reply in uncounted.exchange(parcels, watch):
+                # One without rows must not count as a short update.
+                if reply and (own := reply.payload.tensors):
+                    yield {name: own[name] - tensor for name, tensor in weights.items()}
+        size = sum(tensor.nbytes for tensor in weights.values())
+        expected = round(settings.fraction * len(clients.all) * size)
+        clients.transport.bytes_up += expected
+        clients.transport.bytes_down += expected
+
+    def _failed(self, position: int, failure: Failure) -> None:
+        """The divisor is fixed, so one that fails counts as one that was not sampled."""
+        if not self.spare:
+            raise RunError(f"A client {failure.words}")
+        self.spare -= 1
+
+    def _flaw(self, reply: Reply) -> str | None:
+        shapes = {name: tensor.shape for name, tensor in self.weights.items()}
+        return unlike(shapes)(reply) if reply.payload.tensors else None

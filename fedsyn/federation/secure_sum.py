@@ -1,0 +1,152 @@
+"""A sum of replies that the server cannot tell apart: Flower's SecAgg+, over our own exchanges."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.common import FitIns, Parameters, bytes_to_ndarray, parameters_to_ndarrays
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
+from flwr.server.compat.legacy_context import LegacyContext
+from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD
+from flwr.server.workflow.constant import Key as WorkflowKey
+
+from fedsyn.errors import RunError
+from fedsyn.federation.local_grid import context_with
+from fedsyn.federation.masking import FACTOR, OUT_OF_RANGE, RANGE, as_fit_result, strong_masks
+from fedsyn.federation.messages import Body, Parcel, Payload, Reply, Request, action_of
+from fedsyn.runs.progress import Phase
+from fedsyn.training.averaging import Weights
+
+if TYPE_CHECKING:
+    from fedsyn.federation.clients import Client, Clients
+    from fedsyn.federation.cohort import Question
+
+FLOWERS_WORKFLOW = "flwr.server.workflow.secure_aggregation.secaggplus_workflow"
+LEVELS, MODULUS = 2**30, 2**42  # Flower rounds to int32; the sum has room for 4,095 clients
+
+
+class _StartAgain(Exception):
+    """Flower cannot unmask if a client left before sharing its keys. No vector has been sent."""
+
+
+class SecureSum:
+    """To Flower's workflow, this is both the grid and the strategy."""
+
+    def __init__(
+        self, clients: "Clients", question: "Question", factor: Callable[["Client"], float]
+    ) -> None:
+        self.clients, self.question, self.factor = clients, question, factor
+        self.range = clients.config.federation.secure_range
+        self.sizes = {name: math.prod(question.shapes[name]) for name in sorted(question.shapes)}
+        self.counted: list[Client] = []
+        self.mean: np.ndarray | None = None
+
+    def over(self, members: Sequence["Client"]) -> tuple[Weights, list["Client"]]:
+        """Σ factor × reply, and the members that are in it."""
+        action = action_of(self.question.kind)
+        with self.clients.progress.phase(action, len(members), "clients") as phase:
+            while not self._attempt(self.clients.present(members), phase):
+                pass
+        assert self.mean is not None
+        parts = torch.from_numpy(self.mean * len(self.counted)).split(list(self.sizes.values()))
+        shapes = self.question.shapes
+        pairs = zip(self.sizes, parts, strict=True)
+        return {name: part.float().view(tuple(shapes[name])) for name, part in pairs}, self.counted
+
+    def _attempt(self, members: list["Client"], phase: Phase) -> bool:
+        if (count := len(members)) < 2:
+            raise RunError(f"Secure aggregation needs two clients in each sum, and has {count}.")
+        transport, self.phase = self.clients.transport, phase
+        pool = [] if transport.deployed else transport.simulated_nodes(len(self.clients.all))
+        self.by_node = {client.node or pool[client.id]: client for client in members}
+        threshold = max(min(self.clients.attendance.minimum or count, count), count // 2 + 1)
+        context = LegacyContext(context_with({}), strategy=self)  # type: ignore[arg-type]
+        context.state[MAIN_CONFIGS_RECORD] = ConfigRecord({WorkflowKey.CURRENT_ROUND: 1})
+        context.state[MAIN_PARAMS_RECORD] = ArrayRecord()
+        try:
+            with strong_masks(FLOWERS_WORKFLOW) as flower:
+                ranges = {"quantization_range": LEVELS, "modulus_range": MODULUS}
+                flower.SecAggPlusWorkflow(
+                    1.0, threshold, max_weight=1.0, clipping_range=self.range, **ranges
+                )(self, context)
+        except _StartAgain:
+            return False
+        if self.mean is None:  # Flower only logs it
+            raise RunError(
+                f"Secure aggregation halted: fewer than {threshold} of its {count} clients stayed "
+                "to the end, so their masks cannot be removed."
+            )
+        return True
+
+    def configure_fit(self, *_: Any) -> list[tuple[Any, FitIns]]:
+        empty = FitIns(Parameters([], ""), {})
+        return [(SimpleNamespace(node_id=node), empty) for node in self.by_node]
+
+    def aggregate_fit(self, _: int, results: list[Any], failures: Any) -> tuple[None, dict]:
+        (self.mean,) = parameters_to_ndarrays(results[0][1].parameters)
+        return None, {}
+
+    def send_and_receive(self, messages: list[Message], timeout: None) -> list[Message]:
+        asked = {self.by_node[message.metadata.dst_node_id].id: message for message in messages}
+        members = [self.clients.all[id] for id in sorted(asked)]
+        records: list[Any] = [asked[client.id].content[RECORD_KEY_CONFIGS] for client in members]
+        stage = records[0][Key.STAGE]
+        collects = stage == Stage.COLLECT_MASKED_VECTORS
+        parcels = [
+            replace(
+                parcel,
+                node=asked[client.id].metadata.dst_node_id,
+                masking=ConfigRecord({**record, **(self._terms(client) if collects else {})}),
+            )
+            for client, parcel, record in zip(
+                members, self._parcels(members, collects), records, strict=True
+            )
+        ]
+        flaw = self._unlike_a_vector if collects else _unlike_a_stage
+        replies = list(self.clients.deliver(members, parcels, self.phase.heartbeat, flaw))
+        if collects:
+            self.counted = [client for client, _ in replies]
+        elif stage != Stage.UNMASK and len(replies) < len(members):
+            raise _StartAgain
+        return [Message(self._for_flower(c, reply), reply_to=asked[c.id]) for c, reply in replies]
+
+    def _parcels(self, members: list["Client"], collects: bool) -> list[Parcel]:
+        clients, question = self.clients, self.question
+        if collects:
+            return clients.parcels(question.kind, members, question.payload, self.phase.id)
+        addresses = (replace(clients.common, kind="query.mask", client=c.id) for c in members)
+        return [Parcel([Request(address, Body.of(Payload()))]) for address in addresses]
+
+    def _terms(self, client: "Client") -> dict[str, float]:
+        return {FACTOR: self.factor(client), RANGE: self.range}
+
+    def _unlike_a_vector(self, reply: Reply) -> str | None:
+        if reply.payload.values.get(OUT_OF_RANGE):
+            return None
+        found = [(part.shape, part.dtype) for part in map(bytes_to_ndarray, _masked_parts(reply))]
+        expected = [((1,), np.int64), ((sum(self.sizes.values()),), np.int64)]
+        return None if found == expected else "its masked vector has another size"
+
+    def _for_flower(self, client: "Client", reply: Reply) -> RecordDict:
+        if reply.payload.values.get(OUT_OF_RANGE):
+            raise RunError(
+                f"{client.name} has a value beyond ±{self.range:g}, which secure aggregation would "
+                "clip. Raise federation.secure-range."
+            )
+        content = as_fit_result([])
+        masked = reply.masking or ConfigRecord({Key.MASKED_PARAMETERS: _masked_parts(reply)})
+        content[RECORD_KEY_CONFIGS] = masked
+        return content
+
+
+def _masked_parts(reply: Reply) -> list[bytes]:
+    return [reply.payload.tensors[name].numpy().tobytes() for name in ("weight", "vector")]
+
+
+def _unlike_a_stage(reply: Reply) -> str | None:
+    return None if reply.masking else "it holds no keys"

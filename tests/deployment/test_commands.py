@@ -1,0 +1,119 @@
+import json
+import shutil
+import stat
+import subprocess
+import sys
+
+import pytest
+
+from fedsyn.deployment.account import Account, Reservation
+from fedsyn.deployment.gate import SUBMITTERS, is_let_through
+from fedsyn.deployment.settings import SiteSettings
+from fedsyn.errors import Declined, InputError
+
+LIMIT = ["--max-epsilon", 0.3, "--max-delta", 1e-4]
+
+
+@pytest.fixture
+def site(fedsyn, tmp_path, site_files):
+    assert fedsyn("deploy", "d", "--sites", 2, *LIMIT)[0] == 0
+    shutil.copy(site_files[2], tmp_path / "d" / "site-1" / "data.csv")
+    return tmp_path / "d" / "site-1"
+
+
+def test_keys_are_private_distinct_and_never_overwritten(site, fedsyn):
+    keys = sorted(site.parent.rglob("*.key"))
+    assert [stat.S_IMODE(key.stat().st_mode) for key in keys] == [0o600] * 3
+    before = [key.read_bytes() for key in keys]
+    assert len(set(before)) == 3 and stat.S_IMODE(site.stat().st_mode) == 0o700
+    assert "never overwritten" in fedsyn("deploy", "d", "--sites", 2)[2]
+    assert [key.read_bytes() for key in keys] == before
+    assert "/opt/fedsyn/site-1/start.sh" in (site / "fedsyn-site-1.service").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--address", 'a"\nb:1'], "HOST:PORT"),
+        (["--name", "a b"], "--name takes"),
+        (["--max-epsilon", 1], "together"),
+        (["--max-epsilon", "inf", "--max-delta", 0.1], "finite"),
+        (["--sites", 0], "from 1 to"),
+    ],
+)
+def test_a_bad_deployment_writes_nothing(fedsyn, tmp_path, options, message):
+    status, _, err = fedsyn("deploy", "d", "--sites", 2, *options)
+    assert status == 2 and message in err and not list(tmp_path.iterdir())
+
+
+def test_a_site_checks_itself_and_a_run(site, fedsyn, toy_config, models, tmp_path):
+    status, out, _ = fedsyn("site", "check", site)
+    assert status == 0 and "40 rows" in out and "positive 40" in out and "ε = 0.3" in out
+    with (site / "site.toml").open("a") as file:
+        file.write(f'models = "{models}"\n')
+    run = tmp_path / "run.toml"
+    run.write_text(f'extends = "{toy_config}"\n[data]\nlabels = ["negative", "positive"]\n')
+    assert "the run is not private" in fedsyn("site", "check", site, "--config", run)[2]
+    run.write_text(run.read_text() + "[privacy]\nepsilon = 0.25\nnoise-multiplier = 99\n")
+    assert "set aside ε = 0.25" in fedsyn("site", "check", site, "--config", run)[1]
+    assert json.loads(fedsyn("site", "status", site, "--json")[1])["runs"] == []
+
+    with (site / "data.csv").open("a") as file:
+        file.write("a,b,neutral\n")
+    assert "line 42: the label 'neutral'" in fedsyn("site", "check", site, "--config", run)[2]
+    (site / "site.key").chmod(0o644)
+    assert "chmod 600" in fedsyn("site", "check", site)[2]
+
+
+def test_reservations_add_up_exactly_and_a_torn_line_hides_no_release(site, fedsyn):
+    account = Account(SiteSettings.read(site))
+    for run, epsilon in (("a", 0.1), ("a", 0.1), ("b", 0.2)):
+        account.reserve(Reservation(run, "fedstg", epsilon, 1e-5, "example"))
+        account.record_release(run, "logits", 1234)
+        with (site / "state" / "releases.jsonl").open("a") as file:
+            file.write('\n{"format": 1, "ru')
+    with pytest.raises(Declined, match="budget is spent"):
+        account.reserve(Reservation("c", "fedstg", 1e-9, 1e-9, "example"))
+    out = fedsyn("site", "status", site)[1]
+    assert "ε = 0 and δ = 8e-05 left" in out and out.count("1,234") == 3
+
+
+def test_a_site_ledger_of_format_1_opens(site, fedsyn):
+    entry = {"run": "r", "strategy": "s", "epsilon": 0.1, "delta": 1e-5, "unit": "example"}
+    content = {"format": 1, "runs": [entry | {"time": "2026-12-25T00:00:00+00:00"}]}
+    (site / "state" / "ledger.json").write_text(json.dumps(content))
+    assert json.loads(fedsyn("site", "status", site, "--json")[1])["remaining"]["epsilon"] == 0.2
+
+
+@pytest.mark.parametrize("name", ["/etc", "../d", "d/site-1", "..", "a/b/c"])
+def test_the_server_names_no_folder_outside_the_sites_models(site, name):
+    (site / "models").mkdir()
+    settings = SiteSettings.read(site).model_copy(update={"models": site / "models"})
+    with pytest.raises(InputError, match="no copy"):
+        settings.copy_of(name)
+
+
+@pytest.mark.parametrize(
+    ("address", "path", "is_let"),
+    [
+        ("192.0.2.9", "/v1/fleet/pull-messages", True),
+        ("192.0.2.9", "/v1/control/start-run", False),
+        ("198.51.100.7", "/v1/control/start-run", True),
+        ("127.0.0.1", "/v1/control/start-run", True),
+    ],
+)
+def test_only_submitters_reach_more_than_a_site_needs(monkeypatch, address, path, is_let):
+    monkeypatch.setenv(SUBMITTERS, "198.51.100.0/24")
+    assert is_let_through({"type": "http", "path": path, "client": (address, 1)}) == is_let
+
+
+def test_an_unknown_federation_is_refused(fedsyn, toy_config, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLWR_HOME", str(tmp_path))
+    for name in ("nowhere", "local"):
+        status, _, err = fedsyn("run", toy_config, "--federation", name)
+        assert status == 2 and "names no deployed SuperLink" in err
+
+
+def test_the_client_app_starts_without_pytorch():
+    code = "import sys, client_app, fedsyn.federation.masking; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

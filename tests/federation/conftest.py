@@ -1,0 +1,21 @@
+import pytest
+
+from client_app import app
+from fedsyn import load_config
+from fedsyn.federation.clients import Clients
+from fedsyn.federation.local_grid import LocalGrid
+from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.plan import Plan
+from fedsyn.runs.progress import Progress
+from fedsyn.runs.result import open_run
+
+
+@pytest.fixture
+def connect(toy_config, tmp_path_factory):
+    def connect(*overrides, grid=LocalGrid):
+        plan = Plan.of(load_config(toy_config, ["clients.epochs=1", *overrides]))
+        folder = RunFolder(tmp_path_factory.mktemp("run"))
+        open_run(plan, folder)
+        return Clients(grid(app, [{}] * 4), plan, folder, Progress(folder.log, 1)), folder
+
+    return connect
