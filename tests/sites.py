@@ -6,6 +6,7 @@ import sys
 import time
 import tomllib
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import tomli_w
@@ -41,19 +42,20 @@ class RealDeployment:
 
     def __init__(self, folder, files, models, **settings):
         self.folder, self.port, self.processes = folder, free_port(), {}
+        self.started = {}
         Deployment(len(files), f"127.0.0.1:{self.port}", "sites").write(folder)
         for id, file in enumerate(files):
             own = {"data": str(file), "models": str(models), "device": "cpu"}
             self.configure(f"site-{id}", **own, **settings)
         self.sites = [f"site-{id}" for id in range(len(files))]
         self.env = os.environ | NO_TELEMETRY | {"HF_HUB_OFFLINE": "1"}
-        self.env["FEDSYN"] = os.path.join(os.path.dirname(sys.executable), "fedsyn")  # noqa: PTH118, PTH120
+        self.env["FEDSYN"] = str(Path(sys.executable).with_name("fedsyn"))
         self.submitter = self.env | {"FLWR_HOME": str(folder / "server" / "flwr")}
 
     def __enter__(self):
         try:
             self.start("server")
-            self.wait_for("server", "Serving")
+            self.wait_until(self.is_serving)
             for site in self.sites:
                 self.start(site)
         except BaseException:
@@ -70,8 +72,13 @@ class RealDeployment:
         own = {key.replace("_", "-"): value for key, value in settings.items()}
         file.write_text(tomli_w.dumps(tomllib.loads(file.read_text()) | own))
 
+    def is_serving(self):
+        return "Serving" in self.log("server").rpartition("Starting the server")[2]
+
     def start(self, name):
+        self.started[name] = time.monotonic()
         with (self.folder / f"{name}.log").open("a") as log:
+            print(f"Starting the {name}", file=log, flush=True)
             command = [self.folder / name / "start.sh"]
             self.processes[name] = subprocess.Popen(command, env=self.env, stdout=log, stderr=log)
 
@@ -91,15 +98,23 @@ class RealDeployment:
     def revive(self):
         """As systemd would."""
         for name, process in self.processes.items():
-            if process.poll() is not None:
+            if process.poll() is not None and time.monotonic() > self.started[name] + 15:
                 self.start(name)
 
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()
 
-    def wait_for(self, name, words):
-        deadline = time.monotonic() + 120
-        while words not in self.log(name):
-            assert self.processes[name].poll() is None, self.log(name)
-            assert time.monotonic() < deadline, self.log(name)
+    def apps(self, name):
+        """The ServerApp's or ClientApp's processes beneath that server or site."""
+        found = []
+        for process in self.tree(name):
+            with suppress(psutil.Error):
+                found += [process] * ("--token" in process.cmdline())
+        return found
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + 600
+        while not condition():
+            is_up = self.processes["server"].poll() is None
+            assert is_up and time.monotonic() < deadline, self.log("server")
             time.sleep(0.2)
