@@ -71,6 +71,7 @@ class Trial:
         self.settings += [f"rounds={4 if real else 8}", "generator.texts-per-round=64"]
         self.settings += PRIVATE if private else []
         self.released = defaultdict(set)
+        self.out.path.mkdir()  # so that the first start may say --resume too
         self.process, self.starts = None, 0
 
     def run(self, faults):

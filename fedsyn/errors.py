@@ -18,6 +18,10 @@ class RunError(Exception):
     """A run started and could not finish."""
 
 
+class NotStored(RunError):
+    """A result could not be written, and so went nowhere."""
+
+
 class Declined(RunError):
     """A site's own rules forbid what it was asked."""
 

@@ -50,6 +50,12 @@ def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
+def remove_drafts(folder: Path) -> None:
+    """Those that a killed writer left: ours, and safetensors' own."""
+    for draft in [*folder.glob(".*.draft"), *folder.glob(".tmp??????")]:
+        remove(draft)
+
+
 @contextmanager
 def locked(file: Path, refusal: str | None = None) -> Iterator[None]:
     """Wait for the file's lock or, given a `refusal`, raise that. A lock dies with its process."""

@@ -66,7 +66,11 @@ class Strategy(ABC):
         return {
             name: value
             for name, value in vars(self).items()
-            if not (value is self.server or isinstance(value, Settings | Path) or isroutine(value))
+            if not (
+                value is self.server
+                or isinstance(value, Settings | Path | type)
+                or isroutine(value)
+            )
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

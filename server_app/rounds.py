@@ -118,9 +118,13 @@ class Run:
         if plan.strategy.uses_global_model:
             self.evaluator = Evaluator(task.tests, self.server.model) if len(task.test) else None
             _ = self.server.model
-        if self.roster:  # last, since sites set their ε aside for good
-            self.roster.enrol()
+        if self.roster and not self.server.clients.active:
+            self.roster.enrol()  # last, since sites set their ε aside for good
+            self.journal.commit_roster()
+        turn = self.server.clients.turn
         strategy = plan.strategy(self.server, plan.settings)
+        if self.server.clients.turn > turn:
+            self.journal.obstacle = "asks its clients in __init__, which would ask them again"
         self.journal.restore(strategy)
         self.evaluator = self.evaluator if strategy.ends_with_model else None
         self.progress.seconds["load"] += time.monotonic() - self.started

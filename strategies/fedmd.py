@@ -4,6 +4,7 @@ from typing import Any
 
 from fedsyn import Settings, Strategy
 from fedsyn.config.schema import Count
+from fedsyn.federation.cohort import Cohort
 from fedsyn.training.objectives import AbsoluteError
 
 
@@ -28,8 +29,10 @@ class FedMD(Strategy):
 
     def run_round(self, number: int) -> dict[str, float]:
         cohort = self.server.clients.sample(number)
-        if number == 1:  # an untrained client has nothing to share
-            self.server.clients.everyone().train()
+        # An untrained client has nothing to share. After round 1, that is one that was missing.
+        asked = self.server.clients.active if number == 1 else cohort.members
+        if untrained := [client for client in asked if not client.version]:
+            Cohort(self.server.clients, untrained).train()
         if texts := self.server.shared_texts():
             cohort.distil(texts, AbsoluteError(cohort.mean_logits(texts)), self.settings.passes)
         cohort.train()

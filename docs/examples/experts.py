@@ -30,12 +30,15 @@ class Experts(Strategy):
     def run_round(self, number):
         cohort = self.server.clients.everyone()
         if number == 1:
-            counts = [reply.tensors["counts"] for _, reply in cohort.run(self.count_labels)]
-            held = torch.stack(counts).clamp(min=1)  # noise can make a count negative
-            self.trust = held / held.sum(0)
+            replies = cohort.run(self.count_labels)
+            pairs = zip(cohort.present, replies, strict=True)  # some may have dropped out
+            # Noise can make a count negative.
+            self.held = {c.id: reply.tensors["counts"].clamp(min=1) for c, (_, reply) in pairs}
         cohort.train()
         texts = self.server.shared_texts()
         logits = torch.stack([logits for _, logits in cohort.score(texts)])
-        teacher = (self.trust[:, None] * logits).sum(0)
+        unknown = torch.ones(len(self.server.labels))
+        held = torch.stack([self.held.get(client.id, unknown) for client in cohort.present])
+        teacher = ((held / held.sum(0))[:, None] * logits).sum(0)
         self.server.fit(texts, Imitation(teacher), passes=2)
         return {}

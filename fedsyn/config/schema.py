@@ -396,7 +396,7 @@ class PrivacyConfig(Settings):
 
 class FederationConfig(Settings):
     secure_aggregation: bool = False
-    secure_range: Positive = 64.0
+    secure_range: Annotated[float, Field(gt=0, le=1e6)] = 64.0
     join_timeout: Positive = 600.0
     score_sites: bool = True
 

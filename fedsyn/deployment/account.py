@@ -65,11 +65,14 @@ class Account:
             content = json.loads(file.read_text(encoding="utf-8"))
             if content["format"] > FORMAT:
                 raise Declined(f"{file} was written by a newer fedsyn; upgrade to open it.")
-            return [Reservation(**entry) for entry in content["runs"]]
+            known = [Reservation(**entry) for entry in content["runs"]]
+            if self._runs_worked_on() - {own.run for own in known}:
+                raise ValueError("it is older than the runs beside it")
+            return known
         except (OSError, ValueError, KeyError, TypeError):
             raise Declined(
-                f"Its ledger {file} is missing or damaged, so what it has spent is unknown. "
-                "Restore it from a copy or, at a new site, run `fedsyn site init`."
+                f"Its ledger {file} is missing, damaged or out of date, so what it has spent is "
+                "unknown. Restore it from a recent copy or, at a new site, run `fedsyn site init`."
             ) from None
 
     def has_reserved(self, run: str) -> bool:
@@ -127,6 +130,10 @@ class Account:
         file = self.folder / RELEASES
         lines = file.read_text(encoding="utf-8").split("\n") if file.exists() else []
         return [json.loads(line) for line in lines if line.endswith("}")]
+
+    def _runs_worked_on(self) -> set[str]:
+        traces = (self.folder.glob(f"runs/*/{name}") for name in ("state", "result.json"))
+        return {trace.parent.name for own in traces for trace in own}
 
     def _locked(self) -> AbstractContextManager[None]:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)

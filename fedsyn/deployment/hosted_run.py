@@ -12,13 +12,14 @@ from fedsyn.config.schema import ClientModel, Config
 from fedsyn.config.validate import validate
 from fedsyn.data.examples import Examples, Task
 from fedsyn.data.holdings import Holdings
+from fedsyn.data.labels import label_ids, label_key
 from fedsyn.data.tasks import read_text_task
 from fedsyn.deployment.account import Account, Reservation
 from fedsyn.deployment.cards import write_card
 from fedsyn.deployment.rules import check_rules
 from fedsyn.deployment.settings import SiteSettings
 from fedsyn.devices import torch_threads
-from fedsyn.errors import Declined, InputError, RunError
+from fedsyn.errors import Declined, InputError, RunError, listing
 from fedsyn.federation.messages import Payload
 from fedsyn.federation.worker import Worker
 from fedsyn.files import durably, flush, read_versioned, remove
@@ -94,7 +95,7 @@ class HostedRun:
             )
         config = self.config
         try:
-            return read_text_task(
+            task = read_text_task(
                 config.data, config.privacy.unit_column if config.privacy else None
             )
         except Exception:
@@ -103,6 +104,7 @@ class HostedRun:
                 "Its data or test file is missing or malformed, or has a label that the run lacks. "
                 "The site's own log says what is wrong, as does `fedsyn site check` there."
             ) from None
+        return _relabelled(task, self.asked.data.labels or [])
 
     @cached_property
     def worker(self) -> Worker:
@@ -212,3 +214,14 @@ class HostedRun:
     def _shown(self, name: str) -> str:
         """The server need not learn the site's paths."""
         return Path(name).name if name == self.site.model and Path(name).is_absolute() else name
+
+
+def _relabelled(task: Task, names: list[str]) -> Task:
+    """From the labels that the site has declared to the run's, whichever of them its rows have."""
+    known = label_ids(names, by_number=True)
+    if foreign := [name for name in task.label_names if label_key(name) not in known]:
+        raise InputError(f"It lists the label(s) {listing(foreign)}, which the run lacks.")
+    ids = np.array([known[label_key(name)] for name in task.label_names], dtype=np.int64)
+    tests = {suffix: replace(own, labels=ids[own.labels]) for suffix, own in task.tests.items()}
+    train = replace(task.train, labels=ids[task.train.labels])
+    return replace(task, label_names=names, train=train, tests=tests)

@@ -21,9 +21,12 @@ def check_site(folder: Path, run: Config | None) -> str:
 
     site = SiteSettings.read(folder)
     check_credentials(site, folder)
+    site.check_complete()
     facts = status(site)
     files = [file for file in (site.data, site.test) if file]
-    labels = (run and run.data.labels) or labels_in(files, site.text_columns, site.label)
+    labels = (
+        site.labels or (run and run.data.labels) or labels_in(files, site.text_columns, site.label)
+    )
     public = DataConfig.model_construct(labels=labels)
     task = read_text_task(site.data_for(public), site.unit_column)
     counts = Counter(task.label_names[label] for label in task.train.labels)

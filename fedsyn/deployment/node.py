@@ -11,6 +11,7 @@ from fedsyn.deployment.account import Account
 from fedsyn.deployment.settings import SiteSettings
 from fedsyn.errors import Declined, InputError
 from fedsyn.federation.messages import MASKING, Address, Body, Parcel, Payload
+from fedsyn.files import locked
 
 if TYPE_CHECKING:
     from fedsyn.deployment.hosted_run import HostedRun
@@ -45,7 +46,10 @@ class Node:
     def admit(self, parcel: Parcel) -> None:
         self.account.open()
         run = parcel.address.run
-        if parcel.address.action in ("greet", "join"):
+        if [request.address.kind for request in parcel.requests] in (
+            ["query.greet"],
+            ["query.join"],
+        ):
             return
         if not self.account.has_reserved(run):
             raise Declined("It has not joined this run.")
@@ -68,14 +72,18 @@ class Node:
         return Payload({"id": self.settings.id})
 
     def join(self, address: Address, terms: Payload) -> Payload:
-        return Payload(self._hosted(address.run, terms.values).join())
+        with locked(self.account.folder / ".joining"):
+            return Payload(self._hosted(address.run, terms.values).join())
 
     def finish(self, address: Address, outcome: Payload) -> Payload:
         scores = self._hosted(address.run).finish(address.version, outcome)
         return Payload(scores if self.settings.release_scores else {})
 
     def worker(self, address: Address) -> "Worker":
-        return self._hosted(address.run).worker
+        run = self._hosted(address.run)
+        if run.folder.status() == "completed":
+            raise Declined("The run has ended here.")
+        return run.worker
 
     def record(self, parcel: Parcel, reply: RecordDict) -> None:
         body, action = Body.read(reply), parcel.address.action

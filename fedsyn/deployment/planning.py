@@ -17,6 +17,7 @@ from fedsyn.runs.folder import Record
 from fedsyn.strategy import find_strategy
 
 MAX_SECURE_CLIENTS = 256  # each agrees on a key with every other, and is a node of its own
+MAX_WEIGHT_RANGE = 1024  # then a step is 2e-6, a tenth of a usual learning rate
 SITES_READ = {
     "seed",
     "rounds",
@@ -40,6 +41,10 @@ def check_federation(config: Config, deployed: bool) -> None:
             raise InputError(
                 f"{name} does not work from sums of replies, so it cannot aggregate securely. "
                 "Leave out federation.secure-aggregation, or choose one such as fedavg or fedstg."
+            )
+        if strategy.asks_for_weights and config.federation.secure_range > MAX_WEIGHT_RANGE:
+            raise InputError(
+                f"A federation.secure-range over {MAX_WEIGHT_RANGE} rounds weights too coarsely."
             )
         if round(clients.count * clients.fraction, 9) <= 1 or clients.count > MAX_SECURE_CLIENTS:
             raise InputError(

@@ -51,8 +51,6 @@ class Roster:
 
     def enrol(self) -> None:
         """Each site sets the run's ε aside, and tells its size."""
-        if self.clients.active:
-            return
         tests = self.plan.task.tests if self.plan.scores_clients else {}
         rows = {suffix: (own.texts, own.labels.tolist()) for suffix, own in tests.items()}
         sites = {node: self.clients.all[id] for id, node in sorted(self.ready.items())}

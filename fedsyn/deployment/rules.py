@@ -8,6 +8,9 @@ from fedsyn.strategy import builtin_strategies, find_strategy
 
 def check_rules(site: SiteSettings, config: Config) -> None:
     name, privacy = config.strategy.name, config.guarantee
+    site.check_complete()
+    if not config.data.labels:
+        raise Declined("The run names no labels, and the site does not tell its own.")
     if name not in builtin_strategies() and not site.allows_plugin(name):  # before it is imported
         raise Declined(f"It has not listed the plug-in {name!r}.")
     strategy = find_strategy(name)

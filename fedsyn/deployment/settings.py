@@ -1,5 +1,6 @@
 """A site's node config. docs/deployment.md describes every key."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from fedsyn.config.load import read_toml
-from fedsyn.config.schema import Count, DataConfig, File, Name, Positive, Settings, Whole
+from fedsyn.config.schema import Count, DataConfig, File, Name, Names, Positive, Settings, Whole
 from fedsyn.config.validate import validate
 from fedsyn.errors import InputError
 
@@ -17,9 +18,12 @@ PATHS = ("data", "test", "models", "state_folder")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def _as_words(value: Any) -> Any:
-    """Flower's node config has no lists."""
-    return " ".join(map(str, value)) if isinstance(value, list) else value
+def _from_json(value: Any) -> Any:
+    """Flower's node config has no lists, so there one is JSON text."""
+    return json.loads(value) if isinstance(value, str) and value.startswith("[") else value
+
+
+Listed = Annotated[Names, BeforeValidator(_from_json)]
 
 
 class SiteSettings(Settings):
@@ -30,6 +34,7 @@ class SiteSettings(Settings):
     text: Name = "text"
     text_pair: Name | None = None
     label: Name = "label"
+    labels: Listed | None = None  # that its rows may have
     unit_column: Name | None = None
     public_size: Count | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -40,8 +45,8 @@ class SiteSettings(Settings):
 
     max_epsilon: Positive | None = None
     max_delta: Annotated[float, Field(gt=0, lt=1)] | None = None
-    plugins: Annotated[str, BeforeValidator(_as_words)] | None = None
-    own_code: bool | None = None  # unset: if it has a limit
+    plugins: Listed | None = None
+    own_code: bool | None = None  # unset: if it has any rule, which other code could ignore
     send_weights: bool = True
     release_scores: bool = False
 
@@ -58,7 +63,22 @@ class SiteSettings(Settings):
         paths = {key: folder / p.expanduser() for key in PATHS if (p := getattr(settings, key))}
         own = settings.model and folder / Path(settings.model).expanduser()
         model = {"model": str(own)} if own and own.is_dir() else {}
+        if (
+            settings.release_scores
+            and paths.get("test", Path()).resolve() == paths["data"].resolve()
+        ):
+            raise InputError("Released scores are outside ε, so site.test cannot be site.data.")
         return settings.model_copy(update=paths | model)
+
+    def as_node_config(self) -> dict[str, Any]:
+        return {k: json.dumps(v) if isinstance(v, list) else v for k, v in self.as_table().items()}
+
+    def check_complete(self) -> None:
+        if self.has_limit and not (self.labels and self.models):
+            raise InputError(
+                "A site with a limit must list its `labels` and name a folder of `models`. Else a "
+                "run's own labels, or a tokenizer that it names, could probe the rows outside ε."
+            )
 
     @classmethod
     def read(cls, folder: Path) -> "SiteSettings":
@@ -70,7 +90,8 @@ class SiteSettings(Settings):
 
     @property
     def runs_own_code(self) -> bool:
-        return self.has_limit if self.own_code is None else self.own_code
+        has_rules = self.has_limit or self.plugins is not None or not self.send_weights
+        return has_rules if self.own_code is None else self.own_code
 
     @property
     def unit(self) -> str:
@@ -83,13 +104,16 @@ class SiteSettings(Settings):
     def allows_plugin(self, name: str) -> bool:
         if self.plugins is None:
             return not (self.has_limit or self.runs_own_code)
-        return name in self.plugins.replace(",", " ").split()
+        return name in self.plugins
 
     def data_for(self, public: DataConfig) -> DataConfig:
         """The server names neither a file nor a column."""
         own: dict[str, Any] = {"train": self.data, "test": self.test, "text": self.text_columns}
         return DataConfig.model_construct(
-            labels=public.labels, max_length=public.max_length, label=self.label, **own
+            labels=self.labels or public.labels,
+            max_length=public.max_length,
+            label=self.label,
+            **own,
         )
 
     def copy_of(self, name: str) -> str:
@@ -98,7 +122,7 @@ class SiteSettings(Settings):
         for place in (name, Path(name).name) if self.models else ():
             if _HUB_NAME.fullmatch(place) and self.models and (self.models / place).is_dir():
                 return str(self.models / place)
-        if not is_on_hub or Path(name).exists():
+        if self.has_limit or not is_on_hub or Path(name).exists():
             raise InputError(
                 f"It has no copy of the model {name!r}. Put one named {Path(name).name!r} in the "
                 "folder that its `models` names."

@@ -24,7 +24,7 @@ def start_site(folder: Path) -> NoReturn:
     os.umask(0o077)
     os.chdir(folder)
     home = folder / "flwr"
-    write_text(home / "node-config.toml", tomli_w.dumps(site.as_table()))
+    write_text(home / "node-config.toml", tomli_w.dumps(site.as_node_config()))
     env = flower_environment(home)
     if site.runs_own_code:
         env["PATH"] = os.pathsep.join([str(_own_commands(home / "bin")), env["PATH"]])

@@ -54,10 +54,12 @@ label = "label"
 state-folder = "state"
 device = "auto"
 # test = "held-out.csv"      # to score both models here
-# models = "models"          # a folder of models, if the hub is out of reach
 # model = "models/my-model"  # in place of the one that the run deals out
 
+# A limit needs `labels`, as the file spells them, and `models`, a folder of those it may load.
 {limit}
+# labels = ["negative", "positive"]
+# models = "models"
 # send-weights = false
 # release-scores = true
 """

@@ -82,7 +82,7 @@ class Clients:
             )
         self._protected = plan.strategy.protects_whole_clients
         self._expects_gpu = plan.compute.device.type == "cuda" and not self.transport.deployed
-        self._turn = 0
+        self.turn = 0
         self._queued: dict[int, list[Request]] = defaultdict(list)
         self.settle()
 
@@ -115,7 +115,8 @@ class Clients:
 
     def export(self, as_global: bool = False) -> None:
         """Have each client save its model in transformers' format."""
-        list(self.ask("query.export", self.everyone().members, Payload({"as_global": as_global})))
+        self.attendance.minimum = None  # a client that fails now would lose its model
+        list(self.ask("query.export", self.active, Payload({"as_global": as_global})))
 
     def ask(
         self,
@@ -162,7 +163,7 @@ class Clients:
         self, kind: str, members: Sequence[Client], payload: Payload, request: str
     ) -> list[Parcel]:
         """The next turn's message for each, with all that was queued for it."""
-        self._turn += 1
+        self.turn += 1
         body, parcels = Body.of(payload), []
         for client in members:
             earlier = self._queued.pop(client.id, [])
@@ -174,7 +175,7 @@ class Clients:
                 request=request,
                 round=self.progress.round,
                 version=version,
-                key=key_of(self._turn, kind, request, version, body),
+                key=key_of(self.turn, kind, request, version, body),
                 kept=self._kept[client.id],
                 settled=self.settled,
                 first=client.device is None,
@@ -207,14 +208,14 @@ class Clients:
 
     def settle(self) -> None:
         """The present state is in a checkpoint, so clients may drop what led to it."""
-        self._kept, self.settled = [client.version for client in self.all], self._turn
+        self._kept, self.settled = [client.version for client in self.all], self.turn
 
     def state_dict(self) -> dict[str, Any]:
         traffic = self.transport.bytes_up, self.transport.bytes_down
-        return {"all": list(map(asdict, self.all)), "turn": self._turn, "traffic": traffic}
+        return {"all": list(map(asdict, self.all)), "turn": self.turn, "traffic": traffic}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.all, self._turn = [Client(**client) for client in state["all"]], state["turn"]
+        self.all, self.turn = [Client(**client) for client in state["all"]], state["turn"]
         self.transport.bytes_up, self.transport.bytes_down = state["traffic"]
         self.settle()
 
@@ -227,6 +228,8 @@ class Clients:
             raise RunError("Where whole clients are protected, use `mean_update` alone.")
 
     def _miss(self, client: Client, failure: Failure) -> None:
+        if failure.fatal:
+            raise RunError(f"{client.name} {failure.words}")
         self.attendance.miss(client.id, f"{client.name} {failure.words}")
         self._queued.pop(client.id, None)
         if client.epsilon is not None and not self._protected:

@@ -55,9 +55,9 @@ def take_part(message: Message, context: Context, stage: Any, work: Callable[[],
     parts = [
         torch.frombuffer(bytearray(p), dtype=torch.uint8) for p in record[Key.MASKED_PARAMETERS]
     ]
-    return Reply(
-        Payload(tensors=dict(zip(("weight", "vector"), parts, strict=True))), done[0].usage
-    )
+    shapes = {name: list(own.shape) for name, own in done[0].payload.tensors.items()}
+    tensors = dict(zip(("weight", "vector"), parts, strict=True))
+    return Reply(Payload({"shapes": shapes}, tensors), done[0].usage)
 
 
 def as_fit_result(arrays: list[np.ndarray]) -> RecordDict:

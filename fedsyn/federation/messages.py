@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 PRETRAINED = ""  # the version of a model that no request has changed
 MASKING = "masking"  # the record in which a stage of secure aggregation travels
 DECLINED = ErrorCode.MOD_FAILED_PRECONDITION  # the code of an error reply that is a refusal
-_KEY = re.compile(r"(\d+-[a-z]+-[0-9a-f]+)?")
 
 
 @dataclass(frozen=True)
@@ -97,9 +96,16 @@ class Address:
     data_folder: str = ""  # FEDSYN_DATA_DIR, since a cluster's workers lack our environment
 
     def __post_init__(self) -> None:
-        keys = self.version, self.key, self.kept
-        if not (re.fullmatch("[0-9a-f]{32}", self.run) and all(map(_KEY.fullmatch, keys))):
-            raise ValueError("These become names of files, and are malformed.")
+        """These name files. A key of another action would replay what that one stored."""
+        version = r"(\d+-(train|distil)-[0-9a-f]+)?"
+        forms = [
+            ("[0-9a-f]{32}", self.run),
+            (rf"(\d+-{re.escape(self.action)}-[0-9a-f]+)?", self.key),
+            (version, self.version),
+            (version, self.kept),
+        ]
+        if not all(re.fullmatch(form, name) for form, name in forms):
+            raise ValueError("The address is malformed.")
 
     @property
     def action(self) -> str:

@@ -81,6 +81,8 @@ class Router:
     def _work(self, parcel: Parcel, node: Node | None) -> Reply:
         from fedsyn.federation.site import Site
 
+        if not all(request.address.key for request in parcel.requests):
+            raise RunError("The request has no key.")
         worker = node.worker(parcel.address) if node else None
         sites = [Site(request.address, worker) for request in parcel.requests]
         config = sites[0].worker.config

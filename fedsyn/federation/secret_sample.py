@@ -1,5 +1,6 @@
 """A round in which whole clients are protected, so that nothing may record who took part."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -66,8 +67,9 @@ class SecretSample:
 
     def _failed(self, position: int, failure: Failure) -> None:
         """The divisor is fixed, so one that fails counts as one that was not sampled."""
-        if not self.spare:
-            raise RunError(f"A client {failure.words}")
+        if failure.fatal or not self.spare:
+            unnamed = re.sub(r"Site \d+: ", "", failure.words)
+            raise RunError(f"A client {unnamed}")
         self.spare -= 1
 
     def _flaw(self, reply: Reply) -> str | None:

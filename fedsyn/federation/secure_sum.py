@@ -81,6 +81,9 @@ class SecureSum:
                 f"Secure aggregation halted: fewer than {threshold} of its {count} clients stayed "
                 "to the end, so their masks cannot be removed."
             )
+        # A mask that was left on is, all but surely, far beyond the range.
+        if not (np.abs(self.mean) <= self.range * 1.001).all():
+            raise RunError("Secure aggregation failed: a client's masks did not cancel.")
         return True
 
     def configure_fit(self, *_: Any) -> list[tuple[Any, FitIns]]:
@@ -130,7 +133,9 @@ class SecureSum:
             return None
         found = [(part.shape, part.dtype) for part in map(bytes_to_ndarray, _masked_parts(reply))]
         expected = [((1,), np.int64), ((sum(self.sizes.values()),), np.int64)]
-        return None if found == expected else "its masked vector has another size"
+        shapes = {name: list(shape) for name, shape in self.question.shapes.items()}
+        fits = found == expected and reply.payload.values["shapes"] == shapes
+        return None if fits else "what it masked has other shapes"
 
     def _for_flower(self, client: "Client", reply: Reply) -> RecordDict:
         if reply.payload.values.get(OUT_OF_RANGE):

@@ -47,7 +47,7 @@ class Site:
         if self.privacy and address.first and self.team.leads and worker is None:
             self.ledger.open(terms_of(self.privacy, self.privacy.unit))
         self.charge = partial(
-            self.ledger.charge, run=address.run, request=address.request, pending=True
+            self.ledger.charge, run=address.run, request=address.request, pending=address.key
         )
         self.settings = self.worker.config.clients.settings_of(address.client)
         self.store = self.worker.store(address.client)
@@ -62,7 +62,8 @@ class Site:
         with ExitStack() as stack:
             if not self.worker.strategy.protects_whole_clients:  # a file would show who took part
                 stack.enter_context(self.store.alone())
-                self.store.prune(self.address, private=self.privacy is not None)
+                with self._spending():  # settles what a killed process stored, before any replay
+                    self.store.prune(self.address, private=self.privacy is not None)
             stack.enter_context(torch_threads(self.settings.threads))
             stack.enter_context(explaining_memory("at work", MEMORY_ADVICE.format(batch=batch)))
             yield
@@ -115,8 +116,8 @@ class Site:
         """The stored reply to this request, which only its first delivery works out."""
         if not self.store.has(self.address.key):
             with self._spending():
-                reply = answer()
-            self.store.commit(self.address.key, Outcome(reply.tensors, values=reply.values))
+                reply = answer() or Payload()
+                self.store.commit(self.address.key, Outcome(reply.tensors, values=reply.values))
         stored = self.store.read(self.address.key)
         return Payload(stored.values, stored.tensors)
 
@@ -142,7 +143,8 @@ class Site:
         return budget_of(self.worker.config, client, self.worker.holdings.sizes[client])
 
     def _spending(self) -> AbstractContextManager[None]:
-        return self.ledger.spending() if self.privacy and self.team.leads else nullcontext()
+        is_paying = self.privacy and self.team.leads
+        return self.ledger.spending(self.store.has) if is_paying else nullcontext()
 
     def _may_train(self) -> bool:
         """Not if repeated work has left too little ε for this, and for the sums still to come."""
@@ -191,8 +193,8 @@ class Site:
         self.worker.mark(client, None)
         with self._spending():
             change(trainer)
-        moments = trainer.moments() if keep_moments else {}
-        outcome = Outcome(trainer.classifier.weights(), moments, {"used_up": self.used_up})
-        if self.team.leads:
-            self.store.commit(key, outcome)
+            moments = trainer.moments() if keep_moments else {}
+            outcome = Outcome(trainer.classifier.weights(), moments, {"used_up": self.used_up})
+            if self.team.leads:
+                self.store.commit(key, outcome)
         self.worker.mark(client, key)

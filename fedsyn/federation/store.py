@@ -13,9 +13,9 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from fedsyn.errors import RunError
+from fedsyn.errors import NotStored, RunError
 from fedsyn.federation.messages import Address
-from fedsyn.files import durably, locked
+from fedsyn.files import durably, locked, remove_drafts
 
 FORMAT = "2"  # 1 belonged to runs that could not be resumed, and that removed it at their end
 
@@ -61,14 +61,20 @@ class ClientStore:
             for name, tensor in members.items()
         }
         header = {"fedsyn-format": FORMAT, "values": json.dumps(outcome.values)}
-        with durably(self._file(key)) as draft:
-            safetensors.torch.save_file(tensors, draft, header)
+        try:
+            with durably(self._file(key)) as draft:
+                safetensors.torch.save_file(tensors, draft, header)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise NotStored(
+                f"It cannot write to {self.folder} ({error}). Is the disk full?"
+            ) from error
 
     def prune(self, address: Address, private: bool) -> None:
         """Drop what came before this request, but for what a resumed server would ask for.
 
         That is the checkpoint's version, and whatever has cost ε since: the rest can be redone.
         """
+        remove_drafts(self.folder)
         now = int(address.key.partition("-")[0])
         for file in self.folder.glob("[0-9]*.safetensors"):
             turn, action, _ = file.stem.split("-")

@@ -20,6 +20,7 @@ MAX_DELIVERIES = 3
 MAX_REASON = 1000
 POLL_SECONDS, SUPERLINK_POLL_SECONDS = 0.02, 0.5
 NODE_TIMEOUT_SECONDS = 300
+WORKER_DIED = "its worker process died"
 LOST = {
     ErrorCode.MESSAGE_UNAVAILABLE,
     ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
@@ -37,6 +38,7 @@ def is_deployed(grid: Grid) -> bool:
 class Failure:
     words: str  # the rest of a sentence that starts with who failed
     declined: bool = False
+    fatal: bool = False  # Flower never replaces a dead worker, which would fail others in turn
 
 
 @dataclass(frozen=True)
@@ -192,7 +194,9 @@ class _Flight:
 
     def _fail(self, position: int, what: str, why: str = "", declined: bool = False) -> None:
         words = what.format(f"`{self.parcels[position].actions}`") + (f": {why}" if why else ".")
-        self.watch.failed(position, Failure(words, declined))
+        self.watch.failed(
+            position, Failure(words, declined, bool(self.pool) and why.startswith(WORKER_DIED))
+        )
         self.arrived[position] = None
         del self.due[position]
 
@@ -201,7 +205,7 @@ def _reason(reply: Message) -> str:
     reason = reply.error.reason or f"Flower's error code {reply.error.code}"
     if "ActorDiedError" in reason or "OutOfMemoryError'" in reason:
         reason = (
-            "its worker process died. If memory ran out, lower clients.batch-size or "
+            f"{WORKER_DIED}. If memory ran out, lower clients.batch-size or "
             f"clients.at-once. Ray says: {reason}"
         )
     return printable(" ".join(reason.split()))[:MAX_REASON]

@@ -1,13 +1,13 @@
 """A data holder's record of the privacy that it has spent, on its own disk."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from fedsyn.errors import RunError
+from fedsyn.errors import NotStored, RunError
 from fedsyn.files import durably, locked
 from fedsyn.privacy.accounting import Phase, epsilon_of
 
@@ -30,7 +30,6 @@ class Ledger:
 
     def open(self, terms: Terms) -> None:
         """Start the ledger, unless there is one."""
-        self.file.parent.mkdir(parents=True, exist_ok=True)
         with self._locked():
             if not self.file.exists():
                 self._write(terms, [])
@@ -40,19 +39,22 @@ class Ledger:
         return epsilon_of(map(_phase, entries), terms.delta)
 
     @contextmanager
-    def spending(self) -> Iterator[None]:
-        """Surround work of which nothing may be saved or sent until it has ended.
+    def spending(self, is_stored: Callable[[str], bool] = lambda key: False) -> Iterator[None]:
+        """Surround work of which nothing may be sent until it has ended.
 
-        Its charges are pending, and so count, until then. If the process is killed first, the
-        result died with it, and the next work takes them off. An error counts as a result.
+        Its charges are pending until then, under the key of its result, and count. If the result
+        is never stored, as after a kill, the next work takes them off. An error counts as a result.
         """
-        self._resolve_pending(keep=False)
-        try:
-            yield
-        except Exception:
-            self._resolve_pending(keep=True)
-            raise
-        self._resolve_pending(keep=True)
+        with self._locked("spending"):  # so whatever is pending now is of work that is over
+            self._resolve_pending(keep=is_stored)
+            try:
+                yield
+            except NotStored:
+                raise
+            except Exception:
+                self._resolve_pending(keep=lambda key: True)
+                raise
+            self._resolve_pending(keep=lambda key: True)
 
     def is_used_up(self, phases: Iterable[Phase], request: str) -> bool:
         """Whether work that was done twice has left no room for these steps."""
@@ -66,7 +68,7 @@ class Ledger:
     def count(self, phase: Phase) -> int:
         return sum(_phase(entry) == phase for entry in self._read()[1])
 
-    def charge(self, phase: Phase, run: str, request: str, pending: bool = False) -> None:
+    def charge(self, phase: Phase, run: str, request: str, pending: str = "") -> None:
         """Record steps before they are taken. Steps that would pass the limit are refused.
 
         A request that comes again is charged again: its noise would be new.
@@ -74,7 +76,7 @@ class Ledger:
         with self._locked():
             terms, entries = self._read()
             entry = {"run": run, "request": request, **asdict(phase)}
-            entries.append(entry | ({"pending": True} if pending else {}))
+            entries.append(entry | ({"pending": pending} if pending else {}))
             spent = epsilon_of(map(_phase, entries), terms.delta)
             if terms.limit is not None and not spent <= terms.limit:
                 raise RunError(
@@ -84,13 +86,13 @@ class Ledger:
                 )
             self._write(terms, entries)
 
-    def _resolve_pending(self, keep: bool) -> None:
+    def _resolve_pending(self, keep: Callable[[str], bool]) -> None:
         with self._locked():
             terms, entries = self._read()
-            pending = [entry.pop("pending", False) for entry in entries]
+            pending = [entry.pop("pending", "") for entry in entries]
             if any(pending):
                 pairs = zip(entries, pending, strict=True)
-                self._write(terms, [entry for entry, is_open in pairs if keep or not is_open])
+                self._write(terms, [entry for entry, key in pairs if not key or keep(key)])
 
     def _read(self) -> tuple[Terms, list[dict[str, Any]]]:
         try:
@@ -112,8 +114,9 @@ class Ledger:
         with durably(self.file) as draft:
             draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
-    def _locked(self) -> AbstractContextManager[None]:
-        return locked(self.file.with_name(f".{self.file.name}.lock"))
+    def _locked(self, name: str = "lock") -> AbstractContextManager[None]:
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        return locked(self.file.with_name(f".{self.file.name}.{name}"))
 
 
 def _phase(entry: dict[str, Any]) -> Phase:

@@ -61,13 +61,9 @@ def _runs_in(path: Path) -> list[Run]:
     if not folders:
         raise InputError(f"{path} is no run folder, folder of runs or comparison; name one.")
     results = [(folder, folder.read_result()) for folder in folders]
-    for folder, result in results:
-        if (
-            result["status"] == "completed"
-            and result["accuracy"] is None
-            and result.get("deployed")
-        ):
-            raise InputError(f"The run in {folder.path} scored no model, so it has no report.")
+    results = [(folder, r) for folder, r in results if r["data"]["test_rows"]]
+    if not results:
+        raise InputError(f"The run in {path} scored no model, so it has no report.")
     return [Run(folder, result["strategy"], result["seed"]) for folder, result in results]
 
 

@@ -1,6 +1,7 @@
 """The server's state after a round, in one safetensors file that the next round's replaces."""
 
 import json
+from collections import Counter, OrderedDict
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from fedsyn.files import durably
 FORMAT = 1
 OUTLINE = "outline"  # JSON, in which each tensor stands as its name
 SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
+MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 
 
 class Unsavable(Exception):
@@ -32,7 +34,7 @@ def write_checkpoint(file: Path, state: dict[str, Any]) -> None:
 
 class Checkpoint:
     def __init__(self, file: Path) -> None:
-        self.file = file
+        self._to_cpu = False
         try:
             self._stored = safetensors.safe_open(file, "pt")
             is_newer = int(self._stored.metadata()["fedsyn-format"]) > FORMAT
@@ -45,8 +47,9 @@ class Checkpoint:
         if is_newer:
             raise InputError(f"{file} was written by a newer fedsyn; upgrade to open it.")
 
-    def read(self, part: str, like: Any = None) -> Any:
+    def read(self, part: str, like: Any = None, to_cpu: bool = False) -> Any:
         """Models, optimizers and such within `like` take their saved state in place."""
+        self._to_cpu = to_cpu
         return self._thaw(self._outline.get(part), like)
 
     def _thaw(self, frozen: Any, like: Any) -> Any:
@@ -61,8 +64,8 @@ class Checkpoint:
             return array if kind == "array" else array[()]
         if kind == "tensor":
             return self._tensor(content, more[0], like)
-        if kind == "dict" and type(like).__name__ != more[0] == "dict":
-            like = {}
+        if kind == "dict" and type(like).__name__ != more[0] and more[0] in MAPPINGS:
+            like = MAPPINGS[more[0]]()
         if type(like).__name__ != more[0]:
             raise InputError(
                 f"The strategy made a {more[0]} during the run, which cannot be made again from "
@@ -83,6 +86,7 @@ class Checkpoint:
         if isinstance(like, Tensor) and like.requires_grad:  # an optimizer knows it by its identity
             like.data.copy_(tensor)
             return like
+        device = "cpu" if self._to_cpu else device
         return tensor.to(like.device if isinstance(like, Tensor) else device, copy=True)
 
 
@@ -101,13 +105,13 @@ class _Freezer:
             return [shape, self._keep(torch.tensor(np.array(value, order="C")))]
         if value is None or type(value) in (bool, int, float, str):
             return value
-        if isinstance(value, Tensor):
-            return ["tensor", self._keep(value), value.device.type]
+        if isinstance(value, Tensor) and value.layout == torch.strided:
+            return ["tensor", self._keep(value), str(value.device)]
         if type(value) in SEQUENCES.values():
             return [kind, [self.freeze(item) for item in value]]
         if isinstance(value, dict):
             return ["dict", [list(map(self.freeze, entry)) for entry in value.items()], kind]
-        if hasattr(value, "load_state_dict"):
+        if hasattr(value, "load_state_dict") and not isinstance(value, type):
             return ["object", self.freeze(value.state_dict()), kind]
         raise Unsavable(kind)
 

@@ -13,7 +13,7 @@ from typing import Any
 from fedsyn.config.load import load_config, save_config
 from fedsyn.config.schema import Config
 from fedsyn.errors import InputError
-from fedsyn.files import flush, locked, read_versioned, remove, write_json
+from fedsyn.files import flush, locked, read_versioned, remove_drafts, write_json
 
 FORMAT = 1  # of the folder as a whole; recorded in result.json
 LOG, ENGINE_LOG = "progress.log", "flower.log"  # an engine opens both before the ServerApp starts
@@ -89,15 +89,6 @@ class RunFolder:
         with self.in_use():
             pass
 
-    def clear_false_start(self) -> None:
-        """Remove what a run wrote that was killed before it could ask a client anything."""
-        with self.in_use():
-            if self.checkpoint.exists() and not self.has_result():
-                for name in ("config.toml", "partition.json", CHECKPOINT):
-                    remove(self.path / name)
-            for draft in self.path.glob(".*.draft"):
-                remove(draft)
-
     def lengths(self) -> dict[str, int]:
         """Of the files that grow by the round, once they are safely on disk."""
         files = [self.path / name for name in GROWING if (self.path / name).exists()]
@@ -107,6 +98,7 @@ class RunFolder:
 
     def cut_back(self, lengths: dict[str, int]) -> None:
         """Drop the lines of a round that did not reach its checkpoint."""
+        remove_drafts(self.path)
         present = self.lengths()
         if shorter := [name for name in lengths if present.get(name, 0) < lengths[name]]:
             raise InputError(f"{self.path / shorter[0]} has lost lines; restore it from a copy.")

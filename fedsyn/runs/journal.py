@@ -1,6 +1,12 @@
 """What a run commits after each round, and takes up again when it is resumed."""
 
+import random
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
 
 from fedsyn.files import flush, remove
 from fedsyn.runs.checkpoint import Checkpoint, Unsavable, write_checkpoint
@@ -10,15 +16,22 @@ from fedsyn.runs.progress import Progress
 from fedsyn.runs.server import Server
 from fedsyn.strategy import Strategy
 
+GLOBAL_STREAMS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [  # a plug-in may use them
+    (torch.get_rng_state, torch.set_rng_state),
+    (np.random.get_state, np.random.set_state),
+    (random.getstate, random.setstate),
+]
+
 
 class Journal:
-    """No random state is in it: every stream derives from the seed and the round, or is secret."""
+    """Our own random streams need no place in it: they derive from the seed, or are secret."""
 
     def __init__(self, plan: Plan, folder: RunFolder, server: Server, progress: Progress) -> None:
         self.plan, self.folder, self.server, self.progress = plan, folder, server, progress
         self.scores: Record = {}  # of the last round
         self.texts: Counter[str] = Counter()
         self.earlier_seconds = 0.0
+        self.obstacle: str | None = None  # what the strategy does that rules out resuming
         self._inputs = Checkpoint(folder.checkpoint).read("inputs")
 
     def take_up(self) -> None:
@@ -27,18 +40,28 @@ class Journal:
         saved = checkpoint.read("run")
         self.folder.cut_back(saved["lengths"] if saved else {})
         if saved:
+            self.server.clients.load_state_dict(checkpoint.read("clients"))
             progress.round, progress.notes = saved["round"], saved["notes"]
             self.earlier_seconds = saved["seconds"].pop("total")
             progress.seconds.update(saved["seconds"])
             self.scores, self.texts = saved["scores"], Counter(saved["texts"])
-            self.server.clients.load_state_dict(checkpoint.read("clients"))
             progress.say(f"Resuming after round {progress.round}")
+
+    def commit_roster(self) -> None:
+        """Who has joined, before any of them can spend."""
+        run = {"round": 0, "notes": self.progress.notes, "lengths": {}, "seconds": {"total": 0.0}}
+        state = {"inputs": self._inputs, "clients": self.server.clients.state_dict()}
+        write_checkpoint(self.folder.checkpoint, state | {"run": run | {"scores": {}, "texts": {}}})
 
     def restore(self, strategy: Strategy) -> None:
         if self.progress.round:
             checkpoint = Checkpoint(self.folder.checkpoint)
-            self.server.load_state_dict(checkpoint.read("server"))
+            self.server.load_state_dict(checkpoint.read("server", to_cpu=True))
             strategy.load_state_dict(checkpoint.read("strategy", like=strategy.state_dict()))
+            for (_, set_state), saved in zip(
+                GLOBAL_STREAMS, checkpoint.read("random"), strict=True
+            ):
+                set_state(saved)
 
     def commit(self, strategy: Strategy, scores: Record, seconds: dict[str, float]) -> None:
         self.scores, progress = scores, self.progress
@@ -49,15 +72,16 @@ class Journal:
             "clients": self.server.clients.state_dict(),
             "server": self.server.state_dict(),
             "strategy": strategy.state_dict(),
+            "random": [get_state() for get_state, _ in GLOBAL_STREAMS],
         }
         try:
-            write_checkpoint(self.folder.checkpoint, state)
+            if not self.obstacle:
+                write_checkpoint(self.folder.checkpoint, state)
         except Unsavable as kind:
-            write_checkpoint(self.folder.checkpoint, {"unsavable": str(kind)})
-            progress.note(
-                f"The strategy holds a {kind}, which no checkpoint can keep, so the run cannot be "
-                "resumed. Give the strategy a state_dict and a load_state_dict."
-            )
+            self.obstacle = f"holds a {kind}, and has no state_dict that can save it"
+        if self.obstacle:
+            write_checkpoint(self.folder.checkpoint, {"obstacle": self.obstacle})
+            progress.note(f"The run cannot be resumed: its strategy {self.obstacle}.")
         self.server.clients.settle()
 
     def discard(self) -> None:

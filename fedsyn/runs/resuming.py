@@ -7,24 +7,40 @@ from pathlib import Path
 from fedsyn.config.schema import LOGISTICS, Config
 from fedsyn.config.tables import dotted
 from fedsyn.errors import InputError, listing
-from fedsyn.files import last_written
-from fedsyn.models.hub import revision_of
+from fedsyn.files import last_written, remove, remove_drafts
+from fedsyn.models.hub import version_of
 from fedsyn.runs.checkpoint import Checkpoint
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
 
 
 def folder_for(plan: Plan, out: Path | None, resume: bool) -> RunFolder:
-    """A new run folder or, with `resume`, the one that `out` is if a run has started there."""
-    if resume and out is None:
+    """A new run folder or, with `resume`, the one that `out` is. That may still be empty."""
+    if not resume:
+        return RunFolder.create(out, plan.config)
+    if out is None:
         raise InputError("Name the run folder to resume, with --out.")
-    if resume and out and (folder := RunFolder(out.expanduser().resolve())).log.is_file():
+    folder = RunFolder(out.expanduser().resolve())
+    if not folder.path.is_dir():  # a slip must not start a run, for which sites would pay
+        raise InputError(f"There is no run folder {folder.path} to resume; check its name.")
+    if folder.has_result():
         folder.check_unused()
-        if folder.has_result():
-            check_resumable(plan, folder)
-            return folder
-        folder.clear_false_start()
+        check_resumable(plan, folder)
+        return folder
+    _clear_false_start(folder)
     return RunFolder.create(out, plan.config)
+
+
+def _clear_false_start(folder: RunFolder) -> None:
+    """Remove what a run wrote that was killed before it could ask a client anything."""
+    opening = [folder.path / "config.toml", folder.path / "partition.json", folder.checkpoint]
+    found = set(folder.path.glob("[!.]*")) - {folder.log, folder.engine_log}
+    if folder.log.exists() and found <= set(opening):
+        with folder.in_use():
+            if not found or Checkpoint(folder.checkpoint).read("run") is None:
+                remove_drafts(folder.path)
+                for file in opening:
+                    remove(file)
 
 
 def inputs_of(plan: Plan) -> Record:
@@ -38,9 +54,10 @@ def inputs_of(plan: Plan) -> Record:
     return {
         "kind of run (deployed or simulated)": plan.deployed,
         "training rows (of a private file, its time of change)": rows,
+        "clients.state-folder": str(config.clients.state_folder),
         "test rows": task.test.fingerprint(),
         "public texts": hashlib.sha256(json.dumps(plan.public_texts).encode()).hexdigest(),
-        "models' revisions": [revision_of(name) for name in plan.models],
+        "models": [version_of(name) for name in plan.models],
     }
 
 
@@ -48,10 +65,8 @@ def check_resumable(plan: Plan, folder: RunFolder) -> None:
     if folder.status() == "completed":
         raise InputError(f"The run in {folder.path} has completed; there is nothing to resume.")
     checkpoint = Checkpoint(folder.checkpoint)
-    if kind := checkpoint.read("unsavable"):
-        raise InputError(
-            f"The run in {folder.path} cannot be resumed: its strategy holds a {kind}."
-        )
+    if obstacle := checkpoint.read("obstacle"):
+        raise InputError(f"The run in {folder.path} cannot be resumed: its strategy {obstacle}.")
     before, now = _settings(folder.read_config()), _settings(plan.config)
     changed = [key for key in before | now if before.get(key) != now.get(key)]
     saved = checkpoint.read("inputs")

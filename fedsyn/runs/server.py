@@ -85,7 +85,8 @@ class Server:
         secret = SecretStream(self.config.seed if privacy.reproducible else None)
 
         def charge(step: Steps) -> None:
-            ledger.charge(step, run, mean_request(self._progress.round), pending=True)
+            request = mean_request(self._progress.round)
+            ledger.charge(step, run, request, pending=request)
 
         return PrivateMean(phase, len(self.clients.all), charge, secret, clipping_norm, quantile)
 

@@ -2,11 +2,13 @@
 
 import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 from fedsyn.errors import InputError
+from fedsyn.files import remove
+from fedsyn.runs.folder import RunFolder
 
 
 @contextmanager
@@ -33,6 +35,10 @@ def check_is_ours(out: Path, record: str) -> None:
 
 def set_aside(path: Path) -> None:
     """Make room for a new attempt. The old one's ledgers must not be lost."""
+    if (old := RunFolder(path)).has_result():
+        with suppress(InputError):  # they may be large, and in memory
+            remove(old.working_states(old.read_config(), old.read_result()["run_id"]))
+        remove(old.checkpoint)
     if path.exists():
         names = (path.with_name(f"{path.name}.unfinished-{number}") for number in count(1))
         path.rename(next(name for name in names if not name.exists()))

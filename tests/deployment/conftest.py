@@ -48,6 +48,7 @@ def nodes(tmp_path, site_files, models):
 def deploy(toy_config, nodes, tmp_path_factory):
     def deploy(*overrides, grid=LocalGrid, out=None, config=toy_config):
         folder = FinishedRun(out or tmp_path_factory.mktemp("run"))
+        folder.path.mkdir(exist_ok=True)
         settings = [*sites.THREE, "federation.join-timeout=60", *overrides]
         run_config = run_config_of(load_config(config, settings), folder.path, resume=bool(out))
         server_app.app(grid(client_app.app, nodes), context_with(run_config))

@@ -47,10 +47,11 @@ def test_a_bad_deployment_writes_nothing(fedsyn, tmp_path, options, message):
 
 
 def test_a_site_checks_itself_and_a_run(site, fedsyn, toy_config, models, tmp_path):
+    assert "must list its `labels`" in fedsyn("site", "check", site)[2]
+    with (site / "site.toml").open("a") as file:
+        file.write(f'models = "{models}"\nlabels = ["positive"]\n')
     status, out, _ = fedsyn("site", "check", site)
     assert status == 0 and "40 rows" in out and "positive 40" in out and "ε = 0.3" in out
-    with (site / "site.toml").open("a") as file:
-        file.write(f'models = "{models}"\n')
     run = tmp_path / "run.toml"
     run.write_text(f'extends = "{toy_config}"\n[data]\nlabels = ["negative", "positive"]\n')
     assert "the run is not private" in fedsyn("site", "check", site, "--config", run)[2]
@@ -88,7 +89,9 @@ def test_a_site_ledger_of_format_1_opens(site, fedsyn):
 @pytest.mark.parametrize("name", ["/etc", "../d", "d/site-1", "..", "a/b/c"])
 def test_the_server_names_no_folder_outside_the_sites_models(site, name):
     (site / "models").mkdir()
-    settings = SiteSettings.read(site).model_copy(update={"models": site / "models"})
+    settings = SiteSettings.read(site).model_copy(
+        update={"models": site / "models", "max_epsilon": None}
+    )
     with pytest.raises(InputError, match="no copy"):
         settings.copy_of(name)
 

@@ -11,14 +11,15 @@ from fedsyn import InputError, RunError
 from fedsyn.deployment.inspection import status
 from fedsyn.deployment.settings import SiteSettings
 from fedsyn.federation.local_grid import LocalGrid
+from fedsyn.federation.messages import Address
 from fedsyn.models.classifier import Classifier
 from fedsyn.report.writing import write_report
 from fedsyn.runs.folder import RunFolder
-from tests import toy
+from tests import sites, toy
 
 SHORT = ["strategy.name=local", "rounds=1", "clients.epochs=1"]
 PRIVATE = [*SHORT, "clients.batch-size=40", "privacy.noise-multiplier=3", "privacy.epsilon=2"]
-LIMIT = {"max-epsilon": 3, "max-delta": 1e-4}
+LIMIT = {"max-epsilon": 3, "max-delta": 1e-4, "labels": '["positive", "negative"]'}
 MARKER = "zebra7731"
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
@@ -177,6 +178,8 @@ def test_a_site_whose_budget_is_spent_declines_and_the_others_carry_on(deploy, n
         (LIMIT, [*PRIVATE, "privacy.delta=1e-3"], "budget is spent"),
         ({"send-weights": False}, [*SHORT, "strategy.name=fedavg"], "does not send weights"),
         ({"models": "/"}, SHORT, "no copy of the model"),
+        (LIMIT | {"labels": ["negative", "positive", "odd"]}, PRIVATE, "odd, which the run lacks"),
+        (LIMIT | {"labels": None}, PRIVATE, "must list its `labels`"),
         ({"text-pair": "second"}, SHORT, "reads 1 text column"),
     ],
 )
@@ -191,7 +194,7 @@ def test_the_site_decides(deploy, nodes, classifier_folder, own, overrides, reas
 def test_a_listed_plug_in_runs_within_the_limit(deploy, nodes, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     for node in nodes:
-        node |= LIMIT | {"plugins": "other:One experts:Experts"}
+        node |= LIMIT | {"plugins": ["other:One", "experts:Experts"]}
     run = deploy(*PRIVATE, "strategy.name=experts:Experts", "privacy.noise-multiplier=5")
     entries = json.loads(kept_at(nodes[0], run).ledger(0).read_text())["entries"]
     assert [entry["request"] for entry in entries] == ["1/step/1", "1/train/1"]
@@ -217,11 +220,35 @@ def test_a_site_without_its_ledger_refuses_everything(deploy, nodes, damage, fed
                 damage(ledger)
             return super().push_messages(messages)
 
-    with pytest.raises(RunError, match=r"Client 0 .* declined .* missing or damaged"):
+    with pytest.raises(RunError, match=r"Client 0 .* declined .* missing, damaged"):
         deploy(*PRIVATE, grid=DamagedAfterJoining)
     assert deploy(*PRIVATE).read_result()["clients"][0]["examples"] == 0
     (tmp_path / "site.toml").write_text('id = 0\ndata = "d.csv"\nstate-folder = "site-0"')
     assert "would forget what was spent" in fedsyn("site", "init")[2]
+
+
+def test_an_older_copy_of_the_ledger_does_not_bring_a_budget_back(deploy, nodes):
+    nodes[0] |= LIMIT
+    ledger = Path(nodes[0]["state-folder"], "ledger.json")
+    empty = ledger.read_text()
+    deploy(*PRIVATE)
+    ledger.write_text(empty)
+    assert "out of date" in str(deploy(*PRIVATE).read_result()["notes"])
+
+
+def test_declared_labels_may_come_in_any_order(deploy, simulate, nodes):
+    nodes[0]["labels"], nodes[2]["labels"] = ["positive", "negative"], ["Positive"]
+    run, simulated = deploy(*SHORT), simulate(*SHORT)
+    assert all(
+        weights(kept_at(nodes[id], run).model(id)) == weights(simulated.model(id)) for id in (0, 2)
+    )
+
+
+def test_a_key_of_another_action_is_no_address():
+    Address("0" * 32, "query.step", key="2-step-ab", version="1-train-ab")
+    for names in ({"key": "1-train-ab"}, {"version": "1-step-ab"}, {"kept": "../x"}):
+        with pytest.raises(ValueError, match="malformed"):
+            Address("0" * 32, "query.step", **names)
 
 
 def test_a_run_without_a_guarantee_leaves_nothing_for_a_later_limit(deploy, nodes):
@@ -292,10 +319,30 @@ def test_a_site_answers_no_request_meant_for_a_simulation(deploy, nodes, toy_con
         Clients(grid, plan, folder, Progress(folder.log, 1)).everyone().train()
 
 
-def test_a_deployed_run_resumes_and_reserves_once(deploy, nodes, tmp_path):
-    class Killed(BaseException):
-        pass
+class Killed(BaseException):
+    pass
 
+
+def test_a_site_that_trained_and_never_came_back_counts_with_all_it_reserved(
+    deploy, nodes, tmp_path
+):
+    class DiesAtOnce(LocalGrid):
+        def pull_messages(self, message_ids):
+            kind = self._waiting[message_ids[0]].metadata.message_type
+            replies = super().pull_messages(message_ids)
+            if kind == "evaluate":
+                raise Killed
+            return replies
+
+    settings = [*PRIVATE, "clients.min-replies=2", "federation.join-timeout=2"]
+    nodes.reverse()
+    with pytest.raises(Killed):
+        deploy(*settings, grid=DiesAtOnce, out=tmp_path / "out")
+    nodes.pop()
+    assert deploy(*settings, out=tmp_path / "out").read_result()["clients"][0]["epsilon"] == 2
+
+
+def test_a_deployed_run_resumes_and_reserves_once(deploy, nodes, tmp_path):
     class DiesInRoundTwo(LocalGrid):
         def pull_messages(self, message_ids):
             address = self._waiting[message_ids[0]].content["address"]
@@ -335,3 +382,10 @@ def test_sites_aggregate_securely(deploy, simulate, nodes, cpu, classifier_folde
     torch.testing.assert_close(secure, plain, atol=1e-6, rtol=0)
     kinds = [release["kind"] for release in books(nodes[0])["releases"]]
     assert kinds[2:6] == ["keys", "keys", "weights, masked", "keys"]
+
+
+def test_a_comparison_takes_the_sites_files(fedsyn, toy_config, site_files, tmp_path):
+    config = sites.simulating(toy_config, site_files)
+    options = ["--strategies", "local,central", "--seeds", 1, "--jobs", 1, "--out", "c"]
+    assert fedsyn("compare", config, *sites.THREE, "rounds=1", *options)[0] == 0
+    assert len((tmp_path / "c" / "summary.csv").read_text().splitlines()) == 3

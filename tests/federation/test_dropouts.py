@@ -123,7 +123,7 @@ def test_a_run_records_who_was_missing_and_lets_them_rejoin(
     run_locally, monkeypatch, classifier_folder, strategy
 ):
     def away(content):
-        return content["address"]["round"] != 2
+        return content["address"]["round"] != 2 and content["address"]["kind"] != "query.export"
 
     monkeypatch.setattr(engines, "LocalGrid", failing(away, clients=(2, 3)))
     alike = [f"clients.models={classifier_folder('bert')}"] * (":" in strategy)

@@ -1,4 +1,5 @@
 import json
+import threading
 
 import pytest
 
@@ -20,6 +21,23 @@ def test_charges_add_up_across_restarts_until_the_limit_refuses_one(tmp_path):
     with pytest.raises(RunError, match="past 2"):
         ledger.charge(PHASE, "run", "one more")
     assert ledger.epsilon() == spent[1]
+
+
+def test_only_a_dead_processs_pending_charge_is_taken_off(tmp_path):
+    ledger = Ledger(tmp_path / "ledger.json")
+    ledger.open(TERMS)
+    ledger.charge(PHASE, "run", "killed", pending="key")
+
+    def other_work():
+        with ledger.spending():
+            pass
+
+    with ledger.spending():
+        ledger.charge(PHASE, "run", "alive", pending="key")
+        (other := threading.Thread(target=other_work)).start()
+        other.join(0.3)
+    other.join()
+    assert [e["request"] for e in json.loads(ledger.file.read_text())["entries"]] == ["alive"]
 
 
 def test_a_ledger_of_format_1_opens(tmp_path):

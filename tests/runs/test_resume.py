@@ -1,6 +1,7 @@
 """A BaseException, which nothing of ours catches, stands for a kill. Real ones are in apps/."""
 
 import json
+import random
 import shutil
 from collections import Counter
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsyn import InputError, RunError, Strategy
+from fedsyn.federation import store
+from fedsyn.federation.site import Site
 from fedsyn.federation.store import ClientStore
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.privacy.step import DpSgd
@@ -125,6 +128,40 @@ def test_an_error_is_paid_for_and_room_is_left_for_the_sums_to_come(run_locally,
     assert run.read_result()["epsilon"] <= 4
 
 
+@pytest.mark.parametrize("write", [2, 3], ids=["training", "sum"])
+def test_a_result_that_could_not_be_stored_is_not_paid_for(run_locally, tmp_path, write):
+    settings = [*PRIVATE, "strategy.name=dp-synthetic-text", "rounds=2"]
+    with dying(store, "durably", write, error=OSError):
+        run_locally(*settings, out=tmp_path)
+    run = run_locally(*settings, out=tmp_path, resume=True)
+    assert requests_in(run.ledger(0)) == ["1/train/1", "2/train/1", "2/step/1"]
+
+
+def test_a_client_that_cannot_save_its_model_is_no_drop_out(run_locally, tmp_path):
+    settings = [*SHORT, "strategy.name=local", "clients.min-replies=1"]
+    with dying(Site, "export", 2, error=OSError):
+        run_locally(*settings, out=tmp_path)
+    assert run_locally(*settings, out=tmp_path, resume=True).model(1).is_dir()
+
+
+class Gambler(Strategy):
+    """Draws from the global streams."""
+
+    uses_clients = uses_global_model = False
+
+    def run_round(self, number):
+        if number == 1:
+            torch.manual_seed(1), np.random.seed(1), random.seed(1)
+        return {"draw": torch.rand(1).item() + np.random.rand() + random.random()}
+
+
+def test_a_plug_ins_global_random_state_is_resumed(run_locally, tmp_path):
+    name = f"strategy.name={__name__}:Gambler"
+    with dying(Journal, "commit", 2):
+        run_locally(name, out=tmp_path)
+    assert run_locally(name, out=tmp_path, resume=True).numbers() == run_locally(name).numbers()
+
+
 def test_the_servers_noise_is_charged_again_too(run_locally, classifier_folder, tmp_path):
     settings = [*PRIVATE, "strategy.name=dp-fedavg", f"clients.models={classifier_folder('bert')}"]
     for moment in (PrivateMean, "__call__", 1, True), (Journal, "commit", 2):
@@ -168,6 +205,11 @@ def test_what_must_not_be_resumed_is_refused_and_left_as_it_is(
 
     assert "by --resume" in refusal(toy_config, "--out", "out")
     assert "with --out" in refusal(toy_config, "--resume")
+    assert "no run folder" in refusal(toy_config, "--out", "outt", "--resume")
+    (tmp_path / "mine").mkdir()
+    for name in ("progress.log", "config.toml", "checkpoint.safetensors"):
+        (tmp_path / "mine" / name).write_text("my own")
+    assert "no readable checkpoint" in refusal(toy_config, "--out", "mine", "--resume")
     assert "has completed" in refusal(toy_run.path, "--resume")
     assert "differs from this one in rounds" in refusal("out", "rounds=4", "--resume")
     with folder.in_use():
