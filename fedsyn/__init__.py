@@ -12,7 +12,13 @@ if TYPE_CHECKING:
     from fedsyn.federation.messages import Payload
     from fedsyn.runs.server import Server
     from fedsyn.strategy import Strategy
-    from fedsyn.training.objectives import AbsoluteError, Distillation, Imitation, Supervised
+    from fedsyn.training.objectives import (
+        AbsoluteError,
+        Distillation,
+        Imitation,
+        SquaredError,
+        Supervised,
+    )
 
 # Large CPU tensors come and go at every step, and touching fresh small pages can take a fifth of
 # the time. This asks PyTorch for huge pages; it must be set before its first allocation.
@@ -29,6 +35,7 @@ __all__ = [
     "RunError",
     "Server",
     "Settings",
+    "SquaredError",
     "Strategy",
     "Supervised",
     "client_step",
@@ -47,7 +54,8 @@ _HOMES = {
     **dict.fromkeys(["Holder", "client_step"], "federation.holder"),
     "Payload": "federation.messages",
     **dict.fromkeys(
-        ["AbsoluteError", "Distillation", "Imitation", "Supervised"], "training.objectives"
+        ["AbsoluteError", "Distillation", "Imitation", "SquaredError", "Supervised"],
+        "training.objectives",
     ),
 }
 

@@ -26,9 +26,11 @@ class Strategy(ABC):
 
     settings_class: ClassVar[type[Settings]] = Settings  # the keys of [strategy.<name>]
     uses_clients: ClassVar[bool] = True
+    trains_clients: ClassVar[bool] = True  # false: they have no classifier, and only run steps
     uses_global_model: ClassVar[bool] = True
     uses_generator: ClassVar[bool] = False
     trains_generator: ClassVar[bool] = False
+    continues_texts: ClassVar[bool] = False  # a prompt may end in the start of an earlier text
     pools_rows: ClassVar[bool] = False  # one client holds them all, and its model is the run's
     tunes_generator: ClassVar[bool] = False  # that holder's model is the generator instead
     takes_public_texts: ClassVar[bool] = False  # `data.public`, if given, replaces the generator
@@ -46,6 +48,11 @@ class Strategy(ABC):
     def configure(cls, config: Config, settings: Any) -> Config:
         """The config as this strategy will run it, or an InputError. Twice must equal once."""
         return config
+
+    @classmethod
+    def embedders(cls, settings: Any) -> list[str]:
+        """The models that its steps may name in a client's `embedded_sum`."""
+        return []
 
     @classmethod
     def releases(cls, rounds: int, settings: Any) -> int:

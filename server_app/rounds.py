@@ -188,7 +188,7 @@ class Run:
         if self.plan.scores_clients:
             self.server.clients.evaluate()
         self.server.clients.flush()
-        are_listed = self.plan.scores_clients or (self.roster and self.plan.keeps_client_models)
+        are_listed = self.plan.lists_clients and not self.plan.strategy.tunes_generator
         clients = self.server.clients.all if are_listed else []
         return {
             **headline(global_scores, [client.scores for client in clients if client.scores]),

@@ -2,6 +2,7 @@
 
 BUILT_IN = {
     "fedstg": "strategies.fedstg:FedSTG",
+    "fedstg-plus": "strategies.fedstg_plus:FedSTGPlus",
     "fedavg": "strategies.fedavg:FedAvg",
     "fedprox": "strategies.fedprox:FedProx",
     "fedadam": "strategies.fedadam:FedAdam",
@@ -9,6 +10,8 @@ BUILT_IN = {
     "fedmd": "strategies.fedmd:FedMD",
     "feddf": "strategies.feddf:FedDF",
     "dp-fedavg": "strategies.dp_fedavg:DpFedAvg",
+    "private-evolution": "strategies.private_evolution:PrivateEvolution",
+    "popri": "strategies.popri:Popri",
     "central": "strategies.central:Central",
     "dp-synthetic-text": "strategies.dp_synthetic_text:DpSyntheticText",
     "tan": "strategies.tan:Tan",

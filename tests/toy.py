@@ -81,10 +81,10 @@ def _word_tokenizer(words):
     return tokenizer
 
 
-def save_classifier(folder, family):
+def save_classifier(folder, family, vocabulary=VOCABULARY):
     """Each family numbers the words in its own way, so another's tokenizer would not do."""
     words = ["<pad>", "<unk>", "<cls>", "<sep>"]
-    words += random.Random(family).sample(VOCABULARY, len(VOCABULARY))
+    words += random.Random(family).sample(vocabulary, len(vocabulary))
     core = _word_tokenizer(words)
     core.post_processor = processors.TemplateProcessing(
         single="<cls> $A <sep>",

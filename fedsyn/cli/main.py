@@ -83,6 +83,23 @@ def run(
 
 
 @app.command()
+def audit(
+    config: ConfigArgument,
+    out: Annotated[Path, typer.Option(help="Gets the run, and audit.json.")],
+    overrides: Overrides = None,
+    engine: EngineOption = Engine.local,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
+) -> None:
+    """Run once with canaries planted, attack the result, and show how low ε cannot be."""
+    from fedsyn.config.load import load_config
+
+    loaded = load_config(config, overrides or [])
+    from fedsyn.audit.attacks import audit as run_audit
+
+    print(run_audit(loaded, out, engine.value, resume))
+
+
+@app.command()
 def deploy(
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     sites: Annotated[int, typer.Option(help="How many.")],

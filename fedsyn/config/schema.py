@@ -401,6 +401,19 @@ class FederationConfig(Settings):
     score_sites: bool = True
 
 
+class AuditConfig(Settings):
+    canaries: Annotated[int, Field(ge=2, le=10**6)] = 1000
+    guesses: Count = 50  # each way
+    client: Whole | None = None  # unset: the largest
+    delta: Annotated[float, Field(ge=0, lt=1)] = 1e-5  # for a run without one of its own
+
+    @model_validator(mode="after")
+    def _guesses_each_canary_once(self) -> Self:
+        if 2 * self.guesses > self.canaries:
+            raise ValueError("guesses are made each way, so make them half of canaries at most")
+        return self
+
+
 class EvaluationConfig(Settings):
     every: Count = 1
     batch_size: Count = 256  # of images
@@ -428,6 +441,7 @@ class Config(Settings):
     prompt: PromptConfig = PromptConfig()
     privacy: PrivacyConfig | None = None
     federation: FederationConfig = FederationConfig()
+    audit: AuditConfig | None = None
     evaluation: EvaluationConfig = EvaluationConfig()
     tracking: TrackingConfig = TrackingConfig()
 

@@ -1,12 +1,13 @@
 """A run's data: the task, and which of its rows each client holds."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from fedsyn.config.schema import Config
+from fedsyn.data.canaries import Planting, plant
 from fedsyn.data.examples import Examples, Task
 from fedsyn.data.partition import partition_units
 from fedsyn.data.tasks import load_task
@@ -18,6 +19,7 @@ class Holdings:
     task: Task
     rows: list[np.ndarray]  # by client
     sizes: list[int]  # by client: all that the server is told of its rows
+    planting: Planting | None = None  # in an audit
 
     @classmethod
     def of(cls, config: Config) -> "Holdings":
@@ -31,7 +33,10 @@ class Holdings:
             rows = np.split(np.arange(len(task.train)), np.cumsum(task.sites)[:-1])
         else:
             raise InputError(f"Set clients.count to {len(task.sites)}, the number of data.sites.")
-        return cls.dealt(config, task, rows)
+        if config.audit is None:
+            return cls.dealt(config, task, rows)
+        task, rows, planting = plant(task, rows, config.audit, config.seed)
+        return replace(cls.dealt(config, task, rows), planting=planting)
 
     @classmethod
     def dealt(cls, config: Config, task: Task, rows: list[np.ndarray]) -> "Holdings":

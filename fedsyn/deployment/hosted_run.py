@@ -24,7 +24,7 @@ from fedsyn.federation.messages import Payload
 from fedsyn.federation.worker import Worker
 from fedsyn.files import durably, flush, read_versioned, remove
 from fedsyn.models.building import check_model, new_classifier
-from fedsyn.models.classifier import Classifier
+from fedsyn.models.classifier import Classifier, check_classifier
 from fedsyn.privacy.budget import terms_of
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.runs.budgets import budget_of, most_epsilon
@@ -63,9 +63,8 @@ class HostedRun:
     def config(self) -> Config:
         site, asked, name = self.site, self.asked, self.model.name
         is_own_folder = name == site.model and Path(name).is_absolute()
-        model = self.model.model_copy(
-            update={"name": name if is_own_folder else site.copy_of(name)}
-        )
+        is_settled = is_own_folder or not self.strategy.trains_clients
+        model = self.model.model_copy(update={"name": name if is_settled else site.copy_of(name)})
         threads = site.threads or asked.clients.threads
         clients = {"models": [model], "threads": threads, "state_folder": None}
         privacy = asked.privacy and asked.privacy.model_copy(
@@ -114,7 +113,8 @@ class HostedRun:
         }
         task, clients = replace(self.own_task, tests=tests), range(self.asked.clients.count)
         rows = [np.arange(len(task.train) if id == self.site.id else 0) for id in clients]
-        worker = Worker(self.run, self.folder, self.config, Holdings.dealt(self.config, task, rows))
+        holdings = Holdings.dealt(self.config, task, rows)
+        worker = Worker(self.run, self.folder, self.config, holdings, self.site.copy_of)
         now = self._agreement(worker)
         if changed := [key for key in now if self.agreed and self.agreed[key] != now[key]]:
             raise RunError(f"Its {changed[0]} changed since it joined the run. Restore it.")
@@ -136,7 +136,10 @@ class HostedRun:
             epsilon = most_epsilon(config, self.site.id, self.size)
             cost = replace(cost, epsilon=epsilon, delta=privacy.delta, unit=privacy.unit)
         self.account.check_room(cost)
-        check_model(config.clients.models[0].name, task, config, config.clients, False)
+        if self.strategy.trains_clients:
+            check_model(config.clients.models[0].name, task, config, config.clients, False)
+        for place in self.worker.embedder_places.values():
+            check_classifier(place, config.data.max_length)
         if self.strategy.uses_global_model:
             check_model(config.server.model, task, config, config.server, False)
         return cost
@@ -169,7 +172,7 @@ class HostedRun:
 
     def _save(self, version: str, outcome: Payload) -> None:
         config, id, worker = self.config, self.site.id, self.worker
-        has_own = not self.strategy.protects_whole_clients
+        is_listed = not self.strategy.protects_whole_clients
         own = {"id": id, "model": self._shown(self.model.name), "examples": self.size}
         own |= {"epsilon": self.ledger.epsilon() if self.privacy else None}
         result: Record = {
@@ -183,7 +186,7 @@ class HostedRun:
                 for key in ("epsilon", "delta", "privacy_unit", "privacy")
             },
             "global_model": self._shown(self.asked.server.model) if outcome.tensors else None,
-            "clients": [own] if has_own else [],
+            "clients": [own] if is_listed else [],
             "data": {"labels": worker.task.label_names, "text_columns": self.site.text_columns},
             "held_out": {},
         }
@@ -192,7 +195,7 @@ class HostedRun:
             model = new_classifier(name, task, config, config.server, worker.compute, "server")
             model.load_trained(outcome.tensors)
             self._keep("global", model, self.folder.model(), result)
-        if has_own:
+        if is_listed and self.strategy.trains_clients:
             self._keep("own", worker.classifier(id, version), self.folder.model(id), result)
         self.folder.write_result(result)
         for file in self.folder.path.glob("**/model/*.safetensors"):

@@ -53,6 +53,8 @@ def check_federation(config: Config, deployed: bool) -> None:
             )
     if deployed and not is_federated:
         raise InputError(f"{name} has no use for sites. Run it without a federation.")
+    if deployed and config.audit:
+        raise InputError("An audit plants rows, so it runs in a simulation; leave out [audit].")
     if deployed and has_images(config.data):
         raise InputError("A deployment takes tasks of text alone. Simulate a task of images.")
     if deployed and (config.data.score_on == "validation" or config.noise != config.guarantee):

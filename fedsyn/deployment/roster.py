@@ -58,7 +58,8 @@ class Roster:
         for node, answer in self._ask("query.join", list(sites), terms, _unlike_an_enrolment):
             site = sites[node]
             site.examples, site.reserved = answer["examples"], answer["reserved"]
-            site.model = site.model if self.plan.strategy.asks_for_weights else answer["model"]
+            if self.plan.strategy.trains_clients and not self.plan.strategy.asks_for_weights:
+                site.model = answer["model"]
             if answer["sets_own_model_aside"]:
                 self.progress.note(f"Site {site.id} uses the run's model, to average its weights.")
         self.ready = {id: node for id, node in self.ready.items() if sites[node].examples}

@@ -65,8 +65,9 @@ class Clients:
         self.config, settings = plan.config, plan.config.clients
         self.classes = len(plan.task.label_names)
         unspent = 0.0 if plan.config.guarantee else None
+        stand_in = None if plan.strategy.trains_clients else ", ".join(plan.embedders) or "no model"
         self.all = [
-            Client(id, settings.model_of(id).name, size, unspent)
+            Client(id, stand_in or settings.model_of(id).name, size, unspent)
             for id, size in enumerate(plan.holdings.sizes)
         ]
         self.transport = Transport(grid, settings.timeout, settings.at_once)
@@ -82,6 +83,7 @@ class Clients:
             )
         self._protected = plan.strategy.protects_whole_clients
         self._expects_gpu = plan.compute.device.type == "cuda" and not self.transport.deployed
+        self._audited = plan.holdings.planting and plan.holdings.planting.client
         self.turn = 0
         self._queued: dict[int, list[Request]] = defaultdict(list)
         self.settle()
@@ -134,6 +136,9 @@ class Clients:
             parcels = self.parcels(kind, members, payload, phase.id)
             for client, reply in self.deliver(members, parcels, phase.heartbeat, flaw):
                 phase.advance(work(client))
+                if client.id == self._audited and kind == "query.score":
+                    logits = reply.payload.tensors["logits"].tolist()
+                    self.folder.add_overheard({"texts": payload.values["texts"], "logits": logits})
                 yield client, reply.payload
 
     def tell(

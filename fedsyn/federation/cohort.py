@@ -68,6 +68,10 @@ class Cohort:
         """Over the members, all alike whatever their shares."""
         return _of_someone(self._mean(self._scoring(texts), lambda client: 1))["logits"]
 
+    def weighted_logits(self, texts: Sequence[Text]) -> Tensor:
+        """Their mean by shares."""
+        return _of_someone(self._mean(self._scoring(texts), lambda c: c.examples))["logits"]
+
     def consensus(self, texts: Sequence[Text]) -> tuple[Tensor, Tensor]:
         """The means, by shares, of their logits z and of 2·softmax(z) − 1."""
         if self._is_secure:

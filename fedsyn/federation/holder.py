@@ -1,9 +1,10 @@
 """A strategy's own client-side steps, and what they may see of a client."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar
 
+import torch
 from torch import Tensor
 
 from fedsyn.data.examples import Examples
@@ -53,8 +54,27 @@ class Holder:
         In a private run it is charged to the ledger and has noise; the strategy's `releases` says
         how often that may happen. The vectors have `size` entries.
         """
-        site, examples = self._site, self._examples()
-        vectors = (vector_of(examples.take(unit)) for unit in units_of(examples))
+        examples = self._examples()
+        return self._sum(
+            (vector_of(examples.take(unit)) for unit in units_of(examples)), size, bound
+        )
+
+    def embedded_sum(
+        self, embedder: str, vector_of: Callable[[Tensor, Tensor], Tensor], size: int, bound: float
+    ) -> Tensor:
+        """The same, of `vector_of(the embeddings of the unit's rows, their labels)`."""
+
+        def vectors() -> Iterator[Tensor]:
+            examples, site = self._examples(), self._site
+            embedded = site.worker.embeddings(site.address.client, embedder)
+            labels = torch.from_numpy(examples.labels)
+            for unit in map(torch.from_numpy, units_of(examples)):
+                yield vector_of(embedded[unit], labels[unit])
+
+        return self._sum(vectors(), size, bound)
+
+    def _sum(self, vectors: Iterator[Tensor], size: int, bound: float) -> Tensor:
+        site = self._site
         if not site.worker.config.guarantee:
             return bounded_sum(vectors, size, bound)
         if site.privacy is None:

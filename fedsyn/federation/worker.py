@@ -2,9 +2,12 @@
 
 import os
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+
+from torch import Tensor
 
 from fedsyn.config.schema import Config
 from fedsyn.data.builtin import DATA_FOLDER
@@ -15,10 +18,11 @@ from fedsyn.federation.messages import PRETRAINED, Address
 from fedsyn.federation.store import ClientStore
 from fedsyn.models.building import new_classifier, new_language_model
 from fedsyn.models.classifier import Classifier
+from fedsyn.models.embedder import Embedder
 from fedsyn.models.tokens import Inputs
 from fedsyn.placement import client_compute
 from fedsyn.runs.folder import RunFolder
-from fedsyn.strategy import find_strategy
+from fedsyn.strategy import find_strategy, strategy_settings
 from fedsyn.training.metrics import Evaluator
 
 MAX_NETWORKS = 3
@@ -33,7 +37,15 @@ class _Network:
 
 
 class Worker:
-    def __init__(self, run: str, folder: RunFolder, config: Config, holdings: Holdings) -> None:
+    def __init__(
+        self,
+        run: str,
+        folder: RunFolder,
+        config: Config,
+        holdings: Holdings,
+        locate: Callable[[str], str] = str,
+    ) -> None:
+        """`locate` gives the place of a model that a strategy's settings name."""
         self.run, self.folder, self.config, self.holdings = run, folder, config, holdings
         self.strategy = find_strategy(config.strategy.name)
         self.compute = client_compute(config)
@@ -41,6 +53,10 @@ class Worker:
         self._networks: OrderedDict[str, _Network] = OrderedDict()
         self._evaluators: dict[str, Evaluator] = {}
         self._one_pass: dict[str, bool] = {}
+        names = self.strategy.embedders(strategy_settings(config.strategy))
+        self.embedder_places = {name: locate(name) for name in names}
+        self._embedders: dict[str, Embedder] = {}
+        self._embeddings: dict[tuple[int, str], Tensor] = {}
         self._tokens: dict[int, Inputs] = {}
 
     def store(self, client: int) -> ClientStore:
@@ -53,6 +69,16 @@ class Worker:
         if client not in self._tokens:
             self._tokens[client] = classifier.read(self.examples(client))
         return self._tokens[client]
+
+    def embeddings(self, client: int, name: str) -> Tensor:
+        if name not in self.embedder_places:
+            raise RunError(f"Its strategy does not list {name!r} among its `embedders`.")
+        if name not in self._embedders:
+            place, length = self.embedder_places[name], self.config.data.max_length
+            self._embedders[name] = Embedder.open(place, length, self.compute)
+        if (client, name) not in self._embeddings:
+            self._embeddings[client, name] = self._embedders[name](self.examples(client).texts)
+        return self._embeddings[client, name]
 
     def evaluator(self, client: int, classifier: Classifier) -> Evaluator:
         name = self._model(client)

@@ -30,6 +30,7 @@ class Completion:
 
 # The completions that one synthetic text is made of: one per sentence.
 Trace = Sequence[Completion]
+Preference = tuple[Trace, Trace]  # the better and the worse, of one prompt
 
 
 class Backend(Protocol):
@@ -42,6 +43,11 @@ class Backend(Protocol):
         self, traces: Sequence[Trace], rewards: Tensor, seed: int, advance: Callable[[int], None]
     ) -> None:
         """Train the adapter on texts sampled since its last update; later samples use it."""
+
+    def prefer(
+        self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
+    ) -> None:
+        """The same, by direct preference optimisation."""
 
     def save(self, folder: Path) -> None:
         """Write the adapter in peft's format, if it has been trained."""

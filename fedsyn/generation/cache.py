@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from fedsyn.files import write_json
-from fedsyn.generation.backend import Backend, Chat, Completion, Trace
+from fedsyn.generation.backend import Backend, Chat, Completion, Preference, Trace
 
 FORMAT = 1  # part of each file's name, so a file of another is never read
 
@@ -54,6 +54,12 @@ class CachingBackend:
     ) -> None:
         self._trained = self._trained or bool(traces)
         self.backend.reinforce(traces, rewards, seed, advance)
+
+    def prefer(
+        self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
+    ) -> None:
+        self._trained = self._trained or bool(pairs)
+        self.backend.prefer(pairs, beta, seed, advance)
 
     def save(self, folder: Path) -> None:
         self.backend.save(folder)

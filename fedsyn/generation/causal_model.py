@@ -30,7 +30,9 @@ def context_for(settings: GeneratorConfig, prompts: Prompts) -> int:
     first = prompts.ask_for_next(prompts.longest(), [])
     tokenizer = load_tokenizer(settings.model)
     prompt = max(len(encode_chat(tokenizer, chat)) for chat in (names, first))
-    return prompt + prompts.sentences * settings.max_new_tokens + RESPELLING_TOKENS
+    # Half of a text that itself began with such a half: twice the room, to be safe.
+    texts = prompts.sentences + 2 * prompts.continues_texts
+    return prompt + texts * settings.max_new_tokens + RESPELLING_TOKENS
 
 
 def check_causal_model(settings: GeneratorConfig, context: Callable[[], int]) -> None:

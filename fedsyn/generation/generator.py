@@ -11,7 +11,7 @@ from torch import Tensor
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.data.examples import Text
 from fedsyn.errors import RunError
-from fedsyn.generation.backend import Backend, Completion, Trace
+from fedsyn.generation.backend import Backend, Chat, Completion, Trace
 from fedsyn.generation.prompts import Prompts
 from fedsyn.seeds import derive_seed, random_stream
 
@@ -25,6 +25,7 @@ class Sample:
     text: Text
     label: int
     trace: Trace
+    request: int = 0  # its place among the texts that were asked for
 
 
 def labels_of(samples: Sequence[Sample]) -> Tensor:
@@ -59,8 +60,9 @@ class Generator:
         seed: int,
         advance: Callable[[int], None] = lambda texts: None,
         labels: list[int] | None = None,
+        chats: list[Chat] | None = None,
     ) -> list[Sample]:
-        """Up to `count` texts, for those labels or else for ones drawn uniformly.
+        """Up to `count` texts, for those labels and chats, or else for ones drawn uniformly.
 
         An unusable text is replaced by one of the same label until the round's cap is reached.
         """
@@ -68,17 +70,25 @@ class Generator:
             random_stream(seed, "labels").integers(len(self.prompts.labels), size=count).tolist()
         )
         samples: list[Sample] = []
-        attempt = 0
-        while labels:
+        places, attempt = list(range(len(labels))), 0
+        while places:
             # Replacements come on top of `count`, so they are not reported as progress.
             report = advance if attempt == 0 else lambda texts: None
-            written = self._attempt(labels, derive_seed(seed, attempt), report)
+            own_seed = derive_seed(seed, attempt)
+            random = random_stream(own_seed, "prompts")
+            asked = [chats[p] if chats else self.prompts.draw(labels[p], random) for p in places]
+            written = [
+                Sample(text, labels[place], trace, place)
+                for place, (text, trace) in zip(
+                    places, self._attempt(asked, own_seed, report), strict=True
+                )
+            ]
             samples += [sample for sample in written if all(sample.text)]
-            failed = [sample.label for sample in written if not all(sample.text)]
-            labels = failed[: self.replacement_cap - self.tally.replaced]
+            failed = [sample.request for sample in written if not all(sample.text)]
+            places = failed[: self.replacement_cap - self.tally.replaced]
             self.tally.generated += len(written)
-            self.tally.replaced += len(labels)
-            self.tally.dropped += len(failed) - len(labels)
+            self.tally.replaced += len(places)
+            self.tally.dropped += len(failed) - len(places)
             attempt += 1
         self.tally.kept += len(samples)
         return samples
@@ -105,12 +115,10 @@ class Generator:
         self.backend.save(folder)
 
     def _attempt(
-        self, labels: list[int], seed: int, advance: Callable[[int], None]
-    ) -> list[Sample]:
-        random = random_stream(seed, "prompts")
-        chats = [self.prompts.draw(label, random) for label in labels]
-        lines: list[list[str]] = [[] for _ in labels]
-        traces: list[list[Completion]] = [[] for _ in labels]
+        self, chats: list[Chat], seed: int, advance: Callable[[int], None]
+    ) -> list[tuple[Text, Trace]]:
+        lines: list[list[str]] = [[] for _ in chats]
+        traces: list[list[Completion]] = [[] for _ in chats]
         for sentence in range(self.prompts.sentences):
             requests = list(map(self.prompts.ask_for_next, chats, lines))
             completions = self.backend.complete(requests, derive_seed(seed, sentence), advance)
@@ -118,10 +126,8 @@ class Generator:
                 opening = chats[row].reply if sentence == 0 and not completion.whole else ""
                 lines[row].append((opening + completion.text).strip())
                 traces[row].append(completion)
-        return [
-            Sample(tuple(map(_clean, written, trace)), label, trace)
-            for written, label, trace in zip(lines, labels, traces, strict=True)
-        ]
+        pairs = zip(lines, traces, strict=True)
+        return [(tuple(map(_clean, written, trace)), trace) for written, trace in pairs]
 
 
 def _clean(line: str, completion: Completion) -> str:

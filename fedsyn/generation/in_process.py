@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.devices import Compute
-from fedsyn.generation.backend import Chat, Completion, Trace
+from fedsyn.generation.backend import Chat, Completion, Preference, Trace
 from fedsyn.generation.causal_model import load_causal_model
 from fedsyn.generation.chat import continuation, encode_chat, ending_tokens
 from fedsyn.generation.decoding import decode
@@ -61,6 +61,13 @@ class InProcessBackend:
         if self.trainer is None:
             raise ValueError("This generator is frozen; its strategy must set trains_generator.")
         self.trainer.update(traces, rewards, seed, advance)
+
+    def prefer(
+        self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
+    ) -> None:
+        if self.trainer is None:
+            raise ValueError("This generator is frozen; its strategy must set trains_generator.")
+        self.trainer.prefer(pairs, beta, seed, advance)
 
     def save(self, folder: Path) -> None:
         if self.trainer is not None:

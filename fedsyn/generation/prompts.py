@@ -21,6 +21,7 @@ class Prompts:
     attributes: dict[str, list[str]]
     openings: list[str]
     parts: list[str]  # the names of a pair's sentences; empty for single texts
+    continues_texts: bool = False  # a reply may start with half of an earlier text
 
     @classmethod
     def of(cls, config: PromptConfig, label_names: Sequence[str], sentences: int) -> "Prompts":

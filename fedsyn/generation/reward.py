@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.errors import InputError
 from fedsyn.files import atomically
-from fedsyn.generation.backend import Completion, Trace
+from fedsyn.generation.backend import Completion, Preference, Trace
 from fedsyn.generation.prefix_tree import plant_trees
 
 
@@ -91,6 +91,26 @@ class RewardTrainer:
                 self._step(traces[batch], rewards[batch].to(self.model.device), start == 0)
                 advance(len(traces[batch]))
 
+    def prefer(
+        self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
+    ) -> None:
+        """DPO, with the model without its adapter as the reference."""
+        torch.manual_seed(seed)
+        order, size = torch.randperm(len(pairs)).tolist(), self.settings.train_batch_size
+        with self._learning():
+            for start in range(0, len(pairs), size):
+                batch = [pairs[row] for row in order[start : start + size]]
+                # As one trace, a pair is never split between two parts.
+                for part in _micro_batches(
+                    [[*a, *b] for a, b in batch], self.settings.micro_batch_tokens
+                ):
+                    with torch.no_grad(), self.adapter.disable_adapter():
+                        reference = self._margins(batch[part])
+                    losses = -F.logsigmoid(beta * (self._margins(batch[part]) - reference))
+                    (losses.sum() / len(batch)).backward()
+                self._descend()
+                advance(len(batch))
+
     def save(self, folder: Path) -> None:
         with atomically(folder) as draft:
             self.adapter.save_pretrained(draft, save_embedding_layers=False)
@@ -111,6 +131,15 @@ class RewardTrainer:
         for part in _micro_batches(traces, self.settings.micro_batch_tokens):
             loss = self._loss(traces[part], rewards[part], on_policy)
             (loss * (len(traces[part]) / len(traces))).backward()
+        self._descend()
+
+    def _margins(self, pairs: Sequence[Preference]) -> Tensor:
+        """log π(the better) − log π(the worse)"""
+        completions = [c for pair in pairs for trace in pair for c in trace]
+        better, worse = log_probs(self.model, completions).view(len(pairs), 2, -1).sum(2).T
+        return better - worse
+
+    def _descend(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.parameters, self.settings.max_grad_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -47,9 +47,6 @@ class Classifier:
     ) -> "Classifier":
         """A pretrained model with a head drawn from `seed`, unless it has one for these labels."""
         tokenizer = load_tokenizer(name)
-        tokenizer.model_max_length = max_length
-        if tokenizer.pad_token is None:
-            tokenizer.pad_token = tokenizer.eos_token
         torch.manual_seed(seed)
         network = load_weights(
             transformers.AutoModelForSequenceClassification,
@@ -63,9 +60,7 @@ class Classifier:
         )
         if _has_foreign_head(load_model_config(name), labels):
             _reset_head(network)
-        network.config.pad_token_id = tokenizer.pad_token_id
-        _match_inputs(tokenizer, network)
-        _separate_pairs(tokenizer)
+        fit_tokenizer(tokenizer, network, max_length)
         random_pooler = any("pooler" in key for key in network.random_weights)
         network = tune(network, settings, random_pooler, shared_seed)
         return cls(network.to(compute.device), tokenizer, compute)
@@ -144,6 +139,15 @@ def _reset_head(network: Any) -> None:
     for module in network.modules():
         if isinstance(module, torch.nn.Linear) and module not in body:
             module.reset_parameters()
+
+
+def fit_tokenizer(tokenizer: Any, network: Any, max_length: int) -> None:
+    tokenizer.model_max_length = max_length
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    network.config.pad_token_id = tokenizer.pad_token_id
+    _match_inputs(tokenizer, network)
+    _separate_pairs(tokenizer)
 
 
 def _separate_pairs(tokenizer: Any) -> None:

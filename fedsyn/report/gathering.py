@@ -11,7 +11,7 @@ from fedsyn.runs.comparison import RECORD, read_cells
 from fedsyn.runs.folder import RunFolder
 
 # Runs that differ in these were set different problems, and are never ranked together.
-PROBLEM = ("data.", "partition.", "clients.count")
+PROBLEM = ("data.", "partition.", "clients.count", "audit")
 
 
 def own_settings(row: Row, rows: Sequence[Row]) -> Setting:

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import jinja2
 
+from fedsyn.audit import findings
+from fedsyn.files import read_versioned
 from fedsyn.privacy.accounting import round_up
 from fedsyn.report.drawing import Chart
-from fedsyn.report.rows import Row, spelt
+from fedsyn.report.rows import Row, Run, spelt
 from fedsyn.report.tables import Verdict
 from fedsyn.report.texts import Writing, text_of
 from fedsyn.runs.folder import RunFolder
@@ -58,6 +60,16 @@ td.unit { white-space: normal }
 </table></div>
 <ul>{% for note in notes %}<li>{{ note }}</li>{% endfor %}</ul></section>
 
+{% for heading, lines, warnings in audits %}
+<section class="audit"><h2>Audit of {{ heading }}</h2><div class="wide"><table>
+<thead><tr>{% for name in audit_header %}
+<th{% if loop.first %} class="words"{% endif %}>{{ name }}</th>{% endfor %}</tr></thead>
+{% for cells in lines %}<tr><th scope="row">{{ cells[0] }}</th>{% for cell in cells[1:] %}
+<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
+</table></div>
+<ul>{% for warning in warnings %}<li>{{ warning }}</li>{% endfor %}</ul></section>
+{% endfor %}
+
 {% for chart, svg in charts %}
 <section id="{{ chart.name }}"><h2>{{ chart.title }}</h2><p>{{ chart.caption }}</p>
 <img alt="{{ chart.title }}" src="data:image/svg+xml;base64,{{ svg }}">
@@ -97,7 +109,9 @@ def page(
     runs = [run for row in done for run in row.runs]
     names = dict.fromkeys(row.strategy for row in rows)
     data = (run.config.data for run in runs)
-    tasks = dict.fromkeys(Path(d.train).name if d.train else str(d.name) for d in data)
+    tasks = dict.fromkeys(
+        Path(d.train).name if d.train else d.name or "the sites' files" for d in data
+    )
     what = next(iter(names)) if len(names) == 1 else f"{len(names)} strategies"
     versions = runs[0].result["versions"] if runs else {}
     template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(TEMPLATE)
@@ -107,6 +121,8 @@ def page(
         verdict=verdict,
         notes=notes,
         charts=[(chart, b64encode(svg).decode()) for chart, svg in charts],
+        audits=list(_audits(done)),
+        audit_header=findings.HEADER,
         clients=list(_client_tables(done)),
         samples=[
             (_heading(row), [(record["label"], text_of(record)) for record in samples])
@@ -117,6 +133,13 @@ def page(
     )
 
 
+def _audits(rows: Sequence[Row]) -> Iterator[tuple[str, list[list[str]], list[str]]]:
+    for row, run in ((own, r) for own in rows for r in own.runs if r.folder.audit.is_file()):
+        found = read_versioned(run.folder.audit, findings.FORMAT, "an audit's folder")
+        heading = ", ".join(filter(None, [row.name, spelt(row.setting), f"seed {run.seed}"]))
+        yield heading, findings.table_rows(found), findings.warnings(found)
+
+
 def _subtitle(rows: Sequence[Row]) -> str:
     """What the runs have in common."""
     runs = [run for row in rows for run in row.runs]
@@ -124,10 +147,7 @@ def _subtitle(rows: Sequence[Row]) -> str:
     facts = [
         {_counted(config.clients.count, "client") for config in dealt},
         {" and ".join(dict.fromkeys(Path(m.name).name for m in c.clients.models)) for c in dealt},
-        {
-            "IID" if c.partition.kind == "iid" else f"Dirichlet α = {c.partition.alpha:g}"
-            for c in dealt
-        },
+        {_partition(run) for run in runs if run.is_dealt},
         {_counted(run.config.rounds, "round") for run in runs},
         {
             f"scored on {r.result['data']['test_rows']:,} {r.config.data.score_on} rows"
@@ -135,6 +155,13 @@ def _subtitle(rows: Sequence[Row]) -> str:
         },
     ]
     return " · ".join(fact.pop() for fact in facts if len(fact) == 1)
+
+
+def _partition(run: Run) -> str:
+    if run.result.get("deployed") or run.config.data.sites:
+        return "a file at each site"
+    partition = run.config.partition
+    return "IID" if partition.kind == "iid" else f"Dirichlet α = {partition.alpha:g}"
 
 
 def _counted(count: int, noun: str) -> str:

@@ -17,7 +17,10 @@ from fedsyn.files import flush, locked, read_versioned, remove_drafts, write_jso
 
 FORMAT = 1  # of the folder as a whole; recorded in result.json
 LOG, ENGINE_LOG = "progress.log", "flower.log"  # an engine opens both before the ServerApp starts
-CHECKPOINT, GROWING = "checkpoint.safetensors", ("metrics.jsonl", "synthetic.jsonl")
+CHECKPOINT, GROWING = (
+    "checkpoint.safetensors",
+    ("metrics.jsonl", "synthetic.jsonl", "overheard.jsonl"),
+)
 
 Record = dict[str, Any]
 
@@ -74,6 +77,10 @@ class RunFolder:
     @property
     def checkpoint(self) -> Path:
         return self.path / CHECKPOINT
+
+    @property
+    def audit(self) -> Path:
+        return self.path / "audit.json"
 
     def working_states(self, config: Config, run: str) -> Path:
         """Where clients keep their models until the run has completed."""
@@ -159,6 +166,13 @@ class RunFolder:
 
     def add_texts(self, records: Iterable[Record]) -> None:
         self._append("synthetic.jsonl", records)
+
+    def add_overheard(self, record: Record) -> None:
+        """In an audit: texts, and the logits that the audited client sent for them."""
+        self._append("overheard.jsonl", [record])
+
+    def read_overheard(self) -> Iterator[Record]:
+        return self._lines("overheard.jsonl")
 
     def read_metrics(self) -> list[Record]:
         return list(self._lines("metrics.jsonl"))

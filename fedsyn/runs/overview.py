@@ -53,7 +53,9 @@ def overview(plan: Plan) -> Record:
         "clients": clients,
         **guarantee_record(config, _planned_epsilons(plan, clients)),
         **({"reference": plan.reference} if plan.reference else {}),
-        "training_examples": round(config.rounds * per_round * config.clients.fraction),
+        "training_examples": round(
+            plan.strategy.trains_clients * config.rounds * per_round * config.clients.fraction
+        ),
         "synthetic_texts": generates * texts,
         "most_generated_texts": generates * (texts + replacement_cap(config.generator)),
         "notes": list(dict.fromkeys([*task.notes, *plan.notes])),
@@ -67,10 +69,11 @@ def _budget(plan: Plan, client: int) -> Record:
 
 
 def budget_facts(config: Config, budget: Budget) -> Record:
+    phase = budget.phase if budget.trainings or not budget.release.steps else budget.release
     return {
-        "sample_rate": budget.phase.sample_rate,
-        "steps": budget.phase.steps * budget.trainings,
-        "noise_multiplier": budget.phase.noise,
+        "sample_rate": phase.sample_rate,
+        "steps": budget.phase.steps * budget.trainings or budget.release.steps,
+        "noise_multiplier": phase.noise,
         "epsilon": config.guarantee and budget.epsilon(config.guarantee.delta),
     }
 

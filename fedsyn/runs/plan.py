@@ -65,13 +65,14 @@ class Plan:
         prompt = complete_prompt(config.prompt, task)
         tables = {**config.strategy.tables, config.strategy.name: settings.as_table()}
         strategy = StrategyConfig(name=config.strategy.name, **tables)
+        prompts = Prompts.of(prompt, task.label_names, len(task.text_columns))
         plan = cls(
             config=config.model_copy(update={"prompt": prompt, "strategy": strategy}),
             strategy=chosen,
             settings=settings,
             placement=placement,
             holdings=holdings,
-            prompts=Prompts.of(prompt, task.label_names, len(task.text_columns)),
+            prompts=replace(prompts, continues_texts=chosen.continues_texts),
             deployed=deployed,
         )
         plan._check_budgets()
@@ -103,19 +104,29 @@ class Plan:
         return self._public[0]
 
     @property
-    def keeps_client_models(self) -> bool:
+    def lists_clients(self) -> bool:
+        """Each with its own size and ε."""
         return self.strategy.uses_clients and not self.strategy.protects_whole_clients
+
+    @property
+    def embedders(self) -> list[str]:
+        return self.strategy.embedders(self.settings)
 
     @property
     def scores_clients(self) -> bool:
         is_wanted = self.config.federation.score_sites or not self.deployed
-        has_models = self.keeps_client_models and not self.strategy.tunes_generator
+        has_models = (
+            self.lists_clients
+            and self.strategy.trains_clients
+            and not self.strategy.tunes_generator
+        )
         return has_models and is_wanted and len(self.task.test) > 0
 
     @property
     def loads_client_models(self) -> bool:
         """On the server's machine. Sites check their own."""
-        return self.strategy.uses_clients and (self.strategy.asks_for_weights or not self.deployed)
+        has_any = self.strategy.uses_clients and self.strategy.trains_clients
+        return has_any and (self.strategy.asks_for_weights or not self.deployed)
 
     def client_level_phase(self) -> Phase | None:
         """The server's noise for the whole run, if it protects whole clients."""
@@ -128,13 +139,13 @@ class Plan:
     def budget(self, client: int) -> Budget | None:
         """What the client will work out for itself, if it trains privately."""
         size = self.holdings.sizes[client]
-        has_one = self.config.noise and size and self.keeps_client_models
+        has_one = self.config.noise and size and self.lists_clients
         return budget_of(self.config, client, size) if has_one else None
 
     @cached_property
     def reference(self) -> Record | None:
         """For a simulation, the run that it imitates, at the client that would spend the most."""
-        if self.config.guarantee or not (self.config.noise and self.keeps_client_models):
+        if self.config.guarantee or not (self.config.noise and self.lists_clients):
             return None
         runs = (reference_of(self.config, c, self.holdings.sizes[c]) for c in self._extremes())
         return max(runs, key=lambda run: run["epsilon"])
@@ -160,14 +171,14 @@ class Plan:
     def classifiers(self) -> list[str]:
         """The pretrained classifiers that the strategy will use."""
         names = [self.config.server.model] if self.strategy.uses_global_model else []
-        if self.loads_client_models:
+        if self.strategy.uses_clients and self.strategy.trains_clients:
             names += [model.name for model in self.config.clients.models]
         return list(dict.fromkeys(names))
 
     @property
     def models(self) -> list[str]:
         generator = [self.config.generator.model] if self.uses_generator else []
-        return self.classifiers + generator
+        return self.classifiers + self.embedders + generator
 
     @property
     def notes(self) -> list[str]:
@@ -183,10 +194,14 @@ class Plan:
                 f"{run['noise_multiplier']:.4g}) would spend ε = {round_up(run['epsilon'])} at "
                 f"δ = {run['delta']:g}."
             )
+        if planting := self.holdings.planting:
+            notes.append(
+                f"An audit: client {planting.client} holds mislabelled rows, which cost accuracy."
+            )
         if self.config.data.score_on == "validation":
             notes.append("Scores are on validation rows, for choosing settings; none is a result.")
         empty = [client for client, size in enumerate(sizes) if not size]
-        if empty and self.keeps_client_models and not self.deployed:
+        if empty and self.lists_clients and not self.deployed:
             notes.append(
                 f"The partition leaves {len(empty)} client(s) without rows ({listing(empty)}). "
                 "They take no part and have no score."
@@ -226,6 +241,7 @@ class Plan:
     def _check_models(self) -> list[str]:
         # Imported last: transformers takes seconds, and most mistakes are found without it.
         from fedsyn.models.building import check_language_model, check_model
+        from fedsyn.models.classifier import check_classifier
 
         config, task, has_global = self.config, self.task, self.strategy.uses_global_model
         if task.format and (self.strategy.uses_generator or self.strategy.tunes_generator):
@@ -235,6 +251,8 @@ class Plan:
             )
         if has_global:
             check_model(config.server.model, task, config, config.server, has_global)
+        for name in self.embedders:
+            check_classifier(name, config.data.max_length)
         if self.strategy.tunes_generator:
             check_language_model(task, config)
             return self.generator.obstacles()

@@ -22,7 +22,7 @@ def predict(
 ) -> list[str]:
     """Write the file's rows as CSV with their predictions, and return notes for the user."""
     result = folder.read_result()
-    _check_model(result, client)
+    _check_model(folder, result, client)
     labels, trained_on = result["data"]["labels"], result["data"]["text_columns"]
     images = result["data"].get("images")
     columns = ["image"] if images else text or trained_on
@@ -70,11 +70,11 @@ def _pictures(table: Table, format: ImageFormat) -> Images:
     return Images(decoder, np.arange(count))
 
 
-def _check_model(result: Record, client: int | None) -> None:
+def _check_model(folder: RunFolder, result: Record, client: int | None) -> None:
     if result["status"] != "completed":
         raise InputError(f"That run's status is {result['status']!r}, so it has no model to use.")
     clients = [] if result.get("pooled") else result["clients"]
-    trained = [entry["id"] for entry in clients if entry["examples"]]
+    trained = [entry["id"] for entry in clients if folder.model(entry["id"]).is_dir()]
     if client is None and not result["global_model"]:
         raise InputError(
             f"The strategy {result['strategy']} has no global model. Choose a client's with "

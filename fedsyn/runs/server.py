@@ -15,12 +15,14 @@ from fedsyn.devices import explaining_memory
 from fedsyn.errors import RunError
 from fedsyn.federation.clients import Clients
 from fedsyn.federation.secret_sample import mean_request
+from fedsyn.generation.backend import Chat
 from fedsyn.generation.backends import GeneratorSpec
 from fedsyn.generation.cache import CachingBackend
 from fedsyn.generation.generator import Generator, Sample
 from fedsyn.generation.prompts import Prompts
 from fedsyn.models.building import new_classifier
 from fedsyn.models.classifier import Classifier
+from fedsyn.models.embedder import Embedder
 from fedsyn.privacy.accounting import Phase as Steps
 from fedsyn.privacy.budget import terms_of
 from fedsyn.privacy.client_level import PrivateMean
@@ -29,7 +31,7 @@ from fedsyn.privacy.randomness import SecretStream
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Phase, Progress
-from fedsyn.runs.synthesis import Synthesis
+from fedsyn.runs.synthesis import Synthesis, write_synthetic_set
 from fedsyn.seeds import derive_seed, random_stream
 from fedsyn.training.objectives import Objective
 from fedsyn.training.trainer import Trainer
@@ -46,6 +48,7 @@ class Server:
         self._folder = folder
         self._progress = progress
         self._resources = ExitStack()
+        self._embedders: dict[str, Embedder] = {}
         self._spec: GeneratorSpec | None = None
         self._cache: CachingBackend | None = None
 
@@ -133,13 +136,36 @@ class Server:
 
     def generate(self, count: int, labels: list[int] | None = None) -> list[Sample]:
         """Texts for `count` labels, by default uniformly drawn, less those that were unusable."""
-        sentences = self._plan.prompts.sentences
-        unit = "texts" if sentences == 1 else "sentences"
+        return self._generate(count, labels, None)
+
+    def generate_from(self, requests: Sequence[tuple[int, Chat]]) -> list[Sample]:
+        """The same for these labels and chats, as `generator.prompts.draw` gives them."""
+        return self._generate(len(requests), [y for y, _ in requests], [c for _, c in requests])
+
+    def embed(self, name: str, texts: Sequence[Text]) -> Tensor:
+        if name not in self._embedders:
+            length = self.config.data.max_length
+            self._embedders[name] = Embedder.open(name, length, self._plan.compute)
+        with self._progress.phase("embed", len(texts), "texts"):
+            return self._embedders[name](texts)
+
+    def publish(self, texts: Sequence[Text], labels: Sequence[int]) -> None:
+        """Write them as the run's synthetic data set, in place of any earlier one."""
+        columns, label = self._plan.task.text_columns, self.config.data.label or "label"
+        rows = [
+            {**dict(zip(columns, text, strict=True)), label: self.labels[own]}
+            for text, own in zip(texts, labels, strict=True)
+        ]
+        write_synthetic_set(self._folder, rows, self.config, self.epsilon)
+
+    def prefer(self, pairs: Sequence[tuple[Sample, Sample]], beta: float) -> None:
+        """Train the generator by DPO towards the first of each pair, which share their prompt."""
         with (
-            self._progress.phase("generate", count * sentences, unit) as phase,
-            explaining_memory("generating", "Lower generator.batch-size"),
+            self._progress.phase("prefer", len(pairs), "pairs") as phase,
+            explaining_memory("training the generator", "Lower generator.micro-batch-tokens"),
         ):
-            return self.generator.write(count, self._seed(phase), phase.advance, labels)
+            traces = [(better.trace, worse.trace) for better, worse in pairs]
+            self.generator.backend.prefer(traces, beta, self._seed(phase), phase.advance)
 
     def reinforce(self, samples: Sequence[Sample], rewards: Tensor) -> None:
         """Train the generator on texts that it has written since its last update."""
@@ -198,6 +224,17 @@ class Server:
     @cached_property
     def _trainer(self) -> Trainer:
         return Trainer(self.model, self.config.server)
+
+    def _generate(
+        self, count: int, labels: list[int] | None, chats: list[Chat] | None
+    ) -> list[Sample]:
+        sentences = self._plan.prompts.sentences
+        unit = "texts" if sentences == 1 else "sentences"
+        with (
+            self._progress.phase("generate", count * sentences, unit) as phase,
+            explaining_memory("generating", "Lower generator.batch-size"),
+        ):
+            return self.generator.write(count, self._seed(phase), phase.advance, labels, chats)
 
     def _fit(
         self, trainer: Trainer, texts: Sequence[Text], objective: Objective, passes: int

@@ -53,6 +53,15 @@ def check_earlier_run(config: Config, earlier: RunFolder, stage: str) -> None:
             )
 
 
+def write_synthetic_set(
+    folder: RunFolder, rows: Sequence[Record], config: Config, epsilon: float | None
+) -> None:
+    """Each row states its guarantee, so that none is passed on without it."""
+    terms = guarantee_record(config, [epsilon])
+    spent = {"epsilon": terms["epsilon"], "guarantee": in_words(terms)}
+    write_csv(folder.path / TEXTS, [row | spent for row in rows])
+
+
 def ledger_of(run: RunFolder) -> Path:
     """The holder's or, if that run took up another, its copy."""
     return run.ledger(0) if run.ledger(0).exists() else run.ledger()
@@ -88,11 +97,9 @@ class Synthesis:
         server.close()
         self._folder.add_texts(records)
         self._written = self._folder
-        terms = guarantee_record(config, [server.epsilon])
-        spent = {"epsilon": terms["epsilon"], "guarantee": in_words(terms)}
         column = self._plan.task.text_columns[0]
         rows = [{column: r["text"], **r["code"], "perplexity": r["perplexity"]} for r in records]
-        write_csv(self._folder.path / TEXTS, [row | spent for row in rows])
+        write_synthetic_set(self._folder, rows, config, server.epsilon)
         perplexities = [record["perplexity"] for record in records] or [0.0]
         return {"perplexity": fmean(perplexities), "perplexity_std": pstdev(perplexities)}
 

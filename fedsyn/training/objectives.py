@@ -84,7 +84,19 @@ class AbsoluteError:
         return F.l1_loss(logits, self.teacher[rows].to(logits.device))
 
 
-Lesson = Supervised | Distillation | Imitation | AbsoluteError  # those that can be sent to clients
+@dataclass(frozen=True)
+class SquaredError:
+    """The mean of (z − teacher)², but for a shift of all labels alike, which changes nothing."""
+
+    teacher: Tensor
+
+    def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
+        error = logits - self.teacher[rows].to(logits.device)
+        return (error - error.mean(-1, keepdim=True)).square().mean()
+
+
+# Those that can be sent to clients.
+Lesson = Supervised | Distillation | Imitation | AbsoluteError | SquaredError
 
 
 def encode_lesson(lesson: Lesson) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -55,6 +55,7 @@ def recording():
     ("strategy", "exchanges"),
     [
         ("fedstg", ["train+score", "distil+score", "distil+evaluate"]),
+        ("private-evolution", ["step"]),
         ("fedadam", ["train", "evaluate"]),
         ("feddf", ["train", "score", "evaluate"]),
         ("fedmd", ["score", "distil+train+evaluate"]),
@@ -69,6 +70,8 @@ def test_sites_give_the_simulations_numbers_in_few_exchanges(
     settings = [f"strategy.name={strategy}", "generator.texts-per-round=72"]
     if strategy not in ("fedstg", "feddf", "fedmd", "local"):
         settings.append(f"clients.models={classifier_folder('bert')}")
+    if strategy == "private-evolution":
+        settings.append(f"strategy.{strategy}.embedder={classifier_folder('distilbert')}")
     if strategy == "dp-fedavg":
         settings += ["privacy.noise-multiplier=1", "privacy.reproducible=true"]
     simulated, deployed = simulate(*settings), deploy(*settings, grid=recording)
@@ -80,7 +83,7 @@ def test_sites_give_the_simulations_numbers_in_few_exchanges(
         kept = kept_at(node, deployed)
         if result["global_model"]:
             assert weights(kept.model()) == weights(simulated.model()) == weights(deployed.model())
-        if result["clients"]:
+        if simulated.model(id).exists():
             assert weights(kept.model(id)) == weights(simulated.model(id))
         assert not (kept.path / "state").exists()
     last_round = [

@@ -60,6 +60,9 @@ def requests_in(ledger):
     "settings",
     [
         ["strategy.name=fedstg", "clients.fraction=0.5"],
+        ["strategy.name=fedstg-plus", "strategy.fedstg-plus={splices=50, final-splices=50}"],
+        ["strategy.name=private-evolution", *REPRODUCIBLE],
+        ["strategy.name=popri", *REPRODUCIBLE],
         ["strategy.name=fedadam"],
         ["strategy.name=feddf"],
         ["strategy.name=fedmd", *REPRODUCIBLE],
@@ -78,6 +81,8 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "docs" / "examples")
     if "fedavg" in settings[0] or "fedadam" in settings[0] or "flwr" in settings[0]:
         settings = [*settings, f"clients.models={classifier_folder('bert')}"]
+    if (name := settings[0].partition("=")[2]) in ("private-evolution", "popri"):
+        settings = [*settings, f"strategy.{name}.embedder={classifier_folder('bert')}"]
     # A mean that the server has drawn cannot be replayed, so there it dies between rounds.
     moments = [(1, False), (2, False), (2, False), (1, True)]
     for call, after in [(1, True)] * 3 if "dp-fedavg" in settings[0] else moments:

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from fedsyn.errors import InputError, RunError
-from fedsyn.generation.backend import Chat, Completion, Trace
+from fedsyn.generation.backend import Chat, Completion, Preference, Trace
 from fedsyn.generation.served.endpoint import Endpoint, Json, Refused
 from fedsyn.seeds import derive_seed
 
@@ -42,6 +42,11 @@ class OpenAIBackend:
 
     def reinforce(
         self, traces: Sequence[Trace], rewards: Tensor, seed: int, advance: Callable[[int], None]
+    ) -> None:
+        raise ValueError("This generator is frozen; its strategy must set trains_generator.")
+
+    def prefer(
+        self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
     ) -> None:
         raise ValueError("This generator is frozen; its strategy must set trains_generator.")
 

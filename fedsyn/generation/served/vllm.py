@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from fedsyn.errors import RunError
-from fedsyn.generation.backend import Chat, Completion, Trace
+from fedsyn.generation.backend import Chat, Completion, Preference, Trace
 from fedsyn.generation.chat import continuation, encode_chat, end_of_turn_tokens
 from fedsyn.generation.reward import RewardTrainer
 from fedsyn.generation.served import probes
@@ -66,6 +66,15 @@ class VllmBackend:
             raise ValueError("This generator is frozen; its strategy must set trains_generator.")
         if traces:
             self.trainer.update(traces, rewards, seed, advance)
+            self.adapters.publish(self.trainer.save)
+
+    def prefer(
+        self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
+    ) -> None:
+        if self.trainer is None or self.adapters is None:
+            raise ValueError("This generator is frozen; its strategy must set trains_generator.")
+        if pairs:
+            self.trainer.prefer(pairs, beta, seed, advance)
             self.adapters.publish(self.trainer.save)
 
     def save(self, folder: Path) -> None:

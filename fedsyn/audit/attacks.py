@@ -1,0 +1,145 @@
+"""`fedsyn audit`: one run with canaries, and an attack on each thing that it gives out."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from fedsyn.audit.bound import auc, epsilon_lower_bound, right_guesses, true_positive_rate
+from fedsyn.audit.findings import FORMAT, describe
+from fedsyn.audit.gradients import gradient_scores
+from fedsyn.config.schema import AuditConfig, Config
+from fedsyn.data.examples import Examples
+from fedsyn.errors import InputError
+from fedsyn.federation.engines import Engine, run_plan
+from fedsyn.files import write_json
+from fedsyn.models.building import new_classifier, saved_classifier
+from fedsyn.models.classifier import Classifier
+from fedsyn.report.writing import Report
+from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.plan import Plan
+from fedsyn.runs.resuming import folder_for
+from fedsyn.seeds import derive_seed
+from fedsyn.training.objectives import SquaredError
+from fedsyn.training.trainer import Trainer
+
+STUDENTS_PASSES = 3
+
+
+def audit(config: Config, out: Path, engine: Engine, resume: bool = False) -> str:
+    plan = Plan.of(config.model_copy(update={"audit": config.audit or AuditConfig()}))
+    if plan.strategy.protects_whole_clients or not plan.strategy.uses_clients:
+        raise InputError(
+            f"Canaries are single rows, of which {config.strategy.name} promises nothing or reads "
+            "none. Audit another strategy."
+        )
+    folder = folder_for(plan, out, resume)
+    run_plan(plan, folder, engine, resume)
+    findings = Attack(plan, folder).findings()
+    write_json(folder.audit, findings)
+    if plan.config.tracking.report:
+        Report([folder.path]).write_page(folder.path)
+    return describe(findings)
+
+
+class Attack:
+    """It guesses by the loss, and how often it guesses was fixed before the run."""
+
+    def __init__(self, plan: Plan, folder: RunFolder) -> None:
+        assert plan.holdings.planting and plan.config.audit
+        self.plan, self.folder, self.result = plan, folder, folder.read_result()
+        self.planting, self.settings = plan.holdings.planting, plan.config.audit
+
+    def findings(self) -> Record:
+        views = [self._on_model(view, what, model) for view, what, model in self._models()]
+        client, included = self.planting.client, self.planting.included
+        budget, privacy = self.plan.budget(client), self.plan.config.guarantee
+        if privacy and budget and budget.trainings:
+            scores = gradient_scores(
+                privacy, budget, included, derive_seed(self.plan.config.seed, "audit")
+            )
+            what = "every step of DP-SGD, with gradient canaries"
+            views.append(self._view("gradients", what, scores, scores[included], scores[~included]))
+        own = next((c for c in self.result["clients"] if c["id"] == client), self.result)
+        return {
+            "format": FORMAT,
+            "client": client,
+            "epsilon": own["epsilon"],
+            "delta": self.result["delta"],
+            **{
+                key: views[0][key] for key in ("epsilon_lower_bound", "auc", "tpr_at_1_percent_fpr")
+            },
+            "canaries": self.settings.canaries,
+            "guesses": 2 * self.settings.guesses,
+            "highest_possible_bound": self._bound(2 * self.settings.guesses),
+            "members": len(self.planting.members),
+            "views": views,
+        }
+
+    def _models(self) -> Iterator[tuple[str, str, Classifier]]:
+        """What the server sees comes first, if it sees anything."""
+        plan, folder, client = self.plan, self.folder, self.planting.client
+        is_secure = plan.config.federation.secure_aggregation
+        weights = (
+            folder.model(client) if plan.scores_clients and not plan.strategy.pools_rows else None
+        )
+        if weights and plan.strategy.asks_for_weights and not is_secure:
+            yield (
+                "server",
+                "the last weights that the client sent",
+                saved_classifier(weights, plan.compute),
+            )
+            return
+        if heard := list(folder.read_overheard()):
+            yield "server", "a student of the client's own logits", self._student(heard)
+        elif self.result["global_model"]:
+            yield "server", "the global model", saved_classifier(folder.model(), plan.compute)
+        if weights:
+            yield (
+                "weights",
+                "the client's weights, which it keeps",
+                saved_classifier(weights, plan.compute),
+            )
+
+    def _student(self, heard: list[Record]) -> Classifier:
+        """Of the client's own kind, and trained as the client is."""
+        plan, config, client = self.plan, self.plan.config, self.planting.client
+        settings = config.clients.settings_of(client)
+        name = config.clients.model_of(client).name
+        student = new_classifier(name, plan.task, config, settings, plan.compute, "auditor")
+        texts = [tuple(text) for record in heard for text in record["texts"]]
+        logits = torch.tensor([row for record in heard for row in record["logits"]])
+        seed = derive_seed(config.seed, "auditor")
+        Trainer(student, settings).fit(
+            student.tokenize(texts), SquaredError(logits), STUDENTS_PASSES, seed
+        )
+        return student
+
+    def _on_model(self, view: str, what: str, model: Classifier) -> Record:
+        def scores(examples: Examples) -> np.ndarray:
+            logits, labels = model.logits(model.read(examples)), torch.from_numpy(examples.labels)
+            return -F.cross_entropy(logits.double(), labels, reduction="none").numpy()
+
+        planting = self.planting
+        return self._view(
+            view, what, *map(scores, (planting.canaries, planting.members, planting.others))
+        )
+
+    def _view(
+        self, view: str, what: str, canaries: np.ndarray, members: np.ndarray, others: np.ndarray
+    ) -> Record:
+        right = right_guesses(canaries, self.planting.included, self.settings.guesses)
+        return {
+            "view": view,
+            "attacked": what,
+            "right_guesses": right,
+            "epsilon_lower_bound": self._bound(right),
+            "auc": auc(members, others),
+            "tpr_at_1_percent_fpr": true_positive_rate(members, others),
+        }
+
+    def _bound(self, right: int) -> float:
+        delta = self.result["delta"] or self.settings.delta
+        return epsilon_lower_bound(self.settings.canaries, 2 * self.settings.guesses, right, delta)

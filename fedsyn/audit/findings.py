@@ -1,0 +1,44 @@
+"""audit.json in words, for the terminal and the report."""
+
+import math
+
+from fedsyn.privacy.accounting import round_up
+from fedsyn.runs.folder import Record
+from fedsyn.runs.summary import plain_table
+
+FORMAT = 1
+HEADER = ["Attacked", "Right guesses", "ε is at least", "Proven ε", "AUC", "TPR at 1% FPR"]
+
+
+def table_rows(findings: Record) -> list[list[str]]:
+    proven = "none" if findings["epsilon"] is None else round_up(findings["epsilon"])
+    return [
+        [
+            view["attacked"],
+            f"{view['right_guesses']} of {findings['guesses']}",
+            f"{math.floor(view['epsilon_lower_bound'] * 1000) / 1000:.3f}",
+            proven,
+            f"{view['auc']:.3f}",
+            f"{view['tpr_at_1_percent_fpr']:.3f}",
+        ]
+        for view in findings["views"]
+    ]
+
+
+def warnings(findings: Record) -> list[str]:
+    lines = [
+        "A low bound proves nothing: another attack may do better. Each bound holds with 95% "
+        f"confidence, and perfect guesses would give {findings['highest_possible_bound']:.2f}.",
+        f"Of {findings['canaries']:,} canaries, about half were planted at client "
+        f"{findings['client']}. An attack that learns nothing has an AUC near 0.5.",
+    ]
+    highest = max(view["epsilon_lower_bound"] for view in findings["views"])
+    if findings["epsilon"] is not None and highest > findings["epsilon"]:
+        lines.insert(0, "A BOUND IS ABOVE THE PROVEN ε. Chance does that to one in twenty at most.")
+    return lines
+
+
+def describe(findings: Record) -> str:
+    return "\n".join(
+        ["", plain_table(HEADER, table_rows(findings), left=1), "", *warnings(findings)]
+    )

@@ -1,0 +1,30 @@
+"""The strongest attack on DP-SGD: canaries whose gradient is all in one coordinate of their own."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedsyn.config.schema import PrivacyConfig
+from fedsyn.privacy.budget import Budget
+from fedsyn.privacy.step import DpSgd
+
+FAR_BEYOND_THE_BOUND = 100  # so that a step which failed to clip would show
+
+
+def gradient_scores(
+    privacy: PrivacyConfig, budget: Budget, included: np.ndarray, seed: int
+) -> np.ndarray:
+    """Each coordinate's sum over all that the real step puts out, on a client's real budget."""
+    table, planted = nn.Embedding(len(included), 1), torch.from_numpy(np.flatnonzero(included))
+
+    def losses(rows: np.ndarray) -> Tensor:
+        return table(planted[rows, None])[:, 0, 0] * FAR_BEYOND_THE_BOUND * privacy.max_grad_norm
+
+    units, lengths = list(np.arange(len(planted))[:, None]), np.ones(len(planted), dtype=np.int64)
+    scores = torch.zeros(len(included), dtype=torch.float64)
+    for training in range(1, budget.trainings + 1):
+        step = DpSgd(privacy, budget, lambda phase: None, one_pass=True, training=training)
+        for _ in step.steps(table, losses, units, lengths, seed + training):
+            assert table.weight.grad is not None
+            scores += table.weight.grad[:, 0]
+    return scores.numpy()

@@ -1,0 +1,51 @@
+"""The rows that an audit plants at one client, and those that it keeps from it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedsyn.config.schema import AuditConfig
+from fedsyn.data.examples import Examples, Task
+from fedsyn.errors import InputError
+from fedsyn.seeds import random_stream
+
+MOST_MEMBERS, FEWEST_ROWS = 1000, 8
+
+
+@dataclass(frozen=True)
+class Planting:
+    client: int
+    canaries: Examples  # rows taken from all clients, and given a wrong label
+    included: np.ndarray  # by a fair coin each
+    members: Examples  # of the client's own rows
+    others: Examples  # as many again of them, on which nobody trains
+
+
+def plant(
+    task: Task, rows: list[np.ndarray], audit: AuditConfig, seed: int
+) -> tuple[Task, list[np.ndarray], Planting]:
+    train, count, random = task.train, audit.canaries, random_stream(seed, "audit")
+    if 2 * count > len(train):
+        raise InputError(f"Lower audit.canaries to {len(train) // 2:,}, half of the training rows.")
+    taken = random.choice(len(train), count, replace=False)
+    rows = [own[~np.isin(own, taken)] for own in rows]
+    client = int(np.argmax(list(map(len, rows)))) if audit.client is None else audit.client
+    if client >= len(rows) or len(rows[client]) < FEWEST_ROWS:
+        raise InputError(f"There is no client {client} with {FEWEST_ROWS} rows; set audit.client.")
+
+    labels, classes = train.labels.copy(), len(task.label_names)
+    labels[taken] = (labels[taken] + random.integers(1, classes, count)) % classes
+    persons = None if train.persons is None else train.persons.copy()
+    if persons is not None:
+        persons[taken] = persons.max() + 1 + np.arange(count)
+    train = replace(train, labels=labels, persons=persons)
+
+    # Both from the client's own mix of labels, or its skew would look like leakage.
+    size = min(MOST_MEMBERS, len(rows[client]) // 4)
+    members, others = random.permutation(rows[client])[: 2 * size].reshape(2, size)
+    included = random.random(count) < 0.5
+    rows[client] = np.union1d(np.setdiff1d(rows[client], others), taken[included])
+    planting = Planting(
+        client, train.take(taken), included, train.take(members), train.take(others)
+    )
+    return replace(task, train=train), rows, planting

@@ -1,0 +1,71 @@
+"""FedSTG, changed so that it survives label skew. docs/strategies.md gives the reasons."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedsyn import Server, Settings, SquaredError, Strategy
+from fedsyn.config.schema import Count, Whole
+from fedsyn.data.examples import Text
+from fedsyn.generation.splices import splices
+from fedsyn.seeds import random_stream
+
+
+class FedSTGPlusSettings(Settings):
+    centre: bool = True
+    splices: Whole = 2000  # scored in a round, beside the generated texts
+    final_splices: Whole = 36_000  # in the last, whose ensemble knows the most
+    kept_texts: Whole = 4096  # of earlier rounds
+    passes: Count = 2
+    client_texts: Whole = 4096
+
+
+class FedSTGPlus(Strategy):
+    """Every model regresses on the clients' centred logits, over synthetic texts and splices."""
+
+    settings_class = FedSTGPlusSettings
+    uses_generator = True
+    needs_only_sums = True
+
+    settings: FedSTGPlusSettings
+
+    def __init__(self, server: Server, settings: Any) -> None:
+        super().__init__(server, settings)
+        self.kept: list[tuple[Text, int]] = []  # with their prompts' labels, newest first
+
+    def run_round(self, number: int) -> dict[str, float]:
+        server, settings = self.server, self.settings
+        cohort, random = (
+            server.clients.sample(number),
+            random_stream(server.config.seed, "splices", number),
+        )
+        cohort.train()
+        samples = server.generate(server.config.generator.texts_per_round)
+        if not samples:
+            return {}
+        server.record_texts(samples)
+        self.kept = [(s.text, s.label) for s in samples] + self.kept[: settings.kept_texts]
+        generated, labels = [text for text, _ in self.kept], torch.tensor([y for _, y in self.kept])
+        more = settings.final_splices if number == server.config.rounds else settings.splices
+        texts = generated + splices(generated, more, random)
+
+        ensemble = cohort.weighted_logits(texts)
+        teacher = centred(ensemble, labels) if settings.centre else ensemble
+        server.fit_afresh(
+            server.model, texts, SquaredError(teacher), settings.passes, lambda x: 1 - x
+        )
+        if count := settings.client_texts:
+            cohort.distil(texts[:count], SquaredError(teacher[:count]), passes=1)
+        agreement = teacher[: len(labels)].argmax(1) == labels
+        return {"prompt_agreement": agreement.float().mean().item()}
+
+
+def centred(logits: Tensor, labels: Tensor) -> Tensor:
+    """Less their mean over the first texts, which have those labels, with every label alike.
+
+    That takes off each client's label prior, without asking for it. It is linear, so it does to a
+    sum what it would do to each client.
+    """
+    own = logits[: len(labels)]
+    return logits - torch.stack([own[labels == y].mean(0) for y in labels.unique()]).mean(0)

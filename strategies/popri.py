@@ -1,0 +1,91 @@
+"""POPri (Hou et al., 2025), with the row as its unit, and each client adding the whole noise."""
+
+from typing import Annotated, Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from fedsyn import Config, Holder, InputError, Payload, client_step
+from fedsyn.config.schema import Positive
+from fedsyn.generation.generator import Sample, labels_of
+from fedsyn.seeds import random_stream
+from strategies.feedback import FeedbackSettings, FeedbackStrategy
+
+
+class PopriSettings(FeedbackSettings):
+    completions: Annotated[int, Field(ge=2)] = 10  # of each prompt
+    rejected_rank: Annotated[int, Field(ge=2)] = 5
+    beta: Positive = 0.01
+
+
+class Popri(FeedbackStrategy):
+    """Rows score a prompt's completions by likeness; the generator learns to prefer the best."""
+
+    settings_class = PopriSettings
+    trains_generator = True
+
+    settings: PopriSettings
+
+    @classmethod
+    def configure(cls, config: Config, settings: Any) -> Config:
+        if config.rounds < 2:
+            raise InputError(
+                "popri's last round only writes the data set; set rounds to 2 or more."
+            )
+        if not settings.rejected_rank <= settings.completions <= config.generator.texts_per_round:
+            raise InputError(
+                "strategy.popri.completions must be from its rejected-rank to "
+                "generator.texts-per-round."
+            )
+        return super().configure(config, settings)
+
+    @classmethod
+    def releases(cls, rounds: int, settings: Any) -> int:
+        return rounds - 1
+
+    def run_round(self, number: int) -> dict[str, float]:
+        server, is_last = self.server, number == self.server.config.rounds
+        count = server.config.generator.texts_per_round
+        samples = server.generate(count) if is_last else self._completions(number, count)
+        server.record_texts(samples)
+        if not samples:
+            return {}
+        self.learn_from([sample.text for sample in samples], [sample.label for sample in samples])
+        return {} if is_last else {"preferences": self._learn_preferences(number, samples)}
+
+    def _completions(self, number: int, count: int) -> list[Sample]:
+        server, each = self.server, self.settings.completions
+        random = random_stream(server.config.seed, "prompts", number)
+        labels = random.integers(len(server.labels), size=count // each).tolist()
+        prompts = [(label, server.generator.prompts.draw(label, random)) for label in labels]
+        return server.generate_from([prompt for prompt in prompts for _ in range(each)])
+
+    def _learn_preferences(self, number: int, samples: list[Sample]) -> int:
+        groups = torch.tensor([sample.request // self.settings.completions for sample in samples])
+        texts = [sample.text for sample in samples]
+        scores = self.feedback(number, self.score, texts, labels_of(samples), groups=groups)
+        ranked, pairs = scores.argsort(descending=True, stable=True), []
+        for group in groups.unique():
+            best, *others = ranked[groups[ranked] == group][: self.settings.rejected_rank].tolist()
+            if others and texts[best] != texts[others[-1]]:
+                pairs.append((samples[best], samples[others[-1]]))
+        self.server.prefer(pairs, self.settings.beta)
+        return len(pairs)
+
+    @client_step
+    @staticmethod
+    def score(holder: Holder, request: Payload) -> Payload:
+        vectors, own_labels, groups = (request.tensors[k] for k in ("vectors", "labels", "groups"))
+        # Only differences within a prompt are used, so none of a row's norm is spent on the rest.
+        sums = vectors.new_zeros(int(groups.max()) + 1, vectors.shape[1]).index_add(
+            0, groups, vectors
+        )
+        centred = vectors - sums[groups] / groups.bincount()[groups, None]
+
+        def likeness(rows: Tensor, labels: Tensor) -> Tensor:
+            return F.normalize(((rows @ centred.T) * (labels[:, None] == own_labels)).sum(0), dim=0)
+
+        name = request.values["embedder"]
+        return Payload(tensors={"scores": holder.embedded_sum(name, likeness, len(vectors), 1.0)})

@@ -1,0 +1,86 @@
+"""Private Evolution (Xie et al., 2024), with each client adding the whole noise to its votes."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedsyn import Holder, Payload, Server, client_step
+from fedsyn.config.schema import Share
+from fedsyn.data.examples import Text
+from fedsyn.generation.backend import Chat
+from fedsyn.generation.generator import QUOTES
+from fedsyn.seeds import random_stream
+from strategies.feedback import FeedbackSettings, FeedbackStrategy
+
+
+class PrivateEvolutionSettings(FeedbackSettings):
+    survivors: Share = 0.5  # of generator.texts-per-round
+
+
+class PrivateEvolution(FeedbackStrategy):
+    """Each row votes for its nearest synthetic text; those with most survive, and are varied."""
+
+    settings_class = PrivateEvolutionSettings
+    continues_texts = True
+
+    settings: PrivateEvolutionSettings
+
+    @classmethod
+    def releases(cls, rounds: int, settings: Any) -> int:
+        return rounds
+
+    def __init__(self, server: Server, settings: PrivateEvolutionSettings) -> None:
+        super().__init__(server, settings)
+        self.survivors: list[tuple[Text, int]] = []
+
+    def run_round(self, number: int) -> dict[str, float]:
+        server, count = self.server, self.server.config.generator.texts_per_round
+        samples = (
+            server.generate_from(self._variations(number))
+            if self.survivors
+            else server.generate(count)
+        )
+        server.record_texts(samples)
+        # Copies of a text would split its votes.
+        candidates = list(dict.fromkeys(self.survivors + [(s.text, s.label) for s in samples]))
+        if not candidates:
+            return {}
+        texts, labels = [text for text, _ in candidates], torch.tensor([y for _, y in candidates])
+        votes = self.feedback(number, self.vote, texts, labels)
+
+        # Every label gets the same quota, since their true counts are private.
+        quota = max(round(self.settings.survivors * count / len(server.labels)), 1)
+        ranked = votes.argsort(descending=True, stable=True)
+        kept = torch.cat([ranked[labels[ranked] == y][:quota] for y in range(len(server.labels))])
+        self.survivors = [candidates[row] for row in kept.tolist()]
+        self.learn_from([text for text, _ in self.survivors], labels[kept].tolist())
+        return {"votes_per_survivor": votes[kept].mean().item()}
+
+    def _variations(self, number: int) -> list[tuple[int, Chat]]:
+        """The generator carries on from the first half of a survivor, which any model can."""
+        server = self.server
+        random = random_stream(server.config.seed, "variations", number)
+        order, requests = random.permutation(len(self.survivors)), []
+        for place in range(server.config.generator.texts_per_round):
+            text, label = self.survivors[order[place % len(order)]]
+            chat, words = server.generator.prompts.draw(label, random), text[0].split()
+            quote = chat.reply[:1] if chat.reply[:1] in QUOTES else ""
+            requests.append(
+                (label, replace(chat, reply=quote + " ".join(words[: len(words) // 2])))
+            )
+        return requests
+
+    @client_step
+    @staticmethod
+    def vote(holder: Holder, request: Payload) -> Payload:
+        candidates, own_labels = request.tensors["vectors"], request.tensors["labels"]
+
+        def votes(rows: Tensor, labels: Tensor) -> Tensor:
+            nearness = (rows @ candidates.T).masked_fill(labels[:, None] != own_labels, -torch.inf)
+            best = nearness.max(1)
+            return best.indices[best.values.isfinite()].bincount(minlength=len(candidates)).float()
+
+        name = request.values["embedder"]
+        return Payload(tensors={"scores": holder.embedded_sum(name, votes, len(candidates), 1.0)})

@@ -1,0 +1,127 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score, roc_curve
+
+from fedsyn import load_config
+from fedsyn.audit.bound import auc, epsilon_lower_bound, right_guesses, true_positive_rate
+from fedsyn.audit.gradients import gradient_scores
+from fedsyn.config.schema import ClientsConfig, PrivacyConfig
+from fedsyn.data.holdings import Holdings
+from fedsyn.privacy.budget import Budget
+from fedsyn.privacy.randomness import SecretStream
+from tests import toy
+from tests.sites import LABELS
+
+SMALL = ["audit.canaries=100", "audit.guesses=10", "rounds=1", "clients.count=2"]
+
+
+@pytest.mark.parametrize(
+    ("canaries", "guesses", "right", "delta", "epsilon"),
+    [(100, 100, 75, 0, 0.702), (1000, 100, 75, 1e-4, 0.673), (100_000, 1510, 1439, 1e-5, 2.675)],
+)
+def test_the_bound_gives_the_papers_examples(canaries, guesses, right, delta, epsilon):
+    assert epsilon_lower_bound(canaries, guesses, right, delta) == pytest.approx(epsilon, abs=1e-3)
+
+
+def test_chance_proves_nothing():
+    assert [epsilon_lower_bound(1000, 100, right, 1e-5) for right in (0, 50, 55)] == [0, 0, 0]
+
+
+scores = st.lists(st.integers(0, 30), min_size=1, max_size=250).map(np.array)
+
+
+@given(scores, scores)
+def test_auc_and_true_positives_are_scikit_learns(members, others):
+    truth, both = [1] * len(members) + [0] * len(others), np.concatenate([members, others])
+    assert auc(members, others) == pytest.approx(roc_auc_score(truth, both))
+    false, true, _ = roc_curve(truth, both, drop_intermediate=False)
+    assert true_positive_rate(members, others) == pytest.approx(true[false <= 0.01].max())
+
+
+@pytest.mark.parametrize("has_noise", [True, False])
+def test_gradient_canaries_catch_a_step_that_adds_no_noise(monkeypatch, has_noise):
+    privacy = PrivacyConfig(epsilon=1.0, reproducible=True)
+    budget = Budget.of(privacy, ClientsConfig(epochs=2, batch_size=250), size=1000, trainings=2)
+    if not has_noise:
+        monkeypatch.setattr(SecretStream, "fill_normal", lambda _, out, deviation: out.zero_())
+    included = np.random.default_rng(0).random(1000) < 0.5
+    right = right_guesses(gradient_scores(privacy, budget, included, seed=0), included, 50)
+    assert (epsilon_lower_bound(1000, 100, right, 1e-5) < 1) == has_noise
+    assert right > 50
+
+
+def test_only_canaries_whose_coin_fell_so_are_held_and_by_one_client(toy_config):
+    plain, planted = (Holdings.of(load_config(toy_config, own)) for own in (SMALL[2:], SMALL))
+    planting, train = planted.planting, planted.task.train
+    flipped = np.flatnonzero(train.labels != plain.task.train.labels)
+    held = [np.isin(flipped, own).sum() for own in planted.rows]
+    assert len(flipped) == 100 and 30 < planting.included.sum() == held[planting.client] == sum(
+        held
+    )
+    assert sum(planted.sizes) == 400 - 100 + sum(held) - len(planting.others)
+
+
+def test_an_overfitted_client_is_caught_and_an_untrained_one_is_not(fedsyn, toy_config, tmp_path):
+    """Each row is a word of its own with a random label, which can only be learnt by heart."""
+    random, words = np.random.default_rng(0), [f"word{row}" for row in range(400)]
+    toy.save_classifier(tmp_path / "model", "bert", words)
+    rows = [f"{word},{random.choice(list(toy.WORDS))}" for word in words]
+    (tmp_path / "rows.csv").write_text("\n".join(["text,label", *rows]))
+    settings = ["data.train=rows.csv", "strategy.name=local", "rounds=1", "clients.count=2"]
+    settings += ["audit.canaries=200", "audit.guesses=20", "clients.models=model"]
+
+    def findings(out, *more):
+        status, printed, _ = fedsyn("audit", toy_config, *settings, *more, "--out", out)
+        assert status == 0 and "A low bound proves nothing" in printed
+        return json.loads((tmp_path / out / "audit.json").read_text())
+
+    caught = findings(
+        "overfitted",
+        "clients.epochs=15",
+        "tracking.report=true",
+    )
+    assert caught["epsilon"] is None and caught["epsilon_lower_bound"] > 1 and caught["auc"] > 0.65
+    page = (tmp_path / "overfitted" / "report.html").read_text()
+    assert "Audit of local" in page and "A low bound proves nothing" in page
+    missed = findings("untrained", "clients.epochs=1", "clients.learning-rate=1e-9")
+    assert missed["epsilon_lower_bound"] == 0 and abs(missed["auc"] - 0.5) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("strategy", "attacked"),
+    [
+        (["strategy.name=fedstg"], ["own logits", "which it keeps", "gradient canaries"]),
+        (["federation.secure-aggregation=true"], ["global model", "which it keeps", "gradient"]),
+        (["strategy.name=feddf"], ["that the client sent", "gradient canaries"]),
+        (["strategy.name=central"], ["global model", "gradient canaries"]),
+    ],
+)
+def test_what_is_attacked_is_what_the_strategy_gives_out(
+    fedsyn, toy_config, classifier_folder, tmp_path, strategy, attacked
+):
+    private = [LABELS, "privacy.noise-multiplier=2", "clients.epochs=1", "clients.batch-size=50"]
+    small = [*SMALL, "generator.texts-per-round=16", f"clients.models={classifier_folder('bert')}"]
+    assert fedsyn("audit", toy_config, *small, *private, *strategy, "--out", "out")[0] == 0
+    found, result = (
+        json.loads((tmp_path / "out" / f"{n}.json").read_text()) for n in ("audit", "result")
+    )
+    assert all(own in view["attacked"] for own, view in zip(attacked, found["views"], strict=True))
+    assert found["epsilon"] == result["clients"][found["client"]]["epsilon"] > 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ([], "Lower audit.canaries to 200"),
+        (["audit.canaries=60"], "half of canaries at most"),
+        ([*SMALL, "audit.client=7"], "no client 7"),
+        ([*SMALL, "strategy.name=zero-shot"], "Audit another strategy"),
+    ],
+)
+def test_an_audit_that_cannot_work_is_refused(fedsyn, toy_config, tmp_path, overrides, message):
+    status, _, err = fedsyn("audit", toy_config, *overrides, "--out", "out")
+    assert status == 2 and message in err and not (tmp_path / "out").exists()

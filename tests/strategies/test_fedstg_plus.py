@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedsyn import SquaredError
+from fedsyn.generation.splices import splices
+from strategies.fedstg_plus import centred
+from tests import sites, toy
+
+PLUS = [
+    "strategy.name=fedstg-plus",
+    "strategy.fedstg-plus.splices=200",
+    "strategy.fedstg-plus.final-splices=400",
+]
+
+
+def test_centring_ignores_priors_and_uneven_labels_and_commutes_with_a_sum():
+    torch.manual_seed(0)
+    first, second, labels = torch.randn(9, 3), torch.randn(9, 3), torch.tensor([0, 0, 0, 1, 2])
+    torch.testing.assert_close(
+        centred(first + torch.tensor([9.0, -4, 0]), labels), centred(first, labels)
+    )
+    torch.testing.assert_close(
+        centred(0.3 * first + 0.7 * second, labels),
+        0.3 * centred(first, labels) + 0.7 * centred(second, labels),
+    )
+    middle = (first[:3].mean(0) + first[3] + first[4]) / 3
+    torch.testing.assert_close(centred(first, labels), first - middle)
+
+
+def test_the_squared_error_ignores_a_shift_of_all_labels():
+    teacher, rows = torch.tensor([[1.0, -1.0], [0.0, 4.0]]), np.arange(2)
+    assert SquaredError(teacher)(teacher + torch.tensor([[3.0], [-2.0]]), rows) == 0
+    assert SquaredError(teacher)(torch.zeros(2, 2), rows) == pytest.approx((1 + 4) / 2)
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=5), st.integers(1, 2), st.integers(0, 99))
+def test_a_splice_is_one_or_two_spans_of_the_same_side(lengths, sides, seed):
+    texts = [
+        tuple(" ".join(f"{side}-{row}-{place}" for place in range(length)) for side in range(sides))
+        for row, length in enumerate(lengths)
+    ]
+    made = splices(texts, 20, np.random.default_rng(seed))
+    assert len(made) == 20 and {len(text) for text in made} == {sides}
+    for side, sentence in (pair for text in made for pair in enumerate(text)):
+        words = np.array([word.split("-") for word in sentence.split()], dtype=int)
+        assert set(words[:, 0]) == {side} and len(words) <= 24
+        assert (np.diff(words, axis=0) != [0, 0, 1]).any(1).sum() <= 1
+
+
+def test_centring_rescues_a_federation_whose_largest_client_holds_one_class(
+    run_locally, toy_config, tmp_path
+):
+    files = [
+        toy.write_reviews(tmp_path / "mixed.csv", 150, seed=1),
+        toy.write_reviews(tmp_path / "one.csv", 450, seed=2, labels=["positive"]),
+    ]
+    settings = [*PLUS, sites.LABELS, "clients.count=2", "rounds=1"]
+
+    def result(*more):
+        return run_locally(
+            *settings, *more, config=sites.simulating(toy_config, files)
+        ).read_result()
+
+    centring, plain = result(), result("strategy.fedstg-plus.centre=false")
+    assert centring["accuracy"] > 0.95 and plain["accuracy"] < 0.6
+    assert result("federation.secure-aggregation=true")["accuracy"] > 0.95
+
+
+def test_it_learns_the_clients_labels_and_not_the_prompts(run_locally, tmp_path):
+    flipped = toy.write_reviews(tmp_path / "flipped.csv", 400, seed=1, flipped=True)
+    assert run_locally(*PLUS, f"data.train={flipped}").read_result()["accuracy"] < 0.05
