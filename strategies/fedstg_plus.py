@@ -1,6 +1,6 @@
 """FedSTG, changed so that it survives label skew. docs/strategies.md gives the reasons."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -8,12 +8,14 @@ from torch import Tensor
 from fedsyn import Server, Settings, SquaredError, Strategy
 from fedsyn.config.schema import Count, Whole
 from fedsyn.data.examples import Text
-from fedsyn.generation.splices import splices
+from fedsyn.generation.splices import jumbles, splices
 from fedsyn.seeds import random_stream
+
+JUMBLES = 500
 
 
 class FedSTGPlusSettings(Settings):
-    centre: bool = True
+    centre: Literal["texts", "jumbles", "none"] = "texts"
     splices: Whole = 2000  # scored in a round, beside the generated texts
     final_splices: Whole = 36_000  # in the last, whose ensemble knows the most
     kept_texts: Whole = 4096  # of earlier rounds
@@ -50,8 +52,12 @@ class FedSTGPlus(Strategy):
         more = settings.final_splices if number == server.config.rounds else settings.splices
         texts = generated + splices(generated, more, random)
 
-        ensemble = cohort.weighted_logits(texts)
-        teacher = centred(ensemble, labels) if settings.centre else ensemble
+        blanks = jumbles(generated, JUMBLES, random) if settings.centre == "jumbles" else []
+        teacher, neutral = cohort.weighted_logits(texts + blanks).split([len(texts), len(blanks)])
+        if settings.centre == "texts":  # with every label counting alike
+            own = teacher[: len(labels)]
+            neutral = torch.stack([own[labels == y].mean(0) for y in labels.unique()])
+        teacher = teacher if settings.centre == "none" else centred(teacher, neutral)
         server.fit_afresh(
             server.model, texts, SquaredError(teacher), settings.passes, lambda x: 1 - x
         )
@@ -61,11 +67,12 @@ class FedSTGPlus(Strategy):
         return {"prompt_agreement": agreement.float().mean().item()}
 
 
-def centred(logits: Tensor, labels: Tensor) -> Tensor:
-    """Less their mean over the first texts, which have those labels, with every label alike.
+def centred(logits: Tensor, neutral: Tensor) -> Tensor:
+    """Less their mean on texts that favour no label, and at a spread of 1.
 
-    That takes off each client's label prior, without asking for it. It is linear, so it does to a
-    sum what it would do to each client.
+    That takes off each client's label prior without asking for it, and does to a sum what it would
+    do to each term. Clients with one class then add almost nothing, so the rest is scaled up.
     """
-    own = logits[: len(labels)]
-    return logits - torch.stack([own[labels == y].mean(0) for y in labels.unique()]).mean(0)
+    shifted = logits - neutral.mean(0)
+    shifted -= shifted.mean(1, keepdim=True)
+    return shifted / shifted.square().mean().sqrt().clamp(min=1e-6)

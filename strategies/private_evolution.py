@@ -37,11 +37,10 @@ class PrivateEvolution(FeedbackStrategy):
 
     def run_round(self, number: int) -> dict[str, float]:
         server, count = self.server, self.server.config.generator.texts_per_round
-        samples = (
-            server.generate_from(self._variations(number))
-            if self.survivors
-            else server.generate(count)
-        )
+        if self.survivors:
+            samples = server.generate_from(self._variations(number))
+        else:  # in turn, since a label that got no text now would never get one
+            samples = server.generate(count, [row % len(server.labels) for row in range(count)])
         server.record_texts(samples)
         # Copies of a text would split its votes.
         candidates = list(dict.fromkeys(self.survivors + [(s.text, s.label) for s in samples]))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from fedsyn.audit.bound import auc, epsilon_lower_bound, right_guesses, true_positive_rate
 from fedsyn.audit.findings import FORMAT, describe
-from fedsyn.audit.gradients import gradient_scores
+from fedsyn.audit.gradients import gradient_scores, release_scores
 from fedsyn.config.schema import AuditConfig, Config
 from fedsyn.data.examples import Examples
 from fedsyn.errors import InputError
@@ -35,8 +35,14 @@ def audit(config: Config, out: Path, engine: Engine, resume: bool = False) -> st
             f"Canaries are single rows, of which {config.strategy.name} promises nothing or reads "
             "none. Audit another strategy."
         )
-    folder = folder_for(plan, out, resume)
-    run_plan(plan, folder, engine, resume)
+    if config.clients.fraction < 1:
+        raise InputError("The audited client must be in every round; leave out clients.fraction.")
+    if config.generator.from_run or getattr(plan.settings, "last", "classify") != "classify":
+        raise InputError("An audit needs all of a run's stages; leave out `first` and `last`.")
+    folder = RunFolder(out.expanduser().resolve())
+    has_run = resume and folder.status() == "completed" and folder.read_config() == plan.config
+    if not has_run or folder.audit.exists():
+        run_plan(plan, folder := folder_for(plan, out, resume), engine, resume)
     findings = Attack(plan, folder).findings()
     write_json(folder.audit, findings)
     if plan.config.tracking.report:
@@ -54,14 +60,9 @@ class Attack:
 
     def findings(self) -> Record:
         views = [self._on_model(view, what, model) for view, what, model in self._models()]
-        client, included = self.planting.client, self.planting.included
-        budget, privacy = self.plan.budget(client), self.plan.config.guarantee
-        if privacy and budget and budget.trainings:
-            scores = gradient_scores(
-                privacy, budget, included, derive_seed(self.plan.config.seed, "audit")
-            )
-            what = "every step of DP-SGD, with gradient canaries"
-            views.append(self._view("gradients", what, scores, scores[included], scores[~included]))
+        # Clients that train nothing show the server their sums alone.
+        mechanisms, client = list(self._on_mechanisms()), self.planting.client
+        views = views + mechanisms if self.plan.strategy.trains_clients else mechanisms + views
         own = next((c for c in self.result["clients"] if c["id"] == client), self.result)
         return {
             "format": FORMAT,
@@ -74,9 +75,31 @@ class Attack:
             "canaries": self.settings.canaries,
             "guesses": 2 * self.settings.guesses,
             "highest_possible_bound": self._bound(2 * self.settings.guesses),
-            "members": len(self.planting.members),
             "views": views,
         }
+
+    def _on_mechanisms(self) -> Iterator[Record]:
+        """Apart from the run, but on the client's real budget."""
+        config, included = self.plan.config, self.planting.included
+        if not (config.guarantee and (budget := self.plan.budget(self.planting.client))):
+            return
+        for view, what, uses, attack in (
+            (
+                "gradients",
+                "DP-SGD's steps, rerun on gradient canaries",
+                budget.trainings,
+                gradient_scores,
+            ),
+            (
+                "sums",
+                "the client's noisy sums, rerun on canaries",
+                budget.release.steps,
+                release_scores,
+            ),
+        ):
+            if uses:
+                scores = attack(config.guarantee, budget, included, derive_seed(config.seed, view))
+                yield self._view(view, what, scores, scores[included], scores[~included])
 
     def _models(self) -> Iterator[tuple[str, str, Classifier]]:
         """What the server sees comes first, if it sees anything."""

@@ -31,10 +31,11 @@ def warnings(findings: Record) -> list[str]:
         f"confidence, and perfect guesses would give {findings['highest_possible_bound']:.2f}.",
         f"Of {findings['canaries']:,} canaries, about half were planted at client "
         f"{findings['client']}. An attack that learns nothing has an AUC near 0.5.",
+        "These figures come from the rows without noise, and are outside ε.",
     ]
     highest = max(view["epsilon_lower_bound"] for view in findings["views"])
     if findings["epsilon"] is not None and highest > findings["epsilon"]:
-        lines.insert(0, "A BOUND IS ABOVE THE PROVEN ε. Chance does that to one in twenty at most.")
+        lines.insert(0, "A BOUND IS ABOVE THE PROVEN ε. Chance does that to one row in twenty.")
     return lines
 
 

@@ -1,4 +1,4 @@
-"""The strongest attack on DP-SGD: canaries whose gradient is all in one coordinate of their own."""
+"""The strongest attacks on our mechanisms: each canary has a coordinate to itself."""
 
 import numpy as np
 import torch
@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 from fedsyn.config.schema import PrivacyConfig
 from fedsyn.privacy.budget import Budget
+from fedsyn.privacy.randomness import SecretStream
+from fedsyn.privacy.release import noisy_sum
 from fedsyn.privacy.step import DpSgd
 
 FAR_BEYOND_THE_BOUND = 100  # so that a step which failed to clip would show
@@ -28,3 +30,17 @@ def gradient_scores(
             assert table.weight.grad is not None
             scores += table.weight.grad[:, 0]
     return scores.numpy()
+
+
+def release_scores(
+    privacy: PrivacyConfig, budget: Budget, included: np.ndarray, seed: int
+) -> np.ndarray:
+    """The same for the noisy sums that a client sends, such as votes."""
+    size, secret = len(included), SecretStream(seed if privacy.reproducible else None)
+
+    def release() -> Tensor:
+        places = torch.from_numpy(np.flatnonzero(included))
+        vectors = ((torch.arange(size) == place) * float(FAR_BEYOND_THE_BOUND) for place in places)
+        return noisy_sum(vectors, size, 1.0, budget.release.noise, lambda phase: None, secret)
+
+    return torch.stack([release() for _ in range(budget.release.steps)]).sum(0).numpy()

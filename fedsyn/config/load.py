@@ -194,4 +194,8 @@ def _anchor_paths(table: Table, folder: Path) -> Table:
     ):
         if isinstance(table.get(section), dict) and key in table[section]:
             table[section][key] = anchor(table[section][key])
+    strategies = table.get("strategy")
+    for own in strategies.values() if isinstance(strategies, dict) else ():
+        if isinstance(own, dict) and "embedder" in own:
+            own["embedder"] = model(own["embedder"])
     return table

@@ -25,6 +25,8 @@ def plant(
     task: Task, rows: list[np.ndarray], audit: AuditConfig, seed: int
 ) -> tuple[Task, list[np.ndarray], Planting]:
     train, count, random = task.train, audit.canaries, random_stream(seed, "audit")
+    if train.persons is not None:
+        raise InputError("Canaries are single rows, so audit without privacy.unit-column.")
     if 2 * count > len(train):
         raise InputError(f"Lower audit.canaries to {len(train) // 2:,}, half of the training rows.")
     taken = random.choice(len(train), count, replace=False)
@@ -35,10 +37,7 @@ def plant(
 
     labels, classes = train.labels.copy(), len(task.label_names)
     labels[taken] = (labels[taken] + random.integers(1, classes, count)) % classes
-    persons = None if train.persons is None else train.persons.copy()
-    if persons is not None:
-        persons[taken] = persons.max() + 1 + np.arange(count)
-    train = replace(train, labels=labels, persons=persons)
+    train = replace(train, labels=labels)
 
     # Both from the client's own mix of labels, or its skew would look like leakage.
     size = min(MOST_MEMBERS, len(rows[client]) // 4)

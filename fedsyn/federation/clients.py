@@ -65,9 +65,8 @@ class Clients:
         self.config, settings = plan.config, plan.config.clients
         self.classes = len(plan.task.label_names)
         unspent = 0.0 if plan.config.guarantee else None
-        stand_in = None if plan.strategy.trains_clients else ", ".join(plan.embedders) or "no model"
         self.all = [
-            Client(id, stand_in or settings.model_of(id).name, size, unspent)
+            Client(id, plan.model_name(id), size, unspent)
             for id, size in enumerate(plan.holdings.sizes)
         ]
         self.transport = Transport(grid, settings.timeout, settings.at_once)
@@ -248,8 +247,8 @@ class Clients:
         client.peak_memory = usage.peak_memory and max(client.peak_memory or 0, usage.peak_memory)
         if usage.used_up:
             self.progress.note(
-                f"{client.name} did not train in round {self.progress.round}: work that was lost "
-                "and done again has used up its ε."
+                f"{client.name} left its rows unused in round {self.progress.round}: work that was "
+                "lost and done again has used up its ε."
             )
         if self._expects_gpu and usage.device == "cpu":
             self._expects_gpu = False

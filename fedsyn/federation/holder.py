@@ -12,6 +12,7 @@ from fedsyn.data.units import units_of
 from fedsyn.errors import RunError
 from fedsyn.federation.messages import Payload
 from fedsyn.models.classifier import Classifier
+from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.randomness import SecretStream
 from fedsyn.privacy.release import bounded_sum, noisy_sum
 
@@ -80,6 +81,9 @@ class Holder:
         if site.privacy is None:
             raise RunError("Where whole clients are protected, none may release a sum of its own.")
         noise = site.budget().release.noise
+        if site.ledger.is_used_up([Phase(1.0, noise, 1)], site.address.request):
+            site.used_up = True
+            return torch.zeros(size)
         secret = SecretStream(next(self._seeds) if site.privacy.reproducible else None)
         return noisy_sum(vectors, size, bound, noise, site.charge, secret)
 

@@ -117,9 +117,11 @@ class Site:
         if not self.store.has(self.address.key):
             with self._spending():
                 reply = answer() or Payload()
-                self.store.commit(self.address.key, Outcome(reply.tensors, values=reply.values))
+                values = {"reply": reply.values, "used_up": self.used_up}
+                self.store.commit(self.address.key, Outcome(reply.tensors, values=values))
         stored = self.store.read(self.address.key)
-        return Payload(stored.values, stored.tensors)
+        self.used_up = stored.values["used_up"]
+        return Payload(stored.values["reply"], stored.tensors)
 
     def evaluate(self) -> Scores:
         client, version = self.address.client, self.address.version

@@ -77,7 +77,8 @@ class Worker:
             place, length = self.embedder_places[name], self.config.data.max_length
             self._embedders[name] = Embedder.open(place, length, self.compute)
         if (client, name) not in self._embeddings:
-            self._embeddings[client, name] = self._embedders[name](self.examples(client).texts)
+            texts, is_private = self.examples(client).texts, self.config.guarantee is not None
+            self._embeddings[client, name] = self._embedders[name](texts, alone=is_private)
         return self._embeddings[client, name]
 
     def evaluator(self, client: int, classifier: Classifier) -> Evaluator:

@@ -25,3 +25,13 @@ def splices(texts: Sequence[Text], count: int, random: np.random.Generator) -> l
         return tuple(" ".join(word for own in side for word in span(own)) for side in sides)
 
     return [splice() for _ in range(count)]
+
+
+def jumbles(texts: Sequence[Text], count: int, random: np.random.Generator) -> list[Text]:
+    """As long as those texts, and made of their distinct words, drawn at random."""
+    words = sorted({word for text in texts for sentence in text for word in sentence.split()})
+
+    def like(sentence: str) -> str:
+        return " ".join(words[i] for i in random.integers(len(words), size=len(sentence.split())))
+
+    return [tuple(map(like, texts[row])) for row in random.integers(len(texts), size=count)]

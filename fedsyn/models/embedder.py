@@ -30,11 +30,14 @@ class Embedder:
         return cls(network.to(compute.device).eval(), tokenizer, compute)
 
     @torch.no_grad()
-    def __call__(self, texts: Sequence[Text]) -> Tensor:
-        """[texts, width] on the CPU. Always in float32, so that a row's batch hardly matters."""
+    def __call__(self, texts: Sequence[Text], alone: bool = False) -> Tensor:
+        """[texts, width] on the CPU.
+
+        A batch changes its rows' last digits, which can swing their votes. `alone` rules that out.
+        """
         tokens = tokenize(self.tokenizer, texts)
         vectors = torch.empty(len(texts), self.network.config.hidden_size)
-        for rows in tokens.longest_first(TOKENS_PER_INFERENCE_BATCH):
+        for rows in tokens.longest_first(1 if alone else TOKENS_PER_INFERENCE_BATCH):
             batch = {name: own.to(self.compute.device) for name, own in tokens.batch(rows).items()}
             states = self.network(**batch).last_hidden_state * batch["attention_mask"][..., None]
             vectors[rows] = F.normalize(states.sum(1), dim=-1).cpu()

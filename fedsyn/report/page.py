@@ -146,7 +146,7 @@ def _subtitle(rows: Sequence[Row]) -> str:
     dealt = [run.config for run in runs if run.is_dealt]
     facts = [
         {_counted(config.clients.count, "client") for config in dealt},
-        {" and ".join(dict.fromkeys(Path(m.name).name for m in c.clients.models)) for c in dealt},
+        {_client_models(run) for run in runs if run.is_dealt},
         {_partition(run) for run in runs if run.is_dealt},
         {_counted(run.config.rounds, "round") for run in runs},
         {
@@ -155,6 +155,13 @@ def _subtitle(rows: Sequence[Row]) -> str:
         },
     ]
     return " · ".join(fact.pop() for fact in facts if len(fact) == 1)
+
+
+def _client_models(run: Run) -> str:
+    names = [c["model"] for c in run.result["clients"]] or [
+        m.name for m in run.config.clients.models
+    ]
+    return " and ".join(dict.fromkeys(Path(name).name for name in names))
 
 
 def _partition(run: Run) -> str:

@@ -66,6 +66,7 @@ class Run:
         elif self.result.get("deployed") or self.config.data.sites:
             table["partition"] = {"kind": "sites"}
         del table["seed"]
+        table["audit"] = "canaries planted" if table["audit"] else None
         files = {k: written(v) for k, v in self.cell.files.items()} if self.cell else {}
         return {key: written(value) for key, value in dotted(table)} | files | self.declared
 

@@ -30,7 +30,7 @@ def overview(plan: Plan) -> Record:
     clients: list[Record] = [
         {
             "id": client,
-            "model": config.clients.model_of(client).name,
+            "model": plan.model_name(client),
             "examples": len(rows),
             "epochs": config.clients.settings_of(client).epochs,
             "labels": label_counts(task.train.take(rows)),

@@ -108,6 +108,11 @@ class Plan:
         """Each with its own size and ε."""
         return self.strategy.uses_clients and not self.strategy.protects_whole_clients
 
+    def model_name(self, client: int) -> str:
+        if self.strategy.trains_clients:
+            return self.config.clients.model_of(client).name
+        return ", ".join(self.embedders) or "no model"
+
     @property
     def embedders(self) -> list[str]:
         return self.strategy.embedders(self.settings)
@@ -163,7 +168,8 @@ class Plan:
     @property
     def client_inputs(self) -> list[Path]:
         """The files and folders that simulated clients read."""
-        data, models = self.config.data, [Path(m.name) for m in self.config.clients.models]
+        data, models = self.config.data, list(map(Path, self.embedders))
+        models += [Path(model.name) for model in self.config.clients.models]
         paths = [*data.labelled_files, data_folder(), *(m for m in models if m.is_absolute())]
         return list(dict.fromkeys(filter(None, paths)))
 

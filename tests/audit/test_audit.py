@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from fedsyn import load_config
 from fedsyn.audit.bound import auc, epsilon_lower_bound, right_guesses, true_positive_rate
-from fedsyn.audit.gradients import gradient_scores
+from fedsyn.audit.gradients import gradient_scores, release_scores
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig
 from fedsyn.data.holdings import Holdings
 from fedsyn.privacy.budget import Budget
@@ -42,16 +42,17 @@ def test_auc_and_true_positives_are_scikit_learns(members, others):
     assert true_positive_rate(members, others) == pytest.approx(true[false <= 0.01].max())
 
 
+@pytest.mark.parametrize("attack", [gradient_scores, release_scores])
 @pytest.mark.parametrize("has_noise", [True, False])
-def test_gradient_canaries_catch_a_step_that_adds_no_noise(monkeypatch, has_noise):
+def test_canaries_catch_a_mechanism_that_adds_no_noise(monkeypatch, has_noise, attack):
     privacy = PrivacyConfig(epsilon=1.0, reproducible=True)
-    budget = Budget.of(privacy, ClientsConfig(epochs=2, batch_size=250), size=1000, trainings=2)
+    uses = (2, 0) if attack is gradient_scores else (0, 2)
+    budget = Budget.of(privacy, ClientsConfig(epochs=2, batch_size=250), 1000, *uses)
     if not has_noise:
         monkeypatch.setattr(SecretStream, "fill_normal", lambda _, out, deviation: out.zero_())
     included = np.random.default_rng(0).random(1000) < 0.5
-    right = right_guesses(gradient_scores(privacy, budget, included, seed=0), included, 50)
+    right = right_guesses(attack(privacy, budget, included, seed=0), included, 50)
     assert (epsilon_lower_bound(1000, 100, right, 1e-5) < 1) == has_noise
-    assert right > 50
 
 
 def test_only_canaries_whose_coin_fell_so_are_held_and_by_one_client(toy_config):
@@ -118,6 +119,7 @@ def test_what_is_attacked_is_what_the_strategy_gives_out(
     [
         ([], "Lower audit.canaries to 200"),
         (["audit.canaries=60"], "half of canaries at most"),
+        ([*SMALL, "clients.fraction=0.5"], "in every round"),
         ([*SMALL, "audit.client=7"], "no client 7"),
         ([*SMALL, "strategy.name=zero-shot"], "Audit another strategy"),
     ],

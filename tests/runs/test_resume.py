@@ -60,7 +60,10 @@ def requests_in(ledger):
     "settings",
     [
         ["strategy.name=fedstg", "clients.fraction=0.5"],
-        ["strategy.name=fedstg-plus", "strategy.fedstg-plus={splices=50, final-splices=50}"],
+        [
+            "strategy.name=fedstg-plus",
+            "strategy.fedstg-plus={splices=50, final-splices=50, centre='jumbles'}",
+        ],
         ["strategy.name=private-evolution", *REPRODUCIBLE],
         ["strategy.name=popri", *REPRODUCIBLE],
         ["strategy.name=fedadam"],
@@ -121,7 +124,7 @@ def test_work_that_left_and_is_lost_is_charged_again_and_training_stops_early(
     assert requests_in(run.ledger(0)) == ["1/train/1", "1/train/1", "2/train/1"]
     assert requests_in(run.ledger(1)) == ["1/train/1", "2/train/1", "3/train/1"]
     result = run.read_result()
-    assert result["epsilon"] <= 4 and "did not train in round 3" in result["notes"][-1]
+    assert result["epsilon"] <= 4 and "rows unused in round 3" in result["notes"][-1]
 
 
 def test_an_error_is_paid_for_and_room_is_left_for_the_sums_to_come(run_locally, tmp_path):
@@ -165,6 +168,17 @@ def test_a_plug_ins_global_random_state_is_resumed(run_locally, tmp_path):
     with dying(Journal, "commit", 2):
         run_locally(name, out=tmp_path)
     assert run_locally(name, out=tmp_path, resume=True).numbers() == run_locally(name).numbers()
+
+
+def test_a_vote_that_left_and_is_lost_costs_the_last_one(run_locally, classifier_folder, tmp_path):
+    settings = [*PRIVATE, "strategy.name=private-evolution"]
+    settings.append(f"strategy.private-evolution.embedder={classifier_folder('bert')}")
+    with dying(Journal, "commit", 1):
+        run_locally(*settings, out=tmp_path)
+    shutil.rmtree(tmp_path / "state" / "0")
+    run = run_locally(*settings, out=tmp_path, resume=True)
+    assert requests_in(run.ledger(0)) == ["1/step/1", "1/step/1", "2/step/1"]
+    assert "rows unused in round 3" in run.read_result()["notes"][-1]
 
 
 def test_the_servers_noise_is_charged_again_too(run_locally, classifier_folder, tmp_path):

@@ -16,18 +16,13 @@ PLUS = [
 ]
 
 
-def test_centring_ignores_priors_and_uneven_labels_and_commutes_with_a_sum():
+def test_centring_ignores_priors_scale_and_clients_that_say_nothing():
     torch.manual_seed(0)
-    first, second, labels = torch.randn(9, 3), torch.randn(9, 3), torch.tensor([0, 0, 0, 1, 2])
-    torch.testing.assert_close(
-        centred(first + torch.tensor([9.0, -4, 0]), labels), centred(first, labels)
-    )
-    torch.testing.assert_close(
-        centred(0.3 * first + 0.7 * second, labels),
-        0.3 * centred(first, labels) + 0.7 * centred(second, labels),
-    )
-    middle = (first[:3].mean(0) + first[3] + first[4]) / 3
-    torch.testing.assert_close(centred(first, labels), first - middle)
+    logits, neutral, prior = torch.randn(9, 3), torch.randn(5, 3), torch.tensor([9.0, -4, 0])
+    found = centred(0.1 * logits + 0.9 * prior, 0.1 * neutral + 0.9 * prior)
+    torch.testing.assert_close(found, centred(logits, neutral), atol=1e-4, rtol=0)
+    assert torch.equal(found.argmax(1), (logits - neutral.mean(0)).argmax(1))
+    assert found.square().mean() == pytest.approx(1)
 
 
 def test_the_squared_error_ignores_a_shift_of_all_labels():
@@ -64,7 +59,7 @@ def test_centring_rescues_a_federation_whose_largest_client_holds_one_class(
             *settings, *more, config=sites.simulating(toy_config, files)
         ).read_result()
 
-    centring, plain = result(), result("strategy.fedstg-plus.centre=false")
+    centring, plain = result(), result("strategy.fedstg-plus.centre=none")
     assert centring["accuracy"] > 0.95 and plain["accuracy"] < 0.6
     assert result("federation.secure-aggregation=true")["accuracy"] > 0.95
 

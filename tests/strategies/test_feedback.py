@@ -51,7 +51,9 @@ def test_embeddings_are_the_normalised_mean_of_each_text_alone(embedder, cpu):
         network(**tokenizer(*text, return_tensors="pt")).last_hidden_state[0] for text in texts
     )
     expected = torch.stack([F.normalize(own.mean(0), dim=0) for own in states])
-    torch.testing.assert_close(Embedder.open(embedder, 128, cpu)(texts), expected)
+    embed = Embedder.open(embedder, 128, cpu)
+    torch.testing.assert_close(embed(texts), expected)
+    assert torch.equal(embed(texts, alone=True), torch.cat([embed([text]) for text in texts]))
 
 
 class Rows:
