@@ -5,11 +5,11 @@ if a registered adapter's files are gone, so they are deleted only after it has 
 """
 
 import shutil
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path, PurePosixPath
+from uuid import uuid4
 
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.errors import InputError, RunError
@@ -29,10 +29,11 @@ class Adapters:
         self.folder = (settings.adapter_folder or run_folder).absolute()
         self.folder_on_server = PurePosixPath(settings.adapter_folder_on_server or self.folder)
         self.current: str | None = None
-        self._versions = count(time.time_ns())  # a resumed run must not repeat a name
+        attempt = uuid4().hex[:8]  # a resumed run must not repeat a name
+        self._names = (f"fedsyn-{run}-{attempt}-{version}" for version in count())
 
     def publish(self, save: Callable[[Path], None]) -> None:
-        previous, self.current = self.current, f"fedsyn-{self.run}-{next(self._versions)}"
+        previous, self.current = self.current, next(self._names)
         try:
             save(self.folder / self.current)
             _share(self.folder / self.current)
