@@ -34,6 +34,8 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
+	$(BIN)/python benchmarks/whole_run.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/training_speed.py
 	$(BIN)/python benchmarks/generation_speed.py
 	$(BIN)/python benchmarks/private_speed.py

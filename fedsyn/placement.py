@@ -77,6 +77,18 @@ class Workers:
         return cls(count, 9_999 // math.ceil(count / gpus) / 10_000)
 
 
+def generates_apart(config: Config) -> bool:
+    """Whether the generator can write while clients train, without taking their cores or memory."""
+    placement, cores = Placement.of(config), usable_cores()
+    if config.generator.backend == "openai" or config.generator.url:
+        return True
+    if placement.client_gpus:  # vLLM holds its memory all the time in any case
+        shares_gpu = set(placement.vllm_gpus) & set(placement.client_gpus)
+        return config.generator.backend == "vllm" or not shares_gpu
+    busy = Workers.on(config, cores, 0).count * config.clients.threads
+    return busy + torch.get_num_threads() <= cores
+
+
 def client_compute(config: Config) -> Compute:
     """Ray shows a worker one GPU. In the server's own process, clients take their first."""
     compute = Compute.choose("cuda" if config.gpus.clients else config.device, config.precision)

@@ -1,6 +1,7 @@
 """The base class of strategies, and finding one by name."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from importlib import import_module
 from inspect import isroutine
 from pathlib import Path
@@ -15,6 +16,15 @@ if TYPE_CHECKING:
     from fedsyn.runs.server import Server
 
 FLOWERS = "flwr.serverapp.strategy"
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """In bytes: a client's trained weights, a synthetic text, and the logits of one."""
+
+    weights: float
+    text: float
+    logits: float
 
 
 class Strategy(ABC):
@@ -63,6 +73,13 @@ class Strategy(ABC):
     def trainings(cls, rounds: int, settings: Any) -> int:
         """How often a client may train on its rows in a run. Its ε is spread over these."""
         return rounds
+
+    @classmethod
+    def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float] | None:
+        """For `fedsyn check`: what a client that is in every round sends and receives in a run."""
+        if cls.asks_for_weights:
+            return config.rounds * sizes.weights, config.rounds * sizes.weights
+        return (0, 0) if cls.pools_rows or not cls.uses_clients else None
 
     @abstractmethod
     def run_round(self, number: int) -> dict[str, float]:

@@ -209,6 +209,11 @@ class Run:
             phase: round(s, 3) for phase, s in {"total": total, **self.progress.seconds}.items()
         }
 
+    def _peak_memory(self) -> int:
+        """In a private run only roughly, since clients' batches may have shared this process."""
+        peak = self.plan.compute.peak_memory()
+        return int(float(f"{peak:.1g}")) if self.plan.config.guarantee else peak
+
     def _costs(self) -> Record:
         transport = self.server.clients.transport
         traffic = {"bytes_up": transport.bytes_up, "bytes_down": transport.bytes_down}
@@ -225,7 +230,7 @@ class Run:
         if self.roster:
             weights = server.model.trained() if has_global else {}
             outcome["held_out"] = self.roster.finish(weights, server.epsilon)
-        elif plan.scores_clients:
+        elif plan.scores_clients and (plan.config.clients.keep_models or plan.strategy.pools_rows):
             server.clients.export(as_global=plan.strategy.pools_rows)
             if plan.strategy.pools_rows:
                 outcome["global_model"] = plan.config.clients.models[0].name
@@ -243,6 +248,7 @@ class Run:
         result |= {
             "status": "completed",
             "texts": dict(journal.texts) or None,
+            "peak_memory_bytes": self._peak_memory(),
             "seconds_saved": round(self.server.seconds_saved, 3),
             "notes": [*result["notes"], *self.progress.notes],
         }

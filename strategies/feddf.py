@@ -6,6 +6,7 @@ from typing import Any
 
 from fedsyn import Config, InputError, Server, Settings, Strategy
 from fedsyn.config.schema import Count
+from fedsyn.strategy import Sizes
 from fedsyn.training.objectives import Imitation
 from strategies.fedavg import with_global_model
 
@@ -31,6 +32,12 @@ class FedDF(Strategy):
         if config.federation.secure_aggregation and min(kinds.values()) < 2:
             raise InputError("Secure aggregation needs two clients of each model; add clients.")
         return with_global_model(config, config.clients.model_like(config.server.model).name)
+
+    @classmethod
+    def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
+        texts = config.generator.texts_per_round
+        up, down = sizes.weights + texts * sizes.logits, sizes.weights + texts * sizes.text
+        return config.rounds * up, config.rounds * down
 
     def __init__(self, server: Server, settings: FedDFSettings) -> None:
         super().__init__(server, settings)

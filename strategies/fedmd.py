@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from fedsyn import Settings, Strategy
+from fedsyn import Config, Settings, Strategy
 from fedsyn.config.schema import Count
 from fedsyn.federation.cohort import Cohort
+from fedsyn.strategy import Sizes
 from fedsyn.training.objectives import AbsoluteError
 
 
@@ -26,6 +27,11 @@ class FedMD(Strategy):
     @classmethod
     def trainings(cls, rounds: int, settings: Any) -> int:
         return rounds + 1
+
+    @classmethod
+    def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
+        texts = config.rounds * config.generator.texts_per_round
+        return texts * sizes.logits, texts * (2 * sizes.text + sizes.logits)
 
     def run_round(self, number: int) -> dict[str, float]:
         cohort = self.server.clients.sample(number)

@@ -3,13 +3,16 @@
 docs/strategies.md lists where this departs from the authors' script, and why.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from fedsyn import Server, Settings, Strategy
+from fedsyn import Config, Server, Settings, Strategy
 from fedsyn.config.schema import Count, Positive, Whole
 from fedsyn.federation.cohort import Cohort
-from fedsyn.generation.generator import labels_of
+from fedsyn.generation.generator import Sample, labels_of
+from fedsyn.strategy import Sizes
 from fedsyn.training.objectives import Distillation
 
 
@@ -32,19 +35,23 @@ class FedSTG(Strategy):
     server: Server
     settings: FedSTGSettings
 
-    def run_round(self, number: int) -> dict[str, float]:
-        cohort = self.server.clients.sample(number)
-        cohort.train()
-        total, size = self.server.config.generator.texts_per_round, self.settings.texts_per_exchange
-        exchanges = [
-            self._exchange(cohort, min(size, total - done)) for done in range(0, total, size)
-        ]
-        return {"reward": torch.cat(exchanges).mean().item()}
+    @classmethod
+    def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
+        texts = config.rounds * config.generator.texts_per_round
+        lesson = 0 if settings.client_passes == 0 else sizes.text + 2 * sizes.logits
+        return texts * sizes.logits, texts * (sizes.text + lesson)
 
-    def _exchange(self, cohort: Cohort, count: int) -> Tensor:
-        """Generate, score, reward and distil `count` texts; return their rewards."""
+    def run_round(self, number: int) -> dict[str, float]:
+        server, size = self.server, self.settings.texts_per_exchange
+        cohort, total = server.clients.sample(number), server.config.generator.texts_per_round
+        first, *later = (min(size, total - done) for done in range(0, total, size))
+        rewards = [self._exchange(cohort, cohort.train_during(lambda: server.generate(first)))]
+        rewards += [self._exchange(cohort, server.generate(count)) for count in later]
+        return {"reward": torch.cat(rewards).mean().item()}
+
+    def _exchange(self, cohort: Cohort, samples: list[Sample]) -> Tensor:
+        """Score, reward and distil those texts; return their rewards."""
         server, settings = self.server, self.settings
-        samples = server.generate(count)
         if not samples:
             return torch.empty(0)
         texts, labels = [sample.text for sample in samples], labels_of(samples)

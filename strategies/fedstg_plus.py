@@ -5,13 +5,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fedsyn import Server, Settings, SquaredError, Strategy
+from fedsyn import Config, Server, Settings, SquaredError, Strategy
 from fedsyn.config.schema import Count, Whole
 from fedsyn.data.examples import Text
 from fedsyn.generation.splices import jumbles, splices
 from fedsyn.seeds import random_stream
+from fedsyn.strategy import Sizes
 
 JUMBLES = 500
+SPLICE_BYTES = 70  # of English text
 
 
 class FedSTGPlusSettings(Settings):
@@ -32,6 +34,15 @@ class FedSTGPlus(Strategy):
 
     settings: FedSTGPlusSettings
 
+    @classmethod
+    def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
+        new, rounds = config.generator.texts_per_round, config.rounds
+        written = sum(new + min(done * new, settings.kept_texts) for done in range(rounds))
+        spliced = (rounds - 1) * settings.splices + settings.final_splices
+        taught = min(rounds * settings.client_texts, written + spliced)
+        received = (written + taught) * sizes.text + spliced * min(sizes.text, SPLICE_BYTES)
+        return (written + spliced) * sizes.logits, received
+
     def __init__(self, server: Server, settings: Any) -> None:
         super().__init__(server, settings)
         self.kept: list[tuple[Text, int]] = []  # with their prompts' labels, newest first
@@ -42,8 +53,8 @@ class FedSTGPlus(Strategy):
             server.clients.sample(number),
             random_stream(server.config.seed, "splices", number),
         )
-        cohort.train()
-        samples = server.generate(server.config.generator.texts_per_round)
+        count = server.config.generator.texts_per_round
+        samples = cohort.train_during(lambda: server.generate(count))
         if not samples:
             return {}
         server.record_texts(samples)
@@ -61,8 +72,8 @@ class FedSTGPlus(Strategy):
         server.fit_afresh(
             server.model, texts, SquaredError(teacher), settings.passes, lambda x: 1 - x
         )
-        if count := settings.client_texts:
-            cohort.distil(texts[:count], SquaredError(teacher[:count]), passes=1)
+        if taught := settings.client_texts:
+            cohort.distil(texts[:taught], SquaredError(teacher[:taught]), passes=1)
         agreement = teacher[: len(labels)].argmax(1) == labels
         return {"prompt_agreement": agreement.float().mean().item()}
 

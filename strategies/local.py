@@ -1,12 +1,19 @@
 """The baseline without collaboration."""
 
-from fedsyn import Strategy
+from typing import Any
+
+from fedsyn import Config, Strategy
+from fedsyn.strategy import Sizes
 
 
 class Local(Strategy):
     """Each client trains alone on its own rows; there is no global model."""
 
     uses_global_model = False
+
+    @classmethod
+    def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
+        return 0, 0
 
     def run_round(self, number: int) -> dict[str, float]:
         self.server.clients.sample(number).train()

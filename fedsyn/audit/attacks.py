@@ -131,7 +131,7 @@ class Attack:
         plan, config, client = self.plan, self.plan.config, self.planting.client
         settings = config.clients.settings_of(client)
         name = config.clients.model_of(client).name
-        student = new_classifier(name, plan.task, config, settings, plan.compute, "auditor")
+        student = new_classifier(name, plan.task, config, settings, plan.compute)
         texts = [tuple(text) for record in heard for text in record["texts"]]
         logits = torch.tensor([row for record in heard for row in record["logits"]])
         seed = derive_seed(config.seed, "auditor")

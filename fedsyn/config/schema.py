@@ -218,6 +218,7 @@ class ClientsConfig(TrainingConfig):
     threads: Count = 2
     at_once: Annotated[int, Field(ge=1, le=1024)] | None = None
     state_folder: File | None = None
+    keep_models: bool = True
     timeout: Positive = 6 * 3600.0
     min_replies: Count | None = None  # unset: every client that is asked
 
@@ -463,7 +464,7 @@ LOGISTICS: dict[str, Any] = {
     "tracking": True,
     "data": {"workers"},
     "evaluation": {"batch_size"},
-    "clients": {"at_once", "state_folder", "timeout", "min_replies"},
+    "clients": {"at_once", "state_folder", "keep_models", "timeout", "min_replies"},
     "federation": {"join_timeout", "secure_range"},
     "generator": {
         *("url", "executable", "api_key_variable", "timeout", "outage", "start_timeout"),

@@ -192,7 +192,7 @@ class HostedRun:
         }
         if outcome.tensors:
             name, task = config.server.model, worker.task
-            model = new_classifier(name, task, config, config.server, worker.compute, "server")
+            model = new_classifier(name, task, config, config.server, worker.compute)
             model.load_trained(outcome.tensors)
             self._keep("global", model, self.folder.model(), result)
         if is_listed and self.strategy.trains_clients:

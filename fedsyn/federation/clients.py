@@ -12,8 +12,10 @@ from fedsyn.data.builtin import data_folder
 from fedsyn.devices import GPU_FOR_CLIENTS
 from fedsyn.errors import RunError
 from fedsyn.federation.attendance import Attendance
+from fedsyn.federation.cluster import cluster_address
 from fedsyn.federation.cohort import Cohort
 from fedsyn.federation.flaws import Flaw, no_flaw, unlike_scores
+from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.federation.messages import (
     PRETRAINED,
     Address,
@@ -28,6 +30,7 @@ from fedsyn.federation.messages import (
 )
 from fedsyn.federation.secret_sample import SecretSample
 from fedsyn.federation.transport import Failure, Transport, Watch
+from fedsyn.placement import generates_apart
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.runs.budgets import most_epsilon
 from fedsyn.runs.folder import RunFolder
@@ -83,6 +86,8 @@ class Clients:
         self._protected = plan.strategy.protects_whole_clients
         self._expects_gpu = plan.compute.device.type == "cuda" and not self.transport.deployed
         self._audited = plan.holdings.planting and plan.holdings.planting.client
+        has_workers = not (self.transport.deployed or isinstance(grid, LocalGrid))
+        self.work_apart = has_workers and bool(cluster_address() or generates_apart(plan.config))
         self.turn = 0
         self._queued: dict[int, list[Request]] = defaultdict(list)
         self.settle()

@@ -1,8 +1,10 @@
 """What a strategy can ask of the clients sampled for a round. Each call is one exchange."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from threading import Thread
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +19,8 @@ from fedsyn.training.objectives import Lesson, agreement, encode_lesson
 if TYPE_CHECKING:
     from fedsyn.federation.clients import Client, Clients, Work
     from fedsyn.federation.holder import Step
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,29 @@ class Cohort:
         """Each trains its own model on its own rows, by default with a fresh optimizer."""
         request = Payload({"keep_optimizer": keep_optimizer})
         self.clients.tell("train", self.members, request, self._examples_read, "examples")
+
+    def train_during(self, work: Callable[[], T]) -> T:
+        """`train`, and the server's `work`: at once if neither slows the other, else in turn.
+
+        `work` must ask the clients nothing.
+        """
+        if not self.clients.work_apart:
+            self.train()
+            return work()
+        outcome: Future[None] = Future()
+
+        def train() -> None:
+            try:
+                self.train()
+                outcome.set_result(None)
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        # A daemon, so that a failure of `work` need not wait for the clients.
+        Thread(target=train, daemon=True).start()
+        result = work()
+        outcome.result()
+        return result
 
     def train_from(
         self, weights: Weights, proximal: float = 0.0

@@ -13,7 +13,7 @@ from fedsyn.config.schema import PrivacyConfig
 from fedsyn.data.examples import Text
 from fedsyn.data.units import units_of
 from fedsyn.devices import explaining_memory, torch_threads
-from fedsyn.federation.messages import Address, Payload, Usage
+from fedsyn.federation.messages import PRETRAINED, Address, Payload, Usage
 from fedsyn.federation.store import Outcome
 from fedsyn.federation.worker import Worker, simulated_worker
 from fedsyn.models.classifier import Classifier
@@ -105,9 +105,14 @@ class Site:
         from_there(trainer)
         return trainer.classifier.trained()
 
+    def score(self, texts: list[Text]) -> torch.Tensor:
+        model = self.classifier
+        return model.logits(self.worker.shared_tokens(self.address.client, model, texts))
+
     def distil(self, texts: list[Text], objective: Lesson, passes: int) -> None:
         def on_shared_texts(trainer: Trainer) -> None:
-            trainer.fit(trainer.classifier.tokenize(texts), objective, passes, self.seed)
+            tokens = self.worker.shared_tokens(self.address.client, trainer.classifier, texts)
+            trainer.fit(tokens, objective, passes, self.seed)
 
         # A new optimizer for every exchange would turn Adam into sign descent.
         self._update(on_shared_texts, keep_moments=True)
@@ -125,9 +130,11 @@ class Site:
 
     def evaluate(self) -> Scores:
         client, version = self.address.client, self.address.version
+        if version == PRETRAINED:
+            return self.worker.untrained_scores(client)
         evaluator = self.worker.evaluator(client, self.classifier)
         scores = evaluator(self.classifier)
-        averaged = self.settings.ema_decay and self.worker.strategy.pools_rows and version
+        averaged = self.settings.ema_decay and self.worker.strategy.pools_rows
         if averaged and (moments := self.store.read(version).moments):
             trainer = Trainer(self.classifier, self.settings)
             self.worker.mark(client, None)

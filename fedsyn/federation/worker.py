@@ -2,7 +2,7 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedsyn.config.schema import Config
 from fedsyn.data.builtin import DATA_FOLDER
-from fedsyn.data.examples import Examples
+from fedsyn.data.examples import Examples, Text
 from fedsyn.data.holdings import Holdings
 from fedsyn.errors import RunError
 from fedsyn.federation.messages import PRETRAINED, Address
@@ -23,7 +23,8 @@ from fedsyn.models.tokens import Inputs
 from fedsyn.placement import client_compute
 from fedsyn.runs.folder import RunFolder
 from fedsyn.strategy import find_strategy, strategy_settings
-from fedsyn.training.metrics import Evaluator
+from fedsyn.training.averaging import Weights
+from fedsyn.training.metrics import Evaluator, Scores
 
 MAX_NETWORKS = 3
 
@@ -33,7 +34,12 @@ class _Network:
     """One network per pretrained model, into which its clients' weights are copied in turn."""
 
     classifier: Classifier
-    holds: tuple[int, str] | None = None  # (client, version); None while it is being changed
+    start: Weights  # what trains, as every client begins; empty where one client is all
+    holds: tuple[int, str] | None  # (client, version); None while it is being changed
+
+    @property
+    def is_new(self) -> bool:
+        return self.holds is not None and self.holds[1] == PRETRAINED
 
 
 class Worker:
@@ -52,12 +58,14 @@ class Worker:
         self.task = self.holdings.task
         self._networks: OrderedDict[str, _Network] = OrderedDict()
         self._evaluators: dict[str, Evaluator] = {}
+        self._untrained: dict[str, Scores] = {}
         self._one_pass: dict[str, bool] = {}
         names = self.strategy.embedders(strategy_settings(config.strategy))
         self.embedder_places = {name: locate(name) for name in names}
         self._embedders: dict[str, Embedder] = {}
         self._embeddings: dict[tuple[int, str], Tensor] = {}
         self._tokens: dict[int, Inputs] = {}
+        self._shared: dict[str, tuple[Sequence[Text], Inputs]] = {}
 
     def store(self, client: int) -> ClientStore:
         return ClientStore(self.folder.working_states(self.config, self.run) / str(client))
@@ -69,6 +77,13 @@ class Worker:
         if client not in self._tokens:
             self._tokens[client] = classifier.read(self.examples(client))
         return self._tokens[client]
+
+    def shared_tokens(self, client: int, classifier: Classifier, texts: Sequence[Text]) -> Inputs:
+        """All clients get the same texts, so the last are kept for those with the same model."""
+        name = self._model(client)
+        if name not in self._shared or self._shared[name][0] != texts:
+            self._shared[name] = texts, classifier.tokenize(texts)
+        return self._shared[name][1]
 
     def embeddings(self, client: int, name: str) -> Tensor:
         if name not in self.embedder_places:
@@ -87,16 +102,24 @@ class Worker:
             self._evaluators[name] = Evaluator(self.task.tests, classifier)
         return self._evaluators[name]
 
+    def untrained_scores(self, client: int) -> Scores:
+        """Those of every client with that model that has never been sampled."""
+        if (name := self._model(client)) not in self._untrained:
+            model = self.classifier(client, PRETRAINED)
+            self._untrained[name] = self.evaluator(client, model)(model)
+        return self._untrained[name]
+
     def classifier(self, client: int, version: str | None) -> Classifier:
         """The client's model at that version, or with any weights. Valid until the next call."""
         name = self._model(client)
         network = self._networks.pop(name, None)
-        if network is None or (version == PRETRAINED and network.holds != (client, PRETRAINED)):
+        if network is None or (version == PRETRAINED and not network.start and not network.is_new):
             while len(self._networks) >= MAX_NETWORKS:
                 self._networks.popitem(last=False)
-            network = _Network(self._pretrained(client), holds=(client, PRETRAINED))
+            network = self._pretrained(client)
         if version is not None and network.holds != (client, version):
-            network.classifier.load_weights(self.store(client).read(version).tensors)
+            weights = self.store(client).read(version).tensors if version else network.start
+            network.classifier.load_weights(weights)
             network.holds = (client, version)
         self._networks[name] = network
         return network.classifier
@@ -116,13 +139,15 @@ class Worker:
     def _model(self, client: int) -> str:
         return self.config.clients.model_of(client).name
 
-    def _pretrained(self, client: int) -> Classifier:
-        # The one holder of pooled rows starts where a global model would.
-        owner = "server" if self.strategy.pools_rows else client
+    def _pretrained(self, client: int) -> _Network:
         name, config = self._model(client), self.config
         if self.strategy.tunes_generator:
-            return new_language_model(self.task, config, self.compute)
-        return new_classifier(name, self.task, config, config.clients, self.compute, owner)
+            model: Classifier = new_language_model(self.task, config, self.compute)
+        else:
+            model = new_classifier(name, self.task, config, config.clients, self.compute)
+        weights = model.weights().items() if config.clients.count > 1 else ()
+        start = {key: tensor.detach().to("cpu", copy=True) for key, tensor in weights}
+        return _Network(model, start, holds=(client, PRETRAINED))
 
 
 def simulated_worker(address: Address) -> Worker:

@@ -4,7 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import transformers
+from torch import Tensor
+from transformers.masking_utils import eager_mask
 
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.devices import Compute, explaining_memory
@@ -15,13 +18,35 @@ from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, 
 
 # A sentence can take more tokens as part of a prompt than it was written in.
 RESPELLING_TOKENS = 16
+PLAIN_ATTENTION = ("llama", "qwen2", "qwen3")  # nothing but a scaled product, a mask and a softmax
 
 
 def load_causal_model(name: str, compute: Compute) -> Any:
     model = load_weights(transformers.AutoModelForCausalLM, name, dtype=compute.dtype)
+    if compute.device.type == "cpu" and model.config.model_type in PLAIN_ATTENTION:
+        transformers.AttentionInterface.register("grouped", _attend_by_group)
+        transformers.AttentionMaskInterface.register("grouped", eager_mask)
+        model.set_attn_implementation("grouped")
     advice = "Lower gpus.generator-memory, move it to a freer GPU, or use a smaller generator.model"
     with explaining_memory("loading the generator", advice):
         return model.to(compute.device).eval()
+
+
+def _attend_by_group(
+    layer: Any,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    scaling: float,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """transformers would copy the whole cache at each step, once for each head that shares it."""
+    grouped = (queries * scaling).reshape(*keys.shape[:2], -1, queries.shape[3])
+    scores = (grouped @ keys.mT).view(*queries.shape[:3], -1) + mask
+    shares = scores.softmax(-1, dtype=torch.float32).to(values.dtype)
+    mixed = shares.view(*grouped.shape[:3], -1) @ values
+    return mixed.view(*queries.shape[:3], -1).transpose(1, 2), None
 
 
 def context_for(settings: GeneratorConfig, prompts: Prompts) -> int:

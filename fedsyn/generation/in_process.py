@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedsyn.computing import computing
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.devices import Compute
 from fedsyn.generation.backend import Chat, Completion, Preference, Trace
@@ -47,9 +48,10 @@ class InProcessBackend:
         for start in range(0, len(order), self.settings.batch_size):
             rows = order[start : start + self.settings.batch_size]
             batch = [prompts[row] for row in rows]
-            samples = decode(
-                self.model, batch, uniforms[rows], self.ends_text, self.settings, advance
-            )
+            with computing(self.model.device):
+                samples = decode(
+                    self.model, batch, uniforms[rows], self.ends_text, self.settings, advance
+                )
             for row, (token_ids, log_prob) in zip(rows, samples, strict=True):
                 text = continuation(self.tokenizer, prompts[row], token_ids)
                 completions[row] = Completion(text, prompts[row], token_ids, log_prob)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from fedsyn.computing import computing
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.errors import InputError
 from fedsyn.files import atomically
@@ -169,7 +170,8 @@ class RewardTrainer:
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         try:
-            yield
+            with computing(self.model.device):
+                yield
         finally:
             for layer in layers:
                 del layer.forward

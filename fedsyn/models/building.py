@@ -24,10 +24,9 @@ def new_classifier(
     config: Config,
     settings: TrainingConfig,
     compute: Compute,
-    owner: int | str,
 ) -> Classifier:
-    """What is random in it follows from the seed and from `owner`: a client, or "server"."""
-    seed, labels, format = derive_seed(config.seed, "head", owner), task.label_names, task.format
+    """What is random in it follows from the seed, so all who use that model start alike."""
+    seed, labels, format = derive_seed(config.seed, "head", "server"), task.label_names, task.format
     if format is None:
         shared, length = derive_seed(config.seed, "shared"), config.data.max_length
         return Classifier.pretrained(name, labels, length, compute, seed, settings, shared)

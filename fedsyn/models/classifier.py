@@ -13,11 +13,13 @@ import transformers
 from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
+from fedsyn.computing import computing, moved
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.data.examples import Examples
 from fedsyn.devices import Compute
 from fedsyn.errors import InputError, RunError
 from fedsyn.files import atomically
+from fedsyn.models.encoders import logits_of, quicken_dropout
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
 from fedsyn.models.tokens import Inputs, tokenize
 from fedsyn.models.tuning import check_tuning, load_tuned, save_tuned, tune
@@ -61,6 +63,7 @@ class Classifier:
         if _has_foreign_head(load_model_config(name), labels):
             _reset_head(network)
         fit_tokenizer(tokenizer, network, max_length)
+        quicken_dropout(network)
         random_pooler = any("pooler" in key for key in network.random_weights)
         network = tune(network, settings, random_pooler, shared_seed)
         return cls(network.to(compute.device), tokenizer, compute)
@@ -106,17 +109,20 @@ class Classifier:
         return self.tokenize(MADE_UP)
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        inputs = {name: tensor.to(self.compute.device) for name, tensor in batch.items()}
+        inputs = {name: moved(tensor, self.compute.device) for name, tensor in batch.items()}
         with self.compute.autocast():
-            return self.network(**inputs).logits.float()
+            return logits_of(self.network, inputs).float()
 
     @torch.no_grad()
     def logits(self, tokens: Inputs) -> Tensor:
         """[texts, labels] on the CPU, in the texts' order, without dropout."""
         self.network.eval()
         logits = torch.empty(len(tokens), self.classes)
-        for rows in self._inference_batches(tokens):
-            logits[rows] = self.forward(tokens.batch(rows)).cpu()
+        with computing(self.compute.device):
+            # Fetched only at the end, so that a GPU never waits for the next batch.
+            batches = [(r, self.forward(tokens.batch(r))) for r in self._inference_batches(tokens)]
+            for rows, own in batches:
+                logits[rows] = own.cpu()
         if not logits.isfinite().all():
             raise RunError("The model's logits are not finite: lower its learning rate.")
         return logits

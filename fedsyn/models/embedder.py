@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from fedsyn.computing import computing
 from fedsyn.data.examples import Text
 from fedsyn.devices import Compute
 from fedsyn.models.classifier import TOKENS_PER_INFERENCE_BATCH, fit_tokenizer
@@ -39,6 +40,8 @@ class Embedder:
         vectors = torch.empty(len(texts), self.network.config.hidden_size)
         for rows in tokens.longest_first(1 if alone else TOKENS_PER_INFERENCE_BATCH):
             batch = {name: own.to(self.compute.device) for name, own in tokens.batch(rows).items()}
-            states = self.network(**batch).last_hidden_state * batch["attention_mask"][..., None]
+            with computing(self.compute.device):
+                states = self.network(**batch).last_hidden_state
+            states = states * batch["attention_mask"][..., None]
             vectors[rows] = F.normalize(states.sum(1), dim=-1).cpu()
         return vectors

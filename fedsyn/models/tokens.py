@@ -50,9 +50,15 @@ class Tokens:
         """All rows, in batches of like length that hold about `tokens_per_batch` tokens."""
         rows = np.argsort(-self.lengths, kind="stable")
         while len(rows):
-            size = max(1, tokens_per_batch // self.lengths[rows[0]])
+            size = max(1, tokens_per_batch // usual_width(int(self.lengths[rows[0]])))
             yield rows[:size]
             rows = rows[size:]
+
+
+def usual_width(length: int) -> int:
+    """Rounded up to three binary digits. A CPU compiles and keeps a kernel for each shape."""
+    step = 1 << max(length.bit_length() - 3, 0)
+    return -(-length // step) * step
 
 
 def tokenize(tokenizer: Any, texts: Sequence[Text]) -> Tokens:

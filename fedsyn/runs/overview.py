@@ -9,6 +9,7 @@ from fedsyn.generation.generator import replacement_cap
 from fedsyn.privacy.accounting import epsilon_of, round_up
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.ledger import Ledger
+from fedsyn.runs import estimates
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record, in_words
 from fedsyn.runs.plan import Plan
@@ -58,6 +59,7 @@ def overview(plan: Plan) -> Record:
         ),
         "synthetic_texts": generates * texts,
         "most_generated_texts": generates * (texts + replacement_cap(config.generator)),
+        "estimates": estimates.estimates(plan),
         "notes": list(dict.fromkeys([*task.notes, *plan.notes])),
         "needed_to_run": list(plan.obstacles),
     }
@@ -101,6 +103,7 @@ def describe(plan: Plan) -> str:
         f"Cost      about {facts['training_examples']:,} training examples on clients; "
         f"{facts['synthetic_texts']:,} synthetic texts "
         f"({facts['most_generated_texts']:,} at most, with replacements)",
+        *estimates.describe(facts["estimates"]),
     ]
     if plan.uses_generator:
         chat = plan.prompts.ask_for_next(plan.prompts.draw(0, random_stream(plan.config.seed)), [])

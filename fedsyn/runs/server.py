@@ -66,7 +66,7 @@ class Server:
         """A pretrained classifier, tuned as the global model is."""
         config, plan = self.config, self._plan
         task = replace(plan.task, label_names=labels or self.labels)
-        return new_classifier(name, task, config, config.server, plan.compute, "server")
+        return new_classifier(name, task, config, config.server, plan.compute)
 
     @property
     def epsilon(self) -> float | None:

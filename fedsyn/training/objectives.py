@@ -7,6 +7,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsyn.computing import moved
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.language import LanguageModel
 
@@ -28,10 +29,10 @@ class Supervised:
     labels: Tensor
 
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        return F.cross_entropy(logits, self.labels[rows].to(logits.device))
+        return F.cross_entropy(logits, moved(self.labels[rows], logits.device))
 
     def per_row(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        return F.cross_entropy(logits, self.labels[rows].to(logits.device), reduction="none")
+        return F.cross_entropy(logits, moved(self.labels[rows], logits.device), reduction="none")
 
 
 class OwnLoss:
@@ -70,7 +71,7 @@ class Imitation:
 
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
         student = F.log_softmax(logits, dim=-1)
-        teacher = F.log_softmax(self.teacher[rows].to(logits.device), dim=-1)
+        teacher = F.log_softmax(moved(self.teacher[rows], logits.device), dim=-1)
         return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
 
 
@@ -81,7 +82,7 @@ class AbsoluteError:
     teacher: Tensor
 
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        return F.l1_loss(logits, self.teacher[rows].to(logits.device))
+        return F.l1_loss(logits, moved(self.teacher[rows], logits.device))
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class SquaredError:
     teacher: Tensor
 
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        error = logits - self.teacher[rows].to(logits.device)
+        error = logits - moved(self.teacher[rows], logits.device)
         return (error - error.mean(-1, keepdim=True)).square().mean()
 
 

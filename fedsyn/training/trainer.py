@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedsyn.computing import computing
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.errors import RunError
 from fedsyn.models.classifier import Classifier
@@ -19,6 +20,7 @@ from fedsyn.team import ALONE
 from fedsyn.training.batching import batches_by_length
 from fedsyn.training.moving_average import MovingAverage, load_put_by
 from fedsyn.training.objectives import Objective, OwnLoss, Supervised
+from fedsyn.training.word_table import only_words_in, reusing_gradient
 
 if TYPE_CHECKING:
     from fedsyn.privacy.step import DpSgd
@@ -58,9 +60,14 @@ class Trainer:
         random, size = random_stream(seed), self.settings.batch_size
         steps = steps or epochs * math.ceil(len(tokens) / size)
         batches = (r for _ in range(steps) for r in batches_by_length(tokens.lengths, size, random))
-        self.classifier.network.train()
+        network = self.classifier.network.train()
         total, seen = torch.zeros((), device=self.classifier.compute.device), 0
-        with _reusing_embedding_gradient(self.classifier.network) as clear_gradients:
+        needs_every_word = self._anchors or self._average
+        with (
+            nullcontext() if needs_every_word else only_words_in(tokens, network, self.optimizer),
+            reusing_gradient(network) as clear_gradients,
+            computing(self.classifier.compute.device),
+        ):
             for step, rows in enumerate(islice(batches, steps)):
                 clear_gradients()
                 total += self._backward(tokens, objective, rows) * len(rows)
@@ -89,7 +96,10 @@ class Trainer:
         # A unit's loss is the mean over its rows, so its views are averaged before the clipping.
         units = [unit.repeat(self.views) for unit in units] if self.views > 1 else units
         network = self.classifier.network.train()
-        with closing(dp.steps(network, losses, units, tokens.lengths, seed)) as gradients:
+        with (
+            closing(dp.steps(network, losses, units, tokens.lengths, seed)) as gradients,
+            computing(self.classifier.compute.device),
+        ):
             for step, _ in enumerate(gradients):
                 self._step(step / dp.budget.phase.steps)
 
@@ -154,33 +164,3 @@ def _optimizer(parameters: list[Tensor], settings: TrainingConfig) -> torch.opti
     if settings.optimizer == "sgd":
         return torch.optim.SGD(parameters, rate, settings.momentum, weight_decay=decay)
     return torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
-
-
-@contextmanager
-def _reusing_embedding_gradient(network: Any) -> Iterator[Callable[[], None]]:
-    """Yield what clears the gradients before a step.
-
-    The word table is most of a small model, and on a CPU it is slow to build its gradient in new
-    memory at every step. A sparse gradient added into one dense buffer gives the same numbers.
-    """
-    table: Any = getattr(network, "get_input_embeddings", torch.nn.Identity)()
-    reuse = (
-        isinstance(table, torch.nn.Embedding) and table.weight.is_cpu and table.weight.requires_grad
-    )
-    # A table that is also the output layer has a dense gradient in any case.
-    reuse = reuse and getattr(network, "get_output_embeddings", lambda: None)() is None
-    buffer = torch.empty_like(table.weight) if reuse else None
-    parameters = list(network.parameters())
-
-    def clear() -> None:
-        for parameter in parameters:
-            parameter.grad = None
-        if buffer is not None:
-            table.weight.grad = buffer.zero_()
-
-    table.sparse = reuse
-    try:
-        yield clear
-    finally:
-        table.sparse = False
-        network.zero_grad()

@@ -1,5 +1,6 @@
 import math
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -85,6 +86,21 @@ def test_the_trainer_takes_the_steps_of_a_plain_padded_loop(new_classifier):
 
     tokens = ours.tokenize(TEXTS)
     torch.testing.assert_close(ours.logits(tokens), plain.logits(tokens), atol=1e-4, rtol=0)
+
+
+def test_leaving_out_unused_words_changes_no_weight_and_no_moment(new_classifier, monkeypatch):
+    settings = SETTINGS.model_copy(update={"weight_decay": 0.5, "batch_size": 2})
+
+    def train():
+        trainer = Trainer(new_classifier(), settings)
+        for rows in (slice(0, 2), slice(2, 5)):  # the first's words keep moving in the second
+            tokens = trainer.classifier.tokenize(TEXTS[rows])
+            trainer.fit(tokens, Supervised(LABELS[rows]), epochs=3, seed=0)
+        return trainer.classifier.trained(), trainer.moments()
+
+    ours = train()
+    monkeypatch.setattr("fedsyn.training.trainer.only_words_in", lambda *_: nullcontext())
+    torch.testing.assert_close(ours, train())
 
 
 @pytest.mark.parametrize("family", ["distilbert", "roberta", "gpt2"])

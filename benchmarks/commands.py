@@ -1,0 +1,85 @@
+"""Running a command as a user would, and measuring it from outside."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import tomli_w
+
+from fedsyn.computing import TRACE
+from fedsyn.federation.staging import scratch_folder
+from fedsyn.federation.superlink import private_environment
+from fedsyn.guard import guarded
+from fedsyn.network import free_port
+
+CHECKOUT = Path(__file__).parents[1]
+FEDSYN = [sys.executable, "-P", "-m", "fedsyn"]
+
+
+@dataclass
+class Measured:
+    seconds: float
+    computing: float  # seconds in which at least one process was inside a model's computation
+    memory: int  # the peak of all its processes together, with shared pages counted once
+    output: str
+
+
+def measure(command, watch_memory=False):
+    """From a cold start: it gets a Flower home of its own, and so starts its own SuperLink."""
+    with scratch_folder() as home:
+        log, trace, peak = home / "log", home / "trace", 0
+        trace.touch()
+        port = {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()), TRACE: str(trace)}
+        began = time.perf_counter()
+        with guarded(list(map(str, command)), private_environment(home) | port, log) as process:
+            while process.poll() is None:
+                peak = max(peak, _memory_of(process.pid) if watch_memory else 0)
+                time.sleep(1.0 if watch_memory else 0.05)
+            seconds = time.perf_counter() - began
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, [*command, log.read_text()])
+        return Measured(seconds, _union(trace), peak, log.read_text())
+
+
+def flwr_run(app, folder, nodes, cores, run_config, watch_memory=False):
+    """What it measured, and the result.json that the app left in `folder`."""
+    settings = folder.with_suffix(".toml")
+    settings.write_text(tomli_w.dumps(run_config))
+    resources = f"num-supernodes={nodes} client-resources-num-cpus={cores}"
+    options = ["--stream", "-c", settings, "--federation-config", resources]
+    measured = measure(["flwr", "run", app, *options], watch_memory)
+    result = json.loads((folder / "result.json").read_text()) if any(folder.glob("result*")) else {}
+    if result.get("accuracy") is None:
+        sys.exit(measured.output)
+    return measured, result
+
+
+def run_fedsyn(folder, config, overrides, watch_memory=False):
+    """Through `flwr run` in the checkout, with a worker for each core."""
+    listed = shlex.join(["clients.threads=1", *overrides])
+    settings = {"config": config, "overrides": listed, "out": str(folder)}
+    return flwr_run(CHECKOUT, folder, len(os.sched_getaffinity(0)), 1, settings, watch_memory)
+
+
+def _memory_of(pid):
+    total = 0
+    with suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                total += process.memory_full_info().pss
+    return total
+
+
+def _union(trace):
+    total = reached = 0.0
+    for start, end in sorted(tuple(map(float, x.split())) for x in trace.read_text().splitlines()):
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total

@@ -1,0 +1,101 @@
+"""A quicker forward pass for BERT and its kin, through their own layers and with the same result.
+
+A classifier reads the first token alone, so the last layer need not compute any other. That is
+nearly half of a two-layer model.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fedsyn.models.tokens import usual_width
+
+
+class QuickDropout(nn.Dropout):
+    """On a CPU, PyTorch draws a mask one value at a time. This takes 16 bits for each, in bulk."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        dropped = round(self.p * 2**16)
+        if not (self.training and input.is_cpu and 0 < dropped < 2**16):
+            return super().forward(input)
+        source = np.random.SFC64(int(torch.randint(2**62, ())))
+        bits = source.random_raw(-(-input.numel() // 4)).view(np.uint16)[: input.numel()]
+        mask = (bits >= dropped) * np.float32(2**16 / (2**16 - dropped))
+        return input * torch.from_numpy(mask).view(input.shape).to(input.dtype)
+
+
+def is_encoder(network: Any) -> bool:
+    return type(network).__name__ in _FORWARDS and not getattr(network.config, "is_decoder", False)
+
+
+def quicken_dropout(network: nn.Module) -> None:
+    for name, module in list(network.named_modules()) if is_encoder(network) else ():
+        if type(module) is nn.Dropout:
+            network.set_submodule(name, QuickDropout(module.p).train(module.training))
+
+
+def logits_of(network: Any, inputs: dict[str, Tensor]) -> Tensor:
+    if not is_encoder(network):
+        return network(**inputs).logits
+    config, length = network.config, inputs["input_ids"].shape[1]
+    if extra := max(min(usual_width(length), config.max_position_embeddings) - length, 0):
+        filler = {"input_ids": config.pad_token_id}
+        inputs = {k: F.pad(ids, (0, extra), value=filler.get(k, 0)) for k, ids in inputs.items()}
+    return _FORWARDS[type(network).__name__](network, **inputs)
+
+
+def _bert(network: Any, **inputs: Tensor) -> Tensor:
+    pooled = network.bert.pooler(_first_token(network.bert, **inputs))
+    return network.classifier(network.dropout(pooled))
+
+
+def _roberta(network: Any, **inputs: Tensor) -> Tensor:
+    return network.classifier(_first_token(network.roberta, **inputs))
+
+
+def _first_token(body: Any, attention_mask: Tensor, **ids: Tensor) -> Tensor:
+    states, heads = body.embeddings(**ids), body.config.num_attention_heads
+    for layer in body.encoder.layer:
+        own = layer.attention.self
+        asked = states[:, :1] if layer is body.encoder.layer[-1] else states
+        projected = own.query(asked), own.key(states), own.value(states)
+        mixed = _attend(*projected, attention_mask, heads, own.dropout)
+        states = layer.feed_forward_chunk(layer.attention.output(mixed, asked))
+    return states
+
+
+def _distilbert(network: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    states, layers = network.distilbert.embeddings(input_ids), network.distilbert.transformer.layer
+    for layer in layers:
+        own = layer.attention
+        asked = states[:, :1] if layer is layers[-1] else states
+        projected = own.q_lin(asked), own.k_lin(states), own.v_lin(states)
+        mixed = _attend(*projected, attention_mask, own.n_heads, own.dropout)
+        states = layer.sa_layer_norm(own.out_lin(mixed) + asked)
+        states = layer.output_layer_norm(layer.ffn(states) + states)
+    return network.classifier(network.dropout(network.pre_classifier(states[:, 0]).relu()))
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, real: Tensor, heads: int, dropout: nn.Dropout
+) -> Tensor:
+    q, k, v = (own.unflatten(2, (heads, -1)).transpose(1, 2) for own in (queries, keys, values))
+    visible = real.bool()[:, None, None]
+    if q.is_cpu:  # there the fused kernel is slower on short texts, and has no quick dropout
+        scores = torch.where(visible, q @ k.mT * q.shape[-1] ** -0.5, -torch.inf)
+        mixed = dropout(scores.softmax(-1)) @ v
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, visible, dropout.p * dropout.training)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+_FORWARDS: dict[str, Callable[..., Tensor]] = {
+    "BertForSequenceClassification": _bert,
+    "DistilBertForSequenceClassification": _distilbert,
+    "RobertaForSequenceClassification": _roberta,
+    "XLMRobertaForSequenceClassification": _roberta,
+}

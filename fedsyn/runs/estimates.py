@@ -1,0 +1,106 @@
+"""What a run will take in memory, disk and traffic, from its models' shapes alone."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from fedsyn.config.schema import TrainingConfig
+from fedsyn.models.shapes import FLOAT, Shape, shape_of, shape_of_generator
+from fedsyn.placement import Workers, usable_cores
+from fedsyn.runs.folder import Record
+from fedsyn.runs.plan import Plan
+from fedsyn.runs.summary import size_in_words
+from fedsyn.strategy import Sizes
+
+PROCESS_BYTES = 900_000_000  # Python with PyTorch, transformers and Flower; or a CUDA context
+BYTES_PER_TOKEN = 5  # of English text
+PROMPT_TOKENS = 64
+
+
+def estimates(plan: Plan) -> Record:
+    return _Estimator(plan).record()
+
+
+def describe(facts: Record) -> list[str]:
+    memory = ", ".join(f"{size_in_words(n)} on {place}" for place, n in facts["memory"].items())
+    up, down = facts["bytes_up"], facts["bytes_down"]
+    return [
+        f"Memory    about {memory}",
+        f"Disk      about {size_in_words(facts['disk'])} at the most, besides downloaded models",
+        "Traffic   not known for this strategy"
+        if up is None
+        else f"Traffic   clients send about {size_in_words(up)} and receive {size_in_words(down)}",
+    ]
+
+
+@dataclass
+class _Estimator:
+    plan: Plan
+
+    def __post_init__(self) -> None:
+        plan, config = self.plan, self.plan.config
+        has_models = plan.strategy.uses_clients and plan.strategy.trains_clients
+        active = [client for client, size in enumerate(plan.holdings.sizes) if size]
+        kinds = Counter(config.clients.model_of(client).name for client in active if has_models)
+        self.clients = [(self._shape(name, config.clients), n) for name, n in kinds.items()]
+        self.sampled = math.ceil(round(config.clients.fraction * len(active), 9))
+        has_global = plan.strategy.uses_global_model
+        self.server = self._shape(config.server.model, config.server) if has_global else Shape()
+
+    def record(self) -> Record:
+        traffic = self._traffic()
+        up, down = (round(side) for side in traffic) if traffic else (None, None)
+        return {"memory": self._memory(), "disk": self._disk(), "bytes_up": up, "bytes_down": down}
+
+    def _shape(self, name: str, settings: TrainingConfig) -> Shape:
+        if self.plan.strategy.tunes_generator and settings is self.plan.config.clients:
+            return shape_of_generator(self.plan.config.generator.model, settings)
+        return shape_of(name, self.plan.task, settings)
+
+    def _memory(self) -> dict[str, int]:
+        """Under the `ray` engine, where each worker is a process."""
+        plan, config, place = self.plan, self.plan.config, self.plan.placement
+        gpus = [f"GPU {name}" for name in place.client_gpus]
+        workers = Workers.on(config, usable_cores(), len(gpus)).count * plan.strategy.uses_clients
+        memory = Counter({"cpu": PROCESS_BYTES * (1 + workers)})
+
+        def at(device: object) -> str:
+            return str(device).replace("cuda:", "GPU ")
+
+        length, noise = config.data.max_length, config.noise
+        memory[at(place.server.device)] += self.server.training(config.server.batch_size, length)
+        batch = min(config.clients.batch_size, noise.physical_batch_size if noise else math.inf)
+        shapes = [shape for shape, _ in self.clients]
+        step = max((shape.training(int(batch), length) for shape in shapes), default=0)
+        for worker in range(workers):
+            memory[gpus[worker % len(gpus)] if gpus else "cpu"] += step + PROCESS_BYTES * bool(gpus)
+            memory["cpu"] += sum(FLOAT * shape.trained for shape in shapes)
+        if plan.generates and not (plan.obstacles or config.generator.backend == "openai"):
+            model, settings = shape_of_generator(config.generator.model), config.generator
+            width = place.generator.dtype.itemsize
+            texts = min(settings.batch_size, settings.texts_per_round)
+            cache = model.cache_per_token * texts * (PROMPT_TOKENS + settings.max_new_tokens)
+            if settings.backend == "transformers":
+                memory[at(place.generator.device)] += width * (model.parameters + cache)
+            elif plan.strategy.trains_generator:
+                memory[at(place.server.device)] += width * model.parameters
+            for gpu in place.vllm_gpus if settings.backend == "vllm" and not settings.url else ():
+                memory[f"GPU {gpu}"] += width * (model.parameters + cache) // len(place.vllm_gpus)
+        return {place: size for place, size in memory.items() if size}
+
+    def _disk(self) -> int:
+        """A client holds its last version, and that of the checkpoint with Adam's two moments."""
+        saves = self.plan.config.clients.keep_models or self.plan.strategy.pools_rows
+        clients = sum(n * (saves * s.parameters + 4 * s.trained) for s, n in self.clients)
+        return FLOAT * (clients + self.server.parameters + 3 * self.server.trained)
+
+    def _traffic(self) -> tuple[float, float] | None:
+        plan, generator = self.plan, self.plan.config.generator
+        count = sum(n for _, n in self.clients)
+        sizes = Sizes(
+            weights=FLOAT * sum(n * shape.trained for shape, n in self.clients) / max(count, 1),
+            text=BYTES_PER_TOKEN * generator.max_new_tokens * plan.prompts.sentences,
+            logits=FLOAT * len(plan.task.label_names),
+        )
+        each = plan.strategy.traffic(plan.config, plan.settings, sizes)
+        return each and (each[0] * self.sampled, each[1] * self.sampled)
