@@ -42,7 +42,9 @@ def fedavg(folder, overrides):
 def share(folder, overrides):
     run, result = run_fedsyn(folder / "ours", CONFIG, overrides)
     print(f"phases: {result['seconds']}")
-    print(f"in models: {run.computing:.0f} of {run.seconds:.0f} s, {run.computing / run.seconds:.1%}")
+    print(
+        f"in models: {run.computing:.0f} of {run.seconds:.0f} s, {run.computing / run.seconds:.1%}"
+    )
 
 
 def start(folder, overrides):

@@ -33,7 +33,7 @@ def train(site: "Site", request: Payload) -> Payload | None:
 def score(site: "Site", request: Payload) -> Payload:
     from fedsyn.training.objectives import agreement
 
-    logits = site.score(request.values["texts"])
+    logits = site.score(request.values["texts"], request.values.get("centred", False))
     # The server cannot work this out from a secure sum of logits.
     more = {"agreement": agreement(logits)} if request.values.get("agreement") else {}
     return Payload(tensors={"logits": logits, **more})

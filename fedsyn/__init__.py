@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedsyn.api import Result, open_run, run
     from fedsyn.config.load import load_config
     from fedsyn.config.schema import Config, Settings
     from fedsyn.errors import InputError, RunError
@@ -32,6 +33,7 @@ __all__ = [
     "Imitation",
     "InputError",
     "Payload",
+    "Result",
     "RunError",
     "Server",
     "Settings",
@@ -40,10 +42,13 @@ __all__ = [
     "Supervised",
     "client_step",
     "load_config",
+    "open_run",
+    "run",
 ]
 
 # Imported on first use, so that `fedsyn --help` does not wait for PyTorch.
 _HOMES = {
+    **dict.fromkeys(["Result", "open_run", "run"], "api"),
     "Config": "config.schema",
     "InputError": "errors",
     "RunError": "errors",

@@ -21,7 +21,10 @@ def as_text(cell: str) -> str:
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     """A column for every key of any row. None, or a key that a row lacks, is an empty cell."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    lines: list[Sequence[Any]] = [columns, *([row.get(key) for key in columns] for row in rows)]
+    write_rows(path, [columns, *([row.get(key) for key in columns] for row in rows)])
+
+
+def write_rows(path: Path, lines: Sequence[Sequence[Any]]) -> None:
     text = io.StringIO()
     csv.writer(text).writerows(
         ["" if cell is None else as_text(str(cell)) for cell in cells] for cells in lines

@@ -225,6 +225,9 @@ class Run:
         outcome: Record = {"global_model": plan.config.server.model if has_global else None}
         if has_global:
             server.model.save(self.folder.model())
+        if self.evaluator:
+            counts = self.evaluator.confusion(server.model)
+            self.folder.write_confusion(server.labels, counts.tolist())
         if plan.uses_generator:
             server.generator.save(self.folder.adapter)
         if self.roster:

@@ -2,22 +2,25 @@
 
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedsyn import Config, Server, Settings, SquaredError, Strategy
 from fedsyn.config.schema import Count, Whole
 from fedsyn.data.examples import Text
+from fedsyn.federation.cohort import Cohort
 from fedsyn.generation.splices import jumbles, splices
 from fedsyn.seeds import random_stream
 from fedsyn.strategy import Sizes
+from fedsyn.training.objectives import balanced_mean
 
 JUMBLES = 500
 SPLICE_BYTES = 70  # of English text
 
 
 class FedSTGPlusSettings(Settings):
-    centre: Literal["texts", "jumbles", "none"] = "texts"
+    centre: Literal["rows", "texts", "jumbles", "none"] = "rows"
     splices: Whole = 2000  # scored in a round, beside the generated texts
     final_splices: Whole = 36_000  # in the last, whose ensemble knows the most
     kept_texts: Whole = 4096  # of earlier rounds
@@ -63,12 +66,7 @@ class FedSTGPlus(Strategy):
         more = settings.final_splices if number == server.config.rounds else settings.splices
         texts = generated + splices(generated, more, random)
 
-        blanks = jumbles(generated, JUMBLES, random) if settings.centre == "jumbles" else []
-        teacher, neutral = cohort.weighted_logits(texts + blanks).split([len(texts), len(blanks)])
-        if settings.centre == "texts":  # with every label counting alike
-            own = teacher[: len(labels)]
-            neutral = torch.stack([own[labels == y].mean(0) for y in labels.unique()])
-        teacher = teacher if settings.centre == "none" else centred(teacher, neutral)
+        teacher = self._teacher(cohort, texts, labels, random)
         server.fit_afresh(
             server.model, texts, SquaredError(teacher), settings.passes, lambda x: 1 - x
         )
@@ -77,13 +75,23 @@ class FedSTGPlus(Strategy):
         agreement = teacher[: len(labels)].argmax(1) == labels
         return {"prompt_agreement": agreement.float().mean().item()}
 
+    def _teacher(
+        self, cohort: Cohort, texts: list[Text], labels: Tensor, random: np.random.Generator
+    ) -> Tensor:
+        """The ensemble's logits less the clients' label priors. `labels` are the first texts'."""
+        centre = self.settings.centre
+        if centre == "rows" and not self.server.config.noise:
+            return scaled(cohort.weighted_logits(texts, centred=True))
+        blanks = jumbles(texts[: len(labels)], JUMBLES, random) if centre == "jumbles" else []
+        logits, neutral = cohort.weighted_logits(texts + blanks).split([len(texts), len(blanks)])
+        if centre == "none":
+            return logits
+        # Taking a mean off the sum does to it what it would do to each term.
+        offset = neutral.mean(0) if blanks else balanced_mean(logits[: len(labels)], labels)
+        return scaled(logits - offset)
 
-def centred(logits: Tensor, neutral: Tensor) -> Tensor:
-    """Less their mean on texts that favour no label, and at a spread of 1.
 
-    That takes off each client's label prior without asking for it, and does to a sum what it would
-    do to each term. Clients with one class then add almost nothing, so the rest is scaled up.
-    """
-    shifted = logits - neutral.mean(0)
-    shifted -= shifted.mean(1, keepdim=True)
+def scaled(logits: Tensor) -> Tensor:
+    """To a spread of 1: once centred, clients with one class add almost nothing to the sum."""
+    shifted = logits - logits.mean(1, keepdim=True)
     return shifted / shifted.square().mean().sqrt().clamp(min=1e-6)

@@ -1,6 +1,6 @@
 """One round of FedSTG in the form of its authors' script, as the yardstick for a whole run.
 
-One process; every text padded to 128 tokens; `generate` and an exchange for every 16 texts; a second
+One process; every text padded to 128 tokens; `generate` and an exchange for each 16 texts; a second
 copy of the generator. Only the rows, their partition and the prompts come from fedsyn. It takes as
 many optimizer steps, on as many texts, as the config asks of fedsyn. It prints the accuracies.
 """
@@ -114,7 +114,10 @@ def main():
     config, task, settings, device = plan.config, plan.task, plan.settings, plan.compute.device
     torch.manual_seed(config.seed)
     random, classes = np.random.default_rng(config.seed), len(task.label_names)
-    generator, server = Generator(config.generator, device), Model(config.server.model, classes, device)
+    generator, server = (
+        Generator(config.generator, device),
+        Model(config.server.model, classes, device),
+    )
     server.start(config.server.learning_rate)
     ids = [client for client, size in enumerate(plan.holdings.sizes) if size]
     clients = [Model(plan.model_name(client), classes, device) for client in ids]

@@ -5,13 +5,18 @@ import json
 import os
 import signal
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fedsyn.cli import site
+from fedsyn.cli import site, studies
+from fedsyn.cli.options import (
+    ConfigArgument,
+    Engine,
+    EngineOption,
+    Overrides,
+)
 from fedsyn.errors import InputError, RunError
 from fedsyn.network import NO_TELEMETRY
 
@@ -21,29 +26,42 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(studies.app)
 app.add_typer(site.app, name="site")
 
-ConfigArgument = Annotated[
-    str, typer.Argument(help="A TOML file, or a shipped config such as quickstart or cpu/sst2.")
-]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as rounds=2."),
-]
+
+@app.command()
+def init(
+    file: Annotated[Path, typer.Argument(help="Labelled texts: CSV, TSV, xlsx, JSONL or Parquet.")],
+    about: Annotated[
+        str | None, typer.Option(help='What the texts are, such as "support tickets of a shop".')
+    ] = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="The text column, if not guessed. Twice for pairs.")
+    ] = None,
+    label: Annotated[str | None, typer.Option(help="The label column, if not guessed.")] = None,
+    out: Annotated[Path, typer.Option(help="The config to write.")] = Path("fedsyn.toml"),
+) -> None:
+    """Write a config for your own file, and say what was guessed."""
+    from fedsyn.onboarding.drafting import initialise
+
+    print(initialise(file, out, about, text or [], label))
 
 
-class Engine(StrEnum):
-    ray = "ray"
-    local = "local"
+@app.command()
+def preview(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    texts: Annotated[int, typer.Option(min=1, max=1000, help="For each label.")] = 4,
+    label: Annotated[list[str] | None, typer.Option(help="Only this one. May be repeated.")] = None,
+) -> None:
+    """Show what the generator writes for each label. Reads no row and spends no ε."""
+    from fedsyn.config.load import load_config
 
+    loaded = load_config(config, overrides or [])
+    from fedsyn.onboarding.preview import preview as texts_by_label
 
-EngineOption = Annotated[
-    Engine, typer.Option(help="ray: Flower's simulation. local: a run is one process.")
-]
-JobsOption = Annotated[
-    int | None,
-    typer.Option(min=1, help="Runs at a time. By default one per GPU, or what the cores allow."),
-]
+    print(texts_by_label(loaded, texts, label or []))
 
 
 @app.command()
@@ -131,89 +149,6 @@ def serve(folder: Annotated[Path, typer.Argument(help="A deployment's server fol
 
 
 @app.command()
-def batch(
-    configs: Annotated[
-        str, typer.Argument(help="A folder of TOML files, or a shipped one such as fedstg.")
-    ],
-    out: Annotated[Path, typer.Option(help="Gets a run folder for each config.")],
-    overrides: Overrides = None,
-    engine: EngineOption = Engine.ray,
-) -> None:
-    """Run every config in a folder. Run it again to do those that have not completed."""
-    from fedsyn.config.load import load_folder
-
-    loaded = load_folder(configs, overrides or [])
-    from fedsyn.studies.batch import run_batch
-
-    run_batch(loaded, out, engine.value)
-
-
-@app.command()
-def compare(
-    config: ConfigArgument,
-    out: Annotated[Path, typer.Option(help="Gets the runs, the report, its tables and figures.")],
-    overrides: Overrides = None,
-    strategies: Annotated[
-        str | None, typer.Option(metavar="A,B,...", help="By default, the config's.")
-    ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="How many, from the config's seed up.")] = 3,
-    vary: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=A,B,...", help="Such as partition.alpha=1,0.1. May be repeated."),
-    ] = None,
-    jobs: JobsOption = None,
-    engine: EngineOption = Engine.local,
-) -> None:
-    """Run strategies × settings × seeds and report. Run it again to do only what has changed."""
-    from fedsyn.studies.grid import load_grid
-
-    configs = load_grid(config, overrides or [], strategies, vary or [], seeds)
-    from fedsyn.studies.compare import compare as run_comparison
-
-    run_comparison(configs, seeds, out, engine.value, jobs)
-
-
-@app.command()
-def sweep(
-    config: Annotated[
-        str, typer.Argument(metavar="SWEEP", help="A config with [sweep], such as sweeps/peft.")
-    ],
-    out: Annotated[Path, typer.Option(help="Gets the runs, trials.csv and winners.toml.")],
-    overrides: Overrides = None,
-    jobs: JobsOption = None,
-    engine: EngineOption = Engine.local,
-    export_only: Annotated[
-        bool, typer.Option("--export-only", help="Only write the Weights & Biases sweep files.")
-    ] = False,
-) -> None:
-    """Search for the best settings on validation rows. Run it again to resume."""
-    from fedsyn.config.load import load_table
-
-    table = load_table(config, overrides or [])
-    from fedsyn.studies.sweep import Sweep
-
-    if export_only:
-        Sweep(table, out).export()
-    else:
-        Sweep(table, out).run(engine.value, jobs)
-
-
-@app.command()
-def report(
-    folders: Annotated[
-        list[Path], typer.Argument(metavar="DIR...", help="Runs, folders of runs, or comparisons.")
-    ],
-    out: Annotated[
-        Path | None, typer.Option(help="By default the one DIR, or with several, ./report.")
-    ] = None,
-) -> None:
-    """Write report.html, with its tables as CSV, Markdown and LaTeX and figures as PNG and PDF."""
-    from fedsyn.report.writing import write_report
-
-    print(write_report(folders, out))
-
-
-@app.command()
 def check(
     config: ConfigArgument,
     overrides: Overrides = None,
@@ -238,9 +173,7 @@ def check(
 @app.command()
 def predict(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
-    file: Annotated[
-        Path, typer.Argument(help="A CSV, TSV, JSONL or Parquet file, or a folder of images.")
-    ],
+    file: Annotated[Path, typer.Argument(help="A file of texts, or a folder of images.")],
     client: Annotated[
         int | None, typer.Option(help="Use this client's model instead of the global one.")
     ] = None,
@@ -293,6 +226,14 @@ def strategies() -> None:
         for field in strategy.settings_class.model_fields.values():
             default = "(unset)" if field.default is None else f"= {field.default}"
             print(f"{'':<21}strategy.{name}.{field.alias} {default}")
+
+
+@app.command()
+def keys() -> None:
+    """List every key of a config, with its default and its meaning."""
+    from fedsyn.config.reference import reference
+
+    print(reference(), end="")
 
 
 def main() -> None:

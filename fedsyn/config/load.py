@@ -20,6 +20,7 @@ _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 PLACEMENTS = SHIPPED / "placements"
 PER_STRATEGY, SWEEP = "per-strategy", "sweep"
+MAX_EXTENDS, MAX_CONFIG_BYTES = 32, 4 * 2**20
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
@@ -100,6 +101,8 @@ def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> Table:
         raise InputError(
             f"{path} extends itself, by way of {extended_by[-1]}; remove one `extends`."
         )
+    if len(extended_by) > MAX_EXTENDS:
+        raise InputError(f"{extended_by[0]} extends over {MAX_EXTENDS} files deep; merge some.")
     table = _resolve(read_toml(path), path.parent)
     base = table.pop("extends", None)
     if base is None:
@@ -129,6 +132,8 @@ def _resolve(table: Table, folder: Path) -> Table:
 
 def read_toml(path: Path) -> Table:
     try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise InputError(f"{path} is too large for a config. For data, use `fedsyn init`.")
         raw = path.read_bytes()
         utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
         return tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
@@ -137,7 +142,8 @@ def read_toml(path: Path) -> Table:
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+        hint = "" if path.suffix.lower() == ".toml" else " For a file of data, use `fedsyn init`."
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
 
 
 def _parse_override(override: str) -> Table:

@@ -17,8 +17,7 @@ def validate(schema: type[S], table: Any, prefix: str = "") -> S:
     try:
         return schema.model_validate(table, by_name=False)
     except ValidationError as error:
-        # A mistyped key often causes the other complaints, so it goes first.
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        first = min(error.errors(), key=_relevance)
         raise InputError(_explain(first, schema, prefix)) from None
 
 
@@ -32,8 +31,16 @@ def check_keys(schema: type[Settings], table: Any, prefix: str) -> None:
                 raise InputError(_explain(problem, schema, prefix)) from None
 
 
+def _relevance(problem: ErrorDetails) -> tuple[bool, bool]:
+    """A mistyped key often causes the other complaints. A table was never meant as a word."""
+    is_table_for_word = problem["type"] == "literal_error" and isinstance(problem["input"], dict)
+    return problem["type"] != "extra_forbidden", is_table_for_word
+
+
 def _explain(problem: ErrorDetails, schema: type[Settings], prefix: str) -> str:
-    key = (prefix + ".".join(part for part in problem["loc"] if isinstance(part, str))).rstrip(".")
+    # Pydantic adds the members of a union, such as dict[str,float], to the place.
+    parts = (part for part in problem["loc"] if isinstance(part, str) and "[" not in part[1:])
+    key = (prefix + ".".join(parts)).rstrip(".")
     match problem["type"]:
         case "extra_forbidden":
             known = list(_keys(schema, prefix))
@@ -45,7 +52,7 @@ def _explain(problem: ErrorDetails, schema: type[Settings], prefix: str) -> str:
         case "missing":
             return f"The key {key!r} is missing; add it to the config."
         case "value_error":
-            return f"{key}: {problem['msg'].removeprefix('Value error, ')}."
+            return f"{key}: {problem['msg'].removeprefix('Value error, ')}.".removeprefix(": ")
         case "model_type":
             return f"{key} is {problem['input']!r}, but should be a table: write [{key}]."
         case _:

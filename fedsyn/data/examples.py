@@ -23,18 +23,19 @@ class Examples:
     persons: np.ndarray | None = None  # a number for whom each row is about, if that is known
     images: "Images | None" = None  # then `texts` only names them
     attributes: np.ndarray | None = None  # [rows, data.attributes]: positions among their values
+    owners: np.ndarray | None = None  # positions in the task's holders, if a column names them
 
     def __len__(self) -> int:
         return len(self.texts)
 
     def take(self, rows: Iterable[int]) -> "Examples":
         chosen = list(rows)
-        persons, attributes = (
-            None if c is None else c[chosen] for c in (self.persons, self.attributes)
+        persons, attributes, owners = (
+            None if c is None else c[chosen] for c in (self.persons, self.attributes, self.owners)
         )
         images = None if self.images is None else self.images.take(chosen)
         texts = [self.texts[row] for row in chosen]
-        return Examples(texts, self.labels[chosen], persons, images, attributes)
+        return Examples(texts, self.labels[chosen], persons, images, attributes, owners)
 
     @property
     def label_columns(self) -> np.ndarray:
@@ -47,9 +48,8 @@ class Examples:
         return self.texts if self.images is None else self.images
 
     def fingerprint(self) -> str:
-        columns = [
-            c.tolist() for c in (self.labels, self.persons, self.attributes) if c is not None
-        ]
+        own = self.labels, self.persons, self.attributes, self.owners
+        columns = [c.tolist() for c in own if c is not None]
         return hashlib.sha256(json.dumps([self.texts, *columns]).encode()).hexdigest()
 
 
@@ -65,6 +65,7 @@ class Task:
     tests: dict[str, Examples]  # by the suffix their metrics carry: "" for the main test set
     notes: list[str]  # what was skipped or assumed on the way
     sites: tuple[int, ...] = ()  # how many of the training rows each of `data.sites` gave
+    holders: tuple[str, ...] = ()  # the values of `partition.column`
 
     @property
     def test(self) -> Examples:

@@ -9,7 +9,7 @@ import numpy as np
 from fedsyn.config.schema import Config
 from fedsyn.data.canaries import Planting, plant
 from fedsyn.data.examples import Examples, Task
-from fedsyn.data.partition import partition_units
+from fedsyn.data.partition import partition_units, rows_by_owner
 from fedsyn.data.tasks import load_task
 from fedsyn.errors import InputError
 
@@ -25,9 +25,11 @@ class Holdings:
     def of(cls, config: Config) -> "Holdings":
         """The server and each worker derive the same from the config."""
         unit_column = config.privacy.unit_column if config.privacy else None
-        task = load_task(config.data, config.seed, unit_column)
+        task = load_task(config.data, config.seed, unit_column, config.partition.column)
         count = config.clients.count
-        if not task.sites or count == 1:
+        if task.train.owners is not None and count > 1:
+            rows = rows_by_owner(task.train.owners, len(task.holders))
+        elif not task.sites or count == 1:
             rows = partition_units(task.train, count, config.partition, config.seed)
         elif count == len(task.sites):
             rows = np.split(np.arange(len(task.train)), np.cumsum(task.sites)[:-1])

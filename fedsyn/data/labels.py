@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from fedsyn.data.table import fold
 from fedsyn.errors import InputError, listing
@@ -26,8 +26,11 @@ def discover_labels(values: Iterable[str], source: str) -> list[str]:
     for value, _ in Counter(values).most_common():
         spelling.setdefault(label_key(value), _tidy(value))
     names = [spelling[key] for key in sorted(spelling)]
-    if any(name.startswith("[") and name.endswith("]") for name in names):
-        raise InputError(f"{source} holds lists of labels; give each row exactly one label.")
+    if several := next((name for name in names if _is_several(name, spelling)), None):
+        raise InputError(
+            f"{source} holds lists of labels, such as {several[:40]!r}; give each row exactly one "
+            "label. If that is one class, list every label in data.labels."
+        )
     for key, name in spelling.items():
         if key.endswith(".") and key[:-1] in spelling:
             raise InputError(
@@ -50,6 +53,13 @@ def label_ids(names: Sequence[str], by_number: bool) -> dict[str, int]:
     if not by_number or any(map(is_number, names)):
         return ids
     return ids | {str(index): index for index in range(len(names))}
+
+
+def _is_several(label: str, known: Container[str]) -> bool:
+    """A list in brackets, or a label of the file joined to another."""
+    parts = [] if re.fullmatch(r"-?\d+,\d+", label) else re.split("[,;|\n]", label)
+    joined = len(parts) > 1 and sum(label_key(part) in known for part in parts) > 1
+    return joined or label[:1] + label[-1:] in ("[]", "{}")
 
 
 def _tidy(label: str) -> str:

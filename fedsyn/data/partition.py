@@ -38,10 +38,16 @@ def partition(
     if config.kind == "iid":
         owners[random.permutation(len(labels))] = np.arange(len(labels)) % clients
     else:
-        for label in np.unique(labels):
-            rows = random.permutation(np.flatnonzero(labels == label))
+        # Quantity skew is one draw for all rows alike.
+        groups = np.zeros_like(labels) if config.kind == "quantity" else labels
+        for group in np.unique(groups):
+            rows = random.permutation(np.flatnonzero(groups == group))
             shares = random.dirichlet(np.full(clients, config.alpha))
             sizes = np.diff(np.rint(shares.cumsum() * len(rows)), prepend=0).astype(np.int64)
             owners[rows] = np.repeat(np.arange(clients), sizes)
+    return rows_by_owner(owners, clients)
+
+
+def rows_by_owner(owners: np.ndarray, clients: int) -> list[np.ndarray]:
     by_owner = np.argsort(owners, kind="stable")
     return np.split(by_owner, np.bincount(owners, minlength=clients).cumsum()[:-1])

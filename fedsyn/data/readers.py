@@ -1,36 +1,38 @@
-"""Reading CSV, TSV, JSONL and Parquet files into tables."""
+"""Reading CSV, TSV, JSON, Excel and Parquet files into tables."""
 
 import codecs
 import gzip
 import json
-import math
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pyarrow
 import pyarrow.parquet
 
 from fedsyn.data.delimited import read_delimited
-from fedsyn.data.table import Table
+from fedsyn.data.table import Table, as_cell
 from fedsyn.errors import InputError
 
 MAX_FILE_BYTES = 2 * 2**30  # a table is held in memory
 
 
 def read_table(path: Path, wanted: Sequence[str]) -> Table:
-    """Read a file that should have the `wanted` columns. Its name tells its format."""
+    """Read a file that should have the `wanted` columns, or any. Its name tells its format."""
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
-    if kind not in {".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet"}:
-        raise InputError(f"Cannot read {path}: save it as .csv, .tsv, .jsonl or .parquet.")
+    if kind not in {".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json", ".xlsx", ".parquet"}:
+        raise InputError(f"Cannot read {path}: save it as .csv, .tsv, .xlsx, .jsonl or .parquet.")
     raw = _read_bytes(path)
     if kind == ".parquet":
         table = _read_parquet(str(path), raw)
+    elif kind == ".xlsx":
+        from fedsyn.data.workbook import read_workbook  # openpyxl is slow to import
+
+        table = read_workbook(str(path), raw, wanted)
     else:
         content, notes = _decode(path, raw)
-        if kind in {".jsonl", ".ndjson"}:
-            table = _read_jsonl(str(path), content)
+        if kind in {".jsonl", ".ndjson", ".json"}:
+            table = _read_json(str(path), content)
         else:
             table = read_delimited(str(path), content, wanted, "," if kind == ".csv" else "\t")
         table.notes.extend(notes)
@@ -44,7 +46,7 @@ def from_arrow(source: str, arrow: pyarrow.Table) -> Table:
     stored = json.loads((arrow.schema.metadata or {}).get(b"huggingface", "{}"))
     features = stored.get("info", {}).get("features", {})
     names = {c: f["names"] for c, f in features.items() if isinstance(f, dict) and "names" in f}
-    columns = [map(_cell, column.to_pylist()) for column in arrow.columns]
+    columns = [map(as_cell, column.to_pylist()) for column in arrow.columns]
     rows = [list(row) for row in zip(*columns, strict=True)]
     return Table(source, arrow.column_names, rows, range(1, len(rows) + 1), class_names=names)
 
@@ -93,28 +95,24 @@ def _read_parquet(source: str, raw: bytes) -> Table:
         raise InputError(f"{source} is not a whole Parquet file: {error}") from None
 
 
-def _read_jsonl(source: str, content: str) -> Table:
+def _read_json(source: str, content: str) -> Table:
+    """An object on each line, or one list of them, whose places then stand for lines."""
+    is_list = content.lstrip().startswith("[")
+    lines = [(1, content)] if is_list else enumerate(content.split("\n"), start=1)
     records = {}
-    for number, line in enumerate(content.split("\n"), start=1):
-        if not line.strip():
-            continue
+    for number, line in (pair for pair in lines if pair[1].strip()):
         try:
             records[number] = json.loads(line)
-        except json.JSONDecodeError:
-            records[number] = None
-        if not isinstance(records[number], dict):
-            raise InputError(f"{source}, line {number}: each line must be one whole JSON object.")
+        except (ValueError, RecursionError) as error:
+            records[number + getattr(error, "lineno", 1) - 1] = None
+    if is_list and records.get(1) is not None:
+        records = dict(enumerate(records[1], start=1))
+    for number, record in records.items():
+        if not isinstance(record, dict):
+            raise InputError(
+                f"{source}, line {number}: each line must be one whole JSON object, or the file "
+                "one list of them."
+            )
     columns = list(dict.fromkeys(key for record in records.values() for key in record))
-    rows = [[_cell(record.get(column)) for column in columns] for record in records.values()]
+    rows = [[as_cell(record.get(column)) for column in columns] for record in records.values()]
     return Table(source, columns, rows, list(records))
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, str):
-        # JSON can spell half an emoji, which no tokenizer takes.
-        return value if value.isascii() else value.encode(errors="replace").decode()
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, list | dict | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)

@@ -1,15 +1,31 @@
 """A file's rows as text, whatever its format."""
 
+import json
+import math
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from fedsyn.errors import InputError, suggest
+
+MAX_CELL_CHARACTERS = 1_000_000
 
 
 def fold(name: str) -> str:
     """What is left of a header or a label without stray spaces, case and Unicode variants."""
     return unicodedata.normalize("NFKC", name).strip().casefold()
+
+
+def as_cell(value: Any) -> str:
+    if isinstance(value, str):
+        # JSON can spell half an emoji, which no tokenizer takes.
+        return value if value.isascii() else value.encode(errors="replace").decode()
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, list | dict | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
 
 
 @dataclass(frozen=True)
@@ -36,11 +52,19 @@ class Table:
 
     def column(self, name: str) -> list[str]:
         position = self.position(name)
-        return [row[position].strip() for row in self.rows]
+        cells = [row[position].strip() for row in self.rows]
+        for line, cell in zip(self.lines, cells, strict=True):
+            if len(cell) > MAX_CELL_CHARACTERS:
+                raise InputError(
+                    f"{self.source}, line {line}: {name!r} has over {MAX_CELL_CHARACTERS:,} "
+                    "characters; shorten it."
+                )
+        return cells
 
 
 def missing_column(source: str, name: str, columns: Sequence[str]) -> InputError:
     return InputError(
         f"{source} has no column {name!r}. {suggest(name, (column[:40] for column in columns))} "
-        "data.text and data.label name the columns, which need a header row."
+        'data.text and data.label name the columns; without a header row, call them "#1", "#2" '
+        "and so on."
     )

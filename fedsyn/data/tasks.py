@@ -15,19 +15,24 @@ from fedsyn.data.labels import discover_labels, is_number, label_ids, label_key
 from fedsyn.data.readers import read_table
 from fedsyn.data.splits import split_phrases, stratified_split, subsample
 from fedsyn.data.table import Table
-from fedsyn.data.units import person_numbers
+from fedsyn.data.units import owners_in, person_numbers
 from fedsyn.errors import InputError, listing, suggest
 
 DEFAULT_TEXT = ["text"]
+UNLABELLED = "-1"
 
 
-def load_task(data: DataConfig, seed: int, unit_column: str | None = None) -> Task:
+def load_task(
+    data: DataConfig, seed: int, unit_column: str | None = None, client_column: str | None = None
+) -> Task:
+    if client_column and (data.sites or has_images(data)):
+        raise InputError("partition.column needs one file of texts; leave it out.")
     if not (data.name or data.is_own):
         raise InputError(f"data: {NO_ROWS}. Only a run with --federation needs neither.")
     if data.sites:
         task = _read_sites(data, unit_column)
     elif not has_images(data):
-        task = read_text_task(data, unit_column)
+        task = read_text_task(data, unit_column, client_column)
     elif unit_column:
         raise InputError("Pictures have no column that names a person; leave out unit-column.")
     else:
@@ -48,6 +53,7 @@ def load_task(data: DataConfig, seed: int, unit_column: str | None = None) -> Ta
         notes.append(
             f"{repeated:,} of {len(tests['']):,} {data.score_on} texts are also training texts."
         )
+    notes += _notes_on_labels(task.label_names, train, tests[""])
     return replace(task, train=train, tests=tests, notes=notes)
 
 
@@ -73,7 +79,9 @@ def _read_sites(data: DataConfig, unit_column: str | None) -> Task:
     return replace(tasks[0], train=train, notes=notes, sites=sizes)
 
 
-def read_text_task(data: DataConfig, unit_column: str | None) -> Task:
+def read_text_task(
+    data: DataConfig, unit_column: str | None, client_column: str | None = None
+) -> Task:
     """With every row, and only the test sets that were given."""
     builtin = BUILTINS.get(data.name or "")
     if not (builtin or (data.train and data.name in (None, *BUILTIN_IMAGES))):
@@ -120,11 +128,16 @@ def read_text_task(data: DataConfig, unit_column: str | None) -> Task:
     if unit_column:
         persons = person_numbers(train_table, rows.kept, unit_column, test_tables.values())
         train = replace(train, persons=persons)
+    holders: list[str] = []
+    if client_column:
+        holders, owners = owners_in(train_table, rows.kept, client_column, train.persons)
+        train = replace(train, owners=owners)
     tests = {
         suffix: examples(_Rows.of(table, text, label, notes), table)
         for suffix, table in test_tables.items()
     }
-    return Task(builtin.name if builtin else None, text, list(names), train, tests, notes)
+    name = builtin.name if builtin else None
+    return Task(name, text, list(names), train, tests, notes, holders=tuple(holders))
 
 
 def labels_in(files: Sequence[Path], text: Sequence[str], label: str) -> list[str]:
@@ -155,6 +168,24 @@ def _validation_split(
     if builtin in BUILTINS and BUILTINS[builtin].has_phrases and train.persons is None:
         return split_phrases(train, data.validation_fraction, seed)
     return stratified_split(train, data.validation_fraction, seed, "validation")
+
+
+def _hint_on(label: str) -> str:
+    if label_key(label) == UNLABELLED:
+        return " GLUE marks unlabelled rows with -1, as in all its test sets; leave those out."
+    return " Numbered labels count from 0, in its order." if is_number(label) else ""
+
+
+def _notes_on_labels(names: Sequence[str], train: Examples, test: Examples) -> list[str]:
+    notes = []
+    if UNLABELLED in names and len(names) > 2:
+        notes.append("The label -1 counts as a class. If it means unlabelled, remove its rows.")
+    for rows, words in ((train, "No training row has"), (test, "No scored row has")):
+        counts = np.bincount(rows.labels, minlength=len(names))
+        if absent := [name for name, count in zip(names, counts, strict=True) if not count]:
+            only = ", so they are all of one class" * (len(absent) == len(names) - 1)
+            notes.append(f"{words} the label(s) {listing(absent)}{only}.")
+    return notes
 
 
 def _read_tables(
@@ -224,11 +255,7 @@ class _Rows:
         ids = {value: known.get(label_key(value)) for value in set(self.labels)}
         for value, line in zip(self.labels, self.lines, strict=True):
             if ids[value] is None:
-                hint = (
-                    " Numbered labels count from 0, in its order."
-                    if is_number(value) and not key
-                    else ""
-                )
+                hint = "" if key else _hint_on(value)
                 raise InputError(
                     f"{self.source}, line {line}: the label {value[:40]!r} is not among the task's "
                     f"({listing(names)}). Correct the row, or list every label in {listed}." + hint

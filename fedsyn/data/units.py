@@ -1,9 +1,10 @@
-"""Keeping a person's rows together, where `privacy.unit-column` says whose each row is."""
+"""Keeping rows together, where a column says which person or which client each belongs to."""
 
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from fedsyn.config.schema import MAX_CLIENTS
 from fedsyn.data.examples import Examples
 from fedsyn.data.labels import label_key
 from fedsyn.data.table import Table, fold
@@ -14,18 +15,7 @@ def person_numbers(
     table: Table, rows: Sequence[int], column: str, tests: Iterable[Table]
 ) -> np.ndarray:
     """A number for the person of each of those rows."""
-    names = _names(table, column)
-    if names is None:
-        raise InputError(
-            f"{table.source} has no column {column!r}, which privacy.unit-column names. "
-            + suggest(column, table.columns)
-        )
-    if nameless := [table.lines[row] for row in rows if not names[row]]:
-        raise InputError(
-            f"{table.source}, line {nameless[0]}: {column!r} is empty, so the row's person cannot "
-            f"be protected. Fill it in, there and in {len(nameless) - 1:,} other row(s)."
-        )
-    persons = [names[row] for row in rows]
+    persons = _names_of(table, rows, column, "privacy.unit-column")
     for test in tests:
         if shared := set(persons).intersection(_names(test, column) or ()):
             raise InputError(
@@ -33,6 +23,39 @@ def person_numbers(
                 f"{test.source}, which is outside ε. Keep each person in one of the two."
             )
     return np.unique(persons, return_inverse=True)[1]
+
+
+def owners_in(
+    table: Table, rows: Sequence[int], column: str, persons: np.ndarray | None
+) -> tuple[list[str], np.ndarray]:
+    """The column's values in order, and the place among them of each of those rows'."""
+    keys = _names_of(table, rows, column, "partition.column")
+    names = sorted(set(keys), key=lambda key: (len(key) * key.isdecimal(), key))
+    if len(names) > MAX_CLIENTS:
+        raise InputError(f"{column!r} names over {MAX_CLIENTS:,} clients; choose another column.")
+    places = {name: place for place, name in enumerate(names)}
+    owners = np.array([places[key] for key in keys])
+    if persons is not None and len(set(zip(persons, owners, strict=True))) > len(set(persons)):
+        raise InputError(
+            f"In {table.source}, a person has rows under two values of {column!r}, and would pay "
+            "ε at each. Keep each person at one."
+        )
+    return names, owners
+
+
+def _names_of(table: Table, rows: Sequence[int], column: str, key: str) -> list[str]:
+    names = _names(table, column)
+    if names is None:
+        raise InputError(
+            f"{table.source} has no column {column!r}, which {key} names. "
+            + suggest(column, table.columns)
+        )
+    if nameless := [table.lines[row] for row in rows if not names[row]]:
+        raise InputError(
+            f"{table.source}, line {nameless[0]}: {column!r} is empty, and {key} needs it. Fill it "
+            f"in, there and in {len(nameless) - 1:,} other row(s)."
+        )
+    return [names[row] for row in rows]
 
 
 def _names(table: Table, column: str) -> list[str] | None:

@@ -82,6 +82,7 @@ def terms_for_sites(config: Config, task: Task) -> Record:
         mode="json", by_alias=True, exclude_none=True, include=SITES_READ, exclude=LOGISTICS
     )
     table["data"] = {"labels": task.label_names, "max-length": config.data.max_length}
+    table["data"] |= {"keep": config.data.keep} if config.data.keep != "head" else {}
     return {"protocol": PROTOCOL, "config": table, "columns": len(task.text_columns)}
 
 

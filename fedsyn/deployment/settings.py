@@ -112,6 +112,7 @@ class SiteSettings(Settings):
         return DataConfig.model_construct(
             labels=self.labels or public.labels,
             max_length=public.max_length,
+            keep=public.keep,
             label=self.label,
             **own,
         )

@@ -95,9 +95,10 @@ class Cohort:
         """Over the members, all alike whatever their shares."""
         return _of_someone(self._mean(self._scoring(texts), lambda client: 1))["logits"]
 
-    def weighted_logits(self, texts: Sequence[Text]) -> Tensor:
-        """Their mean by shares."""
-        return _of_someone(self._mean(self._scoring(texts), lambda c: c.examples))["logits"]
+    def weighted_logits(self, texts: Sequence[Text], centred: bool = False) -> Tensor:
+        """Their mean by shares. If `centred`, each first takes off its mean on its own rows."""
+        question = self._scoring(texts, centred=centred)
+        return _of_someone(self._mean(question, lambda c: c.examples))["logits"]
 
     def consensus(self, texts: Sequence[Text]) -> tuple[Tensor, Tensor]:
         """The means, by shares, of their logits z and of 2·softmax(z) − 1."""
@@ -135,10 +136,10 @@ class Cohort:
         request = Payload({"proximal": proximal}, weights)
         return Question("train", request, shapes, self._examples_read, "examples")
 
-    def _scoring(self, texts: Sequence[Text], agreement: bool = False) -> Question:
-        names = ["logits", "agreement"] if agreement else ["logits"]
+    def _scoring(self, texts: Sequence[Text], **flags: bool) -> Question:
+        names = ["logits", "agreement"] if flags.get("agreement") else ["logits"]
         shapes = dict.fromkeys(names, (len(texts), self.clients.classes))
-        request = Payload({"texts": texts} | ({"agreement": True} if agreement else {}))
+        request = Payload({"texts": texts} | {flag: True for flag in flags if flags[flag]})
         return Question("query.score", request, shapes, lambda client: len(texts), "texts")
 
     def _each(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from fedsyn.config.schema import METRICS
 from fedsyn.federation.messages import Reply
 
 Flaw = Callable[[Reply], str | None]
@@ -41,6 +42,6 @@ def are_scores(scores: Mapping[str, float]) -> bool:
             return False
         if name.startswith("test_loss"):
             return 0 <= value < math.inf
-        return name.startswith(("accuracy", "f1")) and 0 <= value <= 1
+        return name.startswith(tuple(METRICS)) and 0 <= value <= 1
 
     return {"accuracy", "f1"} <= scores.keys() and all(map(fits, scores, scores.values()))

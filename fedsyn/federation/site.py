@@ -7,12 +7,14 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
 from fedsyn.config.schema import PrivacyConfig
 from fedsyn.data.examples import Text
 from fedsyn.data.units import units_of
 from fedsyn.devices import explaining_memory, torch_threads
+from fedsyn.errors import Declined
 from fedsyn.federation.messages import PRETRAINED, Address, Payload, Usage
 from fedsyn.federation.store import Outcome
 from fedsyn.federation.worker import Worker, simulated_worker
@@ -20,17 +22,18 @@ from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.budget import Budget, terms_of
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.runs.budgets import budget_of
-from fedsyn.seeds import derive_seed
+from fedsyn.seeds import derive_seed, random_stream
 from fedsyn.team import Team
 from fedsyn.training.averaging import Weights
 from fedsyn.training.metrics import Scores
-from fedsyn.training.objectives import Lesson, objective_of
+from fedsyn.training.objectives import Lesson, balanced_mean, objective_of
 from fedsyn.training.schedules import schedule_of
 from fedsyn.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from fedsyn.privacy.step import DpSgd
 
+CENTRING_ROWS = 1000
 MEMORY_ADVICE = "Lower {batch}, clients.at-once or data.max-length"
 
 
@@ -105,9 +108,12 @@ class Site:
         from_there(trainer)
         return trainer.classifier.trained()
 
-    def score(self, texts: list[Text]) -> torch.Tensor:
+    def score(self, texts: list[Text], centred: bool) -> torch.Tensor:
+        if centred and self.worker.config.guarantee:
+            raise Declined("Centring reads its rows without noise, and the run is private.")
         model = self.classifier
-        return model.logits(self.worker.shared_tokens(self.address.client, model, texts))
+        logits = model.logits(self.worker.shared_tokens(self.address.client, model, texts))
+        return logits - self._centre() if centred else logits
 
     def distil(self, texts: list[Text], objective: Lesson, passes: int) -> None:
         def on_shared_texts(trainer: Trainer) -> None:
@@ -145,11 +151,25 @@ class Site:
 
     def export(self, as_global: bool) -> None:
         """Save the working state as a model folder."""
-        self.classifier.save(self.worker.folder.model(None if as_global else self.address.client))
+        client, folder, model = self.address.client, self.worker.folder, self.classifier
+        model.save(folder.model(None if as_global else client))
+        if as_global:
+            counts = self.worker.evaluator(client, model).confusion(model)
+            folder.write_confusion(self.worker.task.label_names, counts.tolist())
 
     def budget(self) -> Budget:
         client = self.address.client
         return budget_of(self.worker.config, client, self.worker.holdings.sizes[client])
+
+    def _centre(self) -> torch.Tensor:
+        """Its logits on a row that is as likely to have any of its labels: its label prior."""
+        own = self.worker.examples(self.address.client)
+        order = random_stream(self.seed).permutation(len(own))
+        labels = np.unique(own.labels)
+        each = max(CENTRING_ROWS // len(labels), 1)
+        sample = own.take(np.concatenate([order[own.labels[order] == y][:each] for y in labels]))
+        logits = self.classifier.logits(self.classifier.read(sample))
+        return balanced_mean(logits, torch.from_numpy(sample.labels))
 
     def _spending(self) -> AbstractContextManager[None]:
         is_paying = self.privacy and self.team.leads
@@ -170,7 +190,8 @@ class Site:
         trainer.schedule = schedule_of(settings, self.address.round, config.rounds)
         trainer.views, trainer.team = settings.views, self.team
         examples = self.worker.examples(client)
-        objective = objective_of(trainer.classifier, torch.from_numpy(examples.labels))
+        labels, names = torch.from_numpy(examples.labels), self.worker.task.label_names
+        objective = objective_of(trainer.classifier, labels, settings.class_weights, names)
         tokens = self.worker.tokens(client, trainer.classifier)
         with trainer.averaging(settings.ema_decay):
             if config.noise is None or self.worker.strategy.protects_whole_clients:

@@ -12,6 +12,7 @@ from fedsyn.errors import InputError
 from fedsyn.models.classifier import Classifier, check_classifier
 from fedsyn.models.hub import load_model_config, load_tokenizer
 from fedsyn.models.language import LanguageModel
+from fedsyn.models.tokens import KEEPS_TAIL
 from fedsyn.models.tuning import check_tuning
 from fedsyn.models.vision.catalogue import build_network, has_batch_norm
 from fedsyn.models.vision.classifier import DESCRIPTION, ImageClassifier
@@ -29,7 +30,9 @@ def new_classifier(
     seed, labels, format = derive_seed(config.seed, "head", "server"), task.label_names, task.format
     if format is None:
         shared, length = derive_seed(config.seed, "shared"), config.data.max_length
-        return Classifier.pretrained(name, labels, length, compute, seed, settings, shared)
+        model = Classifier.pretrained(name, labels, length, compute, seed, settings, shared)
+        model.tokenizer.init_kwargs[KEEPS_TAIL] = config.data.keep == "head-and-tail"
+        return model
     torch.manual_seed(seed)
     replaced = settings.replace_batch_norm
     network = build_network(name, format, len(labels), replaced).to(compute.device)

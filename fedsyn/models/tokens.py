@@ -13,6 +13,7 @@ from fedsyn.data.examples import Text
 
 # The tokenizer returns Python lists, which take many times the memory of the arrays kept.
 TEXTS_PER_CALL = 4096
+KEEPS_TAIL = "fedsyn_keeps_tail"  # among a tokenizer's arguments, and so saved with it
 
 
 class Inputs(Protocol):
@@ -64,9 +65,14 @@ def usual_width(length: int) -> int:
 def tokenize(tokenizer: Any, texts: Sequence[Text]) -> Tokens:
     pieces: dict[str, list[np.ndarray]] = {}
     lengths: list[int] = []
+    keeps_tail, most = tokenizer.init_kwargs.get(KEEPS_TAIL), tokenizer.model_max_length
     for start in range(0, len(texts), TEXTS_PER_CALL):
         sentences = map(list, zip(*texts[start : start + TEXTS_PER_CALL], strict=True))
-        encoded = tokenizer(*sentences, truncation=True, return_attention_mask=False)
+        encoded = tokenizer(
+            *sentences, truncation=not keeps_tail, return_attention_mask=False, verbose=False
+        )
+        if keeps_tail:
+            encoded = {name: [_ends(row, most) for row in rows] for name, rows in encoded.items()}
         lengths += map(len, encoded["input_ids"])
         for name, rows in encoded.items():
             pieces.setdefault(name, []).append(np.fromiter(chain.from_iterable(rows), np.int32))
@@ -78,3 +84,7 @@ def tokenize(tokenizer: Any, texts: Sequence[Text]) -> Tokens:
         pad_id=tokenizer.pad_token_id,
         pad_left=tokenizer.padding_side == "left",
     )
+
+
+def _ends(ids: list[int], most: int) -> list[int]:
+    return ids if len(ids) <= most else ids[: most - most // 2] + ids[-(most // 2) :]

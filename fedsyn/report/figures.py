@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from fedsyn.config.schema import METRICS
 from fedsyn.report.curves import loss_and_accuracy
 from fedsyn.report.drawing import Chart, Panel, Series
 from fedsyn.report.rows import Row, Run, Setting, spelt
 from fedsyn.report.statistics import Spread
 from fedsyn.report.texts import MEASURED_TEXTS, Writing
-from fedsyn.report.verdict import CLIENTS, GLOBAL, Block, Score, client_scores, mean_of
+from fedsyn.report.verdict import CLIENTS, GLOBAL, Block, Score, client_scores, mean_of, metric_of
 from fedsyn.runs.folder import RunFolder
 
 MAX_BARS = 50
@@ -22,32 +23,33 @@ def charts_of(blocks: Sequence[Block], writings: Mapping[RunFolder, Writing]) ->
     """Those that have something to show."""
     rows = [row for block in blocks for row in block.rows if row.runs]
     settings = _grouped(rows, lambda row: row.setting)
+    metric = METRICS[metric_of(rows)]
     charts = [
-        _by_round(settings),
+        _by_round(settings, metric),
         loss_and_accuracy(rows if all(row.is_pooled for row in rows) else []),
-        _by_epsilon(rows),
-        _by_bytes(settings),
+        _by_epsilon(rows, metric),
+        _by_bytes(settings, metric),
         _label_mix(settings),
-        _clients(settings),
+        _clients(settings, metric),
         _generator(settings, writings),
     ]
     return [chart for chart in charts if chart.panels]
 
 
-def _by_round(settings: Mapping[Setting, list[Row]]) -> Chart:
+def _by_round(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
     def scores(score: Score) -> Callable[[Run], dict[int, float | None]]:
         return lambda run: {record["round"]: score.read(run, record) for record in run.metrics}
 
     panels = [
-        Panel(_title(score.title, setting), "round", "accuracy", _curves(rows, scores(score)))
+        Panel(_title(score.title, setting), "round", metric, _curves(rows, scores(score)))
         for setting, rows in settings.items()
         for score in (GLOBAL, CLIENTS)
     ]
     caption = "Means over seeds, with bars of one standard deviation."
-    return Chart.of("accuracy-by-round", "Accuracy by round", caption, panels)
+    return Chart.of("accuracy-by-round", f"{_capital(metric)} by round", caption, panels)
 
 
-def _by_epsilon(rows: Sequence[Row]) -> Chart:
+def _by_epsilon(rows: Sequence[Row], metric: str) -> Chart:
     def others(keys: Setting) -> Setting:
         return tuple(k for k in keys if k[0] not in ("privacy.epsilon", "privacy.noise-multiplier"))
 
@@ -70,12 +72,12 @@ def _by_epsilon(rows: Sequence[Row]) -> Chart:
                     for (strategy, variant), line in lines.items()
                 ]
                 title = _title(score.title, setting)
-                panels.append(Panel(title, f"ε {kind}", "accuracy", series, ticks=ticks))
+                panels.append(Panel(title, f"ε {kind}", metric, series, ticks=ticks))
     caption = "Each privacy unit has panels of its own, since their ε do not mean the same."
-    return Chart.of("accuracy-by-epsilon", "Accuracy against ε", caption, panels)
+    return Chart.of("accuracy-by-epsilon", f"{_capital(metric)} against ε", caption, panels)
 
 
-def _by_bytes(settings: Mapping[Setting, list[Row]]) -> Chart:
+def _by_bytes(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
     def points(score: Score, rows: Sequence[Row]) -> list[Series]:
         return [
             Series.of(_label(row, rows), {mean_of(row, "bytes_up"): score.spread(row)})
@@ -84,12 +86,12 @@ def _by_bytes(settings: Mapping[Setting, list[Row]]) -> Chart:
         ]
 
     panels = [
-        Panel(_title(s.title, setting), "sent by all clients", "accuracy", points(s, rows), "bytes")
+        Panel(_title(s.title, setting), "sent by all clients", metric, points(s, rows), "bytes")
         for setting, rows in settings.items()
         for s in (GLOBAL, CLIENTS)
     ]
     caption = "Over the whole run. A strategy that pools the rows is left out."
-    return Chart.of("accuracy-by-bytes", "Accuracy against bytes", caption, panels)
+    return Chart.of("accuracy-by-bytes", f"{_capital(metric)} against bytes", caption, panels)
 
 
 def _label_mix(settings: Mapping[Setting, list[Row]]) -> Chart:
@@ -113,13 +115,13 @@ def _label_mix(settings: Mapping[Setting, list[Row]]) -> Chart:
     return Chart.of("label-mix", "The partition's label mix", caption, panels)
 
 
-def _clients(settings: Mapping[Setting, list[Row]]) -> Chart:
+def _clients(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
     def dots(row: Row, rows: Sequence[Row]) -> Series:
         scores = [score for run in row.runs for score in client_scores(run, run.result)]
         return Series.of(_label(row, rows), {n: Spread(s, None) for n, s in enumerate(scores)})
 
     panels = [
-        Panel(spelt(setting), "accuracy", "", [dots(row, rows) for row in rows], "dots")
+        Panel(spelt(setting), metric, "", [dots(row, rows) for row in rows], "dots")
         for setting, rows in settings.items()
     ]
     caption = "A dot for each client and seed: its own model's score on the common test rows."
@@ -170,6 +172,10 @@ def _label(row: Row, neighbours: Sequence[Row]) -> str:
 
 def _place(row: Row, budgets: list[float]) -> int:
     return budgets.index(row.guarantee.epsilon) if row.guarantee.unit else len(budgets)
+
+
+def _capital(words: str) -> str:
+    return words[0].upper() + words[1:]
 
 
 def _title(what: str, setting: Setting) -> str:

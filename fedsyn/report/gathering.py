@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fedsyn.config.schema import METHODS_DATA_KEYS
@@ -28,8 +29,14 @@ def own_settings(row: Row, rows: Sequence[Row]) -> Setting:
     return tuple(setting for setting in own if setting not in echoes)
 
 
-def gather(folders: Sequence[Path]) -> list[Row]:
-    runs = [run for folder in folders for run in _runs_in(folder.expanduser().resolve())]
+def gather(folders: Sequence[Path], metric: str = "accuracy") -> list[Row]:
+    found = (run for folder in folders for run in _runs_in(folder.expanduser().resolve()))
+    runs = [replace(run, metric=metric) for run in found]
+    if lacking := [run for run in runs if run.completed and metric not in run.result]:
+        raise InputError(
+            f"{lacking[0].folder.path} has no {metric}: it is from an earlier release, or was "
+            "scored on one class. Choose another --metric."
+        )
     varied = dict.fromkeys(key for run in runs for key in run.declared)
     # A strategy's own key makes variants of it, which can be ranked. Any other makes a setting.
     own = [key for key in varied if key.startswith("strategy.")]

@@ -4,9 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from fedsyn.config.schema import METRICS
 from fedsyn.errors import listing
 from fedsyn.report.gathering import own_settings
 from fedsyn.report.rows import Row, Run, Setting, spelt
+from fedsyn.report.verdict import metric_of
 
 
 def reading_notes(rows: Sequence[Row]) -> list[str]:
@@ -17,7 +19,8 @@ def reading_notes(rows: Sequence[Row]) -> list[str]:
 def _on_scores(rows: Sequence[Row]) -> Iterator[str]:
     runs = _runs(rows)
     if any(len(row.runs) > 1 for row in rows):
-        yield "Scores are accuracies after the last round: mean ± standard deviation over seeds."
+        name = METRICS[metric_of(rows)]
+        yield f"A score is the {name} after the last round: mean ± standard deviation over seeds."
     if len(rows) > 1:
         yield (
             "A gap is to the block's best strategy that does not pool the rows, paired by seed, "
@@ -26,7 +29,7 @@ def _on_scores(rows: Sequence[Row]) -> Iterator[str]:
         )
     if any(run.has_clients and run.result["global_model"] for run in runs):
         yield "A client's score is its own model's, before any averaging of weights."
-    if runs:
+    if runs and metric_of(rows) == "accuracy":
         fewest = min(run.result["data"]["test_rows"] for run in runs)
         yield (
             f"On {fewest:,} rows, a score has a standard error of up to "

@@ -9,6 +9,7 @@ import jinja2
 from fedsyn.audit import findings
 from fedsyn.files import read_versioned
 from fedsyn.privacy.accounting import round_up
+from fedsyn.report.classes import Classes
 from fedsyn.report.drawing import Chart
 from fedsyn.report.rows import Row, Run, spelt
 from fedsyn.report.tables import Verdict
@@ -84,6 +85,17 @@ td.unit { white-space: normal }
 </section>
 {% endfor %}
 
+{% if classes %}<section id="classes"><h2>Each class</h2>
+<p>The global model on the scored rows. The whole matrix is confusion.csv in its run folder.</p>
+{% for heading, table in classes %}
+<details{% if loop.first %} open{% endif %}><summary>{{ heading }}: {{ table.scores }}</summary>
+<div class="wide"><table><thead><tr>{% for name in table.header %}
+<th{% if loop.first %} class="words"{% endif %}>{{ name }}</th>{% endfor %}</tr></thead>
+{% for cells in table.lines %}<tr>{% for cell in cells %}
+<td{% if loop.first %} class="words"{% endif %}>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
+</table></div></details>
+{% endfor %}</section>{% endif %}
+
 {% if samples %}<section id="texts"><h2>Sample texts</h2>
 <p>From the last round, each with the label that its prompt asked for.</p>
 {% for heading, texts in samples %}
@@ -124,6 +136,7 @@ def page(
         audits=list(_audits(done)),
         audit_header=findings.HEADER,
         clients=list(_client_tables(done)),
+        classes=[(_heading(row), own) for row in done if (own := Classes.of(row.runs[0]))],
         samples=[
             (_heading(row), [(record["label"], text_of(record)) for record in samples])
             for row in done
@@ -168,7 +181,10 @@ def _partition(run: Run) -> str:
     if run.result.get("deployed") or run.config.data.sites:
         return "a file at each site"
     partition = run.config.partition
-    return "IID" if partition.kind == "iid" else f"Dirichlet α = {partition.alpha:g}"
+    if partition.column:
+        return f"a client for each {partition.column}"
+    skew = "Dirichlet" if partition.kind == "dirichlet" else "quantity skew,"
+    return "IID" if partition.kind == "iid" else f"{skew} α = {partition.alpha:g}"
 
 
 def _counted(count: int, noun: str) -> str:

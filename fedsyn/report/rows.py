@@ -22,6 +22,7 @@ class Run:
     strategy: str
     seed: int
     cell: Cell | None = None  # if it belongs to a comparison
+    metric: str = "accuracy"  # that its report goes by
 
     @cached_property
     def declared(self) -> dict[str, str]:
@@ -65,6 +66,8 @@ class Run:
             table["clients"] = table["clients"] if self.result.get("pooled") else {}
         elif self.result.get("deployed") or self.config.data.sites:
             table["partition"] = {"kind": "sites"}
+        elif column := self.config.partition.column:
+            table["partition"] = {"kind": "column", "column": column}
         del table["seed"]
         table["audit"] = "canaries planted" if table["audit"] else None
         files = {k: written(v) for k, v in self.cell.files.items()} if self.cell else {}

@@ -10,7 +10,16 @@ from fedsyn.privacy.accounting import round_up
 from fedsyn.report.gathering import own_settings
 from fedsyn.report.rows import Row, spelt
 from fedsyn.report.statistics import Spread
-from fedsyn.report.verdict import CLIENTS, GLOBAL, WORST, Block, epsilon_of, mean_of, seconds_of
+from fedsyn.report.verdict import (
+    CLIENTS,
+    GLOBAL,
+    WORST,
+    Block,
+    epsilon_of,
+    mean_of,
+    metric_of,
+    seconds_of,
+)
 from fedsyn.runs.folder import Record
 from fedsyn.runs.guarantee import in_words
 from fedsyn.runs.progress import duration
@@ -85,11 +94,11 @@ def summary_records(blocks: Sequence[Block]) -> Iterator[Record]:
             **dict(row.variant),
         }
         record |= {"seeds": len(row.runs), "unfinished": len(row.unfinished)}
-        has_global = bool(GLOBAL.by_seed(row))
-        record |= _spread("accuracy", (GLOBAL if has_global else CLIENTS).spread(row))
-        record["accuracy_of"] = ("global" if has_global else "clients") if row.runs else None
+        has_global, metric = bool(GLOBAL.by_seed(row)), metric_of(rows)
+        record |= _spread(metric, (GLOBAL if has_global else CLIENTS).spread(row))
+        record[f"{metric}_of"] = ("global" if has_global else "clients") if row.runs else None
         for score in (GLOBAL, CLIENTS, WORST):
-            record |= _spread(score.key, score.spread(row))
+            record |= _spread(score.column(metric), score.spread(row))
         guarantee = row.guarantee
         record["epsilon"] = None if guarantee.in_name_only else epsilon_of(row)
         record["delta"], record["privacy_unit"] = guarantee.delta or None, guarantee.unit
@@ -109,7 +118,10 @@ def run_records(blocks: Sequence[Block]) -> Iterator[Record]:
             yield {
                 **{"strategy": row.strategy, **dict(row.setting), **dict(row.variant)},
                 **{"seed": run.seed, "status": run.folder.status() or "not started"},
-                **{s.key: s.by_seed(row).get(run.seed) for s in (GLOBAL, CLIENTS, WORST)},
+                **{
+                    s.column(run.metric): s.by_seed(row).get(run.seed)
+                    for s in (GLOBAL, CLIENTS, WORST)
+                },
                 "run": run.folder.path.name,
             }
 
@@ -122,7 +134,7 @@ def pair_records(blocks: Sequence[Block]) -> Iterator[Record]:
                 if difference := score.difference(row, other):
                     low, high = difference.interval or (None, None)
                     yield {
-                        **{"block": block.title, "score": score.key},
+                        **{"block": block.title, "score": score.column(metric_of(block.rows))},
                         **{"strategy": row.name, "minus": other.name, "seeds": difference.pairs},
                         **{"difference": difference.mean, "low": low, "high": high},
                         "within_noise": difference.within_noise,

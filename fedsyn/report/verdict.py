@@ -2,10 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from fedsyn.config.schema import METRICS
 from fedsyn.report.rows import Guarantee, Row, Run, Setting, spelt
 from fedsyn.report.statistics import Difference, Spread
 from fedsyn.runs.folder import Record
@@ -18,6 +19,9 @@ class Score:
     key: str
     title: str
     read: Callable[[Run, Record], float | None]
+
+    def column(self, metric: str) -> str:
+        return self.key.replace("accuracy", metric)
 
     def by_seed(self, row: Row) -> dict[int, float]:
         values = {run.seed: self.read(run, run.result) for run in row.runs}
@@ -35,19 +39,19 @@ class Score:
 
 
 def client_scores(run: Run, record: Record) -> list[float]:
-    scores = (client["accuracy"] for client in record["clients"] if run.has_clients)
+    scores = (client.get(run.metric) for client in record["clients"] if run.has_clients)
     return [score for score in scores if score is not None]
 
 
 GLOBAL = Score(
     "global_accuracy",
     "Global model",
-    lambda run, record: record["accuracy"] if run.result["global_model"] else None,
+    lambda run, record: record.get(run.metric) if run.result["global_model"] else None,
 )
 CLIENTS = Score(
     "client_accuracy",
     "Clients' mean",
-    lambda run, record: record["client_accuracy_mean"] if run.has_clients else None,
+    lambda run, record: fmean(own) if (own := client_scores(run, record)) else None,
 )
 WORST = Score(
     "worst_client",
@@ -67,7 +71,8 @@ class Block:
         guarantee = "no run completed" if self.guarantee is None else str(self.guarantee)
         tuning = any(r.config.data.score_on == "validation" for row in self.rows for r in row.runs)
         scored = "scored on validation rows" if tuning else ""
-        return "; ".join(filter(None, [spelt(self.setting), guarantee, scored]))
+        metric = METRICS[metric_of(self.rows)] * (metric_of(self.rows) != "accuracy")
+        return "; ".join(filter(None, [metric, spelt(self.setting), guarantee, scored]))
 
     def leader(self, score: Score) -> Row | None:
         """Not one that pools the rows, or that lacks seeds: they may be the hard ones."""
@@ -91,6 +96,10 @@ def blocks_of(rows: Sequence[Row]) -> list[Block]:
         for setting, alike in grouped.items()
         for guarantee in sorted(alike, key=lambda g: (g is None, g))
     ]
+
+
+def metric_of(rows: Iterable[Row]) -> str:
+    return next((run.metric for row in rows for run in row.runs + row.unfinished), "accuracy")
 
 
 def seconds_of(row: Row) -> float:

@@ -30,8 +30,8 @@ FIGURES = (
 
 
 class Report:
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self.blocks = blocks_of(gather(folders))
+    def __init__(self, folders: Sequence[Path], metric: str = "accuracy") -> None:
+        self.blocks = blocks_of(gather(folders, metric))
         self.rows = [row for block in self.blocks for row in block.rows]
         self.verdict, self.notes = Verdict.of(self.blocks), reading_notes(self.rows)
         self.writings = {run.folder: Writing.of(run.folder) for r in self.rows for run in r.runs}
@@ -78,9 +78,9 @@ class Report:
                 }
 
 
-def write_report(folders: Sequence[Path], out: Path | None = None) -> str:
+def write_report(folders: Sequence[Path], out: Path | None = None, metric: str = "accuracy") -> str:
     """Write every file, and return what to tell the user."""
-    report = Report(folders)
+    report = Report(folders, metric)
     out = (out or (folders[0] if len(folders) == 1 else Path("report"))).expanduser().resolve()
     is_source = len(folders) == 1 and out == folders[0].expanduser().resolve()
     if not (is_source or (out / PAGE).is_file()) and any(out.glob("[!.]*")):

@@ -15,6 +15,7 @@ from fedsyn.strategy import Sizes
 PROCESS_BYTES = 900_000_000  # Python with PyTorch, transformers and Flower; or a CUDA context
 BYTES_PER_TOKEN = 5  # of English text
 PROMPT_TOKENS = 64
+WRAPPING_BYTES = 250  # a round's scores, and the names and shapes of its tensors
 
 
 def estimates(plan: Plan) -> Record:
@@ -103,4 +104,5 @@ class _Estimator:
             logits=FLOAT * len(plan.task.label_names),
         )
         each = plan.strategy.traffic(plan.config, plan.settings, sizes)
-        return each and (each[0] * self.sampled, each[1] * self.sampled)
+        wrapping = plan.strategy.uses_clients * plan.config.rounds * WRAPPING_BYTES
+        return each and (self.sampled * (each[0] + wrapping), self.sampled * (each[1] + wrapping))

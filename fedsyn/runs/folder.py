@@ -1,5 +1,6 @@
 """The run folder: every file a run leaves, and its format. docs/results.md describes them."""
 
+import csv
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from fedsyn.config.load import load_config, save_config
 from fedsyn.config.schema import Config
 from fedsyn.errors import InputError
 from fedsyn.files import flush, locked, read_versioned, remove_drafts, write_json
+from fedsyn.spreadsheets import write_rows
 
 FORMAT = 1  # of the folder as a whole; recorded in result.json
 LOG, ENGINE_LOG = "progress.log", "flower.log"  # an engine opens both before the ServerApp starts
@@ -140,6 +142,17 @@ class RunFolder:
     def read_partition(self) -> tuple[list[list[int]], str]:
         content = self._read_json("partition.json")
         return content["clients"], content["train_sha256"]
+
+    def write_confusion(self, labels: Sequence[str], counts: Sequence[Sequence[int]]) -> None:
+        rows = ([label, *own] for label, own in zip(labels, counts, strict=True))
+        write_rows(self.path / "confusion.csv", [["true \\ predicted", *labels], *rows])
+
+    def read_confusion(self) -> list[list[int]] | None:
+        """None without a global model, or from a release that kept none."""
+        if not (self.path / "confusion.csv").is_file():
+            return None
+        with (self.path / "confusion.csv").open(encoding="utf-8", newline="") as file:
+            return [list(map(int, row[1:])) for row in list(csv.reader(file))[1:]]
 
     def write_result(self, result: Record) -> None:
         write_json(self.path / "result.json", {"format": FORMAT, **result})

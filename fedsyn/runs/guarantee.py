@@ -53,14 +53,16 @@ def caveats(config: Config, largest_size: int) -> list[str]:
             f"δ = {privacy.delta:g} is not below one in {units:,}, the most units that are "
             "protected together, as is customary. Consider a smaller privacy.delta."
         )
-    is_dealt = config.clients.count > 1 and not data.sites
+    if column := config.partition.column:
+        notes.append(f"The values of {column!r} are the clients, so their number is outside ε.")
+    is_dealt = config.clients.count > 1 and not (data.sites or column)
     if data.is_own and (is_dealt or data.limit or _splits_own_file(config)):
         notes.append(
             "ε protects each client's rows as they were dealt. Which rows of the file go where is "
             "simulated from the seed, and is outside ε."
         )
     sizes_sent = not (privacy.public_size or whole_clients)
-    if data.is_own and is_dealt and sizes_sent and config.partition.kind != "iid":
+    if data.is_own and is_dealt and sizes_sent and config.partition.kind == "dirichlet":
         notes.append(
             "With the seed, the sizes of a Dirichlet partition give away how often each label "
             'occurs. To prevent that, set privacy.public-size or partition.kind = "iid".'

@@ -4,8 +4,11 @@ import numpy as np
 
 from fedsyn.config.schema import Config
 from fedsyn.data.examples import Examples
-from fedsyn.errors import printable
+from fedsyn.data.splits import subsample
+from fedsyn.errors import listing, printable
 from fedsyn.generation.generator import replacement_cap
+from fedsyn.models.hub import load_tokenizer
+from fedsyn.models.tokens import tokenize
 from fedsyn.privacy.accounting import epsilon_of, round_up
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.ledger import Ledger
@@ -18,6 +21,7 @@ from fedsyn.runs.synthesis import ledger_of
 from fedsyn.seeds import random_stream
 
 MAX_LABEL_COLUMNS = 8
+SAMPLED_TEXTS = 10_000
 
 
 def overview(plan: Plan) -> Record:
@@ -32,6 +36,9 @@ def overview(plan: Plan) -> Record:
         {
             "id": client,
             "model": plan.model_name(client),
+            **(
+                {"holder": task.holders[client]} if len(task.holders) == len(plan.partition) else {}
+            ),
             "examples": len(rows),
             "epochs": config.clients.settings_of(client).epochs,
             "labels": label_counts(task.train.take(rows)),
@@ -51,6 +58,7 @@ def overview(plan: Plan) -> Record:
         "train_rows": len(task.train),
         "test_rows": len(task.test),
         "labels": label_counts(task.train, task.test),
+        "share_cut": _share_cut(plan),
         "clients": clients,
         **guarantee_record(config, _planned_epsilons(plan, clients)),
         **({"reference": plan.reference} if plan.reference else {}),
@@ -63,6 +71,28 @@ def overview(plan: Plan) -> Record:
         "notes": list(dict.fromkeys([*task.notes, *plan.notes])),
         "needed_to_run": list(plan.obstacles),
     }
+
+
+def _share_cut(plan: Plan) -> float | None:
+    """Of a sample of the training texts, by the tokenizer that cuts the most."""
+    names, most = plan.classifiers + plan.embedders, plan.config.data.max_length
+    if plan.task.format or not names:
+        return None
+    texts = subsample(plan.task.train, SAMPLED_TEXTS, seed=0).texts
+    shares = []
+    for tokenizer in map(load_tokenizer, dict.fromkeys(names)):
+        tokenizer.model_max_length = most + 1
+        shares.append(float(np.mean(tokenize(tokenizer, texts).lengths > most)))
+    return max(shares)
+
+
+def _cuts(config: Config, share: float | None) -> list[str]:
+    if share is None:
+        return []
+    lost = "end" if config.data.keep == "head" else "middle"
+    advice = '. Raise it, or try data.keep = "head-and-tail"' * (share > 0.1 and lost == "end")
+    longer = f"{share:.1%} of texts are over data.max-length ({config.data.max_length} tokens)"
+    return [f"Length    {longer}" + (f" and lose their {lost}{advice}" if share else "")]
 
 
 def _budget(plan: Plan, client: int) -> Record:
@@ -94,11 +124,12 @@ def _planned_epsilons(plan: Plan, shown: list[Record]) -> list[float | None]:
 
 def describe(plan: Plan) -> str:
     facts = overview(plan)
-    counts = ", ".join(f"{name} {count:,}" for name, count in facts["labels"].items())
+    counts = listing((f"{name} {count:,}" for name, count in facts["labels"].items()), most=30)
     lines = [
         f"Strategy  {facts['strategy']}, {facts['rounds']} round(s), on {facts['device']}",
         f"Data      {facts['train_rows']:,} training rows and {facts['test_rows']:,} test rows",
         f"Labels    {counts}",
+        *_cuts(plan.config, facts["share_cut"]),
         f"Privacy   {in_words(facts)}",
         f"Cost      about {facts['training_examples']:,} training examples on clients; "
         f"{facts['synthetic_texts']:,} synthetic texts "
@@ -117,7 +148,7 @@ def _partition(facts: Record) -> str:
     labels = list(facts["labels"])[:MAX_LABEL_COLUMNS]
     rows = [
         [
-            str(c["id"]),
+            f"{c['id']}: {c['holder'][:30]}" if "holder" in c else str(c["id"]),
             c["model"],
             *(f"{n:,}" for n in (c["examples"], *map(c["labels"].get, labels))),
             *(_budget_cells(c) if "steps" in c else []),

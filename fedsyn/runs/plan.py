@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedsyn.config.schema import Config, Settings, StrategyConfig
+from fedsyn.config.schema import ClientsConfig, Config, Settings, StrategyConfig
+from fedsyn.config.validate import validate
 from fedsyn.data.builtin import data_folder
 from fedsyn.data.examples import Task, Text
 from fedsyn.data.holdings import Holdings
@@ -16,7 +17,7 @@ from fedsyn.data.labels import is_number
 from fedsyn.data.tasks import load_public_texts
 from fedsyn.deployment.planning import check_federation, without_rows
 from fedsyn.devices import Compute
-from fedsyn.errors import InputError, listing
+from fedsyn.errors import InputError, listing, suggest
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.placement import Placement
@@ -62,6 +63,10 @@ class Plan:
         check_public_inputs(config)
         config, holdings = without_rows(config) if deployed else (config, Holdings.of(config))
         task = holdings.task
+        if len(holdings.rows) != config.clients.count:  # a column has named the clients
+            config = chosen.configure(_with_clients(config, len(holdings.rows)), settings)
+            check_federation(config, deployed)
+        _check_task(config, task)
         prompt = complete_prompt(config.prompt, task)
         tables = {**config.strategy.tables, config.strategy.name: settings.as_table()}
         strategy = StrategyConfig(name=config.strategy.name, **tables)
@@ -266,6 +271,21 @@ class Plan:
             for name in dict.fromkeys(model.name for model in config.clients.models):
                 check_model(name, task, config, config.clients, has_global)
         return self.generator.obstacles() if self.uses_generator else []
+
+
+def _with_clients(config: Config, count: int) -> Config:
+    clients = validate(ClientsConfig, config.clients.as_table() | {"count": count}, "clients.")
+    return config.model_copy(update={"clients": clients})
+
+
+def _check_task(config: Config, task: Task) -> None:
+    """The settings that must fit its labels and columns."""
+    if isinstance(weights := config.clients.class_weights, dict):
+        for name in weights.keys() - set(task.label_names):
+            hint = suggest(name, task.label_names)
+            raise InputError(f"clients.class-weights names {name!r}, not a label. {hint}")
+    if config.data.keep != "head" and (len(task.text_columns) != 1 or task.format):
+        raise InputError("data.keep is for single texts; leave it out.")
 
 
 def _check_folders(config: Config) -> None:

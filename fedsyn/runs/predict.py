@@ -1,6 +1,7 @@
 """Labelling a file with a run's model."""
 
 import csv
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -34,16 +35,11 @@ def predict(
     if clashes := [name for name in added if name in table.columns]:
         raise InputError(f"{file} already has the column(s) {listing(clashes)}; rename them.")
 
-    classifier = saved_classifier(folder.model(client), Compute.choose())
     filled = [row for row, sentences in enumerate(texts) if all(sentences)]
     inputs = _pictures(table, ImageFormat(**images)) if images else [texts[row] for row in filled]
-    try:
-        probabilities = classifier.logits(classifier.tokenize(inputs)).softmax(-1)
-    except OSError as error:
-        raise InputError(str(error)) from None
     answers = {
         row: [labels[p.index(max(p))], *(f"{share:.6f}" for share in p)]
-        for row, p in zip(filled, probabilities.tolist(), strict=True)
+        for row, p in zip(filled, probabilities_of(folder, client, inputs), strict=True)
     }
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(map(as_text, table.columns + added))
@@ -53,6 +49,17 @@ def predict(
     return table.notes + (
         [f"{empty:,} row(s) have no text, and so no prediction."] if empty else []
     )
+
+
+def probabilities_of(
+    folder: RunFolder, client: int | None, inputs: Sequence[Sequence[str]] | Images
+) -> list[list[float]]:
+    _check_model(folder, folder.read_result(), client)
+    classifier = saved_classifier(folder.model(client), Compute.choose())
+    try:
+        return classifier.logits(classifier.tokenize(inputs)).softmax(-1).tolist()
+    except OSError as error:  # a damaged picture
+        raise InputError(str(error)) from None
 
 
 def _list_pictures(path: Path) -> Table:

@@ -7,6 +7,7 @@ from fedsyn.config.schema import Config
 from fedsyn.errors import RunError
 from fedsyn.federation.engines import Engine, run_plan
 from fedsyn.federation.ranks import Launch, follow
+from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.resuming import folder_for
 from fedsyn.team import Team
@@ -15,17 +16,17 @@ from fedsyn.team import Team
 def start(config: Config, out: Path | None, engine: Engine, resume: bool = False) -> None:
     launch = Launch.of(config)
     if launch is None:
-        _run(config, out, engine, resume)
+        run_here(config, out, engine, resume)
         return
     with launch.joined(config) as team:
         if team.leads:
-            _run(config, out, "local", resume)
+            run_here(config, out, "local", resume)
             Team.current().dismiss()
         else:
             follow(team, config)
 
 
-def _run(config: Config, out: Path | None, engine: Engine, resume: bool = False) -> None:
+def run_here(config: Config, out: Path | None, engine: Engine, resume: bool = False) -> RunFolder:
     plan = Plan.of(config)
     folder = folder_for(plan, out, resume)
     if engine == "ray":
@@ -38,3 +39,4 @@ def _run(config: Config, out: Path | None, engine: Engine, resume: bool = False)
                 f"{error}\nTo go on: fedsyn run {shlex.quote(str(folder.path))} --resume"
             ) from error
         raise
+    return folder

@@ -17,7 +17,12 @@ from fedsyn.studies.workspace import alone_in, check_is_ours
 
 
 def compare(
-    configs: Mapping[Variant, Config], seeds: int, out: Path, engine: str, at_once: int | None
+    configs: Mapping[Variant, Config],
+    seeds: int,
+    out: Path,
+    engine: str,
+    at_once: int | None,
+    metric: str = "accuracy",
 ) -> None:
     out = out.expanduser().resolve()
     check_is_ours(out, RECORD)
@@ -42,9 +47,9 @@ def compare(
             with open_pool(jobs, list(configs.values()), engine, at_once) as pool:
                 print(f"{pool.size} at a time on {pool.where}; logs in {out / 'jobs'}", flush=True)
                 for number, job in enumerate(pool.run(pending), 1):
-                    line = f"[{number}/{len(pending)}] {titles[job.name]}: {outcome(job)}"
+                    line = f"[{number}/{len(pending)}] {titles[job.name]}: {outcome(job, metric)}"
                     print(printable(line), flush=True)
-        print("\n" + write_report([out]))
+        print("\n" + write_report([out], metric=metric))
     if failed := sum(not job.is_done() for job in pending):
         raise RunError(f"{failed} run(s) failed. The same command runs only those again.")
 
@@ -57,9 +62,9 @@ def _cell(variant: Variant, asked: Config, job: Job) -> Cell:
     return Cell(variant.strategy, setting, job.config.seed, run, files, overruled)
 
 
-def outcome(job: Job) -> str:
+def outcome(job: Job, metric: str = "accuracy") -> str:
     if not job.is_done():
         return f"failed. {job.error()} See {job.log}."
     result = job.folder.read_result()
-    score = "done" if result["accuracy"] is None else f"accuracy {result['accuracy']:.3f}"
+    score = "done" if result.get(metric) is None else f"{metric} {result[metric]:.3f}"
     return f"{score} in {duration(result['seconds']['total'])}"

@@ -47,7 +47,8 @@ class Identities:
             return [(str(file), last_written(file)) for file in data.labelled_files]
         # All rows, since other seeds draw others.
         whole = data.model_copy(update={"limit": None, "test_limit": None})
-        source = whole, 0, config.privacy.unit_column if config.privacy else None
+        unit_column = config.privacy.unit_column if config.privacy else None
+        source = whole, 0, unit_column, config.partition.column
         key = repr([source, *(last_written(file) for file in data.labelled_files)])
         if key not in self._tasks:
             task = load_task(*source)

@@ -50,7 +50,9 @@ class SweepSettings(Settings):
     method: Literal["grid", "random", "bayes"] = "bayes"
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] = 20  # of each search; a grid runs whole
     seeds: Count = 1
-    metric: Literal["accuracy", "f1", "client_accuracy_mean"] = "accuracy"
+    metric: Literal["accuracy", "f1", "macro_f1", "auroc", "auprc", "client_accuracy_mean"] = (
+        "accuracy"
+    )
     strategies: Names | None = None
     tunings: Annotated[list[Tuning], Field(min_length=1)] | None = None
     space: dict[str, Any]

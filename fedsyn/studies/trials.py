@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from fedsyn.files import read_versioned, write_json
 from fedsyn.studies.jobs import Job
@@ -29,7 +30,7 @@ class Trial:
         if failed := [job for job in self.jobs if not job.is_done()]:
             self.error = failed[0].error()
             return
-        scores = [job.folder.read_result()[metric] for job in self.jobs]
+        scores: list[Any] = [job.folder.read_result().get(metric) for job in self.jobs]
         if None in scores:
             self.error = f"The strategy has no {metric}; choose another sweep.metric."
         else:

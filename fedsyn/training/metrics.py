@@ -1,4 +1,4 @@
-"""Accuracy, F1 and the loss."""
+"""How well a classifier does on a task's test sets."""
 
 from collections.abc import Mapping
 
@@ -13,15 +13,42 @@ from fedsyn.models.tokens import Inputs
 Scores = dict[str, float]
 
 
+def confusion_of(predicted: np.ndarray, true: np.ndarray, classes: int) -> np.ndarray:
+    """Counts by [true label, predicted label]."""
+    return np.bincount(true * classes + predicted, minlength=classes**2).reshape(classes, classes)
+
+
 def score(predicted: np.ndarray, true: np.ndarray, classes: int) -> Scores:
     """F1 is the second label's with two classes, as in GLUE, and the macro average with more."""
-    hits = np.bincount(true[predicted == true], minlength=classes)
-    mentions = np.bincount(true, minlength=classes) + np.bincount(predicted, minlength=classes)
+    counts = confusion_of(predicted, true, classes)
+    hits, mentions = counts.diagonal(), counts.sum(0) + counts.sum(1)
     f1 = 2 * hits / np.maximum(mentions, 1)
+    macro = float(f1[mentions > 0].mean())
     return {
         "accuracy": float(hits.sum() / len(true)),
-        "f1": float(f1[1] if classes == 2 else f1[mentions > 0].mean()),
+        "f1": float(f1[1]) if classes == 2 else macro,
+        "macro_f1": macro,
     }
+
+
+def ranking_scores(odds: np.ndarray, true: np.ndarray) -> Scores:
+    """Of the second label or, with more, the mean of each against the rest; none for one class.
+
+    `odds` [rows, labels] may be anything that rises with the probability.
+    """
+    if len(present := np.unique(true)) < 2:
+        return {}
+    areas = [_areas(odds[:, y], true == y) for y in ([1] if odds.shape[1] == 2 else present)]
+    return dict(zip(("auroc", "auprc"), np.mean(areas, axis=0).clip(0, 1).tolist(), strict=True))
+
+
+def _areas(odds: np.ndarray, is_it: np.ndarray) -> tuple[float, float]:
+    """Under the ROC curve, and the average precision. Ties share a threshold."""
+    level = np.unique(-odds, return_inverse=True)[1]
+    hits, misses = (np.bincount(level, own) for own in (is_it, ~is_it))
+    found, recall = hits.cumsum(), hits / hits.sum()
+    roc = (misses * (found - hits / 2)).sum() / (hits.sum() * misses.sum())
+    return roc, (recall * found / (found + misses.cumsum())).sum()
 
 
 class Evaluator:
@@ -34,11 +61,16 @@ class Evaluator:
         }
 
     def __call__(self, classifier: Classifier) -> Scores:
-        scores = {}
+        scores: Scores = {}
         for suffix, (tokens, labels) in self._sets.items():
-            logits = classifier.logits(tokens)
-            for metric, value in score(logits.argmax(1).numpy(), labels, logits.shape[1]).items():
-                scores[metric + suffix] = value
-            loss = F.cross_entropy(logits.double(), torch.from_numpy(labels))
-            scores[f"test_loss{suffix}"] = loss.item()
+            logits = classifier.logits(tokens).double()
+            own = score(logits.argmax(1).numpy(), labels, logits.shape[1])
+            own |= ranking_scores(logits.log_softmax(1).numpy(), labels)
+            own["test_loss"] = F.cross_entropy(logits, torch.from_numpy(labels)).item()
+            scores |= {metric + suffix: value for metric, value in own.items()}
         return scores
+
+    def confusion(self, classifier: Classifier) -> np.ndarray:
+        """On the main test set."""
+        tokens, labels = self._sets[""]
+        return confusion_of(classifier.logits(tokens).argmax(1).numpy(), labels, classifier.classes)

@@ -1,9 +1,11 @@
 """What a classifier is trained towards."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, get_args
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -15,6 +17,11 @@ from fedsyn.models.language import LanguageModel
 def agreement(logits: Tensor) -> Tensor:
     """2·softmax(z) − 1 for each label: from −1 where the logits rule it out, to 1."""
     return 2 * logits.softmax(-1) - 1
+
+
+def balanced_mean(logits: Tensor, labels: Tensor) -> Tensor:
+    """Over the rows, with every label that occurs counting alike."""
+    return torch.stack([logits[labels == y].mean(0) for y in labels.unique()]).mean(0)
 
 
 class Objective(Protocol):
@@ -35,6 +42,20 @@ class Supervised:
         return F.cross_entropy(logits, moved(self.labels[rows], logits.device), reduction="none")
 
 
+@dataclass(frozen=True)
+class Weighted(Supervised):
+    """CE(z, y) times the weight of y. A batch's sum of weights would tie its rows together."""
+
+    weights: Tensor
+
+    def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
+        return self.per_row(logits, rows).mean()
+
+    def per_row(self, logits: Tensor, rows: np.ndarray) -> Tensor:
+        own = moved(self.weights[self.labels[rows]], logits.device)
+        return own * super().per_row(logits, rows)
+
+
 class OwnLoss:
     """For a model whose one output is its loss."""
 
@@ -45,9 +66,21 @@ class OwnLoss:
         return logits[:, 0]
 
 
-def objective_of(model: Classifier, labels: Tensor) -> Supervised | OwnLoss:
-    """What it learns from a holder's own rows."""
-    return OwnLoss() if isinstance(model, LanguageModel) else Supervised(labels)
+def objective_of(
+    model: Classifier,
+    labels: Tensor,
+    weights: str | Mapping[str, float] | None = None,
+    names: Sequence[str] = (),
+) -> Supervised | OwnLoss:
+    """What it learns from a holder's own rows. `weights` is `clients.class-weights`."""
+    if isinstance(model, LanguageModel):
+        return OwnLoss()
+    if isinstance(weights, Mapping):
+        return Weighted(labels, torch.tensor([weights.get(name, 1.0) for name in names]))
+    if weights:  # balanced: each label that it has weighs the same, and a row 1 on average
+        counts = labels.bincount(minlength=len(names))
+        return Weighted(labels, len(labels) / (counts.count_nonzero() * counts.clamp(min=1)))
+    return Supervised(labels)
 
 
 @dataclass(frozen=True)

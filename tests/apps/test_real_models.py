@@ -1,10 +1,6 @@
 """The shipped quick start, with its pretrained models from the hub."""
 
 import csv
-import subprocess
-import sys
-import zipfile
-from pathlib import Path
 
 import pytest
 
@@ -36,18 +32,3 @@ def test_the_quick_start_learns_from_its_clients(start_fedsyn, run_locally, fini
     flipped = run_locally(*files, config="quickstart").read_result()
     assert flipped["data"]["task"] == "rotten-tomatoes"
     assert flipped["accuracy"] < accuracy - 0.05
-
-
-def test_the_wheel_carries_the_apps_and_finds_its_configs(tmp_path):
-    build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path]
-    subprocess.run([*build, Path(__file__).parents[2]], check=True)
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    probe = (
-        "import client_app, server_app, strategies; from fedsyn.config.load import find_config;"
-        "import pathlib; print(find_config('cpu/sst2', pathlib.Path()), server_app.__file__)"
-    )
-    found = subprocess.check_output([sys.executable, "-c", probe], cwd=tmp_path / "site", text=True)
-    assert [Path(path).relative_to(tmp_path / "site").as_posix() for path in found.split()] == [
-        "fedsyn/configs/cpu/sst2.toml",
-        "server_app/__init__.py",
-    ]

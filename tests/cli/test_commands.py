@@ -2,10 +2,13 @@ import csv
 import io
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import transformers
 
+from fedsyn import load_config
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.progress import Phase
 from fedsyn.runs.summary import plain_table
@@ -39,25 +42,30 @@ def test_strategies_lists_each_with_its_settings(fedsyn):
     assert "strategy.fedstg.temperature = 1.0" in out
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("data.label=stars", "has no column 'stars'"),
-        ("data.train=missing.csv", "There is no file"),
-        ("data.train=~nobody-at-all/a.csv", "There is no file"),
-        ("data.name=sst", "Did you mean 'sst2'"),
-        ("clients.count=401", "only 400 training rows"),
-        ("server.model=/no/such/folder", "Cannot open the model"),
-        ("generator.top_k=5", "Did you mean 'generator.top-k'"),
-    ],
-)
-def test_bad_input_is_one_line_and_status_2_before_anything_is_written(
-    fedsyn, toy_config, tmp_path, override, message
-):
-    status, out, err = fedsyn("run", toy_config, override)
-    assert (status, out, err.count("\n")) == (2, "", 1)
-    assert message in err
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize("strategy", ["fedstg", "fedstg-plus", "fedavg", "feddf"])
+def test_check_foresees_what_clients_send_and_store(fedsyn, toy_config, run_locally, strategy):
+    model = load_config(toy_config).server.model
+    overrides = [f"strategy.name={strategy}", f"clients.models={model}", "clients.epochs=1"]
+    overrides += [f"strategy.fedstg-plus.{key}=200" for key in ("splices", "final-splices")]
+    estimates = json.loads(fedsyn("check", toy_config, *overrides, "--json")[1])["estimates"]
+    run = run_locally(*overrides)
+    result = run.read_result()
+    assert estimates["bytes_up"] == pytest.approx(result["bytes_up"], rel=0.15)
+    assert 1 / 1.2 < estimates["bytes_down"] / result["bytes_down"] < 3  # toy texts are short
+    stored = sum(file.stat().st_size for file in run.path.rglob("model.safetensors"))
+    assert stored < estimates["disk"] < 5 * stored
+    assert result["peak_memory_bytes"] > stored
+
+
+def test_help_and_a_mistyped_key_import_nothing_heavy():
+    probe = (
+        "import sys; from fedsyn.cli.main import main\n"
+        "try: main()\n"
+        "finally: print(sys.modules.keys() & {'torch', 'transformers', 'flwr', 'scipy'})"
+    )
+    for arguments in (["--help"], ["run", "cpu/sst2", "clients.epoch=1"]):
+        done = subprocess.run([sys.executable, "-c", probe, *arguments], capture_output=True)
+        assert done.stdout.endswith(b"set()\n")
 
 
 def test_a_run_overwrites_nothing(fedsyn, toy_config, toy_run):

@@ -13,7 +13,7 @@ TWO_CLASSES = np.repeat([0, 1], 1000)
 @given(
     labels=st.lists(st.integers(0, 3), min_size=12, max_size=200).map(np.array),
     clients=st.integers(1, 12),
-    kind=st.sampled_from(["iid", "dirichlet"]),
+    kind=st.sampled_from(["iid", "dirichlet", "quantity"]),
     alpha=st.sampled_from([1e-6, 0.1, 1.0, 1e6]),
     seed=st.integers(0, 1000),
 )
@@ -37,6 +37,13 @@ def test_iid_clients_get_equal_and_mixed_parts_of_a_sorted_file():
     parts = partition(TWO_CLASSES, 7, PartitionConfig(kind="iid"), seed=0)
     assert {len(rows) for rows in parts} == {285, 286}
     assert all(0.4 < TWO_CLASSES[rows].mean() < 0.6 for rows in parts)
+
+
+def test_quantity_skew_has_the_dirichlets_sizes_and_leaves_the_labels_mixed():
+    config = PartitionConfig(kind="quantity", alpha=1.0)
+    parts = [rows for seed in range(400) for rows in partition(TWO_CLASSES, 10, config, seed)]
+    assert np.var([len(rows) / 2000 for rows in parts]) == pytest.approx(0.1 * 0.9 / 11, rel=0.08)
+    assert all(0.35 < TWO_CLASSES[rows].mean() < 0.65 for rows in parts if len(rows) > 300)
 
 
 def test_more_clients_than_rows_is_refused():

@@ -4,9 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsyn import SquaredError
+from fedsyn import RunError, SquaredError
 from fedsyn.generation.splices import splices
-from strategies.fedstg_plus import centred
+from fedsyn.training.objectives import balanced_mean
+from strategies.fedstg_plus import scaled
 from tests import sites, toy
 
 PLUS = [
@@ -14,6 +15,15 @@ PLUS = [
     "strategy.fedstg-plus.splices=200",
     "strategy.fedstg-plus.final-splices=400",
 ]
+
+
+def centred(logits, neutral):
+    return scaled(logits - neutral.mean(0))
+
+
+def test_a_balanced_mean_counts_each_label_that_occurs_alike():
+    logits = torch.tensor([[1.0, 0], [3, 0], [2, 0], [10, 4]])
+    assert balanced_mean(logits, torch.tensor([0, 0, 0, 2])).tolist() == [6, 2]
 
 
 def test_centring_ignores_priors_scale_and_clients_that_say_nothing():
@@ -61,9 +71,22 @@ def test_centring_rescues_a_federation_whose_largest_client_holds_one_class(
 
     centring, plain = result(), result("strategy.fedstg-plus.centre=none")
     assert centring["accuracy"] > 0.95 and plain["accuracy"] < 0.6
+    assert result("strategy.fedstg-plus.centre=texts")["accuracy"] > 0.95
     assert result("federation.secure-aggregation=true")["accuracy"] > 0.95
 
 
 def test_it_learns_the_clients_labels_and_not_the_prompts(run_locally, tmp_path):
     flipped = toy.write_reviews(tmp_path / "flipped.csv", 400, seed=1, flipped=True)
     assert run_locally(*PLUS, f"data.train={flipped}").read_result()["accuracy"] < 0.05
+
+
+def test_a_private_client_never_centres_on_its_rows(run_locally, monkeypatch):
+    private = [*PLUS, sites.LABELS, "privacy.epsilon=8", "rounds=1", "clients.epochs=1"]
+    assert run_locally(*private).read_result()["epsilon"] <= 8
+
+    def asking_anyway(self, cohort, texts, *_):
+        return cohort.weighted_logits(texts, centred=True)
+
+    monkeypatch.setattr("strategies.fedstg_plus.FedSTGPlus._teacher", asking_anyway)
+    with pytest.raises(RunError, match="reads its rows without noise"):
+        run_locally(*private)

@@ -7,7 +7,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import accuracy_score, f1_score
+from sklearn.metrics import (
+    accuracy_score,
+    average_precision_score,
+    confusion_matrix,
+    f1_score,
+    roc_auc_score,
+)
+from sklearn.utils.class_weight import compute_sample_weight
 
 from fedsyn import InputError, RunError
 from fedsyn.config.schema import ServerConfig
@@ -15,8 +22,8 @@ from fedsyn.devices import Compute
 from fedsyn.models.classifier import Classifier
 from fedsyn.seeds import random_stream
 from fedsyn.training.batching import batches_by_length
-from fedsyn.training.metrics import score
-from fedsyn.training.objectives import Distillation, Supervised
+from fedsyn.training.metrics import confusion_of, ranking_scores, score
+from fedsyn.training.objectives import Distillation, Supervised, objective_of
 from fedsyn.training.trainer import Trainer
 from tests import toy
 
@@ -55,7 +62,35 @@ def test_metrics_equal_scikit_learns(classes, data):
     predicted, true = np.array(data.draw(st.lists(st.tuples(label, label), min_size=1))).T
     f1 = f1_score(true, predicted, average="binary" if classes == 2 else "macro", zero_division=0)
     expected = {"accuracy": accuracy_score(true, predicted), "f1": f1}
+    expected["macro_f1"] = f1_score(true, predicted, average="macro", zero_division=0)
     assert score(predicted, true, classes) == pytest.approx(expected)
+    counts = confusion_matrix(true, predicted, labels=range(classes))
+    assert confusion_of(predicted, true, classes).tolist() == counts.tolist()
+
+
+@given(st.integers(2, 4), st.integers(1, 30), st.integers(0, 999))
+def test_areas_equal_scikit_learns_with_ties_and_absent_labels(classes, rows, seed):
+    stream = random_stream(seed)
+    true, odds = stream.integers(classes, size=rows), stream.integers(4, size=(rows, classes)) / 4
+    scored = [1] if classes == 2 else np.unique(true)
+    oracles = {"auroc": roc_auc_score, "auprc": average_precision_score}
+    expected = {
+        name: np.mean([area(true == y, odds[:, y]) for y in scored])
+        for name, area in oracles.items()
+        if len(set(true)) > 1
+    }
+    assert ranking_scores(odds, true) == pytest.approx(expected)
+
+
+def test_class_weights_are_scikit_learns_or_the_given_ones(new_classifier):
+    labels, names = torch.tensor([0, 0, 0, 2]), ["a", "b", "c"]
+    logits, rows = torch.randn(4, 3), np.arange(4)
+    plain = Supervised(labels).per_row(logits, rows)
+    balanced = torch.tensor(compute_sample_weight("balanced", labels)).float()
+    for weights, each in (("balanced", balanced), ({"c": 5.0}, torch.tensor([1.0, 1, 1, 5]))):
+        objective = objective_of(new_classifier(), labels, weights, names)
+        torch.testing.assert_close(objective.per_row(logits, rows), each * plain)
+        torch.testing.assert_close(objective(logits, rows), (each * plain).mean())
 
 
 @pytest.mark.parametrize("tau", [1.0, 3.0])

@@ -1,0 +1,39 @@
+"""The arguments and options that several commands take."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+ConfigArgument = Annotated[
+    str, typer.Argument(help="A TOML file, or a shipped config such as quickstart or cpu/sst2.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as rounds=2."),
+]
+
+
+class Engine(StrEnum):
+    ray = "ray"
+    local = "local"
+
+
+EngineOption = Annotated[
+    Engine, typer.Option(help="ray: Flower's simulation. local: a run is one process.")
+]
+JobsOption = Annotated[
+    int | None,
+    typer.Option(min=1, help="Runs at a time. By default one per GPU, or what the cores allow."),
+]
+
+
+class Metric(StrEnum):
+    accuracy = "accuracy"
+    f1 = "f1"
+    macro_f1 = "macro_f1"
+    auroc = "auroc"
+    auprc = "auprc"
+
+
+MetricOption = Annotated[Metric, typer.Option(help="The score that ranks the runs.")]

@@ -1,0 +1,87 @@
+"""[privacy] and [audit]."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    model_validator,
+)
+
+from fedsyn.config.schema.base import (
+    Count,
+    Name,
+    Settings,
+    Share,
+    Whole,
+)
+from fedsyn.privacy.accounting import MAX_NOISE, MIN_DELTA, MIN_NOISE
+
+
+class PrivacyConfig(Settings):
+    """[DP-SGD at every client](privacy.md)."""
+
+    epsilon: Annotated[float, Field(gt=0, allow_inf_nan=True)] | None = None
+    """The target for the whole run; absent or `inf` for no privacy."""
+    delta: Annotated[float, Field(ge=MIN_DELTA, lt=1)] = 1e-5
+    """δ; keep it below one over the size."""
+    noise_multiplier: Annotated[float, Field(ge=MIN_NOISE, le=MAX_NOISE)] | None = None
+    """σ. Unset: from `epsilon`, which beside it is only a limit."""
+    max_grad_norm: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
+    """C, the bound on a unit's gradient."""
+    clipping: Literal["clip", "normalize"] = "clip"
+    """Scale a gradient by min(1, C/‖g‖), or by C/(‖g‖ + C/100)."""
+    noise_decay: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """In epoch e of the run, σ is divided by e to this power; for up to 200 epochs, or rounds with
+    `clients.steps`."""
+    projection: Share | None = None
+    """The share of each tensor's coordinates that a step keeps."""
+    release_share: Share = 1.0
+    """A smaller one gives noisy sums that much more noise, and leaves more of ε to training."""
+    reference_batch_size: Count | None = None
+    """Makes the run [a simulation](centralized.md#tan) of one with that batch size, **without any
+    guarantee**."""
+    physical_batch_size: Count = 128
+    """Rows in memory at once; it does not change the step."""
+    gradients: Literal["norms", "per-example", "one-at-a-time"] = "norms"
+    """How they are bounded. The sums are the same, and `norms` is quickest."""
+    unit_column: Name | None = None
+    """The column that says whose each row is."""
+    public_size: Count | None = None
+    """[Stands for every client's size](privacy.md#the-guarantee); in persons, if they are the
+    unit."""
+    reproducible: bool = False
+    """Derive noise and batches from `seed`, for experiments on public data. **This protects
+    nobody**, and the result says so."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infinite_is_unset(cls, table: Any) -> Any:
+        if not (isinstance(table, dict) and table.get("epsilon") == math.inf):
+            return table
+        if table.keys() & {"noise-multiplier", "noise_multiplier"}:
+            raise ValueError("epsilon = inf means no privacy, but noise-multiplier asks for it")
+        return {key: value for key, value in table.items() if key != "epsilon"}
+
+    @property
+    def unit(self) -> str:
+        return "person" if self.unit_column else "example"
+
+
+class AuditConfig(Settings):
+    """[What `fedsyn audit` plants and guesses](audit.md)."""
+
+    canaries: Annotated[int, Field(ge=2, le=10**6)] = 1000
+    """Rows taken from all clients and given a wrong label; at most half of the rows."""
+    guesses: Count = 50
+    """Each way. Fix it beforehand: trying several voids the confidence."""
+    client: Whole | None = None
+    """Gets each canary by a fair coin. Unset: the largest."""
+    delta: Annotated[float, Field(ge=0, lt=1)] = 1e-5
+    """For a run without privacy."""
+
+    @model_validator(mode="after")
+    def _guesses_each_canary_once(self) -> Self:
+        if 2 * self.guesses > self.canaries:
+            raise ValueError("guesses are made each way, so make them half of canaries at most")
+        return self

@@ -1,0 +1,78 @@
+"""From the cells of a spreadsheet or a delimited file to a table: its header, and its rows."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from fedsyn.data.table import Table, fold, missing_column
+from fedsyn.errors import InputError
+
+MAX_LINES_ABOVE_HEADER = 20
+SAMPLE_LINES = 200  # that show a file's layout
+
+Cells = list[str]
+
+
+def by_position(wanted: Sequence[str]) -> bool:
+    """Columns named #1, #2 and so on are those of a file without a header."""
+    return bool(wanted) and all(re.fullmatch(r"#[1-9]\d{0,3}", name) for name in wanted)
+
+
+def positions(width: int) -> Cells:
+    return [f"#{number}" for number in range(1, width + 1)]
+
+
+def width_of(cells: Cells) -> int:
+    """Without the empty cells at its end."""
+    return max((place + 1 for place, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+def usual_width(rows: Iterable[Cells]) -> tuple[int, int]:
+    """The commonest width above one, and how many rows have it."""
+    counts = Counter(width for width in map(width_of, rows) if width > 1)
+    return counts.most_common(1)[0] if counts else (1, 0)
+
+
+def likely_header(rows: Sequence[Cells]) -> Cells:
+    """The first row that is as wide as most, since a title is narrower."""
+    width = usual_width(rows)[0]
+    return next((row for row in rows if width_of(row) >= width), [])
+
+
+def absent_from(cells: Cells, wanted: Sequence[str]) -> list[str]:
+    return [name for name in wanted if fold(name) not in map(fold, cells)]
+
+
+def no_header(source: str, candidates: Iterable[Cells], wanted: Sequence[str]) -> InputError:
+    """It shows the likeliest header: one with some wanted column, else the first that splits."""
+    nearest = min(
+        candidates, key=lambda cells: (len(absent_from(cells, wanted)), len(cells) < 2), default=[]
+    )
+    return missing_column(source, absent_from(nearest, wanted)[0], nearest)
+
+
+def table_of(
+    source: str, header: Cells, top: int, lines: Iterable[tuple[int, Cells]], advice: str
+) -> Table:
+    """`top` lines stood above the header. `advice` is for a row that does not fit it."""
+    header = [name.strip() for name in header]
+    named, rows, numbers, repeats = width_of(header), [], [], 0
+    for line, cells in lines:
+        if not width_of(cells):
+            # With one column, a blank line is an empty cell; with more, it is no row at all.
+            if len(header) > 1:
+                continue
+            cells = [""]
+        if len(cells) < named or width_of(cells) > named:
+            raise InputError(
+                f"{source}, line {line}: {len(cells)} fields under a header of {named}. {advice}"
+            )
+        row = (cells + [""] * len(header))[: len(header)]
+        if named > 1 and row[0].strip() == header[0] and [c.strip() for c in row] == header:
+            repeats += 1
+        else:
+            rows.append(row)
+            numbers.append(line)
+    notes = [f"{source}: skipped {top} line(s) above the header."] if top else []
+    notes += [f"{source}: skipped {repeats:,} repeat(s) of the header."] if repeats else []
+    return Table(source, header, rows, numbers, notes=notes)

@@ -1,0 +1,66 @@
+"""`fedsyn preview`: what the generator writes for each label. It opens no file of rows."""
+
+import tempfile
+from pathlib import Path
+from uuid import uuid4
+
+from fedsyn.config.schema import Config, DataConfig
+from fedsyn.data.builtin import BUILTINS
+from fedsyn.data.examples import NO_EXAMPLES, Task
+from fedsyn.data.images.tasks import has_images
+from fedsyn.data.tasks import DEFAULT_TEXT
+from fedsyn.errors import InputError, printable, suggest
+from fedsyn.generation.prompts import Prompts
+from fedsyn.generation.task_prompts import complete_prompt
+from fedsyn.placement import Placement
+from fedsyn.seeds import random_stream
+
+MAX_LABELS = 20
+
+
+def preview(config: Config, each: int, only: list[str]) -> str:
+    task = _task_without_rows(config.data)
+    names = task.label_names
+    for name in set(only) - set(names):
+        raise InputError(f"There is no label {name!r}. {suggest(name, names)}")
+    shown = [names.index(name) for name in dict.fromkeys(only or names[:MAX_LABELS])]
+    prompts = Prompts.of(complete_prompt(config.prompt, task), names, len(task.text_columns))
+
+    from fedsyn.generation.backends import GeneratorSpec  # transformers takes seconds
+    from fedsyn.generation.generator import Generator
+
+    # Without replacements, so that the user sees how many texts are of no use.
+    settings = config.generator.model_copy(update={"max_replaced": 0.0})
+    spec = GeneratorSpec(settings, prompts, trainable=False)
+    if obstacles := spec.obstacles():
+        raise InputError("\n".join(obstacles))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        spec.open(Placement.of(config), config.seed, uuid4().hex, Path(folder)) as (backend, _),
+    ):
+        labels = [label for label in shown for _ in range(each)]
+        samples = Generator(backend, prompts, settings).write(
+            len(labels), config.seed, labels=labels
+        )
+
+    lines = [prompts.draw(shown[0], random_stream(config.seed)).system]
+    for label in shown:
+        texts = [" | ".join(sample.text) for sample in samples if sample.label == label]
+        lines += ["", f"{names[label]}: {prompts.draw(label, random_stream(config.seed)).user}"]
+        lines += [f"  {text}" for text in texts]
+        lines += [f"  ({each - len(texts)} of {each} were unusable)"] * (len(texts) < each)
+    if not only and len(names) > len(shown):
+        lines += ["", f"{len(names) - len(shown):,} more labels; name them with --label."]
+    return "\n".join(map(printable, lines)).strip()
+
+
+def _task_without_rows(data: DataConfig) -> Task:
+    if has_images(data):
+        raise InputError("A task of pictures has no generator, and so nothing to preview.")
+    builtin = BUILTINS.get(data.name or "")
+    if not (data.labels or (builtin and not data.is_own)):
+        raise InputError("A preview reads no rows, so list the labels in data.labels.")
+    labels = data.labels or (builtin.labels if builtin else [])
+    text = data.text or (builtin.text if builtin else DEFAULT_TEXT)
+    is_builtin = builtin and (text, set(labels)) == (builtin.text, set(builtin.labels))
+    return Task(data.name if is_builtin else None, text, labels, NO_EXAMPLES, {}, [])

@@ -1,0 +1,104 @@
+"""The manual against the product: its reference, its links, and the commands that it shows."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer
+
+from fedsyn import load_config
+from fedsyn.cli.main import app
+from fedsyn.config.load import load_folder, shipped_configs
+from fedsyn.config.reference import reference
+from fedsyn.strategy import builtin_strategies, find_strategy, strategy_settings
+from fedsyn.studies.grid import load_grid
+from tests import toy
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    """The arguments of each `fedsyn` in its shell examples."""
+    for block in blocks(page, "bash"):
+        block = re.sub(
+            r"(?m)^methods=(.*)\n((?s:.*))", lambda m: m[2].replace("$methods", m[1]), block
+        )
+        for line in block.replace("\\\n", "").splitlines():
+            if "fedsyn" in (words := shlex.split(line.partition(" > ")[0], comments=True)):
+                yield words[words.index("fedsyn") + 1 :]
+
+
+def test_the_reference_is_current():
+    assert (ROOT / "docs/keys.md").read_text() == reference(), "fedsyn keys > docs/keys.md"
+
+
+def test_every_key_of_a_strategy_is_explained():
+    manual = "".join(page.read_text() for page in PAGES)
+    tables = (find_strategy(name).settings_class for name in builtin_strategies())
+    keys = {field.alias for table in tables for field in table.model_fields.values()}
+    assert not [key for key in keys if not re.search(rf"[`.]{key}[` ]", manual)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (file := page.parent / (target or page.name)).exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", file.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("words", [c for page in PAGES for c in commands(page)], ids=" ".join)
+def test_a_command_has_real_options_and_a_valid_config(words):
+    """Most would train for hours, so they stop where the training would start."""
+    command = typer.main.get_command(app)
+    while hasattr(command, "commands"):
+        name, *words = words
+        command = command.commands[name]
+    given = command.make_context(name, words).params
+    source, overrides = given.get("config"), given.get("overrides") or []
+    source = source if source in shipped_configs() else "quickstart"
+    if name == "compare":
+        grid = load_grid(
+            source, overrides, given["strategies"], given["vary"] or [], given["seeds"]
+        )
+        configs = grid.values()
+    elif name == "batch":
+        configs = load_folder(given["configs"], overrides).values()
+    else:
+        configs = [load_config(source, overrides)]
+    for config in configs:
+        assert strategy_settings(config.strategy) is not None
+
+
+def test_the_tutorial_runs_as_it_is_written(fedsyn, tmp_path, classifier_folder, generator_folder):
+    """With toy models under the names of the real ones, which a folder of that name stands for."""
+    for name, folder in {
+        "sentence-transformers/all-MiniLM-L6-v2": classifier_folder("bert"),
+        "HuggingFaceTB/SmolLM2-135M-Instruct": generator_folder,
+    }.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).symlink_to(folder)
+    for name in ("tickets.csv", "new-tickets.csv"):
+        toy.write_reviews(tmp_path / name, 80, seed=0)
+    page = ROOT / "docs/your-file.md"
+    for words in commands(page):
+        quicker = ["--engine", "local", "strategy.fedstg-plus.final-splices=100", "rounds=1"]
+        status, _, error = fedsyn(*words, *(quicker if words[0] == "run" else []))
+        assert status == 0, error
+    assert (tmp_path / "runs/tickets/summary.csv").is_file()
+
+    (example,) = blocks(page, "python")
+    exec(example.replace('"rounds=1"', '"rounds=1", "strategy.name=central"'), names := {})
+    assert names["result"].folder == tmp_path / "runs/notebook"
+
+
+def test_the_calculators_examples_run(fedsyn):
+    examples = [words for words in commands(ROOT / "docs/privacy.md") if words[0] == "epsilon"]
+    assert [fedsyn(*words)[0] for words in examples] == [0, 0]
