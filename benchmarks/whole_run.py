@@ -66,12 +66,14 @@ def show(title, plain, ours):
 def main():
     parts = {part.__name__: part for part in (start, fedstg, fedavg, share)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rows", type=int, help="by default, all")
     parser.add_argument("--only", choices=parts, action="append")
     args = parser.parse_args()
+    overrides = [f"seed={args.seed}", *([f"data.limit={args.rows}"] if args.rows else [])]
     for name in args.only or parts:
         with tempfile.TemporaryDirectory() as folder:
-            parts[name](Path(folder), args.overrides)
+            parts[name](Path(folder), overrides)
 
 
 if __name__ == "__main__":

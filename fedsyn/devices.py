@@ -14,6 +14,7 @@ GPU_FOR_CLIENTS = (
     "Under `flwr run`, clients see a GPU only with "
     '--federation-config "client-resources-num-gpus=1".'
 )
+_EARLIER_PEAKS: dict[torch.device, int] = {}
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,14 @@ class Compute:
 
     def reset_peak_memory(self) -> None:
         if self.device.type == "cuda" and torch.cuda.is_initialized():
+            _EARLIER_PEAKS[self.device] = self.peak_memory(ever=True)
             torch.cuda.reset_peak_memory_stats(self.device)
 
-    def peak_memory(self) -> int:
+    def peak_memory(self, ever: bool = False) -> int:
         """Bytes: of tensors on the GPU since the last reset, or else of the process ever."""
         if self.device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self.device)
+            earlier = _EARLIER_PEAKS.get(self.device, 0) if ever else 0
+            return max(earlier, torch.cuda.max_memory_allocated(self.device))
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 

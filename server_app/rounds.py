@@ -209,10 +209,11 @@ class Run:
             phase: round(s, 3) for phase, s in {"total": total, **self.progress.seconds}.items()
         }
 
-    def _peak_memory(self) -> int:
-        """In a private run only roughly, since clients' batches may have shared this process."""
-        peak = self.plan.compute.peak_memory()
-        return int(float(f"{peak:.1g}")) if self.plan.config.guarantee else peak
+    def _peak_memory(self) -> int | None:
+        """Unless private batches have shared this process: it would tell of them."""
+        is_shared = isinstance(self.server.clients.transport.grid, LocalGrid)
+        is_secret = is_shared and self.plan.config.guarantee
+        return None if is_secret else self.plan.compute.peak_memory(ever=True)
 
     def _costs(self) -> Record:
         transport = self.server.clients.transport

@@ -22,7 +22,8 @@ class Central(Strategy):
     def configure(cls, config: Config, settings: Any) -> Config:
         model = config.clients.model_like(config.server.model)
         clients = config.clients.model_copy(update={"count": 1, "models": [model]})
-        return config.model_copy(update={"clients": clients})
+        partition = config.partition.model_copy(update={"column": None})
+        return config.model_copy(update={"clients": clients, "partition": partition})
 
     def run_round(self, number: int) -> dict[str, float]:
         self.server.clients.sample(number).train(self.settings.keep_optimizer)

@@ -9,6 +9,18 @@ from fedsyn.errors import InputError
 
 MAX_LINES_ABOVE_HEADER = 20
 SAMPLE_LINES = 200  # that show a file's layout
+TEXT_NAMES = (
+    "text",
+    "sentence",
+    "message",
+    "review",
+    "comment",
+    "content",
+    "body",
+    "note",
+    "tweet",
+)
+LABEL_NAMES = ("label", "class", "target", "category", "sentiment", "topic", "intent", "rating")
 
 Cells = list[str]
 
@@ -33,10 +45,16 @@ def usual_width(rows: Iterable[Cells]) -> tuple[int, int]:
     return counts.most_common(1)[0] if counts else (1, 0)
 
 
-def likely_header(rows: Sequence[Cells]) -> Cells:
-    """The first row that is as wide as most, since a title is narrower."""
+def likely_top(rows: Sequence[Cells]) -> int:
+    """The first row with a usual column name, or else the first that is as wide as most."""
     width = usual_width(rows)[0]
-    return next((row for row in rows if width_of(row) >= width), [])
+    above = list(enumerate(rows[: MAX_LINES_ABOVE_HEADER + 1]))
+    wide = [top for top, row in above if width_of(row) >= width] or [0]
+    # A label may be "review" too, but a header's word does not come again.
+    counts = Counter(fold(cell) for row in set(map(tuple, rows)) for cell in row)
+    usual = {name for name in TEXT_NAMES + LABEL_NAMES if counts[name] == 1}
+    named = [top for top, row in above if width_of(row) > 1 and usual.intersection(map(fold, row))]
+    return next((top for top in named if top <= wide[0] + 5), wide[0])
 
 
 def absent_from(cells: Cells, wanted: Sequence[str]) -> list[str]:
@@ -64,8 +82,11 @@ def table_of(
                 continue
             cells = [""]
         if len(cells) < named or width_of(cells) > named:
+            unnamed = " Or give that column a name." * (named < len(cells) <= len(header))
             raise InputError(
-                f"{source}, line {line}: {len(cells)} fields under a header of {named}. {advice}"
+                f"{source}, line {line}: {len(cells)} fields under a header of {named}. "
+                + advice
+                + unnamed
             )
         row = (cells + [""] * len(header))[: len(header)]
         if named > 1 and row[0].strip() == header[0] and [c.strip() for c in row] == header:

@@ -3,6 +3,9 @@
 import csv
 import io
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from statistics import mode
 
 from fedsyn.data.cells import (
     MAX_LINES_ABOVE_HEADER,
@@ -10,12 +13,11 @@ from fedsyn.data.cells import (
     Cells,
     absent_from,
     by_position,
-    likely_header,
+    likely_top,
     no_header,
     positions,
     table_of,
     usual_width,
-    width_of,
 )
 from fedsyn.data.table import MAX_CELL_CHARACTERS, Table
 from fedsyn.errors import InputError
@@ -32,12 +34,12 @@ def read_delimited(source: str, content: str, wanted: Sequence[str], likely: str
     lines, header = io.StringIO(content.rstrip("\n")).readlines(), None
     if by_position(wanted):
         delimiter, sample = _likeliest_split(lines, likely)
-        top, header = 0, positions(usual_width(sample)[0])
+        top, header = 0, positions(mode(len(row) for row in sample.values() if row))
     elif wanted:
         top, delimiter = _find_header(source, lines, wanted, likely)
     else:
         delimiter, sample = _likeliest_split(lines, likely)
-        top = sample.index(likely_header(sample)) if any(map(width_of, sample)) else 0
+        top = list(sample)[likely_top(list(sample.values()))]
     if delimiter != "\t":
         return _parse(source, lines, top, header, delimiter, quoted=True)
 
@@ -53,17 +55,31 @@ def read_delimited(source: str, content: str, wanted: Sequence[str], likely: str
     if len(readings[0].columns) == 1:
         return readings[0]  # any line fits one column, so only the quotes can tell
     # If both fit but quoting gives fewer rows, a stray quote has swallowed whole lines.
-    return max(readings, key=lambda table: len(table.rows))
+    table = max(readings, key=lambda table: len(table.rows))
+    if extra := len(table.rows) - len(readings[0].rows):
+        table.notes.append(
+            f"{source}: quotes are read as text, which gives {extra:,} more row(s). If they "
+            "enclose line breaks, save it as CSV."
+        )
+    return table
 
 
 def _split(line: str, delimiter: str) -> Cells:
     return next(csv.reader([line[:MAX_CELL_CHARACTERS]], delimiter=delimiter), [])
 
 
-def _likeliest_split(lines: list[str], likely: str) -> tuple[str, list[Cells]]:
-    """The delimiter that gives the most lines one width, and the first lines as it splits them."""
-    samples = {d: [_split(line, d) for line in lines[:SAMPLE_LINES]] for d in likely + DELIMITERS}
-    return max(samples.items(), key=lambda pair: usual_width(pair[1])[1])
+def _likeliest_split(lines: list[str], likely: str) -> tuple[str, dict[int, Cells]]:
+    """The delimiter that gives the most rows one width, and the first rows by the lines above."""
+
+    def sample(delimiter: str) -> dict[int, Cells]:
+        reader, rows, top = csv.reader(lines, delimiter=delimiter), {}, 0
+        with suppress(csv.Error):  # the whole reading will name it
+            for cells in islice(reader, SAMPLE_LINES):
+                rows[top], top = cells, reader.line_num
+        return rows or {0: [""]}
+
+    samples = {delimiter: sample(delimiter) for delimiter in likely + DELIMITERS}
+    return max(samples.items(), key=lambda pair: usual_width(pair[1].values())[1])
 
 
 def _find_header(

@@ -27,7 +27,7 @@ class Holdings:
         unit_column = config.privacy.unit_column if config.privacy else None
         task = load_task(config.data, config.seed, unit_column, config.partition.column)
         count = config.clients.count
-        if task.train.owners is not None and count > 1:
+        if task.train.owners is not None:
             rows = rows_by_owner(task.train.owners, len(task.holders))
         elif not task.sites or count == 1:
             rows = partition_units(task.train, count, config.partition, config.seed)

@@ -18,7 +18,7 @@ from fedsyn.data.cells import (
     Cells,
     absent_from,
     by_position,
-    likely_header,
+    likely_top,
     no_header,
     positions,
     table_of,
@@ -46,7 +46,7 @@ def read_workbook(source: str, raw: bytes, wanted: Sequence[str]) -> Table:
             f"{source} has those columns on the sheets {listing(tops)}. Hide all but one, or save "
             "that one as a file of its own."
         )
-    name = max(tops, key=lambda name: len(sheets[name]))
+    name = max(tops, key=lambda name: sum(len(c) for row in sheets[name] for c in row))
     width = max(map(len, sheets[name]))
     rows = [
         (line, row + [""] * (width - len(row)))
@@ -54,8 +54,7 @@ def read_workbook(source: str, raw: bytes, wanted: Sequence[str]) -> Table:
         if line > tops[name]
     ]
     header = positions(width) if by_position(wanted) else rows.pop(0)[1]
-    advice = "Give that column a name, or clear the cell."
-    table = table_of(source, header, tops[name], rows, advice)
+    table = table_of(source, header, tops[name], rows, advice="Clear the cell.")
     others = [f"{source}: read the sheet {name!r}, and no other."] * (len(sheets) > 1)
     return replace(table, notes=others + table.notes)
 
@@ -66,7 +65,7 @@ def _top(rows: list[Cells], wanted: Sequence[str]) -> int | None:
         return 0
     if not wanted:
         sample = rows[:SAMPLE_LINES]
-        return sample.index(likely_header(sample)) if usual_width(sample)[1] else None
+        return likely_top(sample) if usual_width(sample)[1] else None
     first_rows = enumerate(rows[: MAX_LINES_ABOVE_HEADER + 1])
     return next((top for top, row in first_rows if not absent_from(row, wanted)), None)
 

@@ -20,6 +20,7 @@ from fedsyn.onboarding.guessing import Guess, guess_columns
 
 CLIENTS, BATCH = 4, 16
 STEPS = 60  # that a client should take in a round, if its rows allow
+FEW = 5
 RARE = 0.2  # a label with fewer rows than this share of the commonest's
 
 TEMPLATE = """\
@@ -66,6 +67,7 @@ user = {user}
 {meanings}
 
 # Without this there is no privacy guarantee. It needs data.test, and larger batches and rates.
+# It treats data.labels as public, so list there only labels whose existence is no secret.
 # [privacy]
 # epsilon = 8.0
 """
@@ -97,6 +99,9 @@ def _seen_from(config: Path, file: Path) -> str:
 
 def _config(train: str, guess: Guess, task: Task, counts: np.ndarray, about: str | None) -> str:
     clients, names = min(CLIENTS, max(len(task.train) // BATCH, 1)), task.label_names
+    is_skewed = counts.min() < RARE * counts.max()
+    if is_skewed and len(names) == 2:  # F1 and AUPRC are those of the second label
+        names = [names[place] for place in np.argsort(-counts, kind="stable")]
     subject = " ".join((about or "short everyday texts").split()).rstrip(".").replace("{", "(")
     what = "one pair of sentences" if len(guess.text) == 2 else "one sentence"
     meanings = (f"{spell(name)} = {spell(name.replace('_', ' '))}" for name in names)
@@ -109,7 +114,7 @@ def _config(train: str, guess: Guess, task: Task, counts: np.ndarray, about: str
         column=spell(guess.clients or "site"),
         clients=clients,
         epochs=min(math.ceil(STEPS * BATCH * clients / len(task.train)), 10),
-        weights=weights if counts.min() < RARE * counts.max() else "",
+        weights=weights if is_skewed else "",
         texts=min(max(32 * len(names), 192), 2048),
         system=spell(f"You write realistic examples of this: {subject}."),
         user=spell(f"Write {what} from a typical example. Its category is: {{label}}."),
@@ -128,6 +133,8 @@ def _account(
     notes = list(task.notes)
     if not guess.has_header:
         notes.append("The file seems to have no header, so its columns go by their numbers.")
+    if few := [name for name, count in zip(task.label_names, counts, strict=True) if count < FEW]:
+        notes.append(f"The config lists {listing(few)}, which under {FEW} rows have. It is public.")
     if guess.clients:
         notes.append(f"If {guess.clients!r} names your clients, set partition.column to it.")
     if all(map(is_number, task.label_names)):

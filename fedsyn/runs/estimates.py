@@ -70,9 +70,13 @@ class _Estimator:
 
         length, noise = config.data.max_length, config.noise
         memory[at(place.server.device)] += self.server.training(config.server.batch_size, length)
-        batch = min(config.clients.batch_size, noise.physical_batch_size if noise else math.inf)
+        batch = max(
+            model.batch_size or config.clients.batch_size for model in config.clients.models
+        )
+        if noise and not plan.strategy.protects_whole_clients:
+            batch = min(batch, noise.physical_batch_size)
         shapes = [shape for shape, _ in self.clients]
-        step = max((shape.training(int(batch), length) for shape in shapes), default=0)
+        step = max((shape.training(batch, length) for shape in shapes), default=0)
         for worker in range(workers):
             memory[gpus[worker % len(gpus)] if gpus else "cpu"] += step + PROCESS_BYTES * bool(gpus)
             memory["cpu"] += sum(FLOAT * shape.trained for shape in shapes)

@@ -59,11 +59,12 @@ class Plan:
         check_trackers(config.tracking)
         chosen = find_strategy(config.strategy.name)
         config = chosen.configure(config, settings)
-        check_federation(config, deployed)
+        if deployed or not config.partition.column:  # else the rows say how many clients there are
+            check_federation(config, deployed)
         check_public_inputs(config)
         config, holdings = without_rows(config) if deployed else (config, Holdings.of(config))
         task = holdings.task
-        if len(holdings.rows) != config.clients.count:  # a column has named the clients
+        if task.holders:
             config = chosen.configure(_with_clients(config, len(holdings.rows)), settings)
             check_federation(config, deployed)
         _check_task(config, task)

@@ -42,6 +42,15 @@ def ranking_scores(odds: np.ndarray, true: np.ndarray) -> Scores:
     return dict(zip(("auroc", "auprc"), np.mean(areas, axis=0).clip(0, 1).tolist(), strict=True))
 
 
+def log_odds(logits: torch.Tensor) -> torch.Tensor:
+    """Of each label. Probabilities near 1 would round to the same number, and lose their order."""
+    best = logits.argmax(1, keepdim=True)
+    others = logits.scatter(1, best, -torch.inf).logsumexp(1, keepdim=True)
+    shares = logits.log_softmax(1)
+    odds = shares - torch.log1p(-shares.exp())
+    return odds.scatter(1, best, logits.gather(1, best) - others)
+
+
 def _areas(odds: np.ndarray, is_it: np.ndarray) -> tuple[float, float]:
     """Under the ROC curve, and the average precision. Ties share a threshold."""
     level = np.unique(-odds, return_inverse=True)[1]
@@ -65,7 +74,7 @@ class Evaluator:
         for suffix, (tokens, labels) in self._sets.items():
             logits = classifier.logits(tokens).double()
             own = score(logits.argmax(1).numpy(), labels, logits.shape[1])
-            own |= ranking_scores(logits.log_softmax(1).numpy(), labels)
+            own |= ranking_scores(log_odds(logits).numpy(), labels)
             own["test_loss"] = F.cross_entropy(logits, torch.from_numpy(labels)).item()
             scores |= {metric + suffix: value for metric, value in own.items()}
         return scores

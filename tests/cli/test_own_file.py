@@ -33,7 +33,8 @@ def write(path, rows, header=("Id", "Hospital", "Message", "Mood")):
 def test_init_finds_the_columns_and_quotes_no_row(fedsyn, tmp_path, header, columns):
     rows = tickets()
     write(tmp_path / "a.csv", rows, header)
-    status, out, _ = fedsyn("init", "a.csv", "--about", 'notes on "films" {here}\n')
+    label = [] if header else ["--label", "#4"]  # without names, two columns could be it
+    status, out, _ = fedsyn("init", "a.csv", *label, "--about", 'notes on "films" {here}\n')
     written = (tmp_path / "fedsyn.toml").read_text()
     config = api.load_config("fedsyn.toml")
     assert status == 0 and f"Text      {columns[0]!r}" in out and "Rows      120" in out
@@ -48,9 +49,45 @@ def test_init_takes_pairs_and_weighs_rare_labels(fedsyn, tmp_path):
     rows = [[f"a b {n}", f"c d {n}", int(n < 4)] for n in range(60)]
     write(tmp_path / "a.csv", [["Export"], [], ["question1", "question2", "same"], *rows], None)
     assert "The labels are numbers" in fedsyn("init", "a.csv")[1]
-    table = tomllib.loads((tmp_path / "fedsyn.toml").read_text())
-    assert (table["data"]["text"], table["data"]["label"]) == (["question1", "question2"], "same")
-    assert table["clients"]["class-weights"] == "balanced"
+    config = tomllib.loads((tmp_path / "fedsyn.toml").read_text())
+    assert (config["data"]["text"], config["data"]["label"]) == (["question1", "question2"], "same")
+    assert config["clients"]["class-weights"] == "balanced"
+
+
+def table(header, row, count=12):
+    labels = ("spam", "ham")
+    return "\n".join([*header, *(row.format(n=n, y=labels[n % 2], k=n % 3) for n in range(count))])
+
+
+@pytest.mark.parametrize(
+    ("content", "outcome"),
+    [
+        (table([], "a private note {n},class_{y}"), ("#1", "#2")),
+        (table([], '"a private note {n}\na, b, c\nd, e, f",{y}'), ("#1", "#2")),
+        (table(["a private first note,once"], "a private note {n},{y}"), "starts with a header"),
+        (table(["text,spam"], "a private note {n},{y}"), ("text", "spam")),
+        (table(["0,1"], "a private note {n},{k}"), ("0", "1")),
+        (
+            table(["Exported by,a private name", "text,label"], "a private {n},{y}"),
+            ("text", "label"),
+        ),
+        (table(["when,text,y"], "on the morning of day {n},private {n},{y}"), ("text", "y")),
+        (
+            table(["patient,note,finding"], "private {y},a private note {n},d{k}"),
+            ("note", "finding"),
+        ),
+        (table(["a,note,b"], "private {y},a private note {n},d{k}"), "name one with --label"),
+    ],
+)
+def test_init_guesses_right_or_asks_and_gives_no_row_away(fedsyn, tmp_path, content, outcome):
+    (tmp_path / "a.csv").write_text(content)
+    status, out, err = fedsyn("init", "a.csv")
+    if isinstance(outcome, str):
+        assert status == 2 and outcome in err and "private" not in err
+    else:
+        data = api.load_config("fedsyn.toml").data
+        assert (*data.text, data.label) == outcome and "Rows      12:" in out
+        assert "private" not in out + (tmp_path / "fedsyn.toml").read_text()
 
 
 def test_preview_writes_for_each_label_and_needs_no_file(fedsyn, toy_config, tmp_path):

@@ -150,7 +150,7 @@ def test_any_way_of_saving_gives_the_rows(
 
 @pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
 def test_without_a_header_columns_go_by_number_and_the_first_row_stays(tmp_path, name):
-    (tmp_path / "a.csv").write_text(CLEAN.partition("\n")[2])
+    (tmp_path / "a.csv").write_text(CLEAN.partition("\n")[2].replace("\n", ",\n")[:-1] + "x")
     write_workbook(tmp_path / "a.xlsx", Rows=ROWS)
     table = read_table(tmp_path / name, ["#1", "#2"])
     assert list(zip(table.column("#1"), table.column("#2"), strict=True)) == ROWS

@@ -22,7 +22,7 @@ from fedsyn.devices import Compute
 from fedsyn.models.classifier import Classifier
 from fedsyn.seeds import random_stream
 from fedsyn.training.batching import batches_by_length
-from fedsyn.training.metrics import confusion_of, ranking_scores, score
+from fedsyn.training.metrics import confusion_of, log_odds, ranking_scores, score
 from fedsyn.training.objectives import Distillation, Supervised, objective_of
 from fedsyn.training.trainer import Trainer
 from tests import toy
@@ -80,6 +80,13 @@ def test_areas_equal_scikit_learns_with_ties_and_absent_labels(classes, rows, se
         if len(set(true)) > 1
     }
     assert ranking_scores(odds, true) == pytest.approx(expected)
+
+
+def test_log_odds_keep_apart_what_probabilities_would_round_together():
+    logits = torch.randn(5, 3).double()
+    torch.testing.assert_close(log_odds(logits), logits.softmax(1).logit())
+    sure = torch.tensor([[0.0, 40], [0, 45], [50, 0]]).double()
+    assert log_odds(sure)[:, 1].tolist() == pytest.approx([40, 45, -50])
 
 
 def test_class_weights_are_scikit_learns_or_the_given_ones(new_classifier):
