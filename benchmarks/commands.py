@@ -2,24 +2,22 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import tomli_w
 
+from fedsyn import load_config
 from fedsyn.computing import TRACE
-from fedsyn.federation.staging import scratch_folder
+from fedsyn.federation.staging import run_config_of, scratch_folder, stage_app
 from fedsyn.federation.superlink import private_environment
 from fedsyn.guard import guarded
 from fedsyn.network import free_port
 
-CHECKOUT = Path(__file__).parents[1]
 FEDSYN = [sys.executable, "-P", "-m", "fedsyn"]
 
 
@@ -48,24 +46,27 @@ def measure(command, watch_memory=False):
         return Measured(seconds, _union(trace), peak, log.read_text())
 
 
-def flwr_run(app, folder, nodes, cores, run_config, watch_memory=False):
+def flwr_run(app, folder, nodes, cores, run_config):
     """What it measured, and the result.json that the app left in `folder`."""
     settings = folder.with_suffix(".toml")
     settings.write_text(tomli_w.dumps(run_config))
     resources = f"num-supernodes={nodes} client-resources-num-cpus={cores}"
     options = ["--stream", "-c", settings, "--federation-config", resources]
-    measured = measure(["flwr", "run", app, *options], watch_memory)
+    measured = measure(["flwr", "run", app, *options])
     result = json.loads((folder / "result.json").read_text()) if any(folder.glob("result*")) else {}
     if result.get("accuracy") is None:
         sys.exit(measured.output)
     return measured, result
 
 
-def run_fedsyn(folder, config, overrides, watch_memory=False):
-    """Through `flwr run` in the checkout, with a worker for each core."""
-    listed = shlex.join(["clients.threads=1", *overrides])
-    settings = {"config": config, "overrides": listed, "out": str(folder)}
-    return flwr_run(CHECKOUT, folder, len(os.sched_getaffinity(0)), 1, settings, watch_memory)
+def run_fedsyn(folder, config, overrides):
+    """As the app that `fedsyn run` submits, with a worker for each core.
+
+    To bundle the checkout instead, Flower would first walk through all of `.venv`.
+    """
+    (home := folder.with_suffix(".home")).mkdir()
+    app = stage_app(home, run_config_of(load_config(config, overrides), folder, resume=False))
+    return flwr_run(app, folder, len(os.sched_getaffinity(0)), 1, {"out": str(folder)})
 
 
 def _memory_of(pid):

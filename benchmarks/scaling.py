@@ -12,7 +12,12 @@ from pathlib import Path
 from commands import FEDSYN, measure
 
 COMMON = ["cpu/sst2", "rounds=1", "clients.tuning=lora", "clients.keep-models=false"]
-COMMON += ["partition.kind=iid", "data.test-limit=128", "strategy.fedstg.reward-texts=16"]
+COMMON += [
+    "partition.kind=iid",
+    "data.test-limit=128",
+    "tracking.report=false",
+    "strategy.fedstg.reward-texts=16",
+]
 FEW_TEXTS, FEW_ROWS = "generator.texts-per-round=64", "data.limit=6700"
 SERIES = {
     "clients": [[f"clients.count={count}", FEW_TEXTS] for count in (10, 100, 1000)],

@@ -2,16 +2,23 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fedsyn.devices import torch_threads
+
+MAX_LANES = 4  # more would wait for Python's lock
 TRACE = "FEDSYN_TRACE"  # names a file that gets the start and the end of each computation
+
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 @contextmanager
@@ -22,6 +29,25 @@ def computing(device: torch.device) -> Iterator[None]:
     if trace := os.environ.get(TRACE):
         with Path(trace).open("a") as file:
             file.write(f"{began} {time.time()}\n")
+
+
+def lanes_on(device: torch.device) -> int:
+    """Into how many independent parts a batch is best split."""
+    threads = torch.get_num_threads() if device.type == "cpu" else 1
+    return max(lanes for lanes in range(1, MAX_LANES + 1) if threads % lanes == 0)
+
+
+def side_by_side(work: Callable[[A], B], parts: Sequence[A], lanes: int) -> list[B]:
+    """Threads that share one product wait for each other, above all when a core is taken."""
+    if lanes == 1:
+        return list(map(work, parts))
+    each = torch.get_num_threads() // lanes
+    with torch_threads(each):
+        pool = ThreadPoolExecutor(lanes, initializer=torch.set_num_threads, initargs=(each,))
+        try:
+            return list(pool.map(work, parts))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:

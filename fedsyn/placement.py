@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fedsyn.computing import lanes_on
 from fedsyn.config.schema import Config
 from fedsyn.devices import Compute
 from fedsyn.errors import InputError, listing
@@ -78,15 +79,18 @@ class Workers:
 
 
 def generates_apart(config: Config) -> bool:
-    """Whether the generator can write while clients train, without taking their cores or memory."""
+    """Whether the generator can write while clients train, and neither suffers for it."""
     placement, cores = Placement.of(config), usable_cores()
     if config.generator.backend == "openai" or config.generator.url:
         return True
     if placement.client_gpus:  # vLLM holds its memory all the time in any case
         shares_gpu = set(placement.vllm_gpus) & set(placement.client_gpus)
         return config.generator.backend == "vllm" or not shares_gpu
+    threads = torch.get_num_threads()
+    if config.clients.threads == 1 and lanes_on(placement.generator.device) == threads:
+        return config.generator.backend == "transformers"  # single threads share cores at no cost
     busy = Workers.on(config, cores, 0).count * config.clients.threads
-    return busy + torch.get_num_threads() <= cores
+    return busy + threads <= cores
 
 
 def client_compute(config: Config) -> Compute:

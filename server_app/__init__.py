@@ -11,10 +11,13 @@ from flwr.superlink.grid import HttpGrid
 from fedsyn import InputError, load_config
 from fedsyn.config.load import config_of
 from fedsyn.errors import BAD_INPUT
-from fedsyn.federation.transport import is_deployed
-from fedsyn.runs.plan import Plan
-from fedsyn.runs.resuming import folder_for
-from server_app.rounds import Run
+from fedsyn.importing import heavy_imports
+
+with heavy_imports():
+    from fedsyn.federation.transport import is_deployed
+    from fedsyn.runs.plan import Plan
+    from fedsyn.runs.resuming import folder_for
+    from server_app.rounds import Run
 
 app = ServerApp()
 

@@ -22,8 +22,7 @@ class Central(Strategy):
     def configure(cls, config: Config, settings: Any) -> Config:
         model = config.clients.model_like(config.server.model)
         clients = config.clients.model_copy(update={"count": 1, "models": [model]})
-        partition = config.partition.model_copy(update={"column": None})
-        return config.model_copy(update={"clients": clients, "partition": partition})
+        return config.model_copy(update={"clients": clients})
 
     def run_round(self, number: int) -> dict[str, float]:
         self.server.clients.sample(number).train(self.settings.keep_optimizer)

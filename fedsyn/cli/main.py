@@ -18,6 +18,7 @@ from fedsyn.cli.options import (
     Overrides,
 )
 from fedsyn.errors import InputError, RunError
+from fedsyn.importing import heavy_imports
 from fedsyn.network import NO_TELEMETRY
 
 app = typer.Typer(
@@ -95,7 +96,8 @@ def run(
 
         submit(loaded, federation, out, resume)
         return
-    from fedsyn.runs.start import start
+    with heavy_imports():
+        from fedsyn.runs.start import start
 
     start(loaded, out, (engine or Engine.ray).value, resume)
 

@@ -15,6 +15,7 @@ from flwr.common.constant import ErrorCode
 from fedsyn.deployment.node import Node, is_site
 from fedsyn.errors import Declined, InputError, RunError, cause_of
 from fedsyn.federation.messages import DECLINED, Address, Parcel, Payload, Reply
+from fedsyn.importing import heavy_imports
 
 if TYPE_CHECKING:
     from fedsyn.federation.site import Site
@@ -79,7 +80,8 @@ class Router:
         return self._work(parcel, node)
 
     def _work(self, parcel: Parcel, node: Node | None) -> Reply:
-        from fedsyn.federation.site import Site
+        with heavy_imports():
+            from fedsyn.federation.site import Site
 
         if not all(request.address.key for request in parcel.requests):
             raise RunError("The request has no key.")

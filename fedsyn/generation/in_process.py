@@ -1,13 +1,15 @@
 """The `transformers` back end: the generator runs inside the server's process."""
 
+import math
 from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedsyn.computing import computing
+from fedsyn.computing import computing, lanes_on, side_by_side
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.devices import Compute
 from fedsyn.generation.backend import Chat, Completion, Preference, Trace
@@ -44,18 +46,20 @@ class InProcessBackend:
         uniforms = torch.from_numpy(random_stream(seed).random(shape, dtype="float32"))
         # Sorted, the prompts of a batch share the most.
         order = sorted(range(len(chats)), key=prompts.__getitem__)
-        completions = {}
-        for start in range(0, len(order), self.settings.batch_size):
-            rows = order[start : start + self.settings.batch_size]
+        lanes = lanes_on(self.model.device)
+        size = math.ceil(min(self.settings.batch_size, len(chats)) / lanes) or 1
+        batches = [order[start : start + size] for start in range(0, len(order), size)]
+
+        def write(rows: list[int]) -> list[tuple[list[int], float]]:
             batch = [prompts[row] for row in rows]
-            with computing(self.model.device):
-                samples = decode(
-                    self.model, batch, uniforms[rows], self.ends_text, self.settings, advance
-                )
-            for row, (token_ids, log_prob) in zip(rows, samples, strict=True):
-                text = continuation(self.tokenizer, prompts[row], token_ids)
-                completions[row] = Completion(text, prompts[row], token_ids, log_prob)
-        return [completions[row] for row in range(len(chats))]
+            return decode(self.model, batch, uniforms[rows], self.ends_text, self.settings, advance)
+
+        with computing(self.model.device):
+            samples = chain.from_iterable(side_by_side(write, batches, lanes))
+        return [
+            Completion(continuation(self.tokenizer, prompts[row], ids), prompts[row], ids, log_prob)
+            for row, (ids, log_prob) in sorted(zip(order, samples, strict=True))
+        ]
 
     def reinforce(
         self, traces: Sequence[Trace], rewards: Tensor, seed: int, advance: Callable[[int], None]

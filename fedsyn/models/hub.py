@@ -18,10 +18,11 @@ transformers.logging.disable_progress_bar()
 # Else a repository without safetensors is sent to a conversion service, which opens a pull request.
 os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
 
+_FETCHED: set[tuple[Any, str, str | None]] = set()
+
 
 def load_model_config(name: str) -> Any:
-    with _explaining(name):
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return _open(transformers.AutoConfig, name)
 
 
 def load_generation_config(name: str) -> Any:
@@ -32,8 +33,7 @@ def load_generation_config(name: str) -> Any:
 
 
 def load_tokenizer(name: str) -> Any:
-    with _explaining(name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = _open(transformers.AutoTokenizer, name)
     # Without its files, transformers builds an empty tokenizer that reads every word as unknown.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(
@@ -45,7 +45,8 @@ def load_tokenizer(name: str) -> Any:
 def check_weights(name: str) -> None:
     with _explaining(name):
         files = ("model.safetensors", "model.safetensors.index.json")
-        if not any(transformers.utils.has_file(name, file) for file in files):
+        is_cached = revision_of(name) and isinstance(try_to_load_from_cache(name, files[0]), str)
+        if not (is_cached or any(transformers.utils.has_file(name, file) for file in files)):
             raise OSError("It has no model.safetensors.")
 
 
@@ -54,10 +55,9 @@ def load_weights(auto_class: Any, name: str, **options: Any) -> Any:
 
     The model's `random_weights` names them.
     """
-    with _explaining(name):
-        model, report = auto_class.from_pretrained(
-            name, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
-        )
+    model, report = _open(
+        auto_class, name, use_safetensors=True, output_loading_info=True, **options
+    )
     absent = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
     body = [k for k in absent if k.startswith(f"{model.base_model_prefix}.") and "pooler" not in k]
     if body:
@@ -86,6 +86,17 @@ def version_of(name: str) -> str:
         return f"{name}@{revision_of(name)}"
     files = sorted(file for file in Path(name).iterdir() if file.is_file())
     return str([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+
+
+def _open(auto_class: Any, name: str, **options: Any) -> Any:
+    """The hub is asked about each part once in a process: that takes seconds, even for no news."""
+    part = auto_class, name, revision_of(name)
+    with _explaining(name):
+        opened = auto_class.from_pretrained(
+            name, trust_remote_code=False, local_files_only=part in _FETCHED, **options
+        )
+    _FETCHED.add((auto_class, name, revision_of(name)))
+    return opened
 
 
 @contextmanager

@@ -59,7 +59,10 @@ class Plan:
         check_trackers(config.tracking)
         chosen = find_strategy(config.strategy.name)
         config = chosen.configure(config, settings)
-        if deployed or not config.partition.column:  # else the rows say how many clients there are
+        if chosen.pools_rows or deployed:
+            partition = config.partition.model_copy(update={"column": None})
+            config = config.model_copy(update={"partition": partition})
+        if not config.partition.column:  # else the rows say how many clients there are
             check_federation(config, deployed)
         check_public_inputs(config)
         config, holdings = without_rows(config) if deployed else (config, Holdings.of(config))

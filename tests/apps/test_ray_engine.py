@@ -21,8 +21,8 @@ def test_ray_gives_the_local_engines_numbers_on_loopback_and_leaves_nothing(
         "PYTHONPATH": str(WATCHMAN),
         "WATCHMAN_LOG": str(tmp_path / "hosts"),
     }
-    # With a core to spare, the generator writes while the clients train.
-    run = start_fedsyn("run", toy_config, "clients.at-once=1", **watchman).watch()
+    # Here the generator writes while the clients train, and in the local engine afterwards.
+    run = start_fedsyn("run", toy_config, **watchman).watch()
 
     assert run.process.returncode == 0, run.output
     (folder,) = (tmp_path / "runs").glob("20??????-??????-fedstg-seed0")

@@ -10,8 +10,12 @@ from hypothesis import strategies as st
 from scipy.stats import chi2_contingency
 
 from fedsyn.config.schema import GeneratorConfig
+from fedsyn.devices import torch_threads
 from fedsyn.generation import prefix_tree
+from fedsyn.generation.backend import Chat
+from fedsyn.generation.causal_model import PLAIN_ATTENTION, load_causal_model
 from fedsyn.generation.decoding import decode
+from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.generation.sampling import PADDING, candidates, draw
 
 VOCABULARY = 24
@@ -152,3 +156,26 @@ def test_whole_texts_are_distributed_as_those_of_generate():
         {"no_repeat_ngram_size": 0},
     ):
         assert p_value_of_same_distribution(theirs, ours(**mistake)) < 1e-4, mistake
+
+
+@pytest.mark.parametrize("family", PLAIN_ATTENTION)
+def test_attention_by_group_is_that_of_transformers(family, tmp_path, cpu):
+    plain = random_model(family)
+    plain.save_pretrained(tmp_path)
+    ours, ids = load_causal_model(str(tmp_path), cpu), torch.randint(VOCABULARY, (3, 7))
+    assert ours.config._attn_implementation == "grouped"
+    torch.testing.assert_close(ours(ids).logits, plain(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_lanes_write_the_same_texts_in_the_same_order(generator_folder, cpu):
+    settings = GeneratorConfig(model=generator_folder, max_new_tokens=8, batch_size=8)
+    backend = InProcessBackend(settings, cpu, seed=0, trainable=False)
+    chats = [Chat("", f"write {label} film", "") for label in ["positive", "negative"] * 11]
+
+    def texts(threads):
+        with torch_threads(threads):
+            completions = backend.complete(chats, 0, lambda count: None)
+            assert torch.get_num_threads() == threads
+        return [completion.text for completion in completions]
+
+    assert texts(3) == texts(1) and len(set(texts(1))) > 5
