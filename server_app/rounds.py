@@ -196,6 +196,7 @@ class Run:
             "clients": [
                 {"id": c.id, "model": c.model, "examples": c.examples}
                 | {"accuracy": None, **c.scores, "epsilon": c.epsilon}
+                | ({} if c.alone is None else {"accuracy_alone": c.alone})
                 | {"device": c.device, "peak_memory_bytes": c.peak_memory}
                 for c in clients
             ],

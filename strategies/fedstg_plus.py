@@ -71,6 +71,7 @@ class FedSTGPlus(Strategy):
             server.model, texts, SquaredError(teacher), settings.passes, lambda x: 1 - x
         )
         if taught := settings.client_texts:
+            server.score_clients_alone()
             cohort.distil(texts[:taught], SquaredError(teacher[:taught]), passes=1)
         agreement = teacher[: len(labels)].argmax(1) == labels
         return {"prompt_agreement": agreement.float().mean().item()}

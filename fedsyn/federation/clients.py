@@ -51,6 +51,7 @@ class Client:
     epsilon: float | None  # spent so far, by its own ledger
     version: str = PRETRAINED
     scores: Scores = field(default_factory=dict)  # of this version; empty until it is evaluated
+    alone: float | None = None  # its accuracy before it learnt from anyone, if that was measured
     device: str | None = None
     peak_memory: int | None = None
     node: int | None = None  # a site's

@@ -1,6 +1,5 @@
 """Texts that an untrained generator has written, kept for the next run that asks for the same."""
 
-import fcntl
 import hashlib
 import json
 import time
@@ -11,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fedsyn.files import write_json
+from fedsyn.files import locked, write_json
 from fedsyn.generation.backend import Backend, Chat, Completion, Preference, Trace
 
 FORMAT = 1  # part of each file's name, so a file of another is never read
@@ -34,8 +33,7 @@ class CachingBackend:
         file = self.folder / f"{hashlib.sha256(request.encode()).hexdigest()}.json"
         self.folder.mkdir(parents=True, exist_ok=True)
         asked = time.monotonic()
-        with file.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # another run may be writing these very texts
+        with locked(file.with_suffix(".lock")):  # another run may be writing these very texts
             if kept := _read(file):
                 completions, seconds = kept
                 self.seconds_saved += seconds - (time.monotonic() - asked)

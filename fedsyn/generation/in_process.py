@@ -64,16 +64,12 @@ class InProcessBackend:
     def reinforce(
         self, traces: Sequence[Trace], rewards: Tensor, seed: int, advance: Callable[[int], None]
     ) -> None:
-        if self.trainer is None:
-            raise ValueError("This generator is frozen; its strategy must set trains_generator.")
-        self.trainer.update(traces, rewards, seed, advance)
+        self._learner.update(traces, rewards, seed, advance)
 
     def prefer(
         self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
     ) -> None:
-        if self.trainer is None:
-            raise ValueError("This generator is frozen; its strategy must set trains_generator.")
-        self.trainer.prefer(pairs, beta, seed, advance)
+        self._learner.prefer(pairs, beta, seed, advance)
 
     def save(self, folder: Path) -> None:
         if self.trainer is not None:
@@ -83,5 +79,10 @@ class InProcessBackend:
         return self.trainer.state_dict() if self.trainer else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        assert self.trainer
-        self.trainer.load_state_dict(state)
+        self._learner.load_state_dict(state)
+
+    @property
+    def _learner(self) -> RewardTrainer:
+        if self.trainer is None:
+            raise ValueError("This generator is frozen; its strategy must set trains_generator.")
+        return self.trainer

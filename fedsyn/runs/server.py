@@ -93,6 +93,13 @@ class Server:
 
         return PrivateMean(phase, len(self.clients.all), charge, secret, clipping_norm, quantile)
 
+    def score_clients_alone(self) -> None:
+        """Before they learn from others. Only in a run of one round is that what `local` gives."""
+        if self.config.rounds == 1 and self._plan.scores_clients:
+            self.clients.evaluate()
+            for client in self.clients.all:
+                client.alone = client.scores.get("accuracy")
+
     def shared_texts(self) -> list[Text]:
         """A round's unlabelled texts: drawn from `data.public` if it is given, else generated."""
         count, public = self.config.generator.texts_per_round, self._plan.public_texts

@@ -61,9 +61,17 @@ def plain_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int 
 
 def _scores(result: Record) -> str:
     metrics = [key for key in result if key.startswith(("accuracy", "f1"))]
+    has_gain = any("accuracy_alone" in client for client in result["clients"])
 
     def row(who: str, model: str, examples: str, scores: Record) -> list[str]:
         figures = ["-" if scores.get(m) is None else f"{scores[m]:.3f}" for m in metrics]
+        if has_gain:
+            alone = scores.get("accuracy_alone")
+            figures += (
+                ["", ""]
+                if alone is None
+                else [f"{alone:.3f}", f"{scores['accuracy'] - alone:+.3f}"]
+            )
         spent = scores.get("epsilon")
         return [who, model, examples, *figures, *([] if spent is None else [round_up(spent)])]
 
@@ -76,13 +84,16 @@ def _scores(result: Record) -> str:
     if len(clients) > MAX_CLIENT_ROWS:
         rows.append([f"{len(clients) - MAX_CLIENT_ROWS:,} more", "see result.json"])
     if scored := [
-        {m: c[m] for m in metrics if m in c} for c in clients if c["accuracy"] is not None
+        {m: c[m] for m in (*metrics, "accuracy_alone") if m in c}
+        for c in clients
+        if c["accuracy"] is not None
     ]:
         rows.append(row("clients' mean", "", "", mean_scores(scored)))
     for site, scores in result.get("held_out", {}).items():
         rows += [row(f"site {site}'s own test", f"{who} model", "", scores[who]) for who in scores]
     size = "persons" if result["privacy_unit"] == "person" else "rows"
-    return plain_table(["", "model", size, *metrics, *(["ε"] if result["delta"] else [])], rows)
+    more = ["alone", "gain"] * has_gain + ["ε"] * bool(result["delta"])
+    return plain_table(["", "model", size, *metrics, *more], rows)
 
 
 def _texts(records: Iterable[Record], last_round: int) -> str:

@@ -1,29 +1,27 @@
 """The folder that a study writes to, and can come back to."""
 
-import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 from fedsyn.errors import InputError
-from fedsyn.files import remove
+from fedsyn.files import locked, remove
 from fedsyn.runs.folder import RunFolder
 
 
 @contextmanager
 def alone_in(out: Path) -> Iterator[None]:
     """A second command would take the first one's running experiment for an abandoned one."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock = (out / ".lock").open("w")
-    except OSError as error:
-        raise InputError(f"Cannot write to {out} ({error.strerror}); name another --out.") from None
-    with lock:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another command is running in {out}; wait for it to end.") from None
+            out.mkdir(parents=True, exist_ok=True)
+            refusal = f"Another command is running in {out}; wait for it to end."
+            stack.enter_context(locked(out / ".lock", refusal))
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {out} ({error.strerror}); name another --out."
+            ) from None
         yield
 
 

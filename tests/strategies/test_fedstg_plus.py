@@ -90,3 +90,12 @@ def test_a_private_client_never_centres_on_its_rows(run_locally, monkeypatch):
     monkeypatch.setattr("strategies.fedstg_plus.FedSTGPlus._teacher", asking_anyway)
     with pytest.raises(RunError, match="reads its rows without noise"):
         run_locally(*private)
+
+
+def test_the_gain_is_over_what_training_alone_gives(run_locally):
+    shared, alone = (run_locally(*own, "rounds=1") for own in (PLUS, ["strategy.name=local"]))
+    clients = shared.read_result()["clients"]
+    expected = [client["accuracy"] for client in alone.read_result()["clients"]]
+    assert [client["accuracy_alone"] for client in clients] == expected
+    gain = np.mean([client["accuracy"] for client in clients]) - np.mean(expected)
+    assert f"{np.mean(expected):.3f}   {gain:+.3f}\n" in shared.log.read_text()
