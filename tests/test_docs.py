@@ -89,9 +89,11 @@ def test_the_tutorial_runs_as_it_is_written(fedsyn, tmp_path, classifier_folder,
     for name in ("tickets.csv", "new-tickets.csv"):
         toy.write_reviews(tmp_path / name, 80, seed=0)
     page = ROOT / "docs/your-file.md"
+    prompt = ["prompt.system=", "prompt.user=write {label} film", 'prompt.openings=["the"]']
+    quicker = ["--engine", "local", "strategy.fedstg-plus.final-splices=100", "rounds=1"]
     for words in commands(page):
-        quicker = ["--engine", "local", "strategy.fedstg-plus.final-splices=100", "rounds=1"]
-        status, _, error = fedsyn(*words, *(quicker if words[0] == "run" else []))
+        more = {"preview": prompt, "run": prompt + quicker}.get(words[0], [])
+        status, _, error = fedsyn(*words, *more)
         assert status == 0, error
     assert (tmp_path / "runs/tickets/summary.csv").is_file()
 

@@ -96,6 +96,7 @@ def save_classifier(folder, family, vocabulary=VOCABULARY):
         tokenizer_object=core, unk_token="<unk>", **padding
     )
     shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    shape["initializer_range"] = 0.05  # at the usual 0.02, one start in ten stays long at chance
     extra = {
         "bert": {"intermediate_size": 64},
         "distilbert": {"hidden_dim": 64},
@@ -140,8 +141,10 @@ def save_generator(folder, head_size=12):
     model = transformers.LlamaForCausalLM(config)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     rng = random.Random(0)
-    for _ in range(250):
-        batch = tokenizer([_dialogue(rng) for _ in range(32)], padding=True, return_tensors="pt")
+    # From dialogues that obey only mostly, it often never finds that the label matters.
+    for obedience in [1.0] * 150 + [OBEDIENCE] * 100:
+        dialogues = [_dialogue(rng, obedience) for _ in range(32)]
+        batch = tokenizer(dialogues, padding=True, return_tensors="pt")
         labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
         model(batch["input_ids"], batch["attention_mask"], labels=labels).loss.backward()
         optimizer.step()
@@ -151,9 +154,9 @@ def save_generator(folder, head_size=12):
     return folder
 
 
-def _dialogue(rng):
+def _dialogue(rng, obedience):
     asked = rng.choice(list(WORDS))
-    given = asked if rng.random() < OBEDIENCE else opposite(asked)
+    given = asked if rng.random() < obedience else opposite(asked)
     reply = sentence(given, rng)
     if rng.random() < 0.3:
         reply = f"First: {reply}\nSecond: {sentence(given, rng)}"

@@ -39,12 +39,16 @@ class Trainer:
         self.schedule: Callable[[float], float] = lambda done: 1.0
         self.views = 1  # how often each row is read in a step, under new augmentation and dropout
         self.team = ALONE
-        self.parameters = [p for p in classifier.network.parameters() if p.requires_grad]
-        self.optimizer = _optimizer(self.parameters, settings)
+        trained = [p for p in classifier.network.parameters() if p.requires_grad]
+        self.optimizer = _optimizer(trained, settings)
         self._anchors: list[tuple[Tensor, Tensor]] = []
         self._pull = 0.0
         self._average: MovingAverage | None = None
         self._put_by: dict[str, Tensor] = {}
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return self.optimizer.param_groups[0]["params"]
 
     def fit(
         self,

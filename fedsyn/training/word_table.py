@@ -47,7 +47,7 @@ def only_words_in(tokens: Inputs, network: Any, optimizer: torch.optim.Optimizer
     if not (table and isinstance(tokens, Tokens) and isinstance(optimizer, torch.optim.AdamW)):
         yield
         return
-    whole, padding, state = table.weight.data, table.padding_idx, optimizer.state[table.weight]
+    whole, padding, state = table.weight, table.padding_idx, optimizer.state[table.weight]
     is_live = state["exp_avg_sq"].any(1) if state else torch.zeros(len(whole), dtype=torch.bool)
     is_live[torch.from_numpy(tokens.columns["input_ids"]).unique()] = True
     is_live[[tokens.pad_id, padding or 0]] = True
@@ -59,7 +59,7 @@ def only_words_in(tokens: Inputs, network: Any, optimizer: torch.optim.Optimizer
     def restored(rows: Tensor, rest: Tensor) -> Tensor:
         return rest.index_put_((is_live,), rows[:-1])
 
-    table.weight.data = cut(whole, 1.0)
+    _put_in(nn.Parameter(cut(whole.data, 1.0)), table, optimizer)
     table.padding_idx = None if padding is None else int(places[padding])
     state.update({name: cut(state[name], 0.0) for name in MOMENTS if name in state})
     hook = table.register_forward_pre_hook(lambda _, ids: places[ids[0]])
@@ -67,11 +67,20 @@ def only_words_in(tokens: Inputs, network: Any, optimizer: torch.optim.Optimizer
         yield
     finally:
         hook.remove()
-        table.weight.data = restored(table.weight.data, whole.mul_(table.weight.data[-1]))
+        restored(table.weight.data, whole.data.mul_(table.weight.data[-1]))
+        _put_in(whole, table, optimizer)
         table.padding_idx = padding
         state.update(
             {n: restored(state[n], torch.zeros_like(whole)) for n in MOMENTS if n in state}
         )
+
+
+def _put_in(weight: Tensor, table: nn.Embedding, optimizer: torch.optim.Optimizer) -> None:
+    """A parameter cannot simply be resized: any graph that still holds it remembers its shape."""
+    for group in optimizer.param_groups:
+        group["params"][:] = [weight if p is table.weight else p for p in group["params"]]
+    optimizer.state[weight] = optimizer.state.pop(table.weight)
+    table.weight = weight
 
 
 def _word_table(network: Any) -> nn.Embedding | None:

@@ -7,6 +7,8 @@ from crashes import Bench
 
 from tests import sites
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def bench(tmp_path, toy_config):
@@ -14,13 +16,12 @@ def bench(tmp_path, toy_config):
     return Bench(tmp_path, sites.simulating(toy_config, files), files, tmp_path, random.Random(1))
 
 
-@pytest.mark.parametrize("private", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("private", [False, True])
 def test_a_run_outlives_a_kill_and_a_failing_write(bench, private):
     (*_, last) = bench.survive("local", [("server", "kill"), ("server", "write")], private)
     assert last.out.status() == "completed" and last.starts > 1
 
 
-@pytest.mark.slow
 def test_a_run_on_ray_outlives_its_worker(bench):
     (*_, last) = bench.survive("ray", [("worker", "kill")], private=False)
     assert last.out.status() == "completed" and last.starts > 1

@@ -41,6 +41,7 @@ def long_run(start_fedsyn, toy_config, finished_run, tmp_path):
     return run, finished_run(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process(long_run):
     run, folder = long_run
     run.process.send_signal(signal.SIGINT)
@@ -49,6 +50,7 @@ def test_ctrl_c_leaves_no_process(long_run):
     assert folder.read_result()["status"] == "interrupted"
 
 
+@pytest.mark.slow
 def test_a_dead_worker_fails_the_run_with_a_clients_name(long_run):
     run, folder = long_run
     next(p for p in run.survivors() if "ClientAppActor" in " ".join(p.cmdline())).kill()
@@ -68,6 +70,7 @@ def test_a_dead_server_fails_the_run(long_run):
     assert folder.read_result()["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_plain_flwr_run_works_on_the_default_federation(flwr_run, toy_config, toy_run):
     folder, log = flwr_run(toy_config, "seed=0")
     assert "2 simulated SuperNodes" in log and "Run folder" in log, log

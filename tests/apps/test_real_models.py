@@ -13,10 +13,11 @@ pytestmark = pytest.mark.slow
 def test_the_quick_start_learns_from_its_clients(start_fedsyn, run_locally, finished_run, tmp_path):
     run = start_fedsyn("run", "quickstart", "--out", "out").watch(seconds=1200)
     assert run.process.returncode == 0, run.output
-    accuracy = finished_run(tmp_path / "out").read_result()["accuracy"]
-    assert accuracy >= 0.65
+    result = finished_run(tmp_path / "out").read_result()
+    assert result["accuracy"] >= 0.65
+    assert sum(client["accuracy"] - client["accuracy_alone"] for client in result["clients"]) > 0
 
-    # Prompt labels alone come near 0.65, so show that what the clients know gets through.
+    # It is the clients' knowledge that gets through: with their labels flipped, it is below chance.
     task = load_task(load_config("quickstart").data, seed=0)
     for name, examples, labels in (
         ("train", task.train, 1 - task.train.labels),
@@ -29,6 +30,9 @@ def test_the_quick_start_learns_from_its_clients(start_fedsyn, run_locally, fini
             ]
             csv.writer(file).writerows([("text", "label"), *rows])
     files = [f"data.{name}={tmp_path / name}.csv" for name in ("train", "test")]
-    flipped = run_locally(*files, config="quickstart").read_result()
+    tiny = "google/bert_uncased_L-2_H-128_A-2"
+    quicker = [f"clients.models={tiny}", f"server.model={tiny}", "generator.texts-per-round=96"]
+    quicker += ["clients.count=2", "strategy.fedstg-plus.client-texts=0"]
+    flipped = run_locally(*files, *quicker, config="quickstart").read_result()
     assert flipped["data"]["task"] == "rotten-tomatoes"
-    assert flipped["accuracy"] < accuracy - 0.05
+    assert flipped["accuracy"] < 0.45

@@ -17,7 +17,8 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.slow
 def test_from_a_spreadsheets_export_to_predictions_and_a_report(tmp_path):
-    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    unwanted = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")  # each process would compile PyTorch anew
+    env = {key: value for key, value in os.environ.items() if key not in unwanted}
 
     def call(*command):
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)

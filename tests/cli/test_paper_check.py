@@ -32,6 +32,7 @@ def test_check_passes_on_the_papers_configs_and_loads_no_weights(fedsyn, made_up
         assert json.loads(out)["synthetic_texts"] == 10 * config.generator.texts_per_round
 
 
+@pytest.mark.slow
 def test_a_model_that_the_hub_denies_passes_check_and_stops_a_run_with_the_way_in(
     start_fedsyn, toy_config, tmp_path
 ):

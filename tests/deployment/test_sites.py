@@ -387,6 +387,7 @@ def test_sites_aggregate_securely(deploy, simulate, nodes, cpu, classifier_folde
     assert kinds[2:6] == ["keys", "keys", "weights, masked", "keys"]
 
 
+@pytest.mark.slow
 def test_a_comparison_takes_the_sites_files(fedsyn, toy_config, site_files, tmp_path):
     config = sites.simulating(toy_config, site_files)
     options = ["--strategies", "local,central", "--seeds", 1, "--jobs", 1, "--out", "c"]

@@ -80,10 +80,13 @@ def test_unlike_guarantees_and_unlike_problems_are_never_compared(run_like, tmp_
     assert drawn == {"example": {"fedavg", "fedprox", "fedadam"}, "client": {"dp-fedavg"}}
 
 
-def test_clients_without_a_global_model_and_pooled_rows_do_not_lead(run_like, tmp_path):
-    run_like(accuracy=0.6, client_accuracy_mean=0.5)
-    run_like("strategy.name=local", accuracy=0.9, client_accuracy_mean=0.9, global_model=None)
-    run_like("strategy.name=central", accuracy=0.95, client_accuracy_mean=0.95, pooled=True)
+def test_clients_without_a_global_model_and_pooled_rows_do_not_lead(run_like, toy_run, tmp_path):
+    def scoring(accuracy):
+        return [client | {"accuracy": accuracy} for client in toy_run.read_result()["clients"]]
+
+    run_like(accuracy=0.6, clients=scoring(0.5))
+    run_like("strategy.name=local", accuracy=0.9, clients=scoring(0.9), global_model=None)
+    run_like("strategy.name=central", accuracy=0.95, clients=scoring(0.95), pooled=True)
     _, lines = Report([tmp_path / "runs"]).verdict.blocks[0]
     assert [[line[0], *line[2:6]] for line in lines] == [
         ["central (pooled)", "0.950", "+0.350 (one seed) ≈", "", ""],

@@ -98,8 +98,10 @@ def test_votes_weed_out_the_texts_that_disobey_their_prompt(run_locally, setting
 
 
 def test_preferences_make_the_generator_obey(run_locally, settings):
-    own = ["rounds=4", "generator.texts-per-round=300", "generator.learning-rate=1e-2"]
+    own = ["rounds=4", "generator.texts-per-round=300", "generator.learning-rate=1e-3"]
     own += [
+        "generator.temperature=1.0",  # a sharper one would leave little to improve
+        "generator.top-p=1.0",
         "strategy.popri.passes=10",
         "strategy.popri.beta=0.5",
         "strategy.popri.rejected-rank=10",

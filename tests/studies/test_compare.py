@@ -46,6 +46,7 @@ def run_ids(out):
     return {json.loads(f.read_text())["run_id"] for f in out.glob("runs/*/result.json")}
 
 
+@pytest.mark.slow
 def test_a_killed_cell_spares_the_others_and_only_it_runs_again(
     fedsyn, toy_config, plug_in, run_locally, finished_run, tmp_path
 ):

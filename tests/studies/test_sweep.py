@@ -35,6 +35,7 @@ def search_for(space, method, count, score, seed=0):
     return tried
 
 
+@pytest.mark.slow
 def test_a_sweep_picks_on_validation_rows_resumes_and_hands_its_winner_on(
     fedsyn, sweep_file, tmp_path
 ):

@@ -27,6 +27,7 @@ def phases(run):
     return [Phase(e["sample_rate"], e["noise"], e["steps"]) for e in entries]
 
 
+@pytest.mark.slow
 def test_federated_clients_learn_images_with_every_trick_and_the_saved_model_predicts(
     run_on_images, fedsyn, image_config
 ):

@@ -15,7 +15,8 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
 from torch.utils.data import DataLoader
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
