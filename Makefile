@@ -1,8 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # A thread each: PyTorch processes that compete for cores slow each other many times over.
-IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
-ALONE := tests/apps/test_real_models.py
+IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install quickstart test test-full lint bench lock
 
@@ -26,8 +25,7 @@ test: install
 # Everything; ONLY=slow leaves out what `make test` has already run.
 test-full: install
 	$(BIN)/python tests/served/vllm_build.py
-	$(IN_PARALLEL) -m "$(ONLY)" --ignore $(ALONE)
-	$(BIN)/pytest $(ALONE)
+	$(IN_PARALLEL) -m "$(ONLY)"
 
 lint: install
 	$(BIN)/ruff check .

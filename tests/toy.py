@@ -3,7 +3,6 @@
 import csv
 import random
 
-import tomli_w
 import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
@@ -44,6 +43,8 @@ def write_reviews(path, count, seed, flipped=False, labels=tuple(WORDS)):
 
 
 def write_config(folder, bert, distilbert, generator):
+    import tomli_w  # which the GPU tests do without
+
     write_reviews(folder / "train.csv", 400, seed=1)
     write_reviews(folder / "test.csv", 200, seed=2)
     training = {"learning-rate": 3e-3}

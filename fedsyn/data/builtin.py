@@ -1,21 +1,15 @@
 """The built-in tasks, and where their rows come from."""
 
-import os
 from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 
 from fedsyn.data.readers import from_arrow, read_table
+from fedsyn.data.stores import DATA_FOLDER, hub_split, local_split
 from fedsyn.data.table import Table
-from fedsyn.errors import InputError, cause_of
+from fedsyn.errors import InputError
 
 GLUE = "nyu-mll/glue"
-DATA_FOLDER = "FEDSYN_DATA_DIR"
-
-
-def data_folder() -> Path | None:
-    folder = os.environ.get(DATA_FOLDER)
-    return Path(folder).absolute() if folder else None
 
 
 @dataclass(frozen=True)
@@ -28,10 +22,7 @@ class Builtin:
     has_phrases: bool = False  # its training rows are cut from one another
 
     def read(self, split: str) -> Table:
-        folder = data_folder()
-        if folder and not folder.is_dir():
-            raise InputError(f"{DATA_FOLDER} is '{folder}', which is no folder; fix or unset it.")
-        if folder and (file := Path(folder, self.name, f"{split}.parquet")).is_file():
+        if file := local_split(self.name, split):
             table = read_table(file, self.text)
         elif self.name == "rotten-tomatoes":
             table = _rotten_tomatoes()
@@ -41,7 +32,8 @@ class Builtin:
                 f"{self.name}/{split}.parquet, or data.train to a file of your own."
             )
         else:
-            table = _from_hub(self.name, split)
+            rows = hub_split(self.name, split, GLUE, self.name)
+            table = from_arrow(f"{GLUE} {self.name} {split}", rows)
         return replace(table, class_names={"label": self.labels} | table.class_names)
 
 
@@ -61,20 +53,6 @@ BUILTINS = {
         Builtin("rotten-tomatoes", ["text"], ["negative", "positive"], tests={}),
     )
 }
-
-
-def _from_hub(name: str, split: str) -> Table:
-    import datasets  # slow to import, and needed only here
-
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    try:
-        rows = datasets.load_dataset(GLUE, name, split=split)
-    except Exception as error:  # the hub's client and `datasets` share no base class
-        raise InputError(
-            f"Cannot load {name} from the Hugging Face hub ({cause_of(error).splitlines()[0]}). "
-            f"Without internet, set FEDSYN_DATA_DIR to a folder with {name}/{split}.parquet."
-        ) from error
-    return from_arrow(f"{GLUE} {name} {split}", rows.data.table)
 
 
 def _rotten_tomatoes() -> Table:

@@ -8,7 +8,7 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from fedsyn.data.builtin import data_folder
+from fedsyn.data.stores import data_folder
 from fedsyn.devices import GPU_FOR_CLIENTS
 from fedsyn.errors import RunError
 from fedsyn.federation.attendance import Attendance

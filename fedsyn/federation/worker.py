@@ -10,9 +10,9 @@ from pathlib import Path
 from torch import Tensor
 
 from fedsyn.config.schema import Config
-from fedsyn.data.builtin import DATA_FOLDER
 from fedsyn.data.examples import Examples, Text
 from fedsyn.data.holdings import Holdings
+from fedsyn.data.stores import DATA_FOLDER
 from fedsyn.errors import RunError
 from fedsyn.federation.messages import PRETRAINED, Address
 from fedsyn.federation.store import ClientStore

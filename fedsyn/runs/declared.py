@@ -2,6 +2,7 @@
 
 from fedsyn.config.schema import Config
 from fedsyn.data.images.builtin import BUILTIN_IMAGES
+from fedsyn.data.stores import local_split
 from fedsyn.models.vision.catalogue import build_network
 from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.budgets import budget_of, reference_of
@@ -15,7 +16,7 @@ def overview(config: Config) -> Record | None:
     """None unless the run declares `privacy.public-size`, and its images are not at hand."""
     task = None if config.data.train else BUILTIN_IMAGES.get(config.data.name or "")
     strategy = find_strategy(config.strategy.name)
-    if not (task and strategy.pools_rows) or task.local_file("train"):
+    if not (task and strategy.pools_rows) or local_split(task.name, "train"):
         return None
     config = strategy.configure(config, strategy_settings(config.strategy))
     if not (config.noise and (size := config.noise.public_size)):

@@ -10,10 +10,10 @@ import numpy as np
 
 from fedsyn.config.schema import ClientsConfig, Config, Settings, StrategyConfig
 from fedsyn.config.validate import validate
-from fedsyn.data.builtin import data_folder
 from fedsyn.data.examples import Task, Text
 from fedsyn.data.holdings import Holdings
 from fedsyn.data.labels import is_number
+from fedsyn.data.stores import data_folder
 from fedsyn.data.tasks import load_public_texts
 from fedsyn.deployment.planning import check_federation, without_rows
 from fedsyn.devices import Compute

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fedsyn.config.load import save_config
 from fedsyn.config.schema import Config
-from fedsyn.data.builtin import DATA_FOLDER, data_folder
+from fedsyn.data.stores import DATA_FOLDER, data_folder
 from fedsyn.guard import guarded
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedsyn.config.tables import Table
+from fedsyn.data.builtin import BUILTINS
 from fedsyn.errors import InputError, RunError, listing, printable
 from fedsyn.studies.exports import (
     OUTSIDE_EPSILON,
@@ -66,7 +67,8 @@ class Sweep:
     def _notes(self) -> list[str]:
         notes = [OUTSIDE_EPSILON, *(note for note in self.jobs.notes if "validation texts" in note)]
         data = self.configs[0].data
-        if not data.validation and not data.test and (data.train or data.name == "rotten-tomatoes"):
+        task = BUILTINS.get(data.name or "")
+        if not (data.validation or data.test) and (data.train or (task and not task.tests)):
             notes.append(
                 "Test rows are drawn anew for each seed, so another seed's may be among these "
                 "validation rows. Give data.test or data.validation to rule that out."

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_quick_start_learns_from_its_clients(start_fedsyn, run_locally, finished_run, tmp_path):
-    run = start_fedsyn("run", "quickstart", "--out", "out").watch(seconds=1200)
+    run = start_fedsyn("run", "quickstart", "--out", "out").watch(seconds=1800)
     assert run.process.returncode == 0, run.output
     result = finished_run(tmp_path / "out").read_result()
     assert result["accuracy"] >= 0.65

@@ -60,7 +60,7 @@ def test_the_report_opens_offline_and_generated_text_stays_text(fedsyn, run_like
     assert not complaints and page.title() == "3 strategies on train.csv"
     assert page.eval_on_selector_all("section", "all => all.map(section => section.id)") == [
         *("verdict", "accuracy-by-round", "accuracy-by-epsilon", "accuracy-by-bytes"),
-        *("label-mix", "clients", "generator", "texts"),
+        *("label-mix", "clients", "generator", "classes", "texts"),
     ]
     assert page.eval_on_selector_all("img", "all => all.map(i => i.naturalWidth > 0)") == [True] * 6
     assert page.locator(".generated").all_text_contents() == HOSTILE * 3

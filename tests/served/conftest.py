@@ -6,6 +6,7 @@ from fedsyn.config.schema import GeneratorConfig
 from fedsyn.devices import Compute
 from fedsyn.generation.causal_model import load_causal_model
 from fedsyn.generation.served.launch import Hosting, own_server
+from fedsyn.models.hub import load_tokenizer
 from tests.served import vllm_build
 from tests.watched import WATCHMAN
 
@@ -38,7 +39,8 @@ def vllm_executable(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running_vllm(vllm_executable, tmp_path_factory):
-    load_causal_model(MODEL, Compute.choose("cpu"))  # downloads it for the server
+    load_causal_model(MODEL, Compute.choose("cpu"))  # these download it for the server
+    load_tokenizer(MODEL)
     settings = GeneratorConfig(backend="vllm", model=MODEL, executable=str(vllm_executable))
     hosting = Hosting("float32", 256, [], 0.9, tmp_path_factory.mktemp("log") / "vllm.log")
     with own_server(settings, hosting, trainable=True, waiting=lambda: None) as endpoint:

@@ -66,6 +66,7 @@ def _build(home, scratch):
         (r"    BLOCKS_PER_KV_BLOCK: int = 1,\n", ""),
         (r"    if BLOCKS_PER_KV_BLOCK != 1:\n.*\n", "    block_size = KV_CACHE_BLOCK_SIZE\n"),
     )
+    _keep_to_avx2(source / "vllm")
     uv = [python, "-m", "uv", "--quiet", "--no-config", "pip"]
     version = {"VLLM_VERSION_OVERRIDE": f"{VERSION}+cpu"}
     _run(*uv, "install", "--python", python, "--no-build-isolation", source, **version)
@@ -82,6 +83,16 @@ def _fetch(python, scratch):
     with tarfile.open(archive) as files:
         files.extractall(scratch, filter="data")
     return scratch / f"vllm-{VERSION}"
+
+
+def _keep_to_avx2(package):
+    """On a newer processor, vLLM would look for kernels that this build lacks."""
+    checks = (
+        f"torch.cpu._is_{name}_supported = " for name in ("avx512", "avx512_bf16", "amx_tile")
+    )
+    _rewrite(
+        package / "platforms/cpu.py", (r"(?m)^(?=logger = )", f"{''.join(checks)}lambda: False\n")
+    )
 
 
 def _compile(python, folder, packages):

@@ -1,9 +1,7 @@
 """The built-in image tasks."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-from fedsyn.data.builtin import data_folder
 from fedsyn.data.images.pixels import ImageFormat
 
 GREY = ImageFormat(1, 28)
@@ -19,11 +17,6 @@ class BuiltinImages:
     classes: int = 10
     subset: str | None = None
     test_split: str = "test"
-
-    def local_file(self, split: str) -> Path | None:
-        folder = data_folder()
-        file = folder and folder / self.name / f"{split}.parquet"
-        return file if file and file.is_file() else None
 
 
 BUILTIN_IMAGES = {

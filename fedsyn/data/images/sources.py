@@ -12,7 +12,8 @@ import numpy as np
 from PIL import Image
 
 from fedsyn.data.images.builtin import BuiltinImages
-from fedsyn.errors import InputError, cause_of, listing
+from fedsyn.data.stores import hub_split, local_split
+from fedsyn.errors import InputError, listing
 from fedsyn.plugins import load_plugin
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -69,25 +70,15 @@ def from_folders(folder: Path) -> Source:
 
 
 def from_builtin(task: BuiltinImages, split: str) -> Source:
-    if file := task.local_file(split):
+    if file := local_split(task.name, split):
         import pyarrow.parquet
 
         try:
             return _from_arrow(str(file), pyarrow.parquet.read_table(file))
         except (OSError, pyarrow.ArrowException) as error:
             raise InputError(f"Cannot read {file} as Parquet: {error}") from None
-    import datasets  # slow to import, and needed only here
-
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    try:
-        rows = datasets.load_dataset(task.repository, task.subset, split=split)
-    except Exception as error:  # the hub's client and `datasets` share no base class
-        raise InputError(
-            f"Cannot load {task.repository} from the Hugging Face hub "
-            f"({cause_of(error).splitlines()[0]}). Without internet, set FEDSYN_DATA_DIR to a "
-            f"folder with {task.name}/{split}.parquet."
-        ) from error
-    return _from_arrow(f"{task.repository} {split}", rows.data.table)  # mapped from the disk
+    table = hub_split(task.name, split, task.repository, task.subset)
+    return _from_arrow(f"{task.repository} {split}", table)
 
 
 def from_function(name: str, split: str) -> Source:
