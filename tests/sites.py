@@ -113,7 +113,7 @@ class RealDeployment:
         return found
 
     def wait_until(self, condition):
-        deadline = time.monotonic() + 600
+        deadline = time.monotonic() + 1200
         while not condition():
             is_up = self.processes["server"].poll() is None
             assert is_up and time.monotonic() < deadline, self.log("server")

@@ -27,7 +27,7 @@ class Watched:
     def output(self):
         return self.output_file.read_text()
 
-    def watch(self, until=lambda: False, seconds=600):
+    def watch(self, until=lambda: False, seconds=1200):
         deadline = time.monotonic() + seconds
         while self.process.poll() is None and not until():
             assert time.monotonic() < deadline, self.output

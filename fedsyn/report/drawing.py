@@ -4,6 +4,7 @@ import io
 import math
 import textwrap
 import warnings
+from bisect import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
@@ -150,7 +151,11 @@ def _lines(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
 
 def _bytes(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
     axes.set_xscale("symlog", linthresh=1000, linscale=0.6)  # some strategies send nothing
-    axes.xaxis.set_major_locator(FixedLocator([0, *(10.0**power for power in range(3, 16, 2))]))
+    ticks = [0, *(10.0**power for power in range(3, 16, 2))]
+    axes.xaxis.set_major_locator(FixedLocator(ticks))
+    # Out to a tick on either side: around a single size, the axis would have no width.
+    places = [bisect(ticks, x, hi=len(ticks) - 1) for series in panel.series for x in series.x]
+    axes.update_datalim([(ticks[n - side], 0) for n in places for side in (0, 1)], updatey=False)
     axes.xaxis.set_major_formatter(EngFormatter("B"))
     return _points(axes, panel, looks)
 
