@@ -134,6 +134,8 @@ def strategy_settings(config: StrategyConfig) -> Settings:
         elif ":" not in name:
             keys = [f"{config.name}.{f.alias}" for f in chosen.settings_class.model_fields.values()]
             known = [f"strategy.{key}" for key in ("name", *builtin_strategies(), *keys)]
-            raise InputError(f"Unknown key 'strategy.{name}'. {suggest(f'strategy.{name}', known)}")
+            misplaced = f"strategy.{config.name}.{name}"
+            hint = suggest(misplaced if misplaced in known else f"strategy.{name}", known)
+            raise InputError(f"Unknown key 'strategy.{name}'. {hint}")
     table = config.tables.get(config.name, {})
     return validate(chosen.settings_class, table, f"strategy.{config.name}.")

@@ -78,7 +78,7 @@ def test_configs_saved_on_windows_load(tmp_path, encoding):
         ("strategy.name=fedstgg", "Did you mean 'fedstg'"),
         ("strategy.name=no.such:Thing", "Cannot load the strategy"),
         ("strategy.name=pathlib:Path", "derive it from fedsyn.Strategy"),
-        ("strategy.passes=2", "Did you mean 'strategy.fedstg.passes'"),
+        ("strategy.passes=2", "Did you mean 'strategy.fedstg-plus.passes'"),
         ("strategy.zero-shot.pases=2", "Did you mean 'strategy.zero-shot.passes'"),
     ],
 )

@@ -21,6 +21,9 @@ from strategies.private_evolution import PrivateEvolution
 from tests import toy
 from tests.sites import LABELS
 
+# Sharper sampling would leave the generator little disobedience to lose.
+UNSHARPENED = ["generator.temperature=1.0", "generator.top-p=1.0"]
+
 
 @pytest.fixture(scope="module")
 def embedder(toy_run):
@@ -90,7 +93,7 @@ def test_a_rows_vote_and_its_scores_are_the_naive_ones():
 
 def test_votes_weed_out_the_texts_that_disobey_their_prompt(run_locally, settings):
     own = [*settings("private-evolution"), "strategy.private-evolution.survivors=0.1"]
-    run = run_locally(*own)
+    run = run_locally(*own, *UNSHARPENED)
     first = (text for text in run.read_texts() if text["round"] == 1)
     assert obedience(first) < 0.85 and obedience(published(run)) == 1
     assert [row["label"] for row in published(run)] == ["negative"] * 6 + ["positive"] * 6
@@ -100,8 +103,7 @@ def test_votes_weed_out_the_texts_that_disobey_their_prompt(run_locally, setting
 def test_preferences_make_the_generator_obey(run_locally, settings):
     own = ["rounds=4", "generator.texts-per-round=300", "generator.learning-rate=1e-3"]
     own += [
-        "generator.temperature=1.0",  # a sharper one would leave little to improve
-        "generator.top-p=1.0",
+        *UNSHARPENED,
         "strategy.popri.passes=10",
         "strategy.popri.beta=0.5",
         "strategy.popri.rejected-rank=10",

@@ -28,7 +28,7 @@ def test_flipping_the_clients_labels_lowers_the_global_models_score(toy_run, run
 
 
 def test_every_reported_accuracy_is_that_of_the_saved_model(toy_config, run_locally):
-    run = run_locally("rounds=1", "clients.epochs=3")  # short of perfect, so that the scores differ
+    run = run_locally("rounds=1", "clients.epochs=1")  # short of perfect, so that the scores differ
     result, test = run.read_result(), read_table(toy_config.parent / "test.csv", ["text"])
     for client, reported in [(None, result), *enumerate(result["clients"])]:
         answers = transformers.pipeline("text-classification", run.model(client))(

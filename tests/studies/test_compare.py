@@ -167,7 +167,8 @@ def test_jobs_take_a_gpu_each_or_share_the_cores():
         return [env.get("CUDA_VISIBLE_DEVICES") for env in envs]
 
     assert places() == ["4", "7"] and places(at_once=3) == ["4", "7", "4"]
-    assert places("device=cpu") == places(gpus=()) == [None] * 4
+    assert places("device=cpu") == places(gpus=()) == [None] * 8
+    assert places("clients.threads=2", gpus=()) == [None] * 4
     assert places("gpus.server=1") == places(engine="ray") == [None]
 
 

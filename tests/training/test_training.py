@@ -134,7 +134,9 @@ def test_leaving_out_unused_words_changes_no_weight_and_no_moment(new_classifier
     settings = SETTINGS.model_copy(update={"weight_decay": 0.5, "batch_size": 2})
 
     def train():
-        trainer = Trainer(new_classifier(), settings)
+        classifier = new_classifier()
+        classifier.network.double()  # Adam would blow up float32's rounding of a zero gradient
+        trainer = Trainer(classifier, settings)
         for rows in (slice(0, 2), slice(2, 5)):  # the first's words keep moving in the second
             tokens = trainer.classifier.tokenize(TEXTS[rows])
             trainer.fit(tokens, Supervised(LABELS[rows]), epochs=3, seed=0)
