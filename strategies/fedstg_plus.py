@@ -1,28 +1,33 @@
 """FedSTG, changed so that it survives label skew. docs/strategies.md gives the reasons."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from fedsyn import Config, Server, Settings, SquaredError, Strategy
 from fedsyn.config.schema import Count, Whole
 from fedsyn.data.examples import Text
 from fedsyn.federation.cohort import Cohort
-from fedsyn.generation.splices import jumbles, splices
+from fedsyn.generation.splices import jumbles, splices, swapped, words_of
+from fedsyn.models.kin import kin_of
 from fedsyn.seeds import random_stream
 from fedsyn.strategy import Sizes
 from fedsyn.training.objectives import balanced_mean
 
 JUMBLES = 500
-SPLICE_BYTES = 70  # of English text
+KIN = 50  # that a word may be swapped for
+SPLICE_BYTES = 45  # of English text
 
 
 class FedSTGPlusSettings(Settings):
     centre: Literal["rows", "texts", "jumbles", "none"] = "rows"
     splices: Whole = 2000  # scored in a round, beside the generated texts
     final_splices: Whole = 36_000  # in the last, whose ensemble knows the most
+    rarity: Annotated[float, Field(ge=0, le=1)] = 0.7
+    swaps: Annotated[float, Field(ge=0, le=1)] = 0.5  # the share of a splice's words
     kept_texts: Whole = 4096  # of earlier rounds
     passes: Count = 2
     client_texts: Whole = 4096
@@ -51,20 +56,21 @@ class FedSTGPlus(Strategy):
         self.kept: list[tuple[Text, int]] = []  # with their prompts' labels, newest first
 
     def run_round(self, number: int) -> dict[str, float]:
-        server, settings = self.server, self.settings
-        cohort, random = (
-            server.clients.sample(number),
-            random_stream(server.config.seed, "splices", number),
-        )
+        server, cohort = self.server, self.server.clients.sample(number)
         count = server.config.generator.texts_per_round
         samples = cohort.train_during(lambda: server.generate(count))
         if not samples:
             return {}
         server.record_texts(samples)
-        self.kept = [(s.text, s.label) for s in samples] + self.kept[: settings.kept_texts]
+        self.kept = [(s.text, s.label) for s in samples] + self.kept[: self.settings.kept_texts]
+        return self.teach(cohort, number)
+
+    def teach(self, cohort: Cohort, number: int) -> dict[str, float]:
+        server, settings = self.server, self.settings
+        random = random_stream(server.config.seed, "splices", number)
         generated, labels = [text for text, _ in self.kept], torch.tensor([y for _, y in self.kept])
         more = settings.final_splices if number == server.config.rounds else settings.splices
-        texts = generated + splices(generated, more, random)
+        texts = generated + self._splices(generated, more, random)
 
         teacher = self._teacher(cohort, texts, labels, random)
         server.fit_afresh(
@@ -75,6 +81,12 @@ class FedSTGPlus(Strategy):
             cohort.distil(texts[:taught], SquaredError(teacher[:taught]), passes=1)
         agreement = teacher[: len(labels)].argmax(1) == labels
         return {"prompt_agreement": agreement.float().mean().item()}
+
+    def _splices(self, texts: list[Text], count: int, random: np.random.Generator) -> list[Text]:
+        """Swaps let the clients speak of words that the generator never wrote."""
+        made, share = splices(texts, count, random, self.settings.rarity), self.settings.swaps
+        kin = kin_of(words_of(made), self.server.model, KIN) if made and share else {}
+        return [swapped(text, kin, share, random) for text in made]
 
     def _teacher(
         self, cohort: Cohort, texts: list[Text], labels: Tensor, random: np.random.Generator

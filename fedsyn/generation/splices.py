@@ -1,30 +1,63 @@
 """Many texts from few: scoring a text costs far less than generating one."""
 
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from fedsyn.data.examples import Text
 
-SPAN_WORDS = (2, 12)
+SPAN_WORDS = (1, 6)
+WORD = re.compile(r"\w+")
 
 
-def splices(texts: Sequence[Text], count: int, random: np.random.Generator) -> list[Text]:
-    """Each is one or two spans of the texts. They have no label: only a model can give one."""
-    words = [[sentence.split() for sentence in text] for text in texts]
+def splices(
+    texts: Sequence[Text], count: int, random: np.random.Generator, rarity: float = 0.0
+) -> list[Text]:
+    """Each is one or two spans of the texts. They have no label: only a model can give one.
 
-    def span(sentence: list[str]) -> list[str]:
-        length = int(random.integers(SPAN_WORDS[0], SPAN_WORDS[1] + 1))
-        start = random.integers(max(len(sentence) - length, 0) + 1)
-        return sentence[start : start + length]
+    A span lies around a word, which is drawn by 1 / (how often it occurs) ** `rarity`.
+    """
+    words = [[sentence.split() or [""] for sentence in text] for text in texts]
+    counts = Counter(_bare(word) for text in words for sentence in text for word in sentence)
+    weights = [
+        [np.cumsum([counts[_bare(word)] ** -rarity for word in sentence]) for sentence in text]
+        for text in words
+    ]
+    of_rows = np.cumsum([sum(sentence[-1] for sentence in text) for text in weights])
+
+    def draw(cumulative: np.ndarray) -> int:
+        return int(cumulative.searchsorted(random.random() * cumulative[-1]))
+
+    def span(row: int, side: int) -> list[str]:
+        sentence, length = words[row][side], int(random.integers(*SPAN_WORDS, endpoint=True))
+        start = draw(weights[row][side]) - int(random.integers(length))
+        return sentence[max(min(start, len(sentence) - length), 0) :][:length]
 
     def splice() -> Text:
-        # Both sides of a pair draw on the same sources, so that some remain related.
-        sources = [words[row] for row in random.integers(len(words), size=random.integers(1, 3))]
-        sides = zip(*sources, strict=True)
-        return tuple(" ".join(word for own in side for word in span(own)) for side in sides)
+        # Both sides of a pair draw on the same rows, so that some remain related.
+        rows = [draw(of_rows) for _ in range(random.integers(1, 3))]
+        sides = range(len(texts[0]))
+        return tuple(" ".join(word for row in rows for word in span(row, side)) for side in sides)
 
     return [splice() for _ in range(count)]
+
+
+def words_of(texts: Sequence[Text]) -> list[str]:
+    return sorted({word for text in texts for sentence in text for word in WORD.findall(sentence)})
+
+
+def swapped(
+    text: Text, kin: Mapping[str, list[str]], share: float, random: np.random.Generator
+) -> Text:
+    """Each word gives way to one of its `kin` with that chance, and then wherever it stands."""
+    new = {
+        word: kin[word][random.integers(len(kin[word]))]
+        for word in words_of([text])
+        if kin.get(word) and random.random() < share
+    }
+    return tuple(WORD.sub(lambda found: new.get(found[0], found[0]), own) for own in text)
 
 
 def jumbles(texts: Sequence[Text], count: int, random: np.random.Generator) -> list[Text]:
@@ -35,3 +68,7 @@ def jumbles(texts: Sequence[Text], count: int, random: np.random.Generator) -> l
         return " ".join(words[i] for i in random.integers(len(words), size=len(sentence.split())))
 
     return [tuple(map(like, texts[row])) for row in random.integers(len(texts), size=count)]
+
+
+def _bare(word: str) -> str:
+    return "".join(WORD.findall(word.lower()))

@@ -1,11 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsyn import RunError, SquaredError
-from fedsyn.generation.splices import splices
+from fedsyn import RunError, Server, SquaredError
+from fedsyn.generation.splices import splices, swapped
+from fedsyn.models.classifier import Classifier
+from fedsyn.models.kin import kin_of
 from fedsyn.training.objectives import balanced_mean
 from strategies.fedstg_plus import scaled
 from tests import sites, toy
@@ -15,6 +19,7 @@ PLUS = [
     "strategy.fedstg-plus.splices=200",
     "strategy.fedstg-plus.final-splices=400",
 ]
+LONGER = "strategy.fedstg-plus.passes=6"  # the toy global model starts from random weights
 
 
 def centred(logits, neutral):
@@ -51,8 +56,48 @@ def test_a_splice_is_one_or_two_spans_of_the_same_side(lengths, sides, seed):
     assert len(made) == 20 and {len(text) for text in made} == {sides}
     for side, sentence in (pair for text in made for pair in enumerate(text)):
         words = np.array([word.split("-") for word in sentence.split()], dtype=int)
-        assert set(words[:, 0]) == {side} and len(words) <= 24
+        assert set(words[:, 0]) == {side} and len(words) <= 12
         assert (np.diff(words, axis=0) != [0, 0, 1]).any(1).sum() <= 1
+
+
+@pytest.mark.parametrize("rarity", [0, 0.5, 1])
+def test_a_span_is_drawn_by_the_rarity_of_its_word(rarity):
+    texts = [("Common.",), *[("common",)] * 15, ("rare",)]
+    made = splices(texts, 4000, np.random.default_rng(0), rarity)
+    words = " ".join(text for (text,) in made).split()
+    expected = 1 / (1 + 16 ** (1 - rarity))
+    assert words.count("rare") / len(words) == pytest.approx(expected, abs=0.02)
+
+
+def test_a_swap_keeps_punctuation_and_what_two_sides_have_in_common():
+    kin, random = {"film": ["movie", "play"], "dull": ["flat"]}, np.random.default_rng(0)
+    text = ('A "dull" film, filmed.', "film?")
+    made = [swapped(text, kin, 0.25, random) for _ in range(4000)]
+    assert set(made) == {
+        (f'A "{adjective}" {noun}, filmed.', f"{noun}?")
+        for adjective in ("dull", "flat")
+        for noun in ("film", "movie", "play")
+    }
+    assert made.count(text) / len(made) == pytest.approx(0.75**2, abs=0.03)
+    assert swapped(text, kin, 0, random) == text
+
+
+@pytest.mark.parametrize("count", [3, 1000])
+def test_kin_are_the_nearest_whole_words(tmp_path, cpu, count):
+    words = [*toy.WORDS["positive"], *toy.THINGS]
+    folder = toy.save_classifier(tmp_path, "bert", [*words, "is", "##ing", "1999"])
+    model = Classifier.pretrained(str(folder), ["a", "b"], 16, cpu, seed=0)
+    table = model.network.get_input_embeddings().weight.detach().double()
+    vectors = table[model.tokenizer.convert_tokens_to_ids(words)]
+    by_word = dict(zip(words, vectors - vectors.mean(0), strict=True))
+
+    def nearest(word):
+        others = [other for other in words if other != word]
+        return sorted(others, key=lambda o: -torch.cosine_similarity(by_word[word], by_word[o], 0))
+
+    kin = kin_of([*words, "is", "unheard", "1999"], model, count)
+    assert kin == {word: nearest(word)[:count] for word in words}
+    assert kin_of(["is", "1999"], model, count) == {}
 
 
 def test_centring_rescues_a_federation_whose_largest_client_holds_one_class(
@@ -62,7 +107,7 @@ def test_centring_rescues_a_federation_whose_largest_client_holds_one_class(
         toy.write_reviews(tmp_path / "mixed.csv", 150, seed=1),
         toy.write_reviews(tmp_path / "one.csv", 450, seed=2, labels=["positive"]),
     ]
-    settings = [*PLUS, sites.LABELS, "clients.count=2", "rounds=1"]
+    settings = [*PLUS, LONGER, sites.LABELS, "clients.count=2", "rounds=1"]
 
     def result(*more):
         return run_locally(
@@ -99,3 +144,17 @@ def test_the_gain_is_over_what_training_alone_gives(run_locally):
     assert [client["accuracy_alone"] for client in clients] == expected
     gain = np.mean([client["accuracy"] for client in clients]) - np.mean(expected)
     assert f"{np.mean(expected):.3f}   {gain:+.3f}\n" in shared.log.read_text()
+
+
+def test_swaps_teach_words_that_the_generator_never_wrote(run_locally, monkeypatch):
+    written = [*toy.WORDS["negative"][:1], *toy.WORDS["positive"][:1]]
+    generate = Server.generate
+
+    def with_two_adjectives(server, count):
+        samples = generate(server, count)
+        return [replace(s, text=(f"the film is {written[s.label]}",)) for s in samples]
+
+    monkeypatch.setattr(Server, "generate", with_two_adjectives)
+    settings = [*PLUS, LONGER, "rounds=1"]
+    assert run_locally(*settings).read_result()["accuracy"] > 0.95
+    assert run_locally(*settings, "strategy.fedstg-plus.swaps=0").read_result()["accuracy"] < 0.85
