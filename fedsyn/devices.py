@@ -58,6 +58,10 @@ class Compute:
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
+    def seed(self, seed: int) -> None:
+        """`torch.manual_seed` formats a stack trace for each kind of device that is not in use."""
+        (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
+
     def autocast(self) -> torch.autocast:
         """Lower the precision of the arithmetic while the weights stay in float32."""
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)

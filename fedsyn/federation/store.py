@@ -47,7 +47,7 @@ class ClientStore:
             for entry in file.keys():  # noqa: SIM118 (not a dictionary)
                 group, _, name = entry.partition("/")
                 groups[group][name] = file.get_tensor(entry)
-        return Outcome(**groups, values=self.values(key))
+            return Outcome(**groups, values=json.loads(file.metadata()["values"]))
 
     def values(self, key: str) -> dict[str, Any]:
         with self._open(key) as file:

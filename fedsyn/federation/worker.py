@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from fedsyn.config.schema import Config
@@ -36,6 +37,15 @@ class _Network:
     classifier: Classifier
     start: Weights  # what trains, as every client begins; empty where one client is all
     holds: tuple[int, str] | None  # (client, version); None while it is being changed
+
+    def __post_init__(self) -> None:
+        # Finding them in the network takes longer than copying an adapter into them.
+        self.weights = self.classifier.weights()
+
+    @torch.no_grad()
+    def load(self, weights: Weights) -> None:
+        for name, tensor in self.weights.items():
+            tensor.copy_(weights[name])
 
     @property
     def is_new(self) -> bool:
@@ -119,7 +129,7 @@ class Worker:
             network = self._pretrained(client)
         if version is not None and network.holds != (client, version):
             weights = self.store(client).read(version).tensors if version else network.start
-            network.classifier.load_weights(weights)
+            network.load(weights)
             network.holds = (client, version)
         self._networks[name] = network
         return network.classifier

@@ -60,7 +60,7 @@ class Trainer:
         steps: int | None = None,
     ) -> float:
         """Train for `steps`, or else `epochs`, drawing from `seed`, and return the mean loss."""
-        torch.manual_seed(seed + self.team.rank)
+        self.classifier.compute.seed(seed + self.team.rank)
         random, size = random_stream(seed), self.settings.batch_size
         steps = steps or epochs * math.ceil(len(tokens) / size)
         batches = (r for _ in range(steps) for r in batches_by_length(tokens.lengths, size, random))
