@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from fedsyn.config.schema import PrivacyConfig
+from fedsyn.config.schema import ClientsConfig, PrivacyConfig
 from fedsyn.data.examples import Text
 from fedsyn.data.units import units_of
 from fedsyn.devices import explaining_memory, torch_threads
@@ -87,7 +87,7 @@ class Site:
                     self.team.leaders_text(json.dumps([asdict(self.address), keep_optimizer]))
                 self._fit_own_rows(trainer)
 
-        self._update(with_the_team, keep_optimizer)
+        self._update(with_the_team, self.settings, keep_optimizer)
 
     def train_from(self, weights: Weights, proximal: float) -> Weights:
         def from_there(trainer: Trainer) -> None:
@@ -98,7 +98,7 @@ class Site:
 
         client = self.address.client
         if not self.worker.strategy.protects_whole_clients:
-            self._update(from_there, keep_moments=False, overwrites=True)
+            self._update(from_there, self.settings, keep_moments=False, overwrites=True)
             return self.worker.classifier(client, self.address.key).trained()
         # A saved state would show that this client took part.
         if not len(self.worker.examples(client)):
@@ -121,7 +121,7 @@ class Site:
             trainer.fit(tokens, objective, passes, self.seed)
 
         # A new optimizer for every exchange would turn Adam into sign descent.
-        self._update(on_shared_texts, keep_moments=True)
+        self._update(on_shared_texts, self.settings.for_distilling(), keep_moments=True)
 
     def once(self, answer: Callable[[], Payload]) -> Payload:
         """The stored reply to this request, which only its first delivery works out."""
@@ -209,7 +209,11 @@ class Site:
         return DpSgd(noise, self.budget(), charge, one_pass, self.address.round, self.team)
 
     def _update(
-        self, change: Callable[[Trainer], None], keep_moments: bool, overwrites: bool = False
+        self,
+        change: Callable[[Trainer], None],
+        settings: ClientsConfig,
+        keep_moments: bool,
+        overwrites: bool = False,
     ) -> None:
         """Take the model to its next version, once, however often the request is delivered."""
         client, version, key = self.address.client, self.address.version, self.address.key
@@ -217,7 +221,7 @@ class Site:
             self.used_up = self.store.values(key)["used_up"]
             return
         start = self.worker.classifier(client, None if overwrites else version)
-        trainer = Trainer(start, self.settings)
+        trainer = Trainer(start, settings)
         if keep_moments and version:
             trainer.restore_moments(self.store.read(version).moments)
         self.worker.mark(client, None)

@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from fedsyn.generation.splices import splices, swapped
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.kin import kin_of
 from fedsyn.training.objectives import balanced_mean
+from fedsyn.training.trainer import Trainer
 from strategies.fedstg_plus import scaled
 from tests import sites, toy
 
@@ -158,3 +160,17 @@ def test_swaps_teach_words_that_the_generator_never_wrote(run_locally, monkeypat
     settings = [*PLUS, LONGER, "rounds=1"]
     assert run_locally(*settings).read_result()["accuracy"] > 0.95
     assert run_locally(*settings, "strategy.fedstg-plus.swaps=0").read_result()["accuracy"] < 0.85
+
+
+def test_clients_distil_with_settings_of_their_own(run_locally, monkeypatch):
+    steps, step = Counter(), Trainer._step
+
+    def counting(trainer, done):
+        steps[trainer.settings.learning_rate] += 1
+        step(trainer, done)
+
+    monkeypatch.setattr(Trainer, "_step", counting)
+    training = ["clients.steps=3", "clients.learning-rate=0.01"]
+    distilling = ["clients.distil-batch-size=10", "clients.distil-learning-rate=0.002"]
+    run_locally(*PLUS, "rounds=1", "strategy.fedstg-plus.client-texts=50", *training, *distilling)
+    assert (steps[0.01], steps[0.002]) == (4 * 3, 4 * 50 / 10)

@@ -57,7 +57,7 @@ class TrainingConfig(Settings):
     )
 
     batch_size: Count = 16
-    """Rows in a step; at a client, also in distillation."""
+    """Rows in a step."""
     learning_rate: Positive = 2e-5
     """All tuning methods but `full` need far more than the default."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
@@ -138,6 +138,10 @@ class ClientsConfig(TrainingConfig):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """`linear` lowers the rate of local training to zero over the whole run; `cosine` uses (1 +
     cos(πe/(E + 1)))/2 of it in epoch e of E."""
+    distil_batch_size: Count | None = None
+    """In distillation, which has no noise and so needs no large batches. Unset: `batch-size`."""
+    distil_learning_rate: Positive | None = None
+    """Likewise. Unset: `learning-rate`."""
     class_weights: Literal["balanced"] | dict[str, Positive] | None = None
     """What a row's loss is multiplied by: [balanced, or by label](data.md#rare-classes)."""
     augment: Literal["none", "crop-flip", "crop-flip-jitter"] = "none"
@@ -193,6 +197,10 @@ class ClientsConfig(TrainingConfig):
         """These settings, with those of the client's own model laid over them."""
         own = self.model_of(client).model_dump(exclude={"name"}, exclude_none=True)
         return self.model_copy(update=own)
+
+    def for_distilling(self) -> "ClientsConfig":
+        own = {"batch_size": self.distil_batch_size, "learning_rate": self.distil_learning_rate}
+        return self.model_copy(update={key: value for key, value in own.items() if value})
 
 
 class ServerConfig(TrainingConfig):
