@@ -25,7 +25,7 @@ router.at_sites("query.finish", Node.finish)
 def train(site: "Site", request: Payload) -> Payload | None:
     if request.tensors:
         return Payload(tensors=site.train_from(request.tensors, request.values["proximal"]))
-    site.train(request.values["keep_optimizer"])
+    site.train(request.values["keep_optimizer"], request.values.get("borrowed", ()))
     return None
 
 

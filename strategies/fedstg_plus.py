@@ -1,5 +1,6 @@
 """FedSTG, changed so that it survives label skew. docs/strategies.md gives the reasons."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -7,8 +8,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsyn import Config, Server, Settings, SquaredError, Strategy
-from fedsyn.config.schema import Count, Whole
+from fedsyn import Config, Server, Settings, SquaredError, Strategy, client_step
+from fedsyn.config.schema import Count, Share, Whole
 from fedsyn.data.examples import Text
 from fedsyn.federation.cohort import Cohort
 from fedsyn.generation.splices import jumbles, splices, swapped, words_of
@@ -16,6 +17,7 @@ from fedsyn.models.kin import kin_of
 from fedsyn.seeds import random_stream
 from fedsyn.strategy import Sizes
 from fedsyn.training.objectives import balanced_mean
+from strategies import starvation
 
 JUMBLES = 500
 KIN = 50  # that a word may be swapped for
@@ -31,6 +33,8 @@ class FedSTGPlusSettings(Settings):
     kept_texts: Whole = 4096  # of earlier rounds
     passes: Count = 2
     client_texts: Whole = 4096
+    borrowed_texts: Whole = 0  # off, since clients must tell their labels' shares
+    borrow_below: Share = 0.05
 
 
 class FedSTGPlus(Strategy):
@@ -41,6 +45,7 @@ class FedSTGPlus(Strategy):
     needs_only_sums = True
 
     settings: FedSTGPlusSettings
+    label_shares = client_step(starvation.label_shares)
 
     @classmethod
     def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
@@ -54,16 +59,23 @@ class FedSTGPlus(Strategy):
     def __init__(self, server: Server, settings: Any) -> None:
         super().__init__(server, settings)
         self.kept: list[tuple[Text, int]] = []  # with their prompts' labels, newest first
+        self.is_borrowing = False
 
     def run_round(self, number: int) -> dict[str, float]:
         server, cohort = self.server, self.server.clients.sample(number)
         count = server.config.generator.texts_per_round
-        samples = cohort.train_during(lambda: server.generate(count))
+        self.is_borrowing = self._is_starved(cohort)
+        generate = partial(server.generate, count)
+        samples = generate() if self.is_borrowing else cohort.train_during(generate)
         if not samples:
             return {}
         server.record_texts(samples)
         self.kept = [(s.text, s.label) for s in samples] + self.kept[: self.settings.kept_texts]
-        return self.teach(cohort, number)
+        if self.is_borrowing:
+            random = random_stream(server.config.seed, "borrowed", number)
+            texts = [text for text, _ in self.kept]
+            cohort.train(borrowed=self._splices(texts, self.settings.borrowed_texts, random))
+        return self.teach(cohort, number) | {"borrowing": float(self.is_borrowing)}
 
     def teach(self, cohort: Cohort, number: int) -> dict[str, float]:
         server, settings = self.server, self.settings
@@ -82,6 +94,11 @@ class FedSTGPlus(Strategy):
         agreement = teacher[: len(labels)].argmax(1) == labels
         return {"prompt_agreement": agreement.float().mean().item()}
 
+    def _is_starved(self, cohort: Cohort) -> bool:
+        if not self.settings.borrowed_texts or self.server.config.noise:
+            return False
+        return starvation.mixing(cohort, self.label_shares) < self.settings.borrow_below
+
     def _splices(self, texts: list[Text], count: int, random: np.random.Generator) -> list[Text]:
         """Swaps let the clients speak of words that the generator never wrote."""
         made, share = splices(texts, count, random, self.settings.rarity), self.settings.swaps
@@ -93,7 +110,7 @@ class FedSTGPlus(Strategy):
     ) -> Tensor:
         """The ensemble's logits less the clients' label priors. `labels` are the first texts'."""
         centre = self.settings.centre
-        if centre == "rows" and not self.server.config.noise:
+        if centre == "rows" and not (self.server.config.noise or self.is_borrowing):
             return scaled(cohort.weighted_logits(texts, centred=True))
         blanks = jumbles(texts[: len(labels)], JUMBLES, random) if centre == "jumbles" else []
         logits, neutral = cohort.weighted_logits(texts + blanks).split([len(texts), len(blanks)])

@@ -44,9 +44,13 @@ class Cohort:
         """The members that have missed no exchange of this round."""
         return self.clients.present(self.members)
 
-    def train(self, keep_optimizer: bool = False) -> None:
-        """Each trains its own model on its own rows, by default with a fresh optimizer."""
-        request = Payload({"keep_optimizer": keep_optimizer})
+    def train(self, keep_optimizer: bool = False, borrowed: Sequence[Text] = ()) -> None:
+        """Each trains its own model on its own rows, by default with a fresh optimizer.
+
+        `borrowed` texts stand in for the rows that it lacks of its rarer labels.
+        """
+        more = {"borrowed": borrowed} if borrowed else {}
+        request = Payload({"keep_optimizer": keep_optimizer, **more})
         self.clients.tell("train", self.members, request, self._examples_read, "examples")
 
     def train_during(self, work: Callable[[], T]) -> T:

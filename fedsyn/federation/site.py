@@ -1,7 +1,7 @@
 """What a client does for a request."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
@@ -25,6 +25,7 @@ from fedsyn.runs.budgets import budget_of
 from fedsyn.seeds import derive_seed, random_stream
 from fedsyn.team import Team
 from fedsyn.training.averaging import Weights
+from fedsyn.training.borrowing import topped_up
 from fedsyn.training.metrics import Scores
 from fedsyn.training.objectives import Lesson, balanced_mean, objective_of
 from fedsyn.training.schedules import schedule_of
@@ -80,12 +81,16 @@ class Site:
     def classifier(self) -> Classifier:
         return self.worker.classifier(self.address.client, self.address.version)
 
-    def train(self, keep_optimizer: bool) -> None:
+    def train(self, keep_optimizer: bool, borrowed: Sequence[Text] = ()) -> None:
+        if borrowed and self.worker.config.noise:
+            raise Declined("Borrowing counts its labels without noise, and the run is private.")
+
         def with_the_team(trainer: Trainer) -> None:
             if self._may_train():
                 if self.team.leads:
-                    self.team.leaders_text(json.dumps([asdict(self.address), keep_optimizer]))
-                self._fit_own_rows(trainer)
+                    request = [asdict(self.address), keep_optimizer, borrowed]
+                    self.team.leaders_text(json.dumps(request))
+                self._fit_own_rows(trainer, borrowed)
 
         self._update(with_the_team, self.settings, keep_optimizer)
 
@@ -185,14 +190,19 @@ class Site:
             self.used_up = self.ledger.is_used_up(phases, self.address.request)
         return not self.used_up
 
-    def _fit_own_rows(self, trainer: Trainer) -> None:
+    def _fit_own_rows(self, trainer: Trainer, borrowed: Sequence[Text] = ()) -> None:
         client, config, settings = self.address.client, self.worker.config, self.settings
         trainer.schedule = schedule_of(settings, self.address.round, config.rounds)
         trainer.views, trainer.team = settings.views, self.team
-        examples = self.worker.examples(client)
-        labels, names = torch.from_numpy(examples.labels), self.worker.task.label_names
+        examples, names = self.worker.examples(client), self.worker.task.label_names
+        if borrowed:
+            random = random_stream(self.seed, "borrowed")
+            examples = topped_up(examples, borrowed, len(names), random)
+            tokens = trainer.classifier.read(examples)
+        else:
+            tokens = self.worker.tokens(client, trainer.classifier)
+        labels = torch.from_numpy(examples.labels)
         objective = objective_of(trainer.classifier, labels, settings.class_weights, names)
-        tokens = self.worker.tokens(client, trainer.classifier)
         with trainer.averaging(settings.ema_decay):
             if config.noise is None or self.worker.strategy.protects_whole_clients:
                 trainer.fit(tokens, objective, settings.epochs, self.seed, steps=settings.steps)

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedsyn import RunError
+from fedsyn.data.examples import Examples
+from fedsyn.training.borrowing import topped_up
+from strategies.starvation import mixing_of
+from tests import sites, toy
+
+PLUS = [
+    "strategy.name=fedstg-plus",
+    "strategy.fedstg-plus.final-splices=400",
+    "strategy.fedstg-plus.passes=6",
+    "rounds=1",
+]
+BORROWING = "strategy.fedstg-plus.borrowed-texts=400"
+
+
+@given(st.lists(st.integers(0, 30), min_size=2, max_size=4).filter(any), st.integers(1, 40))
+def test_borrowed_texts_fill_the_rarer_labels_and_never_outnumber_the_rows(counts, offered):
+    labels = np.repeat(np.arange(len(counts)), counts)
+    own = Examples([(f"own {row}",) for row in range(len(labels))], labels)
+    texts = [(f"lent {row}",) for row in range(offered)]
+    filled = topped_up(own, texts, len(counts), np.random.default_rng(0))
+    assert filled.texts[: len(own)] == own.texts and (filled.labels[: len(own)] == labels).all()
+    assert len(filled) == len(filled.labels) == min(max(counts) * len(counts), 2 * len(own))
+    assert np.bincount(filled.labels).max() == max(counts)
+    lent = filled.texts[len(own) :]
+    assert set(lent) <= set(texts) and len(set(lent)) == min(len(lent), offered)
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [
+        ([[50, 0], [0, 50]], 0),
+        ([[45, 5], [5, 45]], 0.2),
+        ([[990, 10], [495, 5]], 1),  # rare everywhere, which is no skew
+        ([[30, 0], [70, 0]], 1),
+        ([[10, 10, 0], [0, 0, 20]], 0.5),
+    ],
+)
+def test_mixing_by_hand(counts, expected):
+    shares = torch.tensor(counts) / np.sum(counts)
+    assert mixing_of(shares.sum(0), shares.amax(1).sum()) == pytest.approx(expected, abs=1e-4)
+
+
+def test_clients_of_one_label_each_teach_only_if_they_borrow(run_locally, toy_config, tmp_path):
+    """The labels are flipped, so nothing that the generator knows can pass for their teaching."""
+    files = [
+        toy.write_reviews(tmp_path / f"{label}.csv", 300, seed, flipped=True, labels=[label])
+        for seed, label in enumerate(toy.WORDS)
+    ]
+    config = sites.simulating(toy_config, files)
+
+    def errors(*more):
+        folder = run_locally(*PLUS, sites.LABELS, "clients.count=2", *more, config=config)
+        return folder.read_result()["accuracy"]
+
+    assert errors() > 0.25
+    assert errors(BORROWING) < 0.05
+    assert errors(BORROWING, "federation.secure-aggregation=true") < 0.05
+
+
+def test_where_labels_are_mixed_nothing_changes(run_locally):
+    plain, allowed = (run_locally(*PLUS, *more).model(None) for more in ([], [BORROWING]))
+    weights = "model.safetensors"
+    assert (plain / weights).read_bytes() == (allowed / weights).read_bytes()
+
+
+def test_a_private_client_never_borrows(run_locally, monkeypatch):
+    always = "strategy.fedstg-plus.borrow-below=1"
+    private = [*PLUS, BORROWING, always, sites.LABELS, "privacy.epsilon=8", "clients.epochs=1"]
+    assert run_locally(*private).read_result()["epsilon"] <= 8
+
+    monkeypatch.setattr("strategies.fedstg_plus.FedSTGPlus._is_starved", lambda *_: True)
+    with pytest.raises(RunError, match="counts its labels without noise"):
+        run_locally(*private)
