@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsyn import Config, Server, Settings, SquaredError, Strategy, client_step
+from fedsyn import Config, Holder, Payload, Server, Settings, SquaredError, Strategy, client_step
 from fedsyn.config.schema import Count, Share, Whole
 from fedsyn.data.examples import Text
 from fedsyn.federation.cohort import Cohort
@@ -45,7 +45,6 @@ class FedSTGPlus(Strategy):
     needs_only_sums = True
 
     settings: FedSTGPlusSettings
-    label_shares = client_step(starvation.label_shares)
 
     @classmethod
     def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
@@ -93,6 +92,11 @@ class FedSTGPlus(Strategy):
             cohort.distil(texts[:taught], SquaredError(teacher[:taught]), passes=1)
         agreement = teacher[: len(labels)].argmax(1) == labels
         return {"prompt_agreement": agreement.float().mean().item()}
+
+    @client_step
+    @staticmethod
+    def label_shares(holder: Holder, request: Payload) -> Payload:
+        return starvation.label_shares(holder, request)
 
     def _is_starved(self, cohort: Cohort) -> bool:
         if not self.settings.borrowed_texts or self.server.config.noise:

@@ -14,5 +14,5 @@ def topped_up(
     counts = np.bincount(own.labels, minlength=classes)
     lacking = np.repeat(np.arange(classes), counts.max() - counts)
     labels = random.permutation(lacking)[: len(own)]
-    rows = np.resize(random.permutation(len(texts)), len(labels))
+    rows = np.resize(random.permutation(len(texts)), len(labels)).tolist()
     return Examples(own.texts + [texts[row] for row in rows], np.concatenate([own.labels, labels]))
