@@ -122,7 +122,7 @@ def test_a_missing_reply_names_the_client(connect):
 
 
 def test_a_clients_error_names_the_client_and_the_cause(connect, monkeypatch):
-    monkeypatch.setattr(Site, "train", lambda site, keep: 1 / (site.address.client - 1))
+    monkeypatch.setattr(Site, "train", lambda site, *_: 1 / (site.address.client - 1))
     with pytest.raises(RunError, match=r"Client 1 .* failed in `train`: ZeroDivisionError"):
         connect()[0].sample(1).train()
 
