@@ -17,6 +17,7 @@ PLUS = [
     "rounds=1",
 ]
 BORROWING = "strategy.fedstg-plus.borrowed-texts=400"
+PAIRS = ['data.text=["text", "second"]', 'prompt.parts=["First", "Second"]']
 
 
 @given(st.lists(st.integers(0, 30), min_size=2, max_size=4).filter(any), st.integers(1, 40))
@@ -47,21 +48,31 @@ def test_mixing_by_hand(counts, expected):
     assert mixing_of(shares.sum(0), shares.amax(1).sum()) == pytest.approx(expected, abs=1e-4)
 
 
-def test_clients_of_one_label_each_teach_only_if_they_borrow(run_locally, toy_config, tmp_path):
+@pytest.fixture
+def with_one_label_each(run_locally, toy_config, tmp_path):
     """The labels are flipped, so nothing that the generator knows can pass for their teaching."""
     files = [
         toy.write_reviews(tmp_path / f"{label}.csv", 300, seed, flipped=True, labels=[label])
         for seed, label in enumerate(toy.WORDS)
     ]
-    config = sites.simulating(toy_config, files)
+    config, shared = sites.simulating(toy_config, files), [*PLUS, sites.LABELS, "clients.count=2"]
+    return lambda *more: run_locally(*shared, *more, config=config).read_result()
 
+
+def test_clients_of_one_label_each_teach_only_if_they_borrow(with_one_label_each):
     def errors(*more):
-        folder = run_locally(*PLUS, sites.LABELS, "clients.count=2", *more, config=config)
-        return folder.read_result()["accuracy"]
+        return with_one_label_each(*more)["accuracy"]
 
     assert errors() > 0.25
     assert errors(BORROWING) < 0.05
     assert errors(BORROWING, "federation.secure-aggregation=true") < 0.05
+
+
+@pytest.mark.slow
+def test_borrowed_pairs_teach_the_ranking(with_one_label_each):
+    """Borrowing can leave the threshold between the classes off, so this is not about accuracy."""
+    plain, borrowing = (with_one_label_each(*PAIRS, *more)["auroc"] for more in ([], [BORROWING]))
+    assert borrowing < 0.01 < plain
 
 
 def test_where_labels_are_mixed_nothing_changes(run_locally):
