@@ -16,7 +16,7 @@ from fedsyn.generation.splices import jumbles, splices, swapped, words_of
 from fedsyn.models.kin import kin_of
 from fedsyn.seeds import random_stream
 from fedsyn.strategy import Sizes
-from fedsyn.training.objectives import UnlessSurpassed, balanced_mean
+from fedsyn.training.objectives import balanced_mean
 from strategies import starvation
 
 JUMBLES = 500
@@ -33,7 +33,6 @@ class FedSTGPlusSettings(Settings):
     kept_texts: Whole = 4096  # of earlier rounds
     passes: Count = 2
     client_texts: Whole = 4096
-    spare_stronger: bool = False
     borrowed_texts: Whole = 0  # off, since clients must tell their labels' shares
     borrow_below: Share = 0.05
 
@@ -90,10 +89,7 @@ class FedSTGPlus(Strategy):
         )
         if taught := settings.client_texts:
             server.score_clients_alone()
-            lesson = SquaredError(teacher[:taught])
-            if settings.spare_stronger:
-                lesson = UnlessSurpassed(lesson.teacher, labels[:taught])
-            cohort.distil(texts[:taught], lesson, passes=1)
+            cohort.distil(texts[:taught], SquaredError(teacher[:taught]), passes=1)
         agreement = teacher[: len(labels)].argmax(1) == labels
         return {"prompt_agreement": agreement.float().mean().item()}
 

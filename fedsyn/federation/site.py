@@ -27,7 +27,7 @@ from fedsyn.team import Team
 from fedsyn.training.averaging import Weights
 from fedsyn.training.borrowing import topped_up
 from fedsyn.training.metrics import Scores
-from fedsyn.training.objectives import Lesson, UnlessSurpassed, balanced_mean, objective_of
+from fedsyn.training.objectives import Lesson, balanced_mean, objective_of
 from fedsyn.training.schedules import schedule_of
 from fedsyn.training.trainer import Trainer
 
@@ -122,12 +122,7 @@ class Site:
 
     def distil(self, texts: list[Text], objective: Lesson, passes: int) -> None:
         def on_shared_texts(trainer: Trainer) -> None:
-            model = trainer.classifier
-            if isinstance(objective, UnlessSurpassed):
-                labelled = model.tokenize(texts[: len(objective.labels)])
-                if objective.is_surpassed_by(model.logits(labelled)):
-                    return
-            tokens = self.worker.shared_tokens(self.address.client, model, texts)
+            tokens = self.worker.shared_tokens(self.address.client, trainer.classifier, texts)
             trainer.fit(tokens, objective, passes, self.seed)
 
         # A new optimizer for every exchange would turn Adam into sign descent.

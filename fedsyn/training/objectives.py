@@ -129,24 +129,8 @@ class SquaredError:
         return (error - error.mean(-1, keepdim=True)).square().mean()
 
 
-@dataclass(frozen=True)
-class UnlessSurpassed(SquaredError):
-    """A lesson that a client skips if it names the first texts' `labels` clearly more often."""
-
-    labels: Tensor
-
-    def is_surpassed_by(self, logits: Tensor) -> bool:
-        """By two standard errors of McNemar's test."""
-        student = logits.argmax(1) == self.labels
-        teacher = self.teacher[: len(self.labels)].argmax(1) == self.labels
-        # Labels that the teacher contradicts would favour a student that knows nothing.
-        if teacher.sum() * logits.shape[1] <= len(teacher):
-            return False
-        return bool(student.sum() - teacher.sum() > 2 * (student != teacher).sum().sqrt())
-
-
 # Those that can be sent to clients.
-Lesson = Supervised | Distillation | Imitation | AbsoluteError | SquaredError | UnlessSurpassed
+Lesson = Supervised | Distillation | Imitation | AbsoluteError | SquaredError
 
 
 def encode_lesson(lesson: Lesson) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -4,7 +4,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,7 +11,7 @@ from fedsyn import RunError, Server, SquaredError
 from fedsyn.generation.splices import splices, swapped
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.kin import kin_of
-from fedsyn.training.objectives import UnlessSurpassed, balanced_mean
+from fedsyn.training.objectives import balanced_mean
 from fedsyn.training.trainer import Trainer
 from strategies.fedstg_plus import scaled
 from tests import sites, toy
@@ -175,39 +174,3 @@ def test_clients_distil_with_settings_of_their_own(run_locally, monkeypatch):
     distilling = ["clients.distil-batch-size=10", "clients.distil-learning-rate=0.002"]
     run_locally(*PLUS, "rounds=1", "strategy.fedstg-plus.client-texts=50", *training, *distilling)
     assert (steps[0.01], steps[0.002]) == (4 * 3, 4 * 50 / 10)
-
-
-@pytest.mark.parametrize(
-    ("teacher", "student", "is_surpassed"),
-    [
-        (range(70), range(75), True),  # 5 wins to none: 2.2 standard errors
-        (range(70), range(74), False),
-        (range(70), range(10, 85), False),  # the same lead, but 15 wins to 10
-        (range(70), range(50), False),
-        (range(50), range(100), False),  # a teacher at chance
-    ],
-)
-def test_only_a_clear_lead_surpasses_a_teacher(teacher, student, is_surpassed):
-    labels = torch.arange(100) % 2
-
-    def right_on(rows):
-        return F.one_hot(torch.tensor([y if i in rows else 1 - y for i, y in enumerate(labels)]))
-
-    lesson = UnlessSurpassed(torch.cat([right_on(teacher), torch.zeros(9, 2)]), labels)
-    assert lesson.is_surpassed_by(right_on(student)) == is_surpassed
-
-
-def test_strong_clients_skip_a_poor_lesson_that_weak_ones_take(run_locally, monkeypatch):
-    def wrong_on_a_third(self, cohort, texts, labels, _):
-        return F.one_hot(labels ^ (torch.arange(len(labels)) % 3 == 0)).float()
-
-    def weights(training, setting):
-        own = [f"strategy.fedstg-plus.{key}" for key in ("final-splices=0", setting)]
-        return run_locally(*PLUS, "rounds=1", "clients.count=2", training, *own).numbers()[1]
-
-    monkeypatch.setattr("strategies.fedstg_plus.FedSTGPlus._teacher", wrong_on_a_third)
-    ways = "spare-stronger=true", "spare-stronger=false", "client-texts=0"
-    spared, taught, alone = (weights("clients.epochs=5", way) for way in ways)
-    assert spared == alone != taught
-    spared, taught, alone = (weights("clients.steps=1", way) for way in ways)
-    assert spared == taught != alone
