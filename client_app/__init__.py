@@ -23,9 +23,10 @@ router.at_sites("query.finish", Node.finish)
 
 @router.on("train")
 def train(site: "Site", request: Payload) -> Payload | None:
-    if request.tensors:
+    if "proximal" in request.values:
         return Payload(tensors=site.train_from(request.tensors, request.values["proximal"]))
-    site.train(request.values["keep_optimizer"], request.values.get("borrowed", ()))
+    borrowed = request.values.get("borrowed", ())
+    site.train(request.values["keep_optimizer"], borrowed, request.tensors)
     return None
 
 
@@ -43,6 +44,11 @@ def score(site: "Site", request: Payload) -> Payload:
 def distil(site: "Site", request: Payload) -> None:
     from fedsyn.training.objectives import decode_lesson
 
+    if "lesson" not in request.values:
+        from fedsyn.federation.student import Student
+
+        site.distil_by(Student.of(site, request).learn)
+        return
     objective = decode_lesson(request.values["lesson"], request.tensors)
     site.distil(request.values["texts"], objective, request.values["passes"])
 
@@ -50,8 +56,16 @@ def distil(site: "Site", request: Payload) -> None:
 @router.on("query.step")
 def step(site: "Site", request: Payload) -> Payload:
     from fedsyn.federation.holder import run_step
+    from fedsyn.head.steps import STEPS
 
-    return site.once(lambda: run_step(site, request))
+    return site.once(lambda: run_step(site, request, STEPS))
+
+
+@router.on("query.alone")
+def alone(site: "Site", request: Payload) -> Payload:
+    from fedsyn.federation.alone import accuracy_alone
+
+    return Payload({"accuracy": accuracy_alone(site, request.values["rounds"])})
 
 
 @router.on("evaluate")

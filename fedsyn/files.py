@@ -21,6 +21,9 @@ def atomically(path: Path) -> Iterator[Path]:
     try:
         yield draft
         if draft.is_dir():
+            # safetensors writes for the owner alone, whatever the umask says.
+            for file in draft.rglob("*.safetensors"):
+                file.chmod(draft.stat().st_mode & 0o666)
             remove(path)
         draft.replace(path)
     finally:

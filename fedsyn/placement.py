@@ -105,6 +105,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def usable_threads() -> int:
+    """The cores that this process may use, or as many of them as OMP_NUM_THREADS allows."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(asked) if asked.isdecimal() and int(asked) else sys.maxsize, usable_cores())
+
+
 def users_gpus() -> list[str]:
     listed = os.environ.get(USERS_GPUS)
     return listed.split(",") if listed else _visible_gpus()

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from fedsyn.runs.server import Server
 
 FLOWERS = "flwr.serverapp.strategy"
+DEFAULT_EMBEDDER = "intfloat/e5-small-v2"
+HEAD_RELEASES = 20  # the equal parts into which a closed-form head divides its share of ε
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Strategy(ABC):
     protects_whole_clients: ClassVar[bool] = False  # [privacy] is met by the server's noise
     asks_for_weights: ClassVar[bool] = False  # so a site that keeps its own declines at the start
     needs_only_sums: ClassVar[bool] = False  # and no single reply, so it can aggregate securely
+    fits_head: ClassVar[bool] = False  # it calls `server.fit_head` if server.head is "ridge"
+    head_releases: ClassVar[int] = HEAD_RELEASES  # in a run that has a closed-form head
 
     ends_with_model = True  # false if this run stops before its global model has learnt anything
 
@@ -81,6 +85,12 @@ class Strategy(ABC):
             return config.rounds * sizes.weights, config.rounds * sizes.weights
         return (0, 0) if cls.pools_rows or not cls.uses_clients else None
 
+    @classmethod
+    def synthetic_texts(cls, config: Config, settings: Any) -> tuple[float, float]:
+        """For `fedsyn check`: how many such a client scores in a run, and how many it distils."""
+        texts = config.rounds * config.generator.texts_per_round * cls.uses_generator
+        return texts, texts
+
     @abstractmethod
     def run_round(self, number: int) -> dict[str, float]:
         """Run a round, counted from 1, and return its own figures for metrics.jsonl."""
@@ -100,6 +110,19 @@ class Strategy(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Called on a new strategy, before the first round of a resumed run."""
         vars(self).update(state)
+
+
+def with_frozen_embedder(config: Config) -> Config:
+    """For a strategy whose global model is an embedder under a closed-form head."""
+    server, written = config.server, config.server.model_fields_set
+    if "tuning" in written and server.tuning != "last-layer":
+        raise InputError(
+            f"Under {config.strategy.name} a model with a closed-form head stays frozen; leave out "
+            'server.tuning. To fine-tune from that head, choose fedavg with clients.head = "ridge".'
+        )
+    model = server.model if "model" in written else DEFAULT_EMBEDDER
+    frozen = server.model_copy(update={"model": model, "tuning": "last-layer"})
+    return config.model_copy(update={"server": frozen})
 
 
 def builtin_strategies() -> dict[str, str]:

@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 
+import torch
 from flwr.serverapp import Grid
 from safetensors import SafetensorError
 
-from fedsyn import Server, Strategy
+from fedsyn import Payload, Server, Strategy
 from fedsyn.deployment.roster import Roster
 from fedsyn.devices import explaining_memory
 from fedsyn.errors import RunError, cause_of, listing, printable
 from fedsyn.federation.cluster import check_nodes, cluster_address
 from fedsyn.federation.local_grid import LocalGrid
+from fedsyn.runs.cards import write_cards
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.journal import Journal
 from fedsyn.runs.plan import Plan
@@ -22,6 +24,7 @@ from fedsyn.runs.progress import Progress
 from fedsyn.runs.result import headline, open_run
 from fedsyn.runs.summary import closing_summary, round_summary
 from fedsyn.runs.tracking import tracking
+from fedsyn.runs.yardstick import shortfalls
 from fedsyn.training.metrics import Evaluator
 
 MEMORY_ADVICE = "Lower gpus.generator-memory or clients.at-once, or give gpus.server a freer GPU"
@@ -140,8 +143,12 @@ class Run:
         rounds, began, clients = self.plan.config.rounds, time.monotonic(), self.server.clients
         for done, number in enumerate(range(self.progress.round + 1, rounds + 1), 1):
             self.progress.round = number
+            if number == 1 and self.plan.config.clients.head == "ridge":
+                self.server.fit_head()
             figures = strategy.run_round(number)
             texts = self._count_texts()
+            if number == rounds and self.plan.scores_alone:
+                self._score_clients_alone()
             is_due = number % self.plan.config.evaluation.every == 0 or number == rounds
             scores = self._evaluate() if is_due else self._unscored()
             record = {"round": number, **scores, "texts": texts or None, **self._costs()}
@@ -162,6 +169,18 @@ class Run:
             }
             summary = round_summary(shown | figures, scores["epsilon"], texts, left)
             self.progress.say(f"round {number}/{rounds}  {summary}")
+
+    def _score_clients_alone(self) -> None:
+        server, clients = self.server, self.server.clients
+        if self.plan.strategy.trains_clients:
+            rounds = clients.rounds_drawn()
+            members = [c for c in clients.active if c.alone is None and str(c.id) in rounds]
+            if members:
+                clients.score_alone("query.alone", members, Payload({"rounds": rounds}))
+        elif self.evaluator:
+            tokens, labels = self.evaluator.main
+            embeddings = server.head.model.embeddings(tokens)
+            server.head.score_alone(clients.everyone(), embeddings, torch.from_numpy(labels))
 
     def _noise(self, number: int) -> Record:
         trains = self.plan.strategy.pools_rows and self.server.clients.all[0].version
@@ -233,7 +252,7 @@ class Run:
         if plan.uses_generator:
             server.generator.save(self.folder.adapter)
         if self.roster:
-            weights = server.model.trained() if has_global else {}
+            weights = server.model.trained() | server.model.frozen() if has_global else {}
             outcome["held_out"] = self.roster.finish(weights, server.epsilon)
         elif plan.scores_clients and (plan.config.clients.keep_models or plan.strategy.pools_rows):
             server.clients.export(as_global=plan.strategy.pools_rows)
@@ -257,4 +276,7 @@ class Run:
             "seconds_saved": round(self.server.seconds_saved, 3),
             "notes": [*result["notes"], *self.progress.notes],
         }
-        self.folder.write_result(result | outcome | journal.scores | self._costs())
+        result |= outcome | journal.scores | self._costs()
+        result["notes"] += shortfalls(result)
+        write_cards(self.folder, result, self.plan.config.data)
+        self.folder.write_result(result)

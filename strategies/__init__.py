@@ -3,6 +3,7 @@
 BUILT_IN = {
     "fedstg": "strategies.fedstg:FedSTG",
     "fedstg-plus": "strategies.fedstg_plus:FedSTGPlus",
+    "fedridge": "strategies.fedridge:FedRidge",
     "fedavg": "strategies.fedavg:FedAvg",
     "fedprox": "strategies.fedprox:FedProx",
     "fedadam": "strategies.fedadam:FedAdam",

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fedsyn import Config, Settings, Strategy
+from strategies.fedavg import with_global_model
 
 
 class CentralSettings(Settings):
@@ -22,7 +23,9 @@ class Central(Strategy):
     def configure(cls, config: Config, settings: Any) -> Config:
         model = config.clients.model_like(config.server.model)
         clients = config.clients.model_copy(update={"count": 1, "models": [model]})
-        return config.model_copy(update={"clients": clients})
+        config = config.model_copy(update={"clients": clients})
+        # The server solves for the head, and needs the same model to do so.
+        return with_global_model(config, model.name) if clients.head == "ridge" else config
 
     def run_round(self, number: int) -> dict[str, float]:
         self.server.clients.sample(number).train(self.settings.keep_optimizer)

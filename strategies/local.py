@@ -12,6 +12,11 @@ class Local(Strategy):
     uses_global_model = False
 
     @classmethod
+    def configure(cls, config: Config, settings: Any) -> Config:
+        evaluation = config.evaluation.model_copy(update={"alone": False})  # it is that yardstick
+        return config.model_copy(update={"evaluation": evaluation})
+
+    @classmethod
     def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
         return 0, 0
 

@@ -81,6 +81,7 @@ def test_a_command_has_real_options_and_a_valid_config(words):
 def test_the_tutorial_runs_as_it_is_written(fedsyn, tmp_path, classifier_folder, generator_folder):
     """With toy models under the names of the real ones, which a folder of that name stands for."""
     for name, folder in {
+        "intfloat/e5-small-v2": toy.save_classifier(tmp_path / "e5", "bert", positions=512),
         "sentence-transformers/all-MiniLM-L6-v2": classifier_folder("bert"),
         "HuggingFaceTB/SmolLM2-135M-Instruct": generator_folder,
     }.items():

@@ -55,6 +55,7 @@ def write_config(folder, bert, distilbert, generator):
         "strategy": {"fedstg": {"passes": 2, "texts-per-exchange": 64, "reward-texts": 32}},
         "data": {"train": "train.csv", "test": "test.csv"},
         "partition": {"alpha": 10.0},
+        "evaluation": {"alone": False},  # it would double the clients' work
         "tracking": {"report": False},  # it would take as long as the run
         "clients": {"count": 4, "models": models, "epochs": 5, "threads": 1, **training},
         "server": {"model": str(bert), **training},
@@ -82,7 +83,7 @@ def _word_tokenizer(words):
     return tokenizer
 
 
-def save_classifier(folder, family, vocabulary=VOCABULARY):
+def save_classifier(folder, family, vocabulary=VOCABULARY, positions=160):
     """Each family numbers the words in its own way, so another's tokenizer would not do."""
     words = ["<pad>", "<unk>", "<cls>", "<sep>"]
     words += random.Random(family).sample(vocabulary, len(vocabulary))
@@ -105,7 +106,7 @@ def save_classifier(folder, family, vocabulary=VOCABULARY):
         "gpt2": {"bos_token_id": 2, "eos_token_id": 0},
     }
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=len(words), max_position_embeddings=160, **shape, **extra[family]
+        family, vocab_size=len(words), max_position_embeddings=positions, **shape, **extra[family]
     )
     torch.manual_seed(0)
     transformers.AutoModel.from_config(config).save_pretrained(folder)

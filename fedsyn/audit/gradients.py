@@ -1,5 +1,8 @@
 """The strongest attacks on our mechanisms: each canary has a coordinate to itself."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -7,7 +10,7 @@ from torch import Tensor, nn
 from fedsyn.config.schema import PrivacyConfig
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.randomness import SecretStream
-from fedsyn.privacy.release import noisy_sum
+from fedsyn.privacy.release import bounded_sum, noisy_sum
 from fedsyn.privacy.step import DpSgd
 
 FAR_BEYOND_THE_BOUND = 100  # so that a step which failed to clip would show
@@ -41,6 +44,7 @@ def release_scores(
     def release() -> Tensor:
         places = torch.from_numpy(np.flatnonzero(included))
         vectors = ((torch.arange(size) == place) * float(FAR_BEYOND_THE_BOUND) for place in places)
-        return noisy_sum(vectors, size, 1.0, budget.release.noise, lambda phase: None, secret)
+        exact, once = partial(bounded_sum, vectors, size, 1.0), replace(budget.release, steps=1)
+        return noisy_sum(exact, 1.0, once, lambda phase: None, secret)
 
     return torch.stack([release() for _ in range(budget.release.steps)]).sum(0).numpy()

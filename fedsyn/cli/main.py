@@ -12,17 +12,19 @@ import typer
 
 from fedsyn.cli import site, studies
 from fedsyn.cli.options import (
+    ClientOption,
     ConfigArgument,
     Engine,
     EngineOption,
     Overrides,
+    TextOption,
 )
 from fedsyn.errors import InputError, RunError
 from fedsyn.importing import heavy_imports
 from fedsyn.network import NO_TELEMETRY
 
 app = typer.Typer(
-    help="Federated learning on text, through logits on synthetic text.",
+    help="Private federated learning on text.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -41,12 +43,22 @@ def init(
         list[str] | None, typer.Option(help="The text column, if not guessed. Twice for pairs.")
     ] = None,
     label: Annotated[str | None, typer.Option(help="The label column, if not guessed.")] = None,
+    test: Annotated[Path | None, typer.Option(help="A file of public test rows.")] = None,
+    epsilon: Annotated[float | None, typer.Option(help="Make the run private, at this ε.")] = None,
+    strategy: Annotated[
+        str | None, typer.Option(help="A built-in one. By default, the best for such a file.")
+    ] = None,
+    examples: Annotated[
+        Path | None, typer.Option(help="A few public texts for a generator to imitate.")
+    ] = None,
     out: Annotated[Path, typer.Option(help="The config to write.")] = Path("fedsyn.toml"),
 ) -> None:
     """Write a config for your own file, and say what was guessed."""
-    from fedsyn.onboarding.drafting import initialise
+    from fedsyn.onboarding.drafting import Wishes, initialise
 
-    print(initialise(file, out, about, text or [], label))
+    print(
+        initialise(file, out, text or [], label, Wishes(about, strategy, epsilon, test, examples))
+    )
 
 
 @app.command()
@@ -176,13 +188,8 @@ def check(
 def predict(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     file: Annotated[Path, typer.Argument(help="A file of texts, or a folder of images.")],
-    client: Annotated[
-        int | None, typer.Option(help="Use this client's model instead of the global one.")
-    ] = None,
-    text: Annotated[
-        list[str] | None,
-        typer.Option(help="The file's text column, if named unlike the run's. Twice for pairs."),
-    ] = None,
+    client: ClientOption = None,
+    text: TextOption = None,
 ) -> None:
     """Print a file's rows as CSV, with a prediction and class probabilities."""
     from fedsyn.runs.folder import RunFolder
@@ -190,6 +197,23 @@ def predict(
 
     for note in write_predictions(RunFolder(run), file, sys.stdout, client, text):
         print(f"Note: {note}", file=sys.stderr)
+
+
+@app.command()
+def evaluate(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    file: Annotated[Path, typer.Argument(help="A file of labelled texts.")],
+    client: ClientOption = None,
+    text: TextOption = None,
+    label: Annotated[str | None, typer.Option(help="Its label column, if not the run's.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Score a run's model on new labelled rows."""
+    from fedsyn.runs import evaluate as scoring
+    from fedsyn.runs.folder import RunFolder
+
+    facts = scoring.evaluate(RunFolder(run), file, client, text, label)
+    print(json.dumps(facts, indent=2) if as_json else scoring.describe(facts))
 
 
 @app.command()

@@ -12,6 +12,13 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, such as rounds=2."),
 ]
+ClientOption = Annotated[
+    int | None, typer.Option(help="Use this client's model instead of the global one.")
+]
+TextOption = Annotated[
+    list[str] | None,
+    typer.Option(help="The file's text column, if it differs from the run's. Twice for pairs."),
+]
 
 
 class Engine(StrEnum):

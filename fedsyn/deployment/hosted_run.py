@@ -15,7 +15,6 @@ from fedsyn.data.holdings import Holdings
 from fedsyn.data.labels import label_ids, label_key
 from fedsyn.data.tasks import read_text_task
 from fedsyn.deployment.account import Account, Reservation
-from fedsyn.deployment.cards import write_card
 from fedsyn.deployment.rules import check_rules
 from fedsyn.deployment.settings import SiteSettings
 from fedsyn.devices import torch_threads
@@ -24,10 +23,13 @@ from fedsyn.federation.messages import Payload
 from fedsyn.federation.worker import Worker
 from fedsyn.files import durably, flush, read_versioned, remove
 from fedsyn.models.building import check_model, new_classifier
-from fedsyn.models.classifier import Classifier, check_classifier
+from fedsyn.models.classifier import Classifier
+from fedsyn.models.embedder import check_embedder
+from fedsyn.placement import usable_threads
 from fedsyn.privacy.budget import terms_of
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.runs.budgets import budget_of, most_epsilon
+from fedsyn.runs.cards import score_table, write_card
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.strategy import find_strategy
 from fedsyn.training.metrics import Evaluator
@@ -65,7 +67,7 @@ class HostedRun:
         is_own_folder = name == site.model and Path(name).is_absolute()
         is_settled = is_own_folder or not self.strategy.trains_clients
         model = self.model.model_copy(update={"name": name if is_settled else site.copy_of(name)})
-        threads = site.threads or asked.clients.threads
+        threads = site.threads or min(asked.clients.threads, usable_threads())
         clients = {"models": [model], "threads": threads, "state_folder": None}
         privacy = asked.privacy and asked.privacy.model_copy(
             update={
@@ -139,7 +141,7 @@ class HostedRun:
         if self.strategy.trains_clients:
             check_model(config.clients.models[0].name, task, config, config.clients, False)
         for place in self.worker.embedder_places.values():
-            check_classifier(place, config.data.max_length)
+            check_embedder(place, config.data.max_length)
         if self.strategy.uses_global_model:
             check_model(config.server.model, task, config, config.server, False)
         return cost
@@ -203,9 +205,12 @@ class HostedRun:
 
     def _keep(self, whose: str, model: Classifier, folder: Path, result: Record) -> None:
         model.save(folder)
-        write_card(folder, whose, result)
+        scores = []
         if self.own_task.tests:
-            result["held_out"][whose] = Evaluator(self.own_task.tests, model)(model)
+            result["held_out"][whose] = own = Evaluator(self.own_task.tests, model)(model)
+            scores = ["\n## Scores\n", "On this site's own test rows.\n", *score_table(own)]
+        client = None if whose == "global" else self.site.id
+        write_card(folder, client, result, scores, self.config.data)
 
     def _agreement(self, worker: Worker) -> Record:
         return {

@@ -1,5 +1,6 @@
 """A site, as each message finds it: its settings, its books, and what it will not do."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,14 +18,15 @@ if TYPE_CHECKING:
     from fedsyn.deployment.hosted_run import HostedRun
     from fedsyn.federation.worker import Worker
 
-PROTOCOL = 1
+PROTOCOL = 2
 SIMULATIONS_KEYS = {"partition-id", "num-partitions"}
 RELEASES = {
     "greet": "readiness",
     "join": "size",
     "mask": "keys",
     "score": "logits",
-    "step": "a plug-in's answer",
+    "step": "a step's answer",
+    "alone": "scores on the server's test rows",
     "evaluate": "scores on the server's test rows",
 }
 
@@ -57,7 +59,8 @@ class Node:
         for request in parcel.requests:
             if (request.address.run, request.address.client) != (run, self.settings.id):
                 raise InputError("The request is for another site. Was its id changed?")
-            wants_weights = request.address.kind == "train" and request.body.tensors
+            is_training = request.address.kind == "train"
+            wants_weights = is_training and "proximal" in json.loads(request.body.values)
             if wants_weights and not self.settings.send_weights:
                 raise Declined("It does not send weights.")
 

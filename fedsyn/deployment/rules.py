@@ -18,6 +18,8 @@ def check_rules(site: SiteSettings, config: Config) -> None:
         raise Declined("It takes part in federated runs alone.")
     if strategy.asks_for_weights and not site.send_weights:
         raise Declined("It does not send weights.")
+    if config.server.head == "ridge" and not (site.send_weights or privacy):
+        raise Declined("It does not send weights, and exact sums of embeddings would tell more.")
     if site.has_limit:
         if privacy is None:
             raise Declined("It has a limit on ε, and the run is not private.")

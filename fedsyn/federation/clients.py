@@ -14,7 +14,8 @@ from fedsyn.errors import RunError
 from fedsyn.federation.attendance import Attendance
 from fedsyn.federation.cluster import cluster_address
 from fedsyn.federation.cohort import Cohort
-from fedsyn.federation.flaws import Flaw, no_flaw, unlike_scores
+from fedsyn.federation.embeddings import new_key
+from fedsyn.federation.flaws import Flaw, no_flaw, unlike_an_accuracy, unlike_scores
 from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.federation.messages import (
     PRETRAINED,
@@ -76,7 +77,7 @@ class Clients:
         self.transport = Transport(grid, settings.timeout, settings.at_once)
         self.attendance = Attendance(settings.min_replies, progress.say)
         self.progress, self.folder = progress, folder
-        self.common = Address(folder.read_result()["run_id"], "query")
+        self.common = Address(folder.read_result()["run_id"], "query", cache_key=new_key())
         if not self.transport.deployed:
             self.common = replace(
                 self.common,
@@ -89,6 +90,7 @@ class Clients:
         self._audited = plan.holdings.planting and plan.holdings.planting.client
         has_workers = not (self.transport.deployed or isinstance(grid, LocalGrid))
         self.work_apart = has_workers and bool(cluster_address() or generates_apart(plan.config))
+        self.head: Callable[[], Weights] = dict  # what their models need beside the trained weights
         self.turn = 0
         self._queued: dict[int, list[Request]] = defaultdict(list)
         self.settle()
@@ -99,11 +101,22 @@ class Clients:
 
     def sample(self, round_number: int) -> Cohort:
         """max(ceil(C·K), 1) of the K clients that have rows, the same for every strategy."""
+        return self._cohort(self._drawn(round_number))
+
+    def rounds_drawn(self) -> dict[str, list[int]]:
+        """The rounds of the run that each client is sampled in, by its id."""
+        rounds = defaultdict(list)
+        for number in range(1, self.config.rounds + 1):
+            for client in self._drawn(number):
+                rounds[str(client.id)].append(number)
+        return dict(rounds)
+
+    def _drawn(self, round_number: int) -> list[Client]:
         active = self.active
         # Rounded first, because 0.07 × 100 is a little over 7 in floating point.
         size = max(math.ceil(round(self.config.clients.fraction * len(active), 9)), 1)
         order = random_stream(self.config.seed, "sample", round_number).permutation(len(active))
-        return self._cohort([active[index] for index in sorted(order[:size])])
+        return [active[index] for index in sorted(order[:size])]
 
     def everyone(self) -> Cohort:
         return self._cohort(self.active)
@@ -119,6 +132,14 @@ class Clients:
         stale = [client for client in self.active if not client.scores or self._queued[client.id]]
         for client, reply in self.ask("evaluate", stale, Payload(), flaw=unlike_scores):
             client.scores = reply.values
+
+    def score_alone(self, kind: str, members: Sequence[Client], payload: Payload) -> None:
+        """The yardstick is no part of a strategy, so its bytes do not count as traffic."""
+        self.flush()
+        traffic = self.transport.bytes_up, self.transport.bytes_down
+        for client, reply in self.ask(kind, members, payload, flaw=unlike_an_accuracy):
+            client.alone = reply.values["accuracy"]
+        self.transport.bytes_up, self.transport.bytes_down = traffic
 
     def export(self, as_global: bool = False) -> None:
         """Have each client save its model in transformers' format."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from threading import Thread
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class Cohort:
         `borrowed` texts stand in for the rows that it lacks of its rarer labels.
         """
         more = {"borrowed": borrowed} if borrowed else {}
-        request = Payload({"keep_optimizer": keep_optimizer, **more})
+        request = Payload({"keep_optimizer": keep_optimizer, **more}, self.clients.head())
         self.clients.tell("train", self.members, request, self._examples_read, "examples")
 
     def train_during(self, work: Callable[[], T]) -> T:
@@ -122,6 +122,14 @@ class Cohort:
         work = len(texts) * passes
         self.clients.tell("train.distil", self.members, request, lambda client: work, "texts")
 
+    def teach(
+        self, texts: Sequence[Text], teacher: Tensor, head: Weights, checks: int, **terms: Any
+    ) -> None:
+        """The last distillation, as `federation/student.py` does it."""
+        values = {"texts": texts, "checks": checks, "rounds": self.clients.rounds_drawn(), **terms}
+        request = Payload(values, {"teacher": teacher, **head})
+        self.clients.tell("train.distil", self.members, request, lambda c: len(texts), "texts")
+
     def run(self, step: "Step", request: Payload | None = None) -> list[tuple[float, Payload]]:
         """Each member's share, and its answer from one of the strategy's own `@client_step`s."""
         return list(self._each(_stepping(step, request, {}), not_finite))
@@ -131,13 +139,18 @@ class Cohort:
         total, _ = self._sum(_stepping(step, request, shapes), lambda client: 1.0)
         return total or {name: torch.zeros(tuple(shape)) for name, shape in shapes.items()}
 
+    def score_alone(self, step: "Step", request: Payload) -> None:
+        """Record the `accuracy` that a step answers with as what each member reaches alone."""
+        question = _stepping(step, request, {})
+        self.clients.score_alone(question.kind, self.members, question.payload)
+
     def by_model(self) -> dict[str, "Cohort"]:
         models = dict.fromkeys(client.model for client in self.members)
         return {m: Cohort(self.clients, [c for c in self.members if c.model == m]) for m in models}
 
     def _training(self, weights: Weights, proximal: float) -> Question:
         shapes = {name: tensor.shape for name, tensor in weights.items()}
-        request = Payload({"proximal": proximal}, weights)
+        request = Payload({"proximal": proximal}, weights | self.clients.head())
         return Question("train", request, shapes, self._examples_read, "examples")
 
     def _scoring(self, texts: Sequence[Text], **flags: bool) -> Question:

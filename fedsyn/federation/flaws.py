@@ -36,12 +36,19 @@ def unlike_scores(reply: Reply) -> str | None:
     return None if are_scores(reply.payload.values) else "its scores are out of range"
 
 
+def unlike_an_accuracy(reply: Reply) -> str | None:
+    accuracy = reply.payload.values.get("accuracy")
+    return (
+        None if isinstance(accuracy, float) and 0 <= accuracy <= 1 else "its score is out of range"
+    )
+
+
 def are_scores(scores: Mapping[str, float]) -> bool:
     def fits(name: str, value: float) -> bool:
         if not (name.isidentifier() and isinstance(value, float)):
             return False
         if name.startswith("test_loss"):
             return 0 <= value < math.inf
-        return name.startswith(tuple(METRICS)) and 0 <= value <= 1
+        return name.startswith((*METRICS, "calibration_error")) and 0 <= value <= 1
 
     return {"accuracy", "f1"} <= scores.keys() and all(map(fits, scores, scores.values()))

@@ -1,6 +1,7 @@
 """A strategy's own client-side steps, and what they may see of a client."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar
 
@@ -14,7 +15,7 @@ from fedsyn.federation.messages import Payload
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.randomness import SecretStream
-from fedsyn.privacy.release import bounded_sum, noisy_sum
+from fedsyn.privacy.release import Factors, bounded_products, bounded_sum, noisy_sum
 
 if TYPE_CHECKING:
     from fedsyn.federation.site import Site
@@ -43,9 +44,14 @@ class Holder:
 
     @property
     def rows(self) -> Examples:
-        if self._site.worker.config.guarantee:
-            raise RunError("In a private run a step reaches rows only through `private_sum`.")
+        self._refuse_if_private()
         return self._examples()
+
+    @property
+    def embeddings(self) -> Tensor:
+        """Of `rows`, by the embedder beneath the run's closed-form head."""
+        self._refuse_if_private()
+        return self._site.head_embeddings()
 
     def private_sum(
         self, vector_of: Callable[[Examples], Tensor], size: int, bound: float
@@ -74,25 +80,54 @@ class Holder:
 
         return self._sum(vectors(), size, bound)
 
+    def product_sum(self, factors: Factors, releases: int) -> Tensor:
+        """Σ a bᵀ over the two factors of each row's embedding and label, each clipped to 1.
+
+        In a private run it counts as that many releases, and has that much less noise. No clip
+        can keep `factors` from mixing its rows, so this is for the head's own steps alone.
+        """
+        if type(releases) is not int or releases < 1:
+            raise RunError("A sum takes a whole number of releases, and at least one.")
+        site, labels = self._site, torch.from_numpy(self._examples().labels)
+        persons, rows = self._examples().persons, site.head_embeddings()
+        is_by_person = persons is not None and site.worker.config.guarantee
+        units = torch.from_numpy(persons) if is_by_person else torch.arange(len(labels))
+        shape = bounded_products(factors, rows[:0], labels[:0], units[:0]).shape
+        exact = partial(bounded_products, factors, rows, labels, units)
+        return self._release(exact, shape, 1.0, releases)
+
     def _sum(self, vectors: Iterator[Tensor], size: int, bound: float) -> Tensor:
+        return self._release(partial(bounded_sum, vectors, size, bound), (size,), bound, 1)
+
+    def _release(
+        self, exact: Callable[[], Tensor], shape: Sequence[int], bound: float, releases: int
+    ) -> Tensor:
         site = self._site
         if not site.worker.config.guarantee:
-            return bounded_sum(vectors, size, bound)
+            return exact().float()
         if site.privacy is None:
             raise RunError("Where whole clients are protected, none may release a sum of its own.")
-        noise = site.budget().release.noise
-        if site.ledger.is_used_up([Phase(1.0, noise, 1)], site.address.request):
+        phase = Phase(1.0, site.budget().release.noise, releases)
+        if site.ledger.is_used_up([phase], site.address.request):
             site.used_up = True
-            return torch.zeros(size)
+            return torch.zeros(tuple(shape))
         secret = SecretStream(next(self._seeds) if site.privacy.reproducible else None)
-        return noisy_sum(vectors, size, bound, noise, site.charge, secret)
+        return noisy_sum(exact, bound, phase, site.charge, secret)
+
+    def _refuse_if_private(self) -> None:
+        if self._site.worker.config.guarantee:
+            raise RunError("In a private run a step reaches rows only through `private_sum`.")
 
     def _examples(self) -> Examples:
         return self._site.worker.examples(self._site.address.client)
 
 
-def run_step(site: "Site", request: Payload) -> Payload:
-    step = getattr(site.worker.strategy, request.values["step"], None)
-    if step is None or not getattr(step, "is_client_step", False):
-        raise RunError(f"Its strategy has no @client_step named {request.values['step']!r}.")
-    return step(Holder(site), Payload(request.values["values"], request.tensors))
+def run_step(site: "Site", request: Payload, built_in: Mapping[str, Step]) -> Payload:
+    """One of its strategy's or, in a run with a closed-form head, one that is `built_in`."""
+    name, own = request.values["step"], Payload(request.values["values"], request.tensors)
+    step = getattr(site.worker.strategy, name, None)
+    if step is not None and getattr(step, "is_client_step", False):
+        return step(Holder(site), own)
+    if name in built_in and site.worker.config.server.head == "ridge":
+        return built_in[name](Holder(site), own)
+    raise RunError(f"Its strategy has no @client_step named {name!r}.")

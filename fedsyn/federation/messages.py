@@ -89,6 +89,7 @@ class Address:
     key: str = ""  # turn-action-digest: equal only for the same request of the same version
     kept: str = PRETRAINED  # the version in the server's checkpoint
     settled: int = 0  # the last turn before that checkpoint
+    cache_key: str = ""  # encrypts what a client keeps of its embeddings; new in every attempt
     # For a simulated client alone:
     folder: str = ""  # where it finds the config, its rows and its state
     first: bool = False  # of the requests to it, and so the only one that may start its ledger

@@ -86,7 +86,7 @@ def follow(team: Team, config: Config) -> None:
             address, keep_optimizer, borrowed = json.loads(request)
             site = Site(Address(**address))
             with torch_threads(site.settings.threads):
-                site.train(keep_optimizer, [tuple(text) for text in borrowed])
+                site.train(keep_optimizer, [tuple(text) for text in borrowed], {})
     except Exception as error:
         cause = report_failure(error, private=config.noise is not None)
         raise RunError(f"Rank {team.rank} stops: {cause} Rank 0 may say more.") from None

@@ -11,14 +11,16 @@ import numpy as np
 import torch
 
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig
-from fedsyn.data.examples import Text
+from fedsyn.data.examples import Examples, Text
 from fedsyn.data.units import units_of
 from fedsyn.devices import explaining_memory, torch_threads
 from fedsyn.errors import Declined
+from fedsyn.federation.embeddings import kept_embeddings
 from fedsyn.federation.messages import PRETRAINED, Address, Payload, Usage
 from fedsyn.federation.store import Outcome
 from fedsyn.federation.worker import Worker, simulated_worker
 from fedsyn.models.classifier import Classifier
+from fedsyn.models.tokens import Inputs
 from fedsyn.privacy.budget import Budget, terms_of
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.runs.budgets import budget_of
@@ -81,15 +83,28 @@ class Site:
     def classifier(self) -> Classifier:
         return self.worker.classifier(self.address.client, self.address.version)
 
-    def train(self, keep_optimizer: bool, borrowed: Sequence[Text] = ()) -> None:
+    def head_embeddings(self) -> torch.Tensor:
+        """Of its rows, by the embedder beneath the run's closed-form head."""
+
+        def embed() -> torch.Tensor:
+            embedder = self.worker.embedder(self.worker.config.server.model)
+            return embedder(self.worker.examples(self.address.client).texts)
+
+        return kept_embeddings(self.store.folder / "embeddings", self.address.cache_key, embed)
+
+    def train(self, keep_optimizer: bool, borrowed: Sequence[Text], frozen: Weights) -> None:
+        """`frozen` is the closed-form head, if its model has one."""
         if borrowed and self.worker.config.noise:
             raise Declined("Borrowing counts its labels without noise, and the run is private.")
 
         def with_the_team(trainer: Trainer) -> None:
+            head = {name: frozen[name] for name in frozen.keys() & trainer.classifier.frozen()}
+            trainer.classifier.load_weights(trainer.classifier.weights() | head)
             if self._may_train():
                 if self.team.leads:
                     request = [asdict(self.address), keep_optimizer, borrowed]
                     self.team.leaders_text(json.dumps(request))
+                self._share_head(trainer.classifier)
                 self._fit_own_rows(trainer, borrowed)
 
         self._update(with_the_team, self.settings, keep_optimizer)
@@ -125,8 +140,11 @@ class Site:
             tokens = self.worker.shared_tokens(self.address.client, trainer.classifier, texts)
             trainer.fit(tokens, objective, passes, self.seed)
 
+        self.distil_by(on_shared_texts)
+
+    def distil_by(self, change: Callable[[Trainer], None]) -> None:
         # A new optimizer for every exchange would turn Adam into sign descent.
-        self._update(on_shared_texts, self.settings.for_distilling(), keep_moments=True)
+        self._update(change, self.settings.for_distilling(), keep_moments=True)
 
     def once(self, answer: Callable[[], Payload]) -> Payload:
         """The stored reply to this request, which only its first delivery works out."""
@@ -176,6 +194,11 @@ class Site:
         logits = self.classifier.logits(self.classifier.read(sample))
         return balanced_mean(logits, torch.from_numpy(sample.labels))
 
+    def _share_head(self, classifier: Classifier) -> None:
+        """Only the leading rank was sent it."""
+        head = [classifier.weights()[name] for name in classifier.frozen()]
+        self.team.add_up(head if self.team.leads else [tensor.zero_() for tensor in head])
+
     def _spending(self) -> AbstractContextManager[None]:
         is_paying = self.privacy and self.team.leads
         return self.ledger.spending(self.store.has) if is_paying else nullcontext()
@@ -184,23 +207,29 @@ class Site:
         """Not if repeated work has left too little ε for this, and for the sums still to come."""
         if self.privacy and self.team.leads:
             budget = self.budget()
-            made = self.ledger.count(replace(budget.release, steps=1))
+            made = self.ledger.steps_like(budget.release)
             to_come = replace(budget.release, steps=max(budget.release.steps - made, 0))
             phases = [*budget.phases(self.address.round), to_come]
             self.used_up = self.ledger.is_used_up(phases, self.address.request)
         return not self.used_up
 
     def _fit_own_rows(self, trainer: Trainer, borrowed: Sequence[Text] = ()) -> None:
-        client, config, settings = self.address.client, self.worker.config, self.settings
-        trainer.schedule = schedule_of(settings, self.address.round, config.rounds)
-        trainer.views, trainer.team = settings.views, self.team
-        examples, names = self.worker.examples(client), self.worker.task.label_names
+        client, model = self.address.client, trainer.classifier
+        examples = self.worker.examples(client)
         if borrowed:
             random = random_stream(self.seed, "borrowed")
-            examples = topped_up(examples, borrowed, len(names), random)
-            tokens = trainer.classifier.read(examples)
-        else:
-            tokens = self.worker.tokens(client, trainer.classifier)
+            examples = topped_up(examples, borrowed, model.classes, random)
+        self.fit(
+            trainer,
+            examples,
+            model.read(examples) if borrowed else self.worker.tokens(client, model),
+        )
+
+    def fit(self, trainer: Trainer, examples: Examples, tokens: Inputs) -> None:
+        """This round's training on labelled rows, by DP-SGD if the run has noise."""
+        config, settings, names = self.worker.config, self.settings, self.worker.task.label_names
+        trainer.schedule = schedule_of(settings, self.address.round, config.rounds)
+        trainer.views, trainer.team = settings.views, self.team
         labels = torch.from_numpy(examples.labels)
         objective = objective_of(trainer.classifier, labels, settings.class_weights, names)
         with trainer.averaging(settings.ema_decay):

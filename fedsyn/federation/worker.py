@@ -17,7 +17,7 @@ from fedsyn.data.stores import DATA_FOLDER
 from fedsyn.errors import RunError
 from fedsyn.federation.messages import PRETRAINED, Address
 from fedsyn.federation.store import ClientStore
-from fedsyn.models.building import new_classifier, new_language_model
+from fedsyn.models.building import new_classifier, new_embedder, new_language_model
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.tokens import Inputs
@@ -98,13 +98,15 @@ class Worker:
     def embeddings(self, client: int, name: str) -> Tensor:
         if name not in self.embedder_places:
             raise RunError(f"Its strategy does not list {name!r} among its `embedders`.")
-        if name not in self._embedders:
-            place, length = self.embedder_places[name], self.config.data.max_length
-            self._embedders[name] = Embedder.open(place, length, self.compute)
         if (client, name) not in self._embeddings:
-            texts, is_private = self.examples(client).texts, self.config.guarantee is not None
-            self._embeddings[client, name] = self._embedders[name](texts, alone=is_private)
+            embedder, is_private = self.embedder(self.embedder_places[name]), self.config.guarantee
+            self._embeddings[client, name] = embedder(self.examples(client).texts, bool(is_private))
         return self._embeddings[client, name]
+
+    def embedder(self, place: str) -> Embedder:
+        if place not in self._embedders:
+            self._embedders[place] = new_embedder(place, self.config, self.compute)
+        return self._embedders[place]
 
     def evaluator(self, client: int, classifier: Classifier) -> Evaluator:
         name = self._model(client)

@@ -15,6 +15,7 @@ class Chat:
     system: str
     user: str
     reply: str
+    lead: str = ""  # stands before the reply, and is no part of a text
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ FIXED_DATE = "26 Jul 2024"
 
 def encode_chat(tokenizer: Any, chat: Chat) -> list[int]:
     """A model without a chat template gets the same words as plain lines."""
+    reply = chat.lead + chat.reply
     if not tokenizer.chat_template:
-        return tokenizer.encode("\n".join([*filter(None, [chat.system]), chat.user, chat.reply]))
+        return tokenizer.encode("\n".join([*filter(None, [chat.system]), chat.user, reply]))
     turns = [{"role": "system", "content": chat.system}] if chat.system else []
     turns.append({"role": "user", "content": chat.user})
     try:
@@ -31,7 +32,7 @@ def encode_chat(tokenizer: Any, chat: Chat) -> list[int]:
             f"The generator's chat template refuses the prompt ({error}). "
             'If it takes no system line, set prompt.system = "".'
         ) from error
-    return tokenizer.encode(request + chat.reply, add_special_tokens=False)
+    return tokenizer.encode(request + reply, add_special_tokens=False)
 
 
 def end_of_turn_tokens(tokenizer: Any, generation_config: Any) -> set[int]:

@@ -1,7 +1,8 @@
 """The generator as a strategy sees it: labels in, usable texts out, and a reward to learn from."""
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,15 @@ from fedsyn.generation.prompts import Prompts
 from fedsyn.seeds import derive_seed, random_stream
 
 QUOTES = '"“”'
+FEWEST_DISTINCT = 4
+# Narrow, since "I can't log in" is a fine support ticket.
+REFUSAL = re.compile(
+    r"\bas an? (ai|language model)\b|\bI(.m| am) (just |only )?an? (ai|(large )?language model)\b"
+    r"|\bI(.m| am)? ?(can.?not|can.t|won.t|will not|unable to|not able to) "
+    r"(assist|comply|fulfill?|help (you )?with th|(provide|generate|write|create) (you )?"
+    r"(th(at|is)\W*$|such|content|(an? |any )?example))",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,27 @@ class Tally:
     dropped: int = 0
 
 
+class _Novelty:
+    """Tells whether a text is usable, no refusal, and new but for case and punctuation."""
+
+    def __init__(self, known: Iterable[Text]) -> None:
+        self._seen = set(map(self._key, known))
+
+    def __call__(self, text: Text) -> bool:
+        if not all(text) or any(map(REFUSAL.search, text)) or self._key(text) in self._seen:
+            return False
+        self._seen.add(self._key(text))
+        return True
+
+    @property
+    def distinct(self) -> int:
+        return len(self._seen)
+
+    @staticmethod
+    def _key(text: Text) -> Text:
+        return tuple("".join(filter(str.isalnum, sentence.casefold())) for sentence in text)
+
+
 class Generator:
     def __init__(self, backend: Backend, prompts: Prompts, settings: GeneratorConfig) -> None:
         self.backend = backend
@@ -61,11 +92,14 @@ class Generator:
         advance: Callable[[int], None] = lambda texts: None,
         labels: list[int] | None = None,
         chats: list[Chat] | None = None,
+        known: Iterable[Text] | None = None,
     ) -> list[Sample]:
         """Up to `count` texts, for those labels and chats, or else for ones drawn uniformly.
 
         An unusable text is replaced by one of the same label until the round's cap is reached.
+        Given the texts that are `known`, duplicates and refusals are unusable too.
         """
+        is_usable = all if known is None else _Novelty(known)
         labels = labels or (
             random_stream(seed, "labels").integers(len(self.prompts.labels), size=count).tolist()
         )
@@ -83,14 +117,24 @@ class Generator:
                     places, self._attempt(asked, own_seed, report), strict=True
                 )
             ]
-            samples += [sample for sample in written if all(sample.text)]
-            failed = [sample.request for sample in written if not all(sample.text)]
+            failed = []
+            for sample in written:
+                if is_usable(sample.text):
+                    samples.append(sample)
+                else:
+                    failed.append(sample.request)
             places = failed[: self.replacement_cap - self.tally.replaced]
             self.tally.generated += len(written)
             self.tally.replaced += len(places)
             self.tally.dropped += len(failed) - len(places)
             attempt += 1
         self.tally.kept += len(samples)
+        if isinstance(is_usable, _Novelty) and is_usable.distinct < min(count, FEWEST_DISTINCT):
+            raise RunError(
+                f"The generator wrote only {is_usable.distinct} distinct usable text(s); the rest "
+                "were duplicates, refusals or empty. See what `fedsyn preview` shows, and change "
+                "[prompt], generator.temperature or generator.model."
+            )
         return samples
 
     def reinforce(

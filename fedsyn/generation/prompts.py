@@ -11,6 +11,7 @@ from fedsyn.errors import InputError, listing, suggest
 from fedsyn.generation.backend import Chat
 
 PLACEHOLDER = re.compile(r"\{([\w-]+)\}")
+EXAMPLES_SHOWN = 2
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Prompts:
     attributes: dict[str, list[str]]
     openings: list[str]
     parts: list[str]  # the names of a pair's sentences; empty for single texts
+    lead: str = ""
+    examples: Sequence[str] = ()
     continues_texts: bool = False  # a reply may start with half of an earlier text
 
     @classmethod
@@ -32,7 +35,7 @@ class Prompts:
             raise InputError(
                 f"prompt.labels names {name!r}, not a label. {suggest(name, label_names)}"
             )
-        used = set(PLACEHOLDER.findall(f"{system}\n{user}"))
+        used = set(PLACEHOLDER.findall(f"{system}\n{user}\n{config.lead or ''}"))
         if "label" not in used:
             raise InputError("prompt.user never says which label to write for; put {label} in it.")
         for name in used - {"label", *attributes}:
@@ -53,6 +56,8 @@ class Prompts:
             attributes={name: attributes[name] for name in sorted(used - {"label"})},
             openings=config.openings or [""],
             parts=parts,
+            lead=config.lead or "",
+            examples=[" ".join(example.split()) for example in config.examples or ()],
         )
 
     @property
@@ -78,14 +83,17 @@ class Prompts:
             f"{part}: {text}".rstrip() for part, text in zip(self.parts, written, strict=False)
         ]
         opening = "" if written else chat.reply
-        return replace(
-            chat, reply="\n".join([*lines, f"{self.parts[len(written)]}: {opening}".rstrip()])
-        )
+        lines.append(f"{self.parts[len(written)]}: {opening}".rstrip())
+        return replace(chat, reply="\n".join(lines))
 
     def _fill(self, label: str, pick: Callable[[list[str]], str]) -> Chat:
         values = {name: pick(options) for name, options in self.attributes.items()}
         values["label"] = label
-        system, user = (
-            PLACEHOLDER.sub(lambda m: values[m[1]], t) for t in (self.system, self.user)
+        system, user, lead = (
+            PLACEHOLDER.sub(lambda m: values[m[1]], t) for t in (self.system, self.user, self.lead)
         )
-        return Chat(system, user, reply=pick(self.openings).rstrip())
+        opening, unshown, shown = pick(self.openings).rstrip(), list(self.examples), ""
+        for _ in range(min(EXAMPLES_SHOWN, len(unshown))):
+            unshown.remove(example := pick(unshown))
+            shown += f'- "{example}"\n'
+        return Chat(system, user, opening, f"{shown}\n{lead}" if shown else lead)

@@ -9,6 +9,7 @@ import numpy as np
 from fedsyn.data.examples import Text
 
 SPAN_WORDS = (1, 6)
+KEPT_WORDS = 0.8
 WORD = re.compile(r"\w+")
 
 
@@ -58,6 +59,14 @@ def swapped(
         if kin.get(word) and random.random() < share
     }
     return tuple(WORD.sub(lambda found: new.get(found[0], found[0]), own) for own in text)
+
+
+def with_words(text: Text, words: Sequence[str], random: np.random.Generator) -> Text:
+    """Most of `words`, each put at a random place in the first sentence."""
+    first = text[0].split()
+    for word in (word for word in words if random.random() < KEPT_WORDS):
+        first.insert(int(random.integers(len(first) + 1)), word)
+    return " ".join(first), *text[1:]
 
 
 def jumbles(texts: Sequence[Text], count: int, random: np.random.Generator) -> list[Text]:

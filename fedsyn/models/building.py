@@ -1,5 +1,6 @@
 """The classifier that a name stands for, on a task of texts or of images."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -10,13 +11,24 @@ from fedsyn.data.examples import Task
 from fedsyn.devices import Compute
 from fedsyn.errors import InputError
 from fedsyn.models.classifier import Classifier, check_classifier
+from fedsyn.models.embedder import Embedder
 from fedsyn.models.hub import load_model_config, load_tokenizer
 from fedsyn.models.language import LanguageModel
+from fedsyn.models.pipeline import MODULES
+from fedsyn.models.sentence_classifier import (
+    Head,
+    SentenceClassifier,
+    check_sentence_classifier,
+    is_sentence_classifier,
+)
 from fedsyn.models.tokens import KEEPS_TAIL
 from fedsyn.models.tuning import check_tuning
 from fedsyn.models.vision.catalogue import build_network, has_batch_norm
 from fedsyn.models.vision.classifier import DESCRIPTION, ImageClassifier
 from fedsyn.seeds import derive_seed
+
+MAX_RANDOM_FEATURES, FEATURES_PER_WIDTH = 4096, 12
+MAX_GRAM_BYTES = 2 * 10**9  # from all clients together
 
 
 def new_classifier(
@@ -30,7 +42,11 @@ def new_classifier(
     seed, labels, format = derive_seed(config.seed, "head", "server"), task.label_names, task.format
     if format is None:
         shared, length = derive_seed(config.seed, "shared"), config.data.max_length
-        model = Classifier.pretrained(name, labels, length, compute, seed, settings, shared)
+        opened = SentenceClassifier.open if _is_pooled(name, settings) else Classifier.pretrained
+        model = opened(name, labels, length, compute, seed, settings, shared)
+        if isinstance(model, SentenceClassifier) and settings.head == "ridge":
+            width = model.network.width
+            model.set_head(Head.blank(width, random_features(config, width), len(labels)))
         model.tokenizer.init_kwargs[KEEPS_TAIL] = config.data.keep == "head-and-tail"
         return model
     torch.manual_seed(seed)
@@ -39,6 +55,12 @@ def new_classifier(
     augment = settings.augment if isinstance(settings, ClientsConfig) else "none"
     batch = config.evaluation.batch_size
     return ImageClassifier(network, format, compute, name, labels, replaced, augment, batch)
+
+
+def new_embedder(name: str, config: Config, compute: Compute) -> Embedder:
+    embedder = Embedder.open(name, config.data.max_length, compute)
+    embedder.tokenizer.init_kwargs[KEEPS_TAIL] = config.data.keep == "head-and-tail"
+    return embedder
 
 
 def new_language_model(task: Task, config: Config, compute: Compute) -> LanguageModel:
@@ -70,9 +92,24 @@ def _tuning_length(config: Config) -> int:
 
 
 def saved_classifier(folder: Path, compute: Compute) -> Classifier:
-    return (ImageClassifier if (folder / DESCRIPTION).is_file() else Classifier).saved(
+    if (folder / DESCRIPTION).is_file():
+        return ImageClassifier.saved(folder, compute)
+    return (SentenceClassifier if (folder / MODULES).is_file() else Classifier).saved(
         folder, compute
     )
+
+
+def random_features(config: Config, width: int) -> int:
+    """Of a closed-form head. With noise they are not worth their budget, and there are none."""
+    if config.noise:
+        return 0
+    # A client's Gram matrix is a triangle of 4-byte numbers.
+    affordable = math.isqrt(MAX_GRAM_BYTES // (2 * config.clients.count))
+    return min(MAX_RANDOM_FEATURES, FEATURES_PER_WIDTH * width, max(affordable, 2 * width))
+
+
+def _is_pooled(name: str, settings: TrainingConfig) -> bool:
+    return settings.head == "ridge" or is_sentence_classifier(name)
 
 
 def check_model(
@@ -81,8 +118,19 @@ def check_model(
     if task.format is None:
         if config.clients.augment != "none":
             raise InputError("clients.augment is for images; leave it out for a text task.")
-        check_classifier(name, config.data.max_length, settings)
+        if not _is_pooled(name, settings):
+            check_classifier(name, config.data.max_length, settings)
+            return
+        check_sentence_classifier(name, task.label_names, config.data.max_length, settings)
+        is_solved_alone = settings is config.server and settings.head == "ridge"
+        if settings.tuning == "last-layer" and not is_solved_alone:
+            raise InputError(
+                "A closed-form head does not train, so last-layer tuning would train nothing. "
+                "Choose another tuning method, or the strategy fedridge."
+            )
         return
+    if settings.head == "ridge":
+        raise InputError('A closed-form head needs text; leave out head = "ridge" for images.')
     if settings.tuning != "full":
         raise InputError(f'An image network cannot tune by {settings.tuning}; use "full".')
     network = build_network(name, task.format, len(task.label_names), settings.replace_batch_norm)

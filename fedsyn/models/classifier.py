@@ -16,6 +16,7 @@ from torch import Tensor
 from fedsyn.computing import computing, moved
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.data.examples import Examples
+from fedsyn.data.labels import label_key
 from fedsyn.devices import Compute
 from fedsyn.errors import InputError, RunError
 from fedsyn.files import atomically
@@ -47,8 +48,8 @@ class Classifier:
         settings: TrainingConfig = ALL_WEIGHTS,
         shared_seed: int = 0,
     ) -> "Classifier":
-        """A pretrained model with a head drawn from `seed`, unless it has one for these labels."""
-        tokenizer = load_tokenizer(name)
+        """A pretrained model. Its head is drawn from `seed`, but for the labels that it knows."""
+        tokenizer, saved = load_tokenizer(name), load_model_config(name)
         torch.manual_seed(seed)
         network = load_weights(
             transformers.AutoModelForSequenceClassification,
@@ -60,8 +61,8 @@ class Classifier:
             ignore_mismatched_sizes=True,
             dtype=torch.float32,
         )
-        if _has_foreign_head(load_model_config(name), labels):
-            _reset_head(network)
+        if has_head(saved) and saved.id2label != dict(enumerate(labels)):
+            _match_head(network, name, saved_label_rows(saved, labels))
         fit_tokenizer(tokenizer, network, max_length)
         quicken_dropout(network)
         random_pooler = any("pooler" in key for key in network.random_weights)
@@ -89,6 +90,10 @@ class Classifier:
         """A copy, on the CPU, of the parameters that train: all that need travel."""
         named = self.network.named_parameters()
         return {name: p.detach().to("cpu", copy=True) for name, p in named if p.requires_grad}
+
+    def frozen(self) -> dict[str, Tensor]:
+        """What must travel beside those: tensors that do not train, and that its files lack."""
+        return {}
 
     def load_trained(self, weights: dict[str, Tensor]) -> None:
         self.load_weights(dict(self.network.named_buffers()) | weights)
@@ -135,16 +140,32 @@ class Classifier:
         return tokens.longest_first(TOKENS_PER_INFERENCE_BATCH)
 
 
-def _has_foreign_head(config: Any, labels: Sequence[str]) -> bool:
-    has_head = any("Classification" in kind for kind in config.architectures or ())
-    return has_head and config.id2label != dict(enumerate(labels))
+def has_head(config: Any) -> bool:
+    return any("Classification" in kind for kind in config.architectures or ())
 
 
-def _reset_head(network: Any) -> None:
+def saved_label_rows(config: Any, labels: Sequence[str]) -> dict[int, int]:
+    """For each of `labels` that a saved head knows by name, its place and its row in that head."""
+    saved = {label_key(str(label)): row for row, label in config.id2label.items()}
+    return {n: saved[key] for n, key in enumerate(map(label_key, labels)) if key in saved}
+
+
+@torch.no_grad()
+def _match_head(network: Any, name: str, rows: dict[int, int]) -> None:
+    """Give each label the output that was saved under its name, and the others a random one."""
+    *hidden, output = _head_layers(network)
+    for layer in [output] if rows else [*hidden, output]:
+        layer.reset_parameters()
+    if rows:
+        saved = load_weights(transformers.AutoModelForSequenceClassification, name)
+        pairs = zip(output.parameters(), _head_layers(saved)[-1].parameters(), strict=True)
+        for ours, theirs in pairs:
+            ours[list(rows)] = theirs[list(rows.values())].float()
+
+
+def _head_layers(network: Any) -> list[torch.nn.Linear]:
     body = set(network.base_model.modules())
-    for module in network.modules():
-        if isinstance(module, torch.nn.Linear) and module not in body:
-            module.reset_parameters()
+    return [m for m in network.modules() if isinstance(m, torch.nn.Linear) and m not in body]
 
 
 def fit_tokenizer(tokenizer: Any, network: Any, max_length: int) -> None:
@@ -184,12 +205,17 @@ def check_classifier(name: str, max_length: int, settings: TrainingConfig = ALL_
             f"The model {name!r} is a {config.model_type}, for which transformers has no sequence "
             "classifier. Choose one such as bert-base-uncased."
         )
-    limits = (getattr(config, "max_position_embeddings", 0), load_tokenizer(name).model_max_length)
-    longest = min(limit for limit in limits if limit > 0)
-    longest -= check_tuning(name, config, settings)
+    check_length(name, max_length, taken=check_tuning(name, config, settings))
+    check_weights(name)
+
+
+def check_length(name: str, max_length: int, taken: int = 0) -> None:
+    """`taken` is how many of the model's positions a soft prompt or a prefix takes up."""
+    positions = getattr(load_model_config(name), "max_position_embeddings", 0)
+    limits = (positions, load_tokenizer(name).model_max_length)
+    longest = min(limit for limit in limits if limit > 0) - taken
     if max_length > longest:
         raise InputError(
             f"data.max-length is {max_length}, but {name!r} reads {longest} tokens of a text; "
             "lower it."
         )
-    check_weights(name)

@@ -1,47 +1,106 @@
-"""Sentence embeddings: the mean of a frozen encoder's last layer, at a length of 1."""
+"""Sentence embeddings, pooled as the model declares and scaled to a length of 1."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
-from fedsyn.computing import computing
+from fedsyn.computing import computing, lanes_on, moved, side_by_side
 from fedsyn.data.examples import Text
 from fedsyn.devices import Compute
-from fedsyn.models.classifier import TOKENS_PER_INFERENCE_BATCH, fit_tokenizer
-from fedsyn.models.hub import load_tokenizer, load_weights
-from fedsyn.models.tokens import tokenize
+from fedsyn.errors import InputError
+from fedsyn.models.classifier import TOKENS_PER_INFERENCE_BATCH, check_length, fit_tokenizer
+from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
+from fedsyn.models.pipeline import Dense, Pipeline
+from fedsyn.models.tokens import Tokens, tokenize
+
+HEAD_LAYERS = "fedsyn_head_layers"  # in a saved classifier's config: how many layers are its head
+
+
+class SentenceEncoder(nn.Module):
+    """An encoder, its pooling and the layers that follow."""
+
+    def __init__(self, base_model: Any, pipeline: Pipeline) -> None:
+        super().__init__()
+        self.base_model, self.config, self.pipeline = base_model, base_model.config, pipeline
+        count = len(pipeline.layers) - getattr(self.config, HEAD_LAYERS, 0)
+        self.layers = nn.Sequential(*pipeline.layers[:count])
+
+    @property
+    def width(self) -> int:
+        widths = [len(layer.weight) for layer in self.layers if isinstance(layer, Dense)]
+        return widths[-1] if widths else self.config.hidden_size
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.base_model.get_input_embeddings()
+
+    def embed(self, **inputs: Tensor) -> Tensor:
+        states = self.base_model(**inputs).last_hidden_state
+        with torch.autocast(states.device.type, enabled=False):
+            pooled = self.pipeline.pool(states.float(), inputs["attention_mask"])
+            return F.normalize(self.layers(pooled), dim=-1)
 
 
 @dataclass(frozen=True)
 class Embedder:
-    network: Any
+    network: SentenceEncoder
     tokenizer: Any
     compute: Compute
 
     @classmethod
     def open(cls, name: str, max_length: int, compute: Compute) -> "Embedder":
-        network = load_weights(transformers.AutoModel, name, dtype=torch.float32)
+        encoder = load_weights(transformers.AutoModel, name, dtype=torch.float32)
         tokenizer = load_tokenizer(name)
-        fit_tokenizer(tokenizer, network, max_length)
+        fit_tokenizer(tokenizer, encoder, max_length)
+        network = SentenceEncoder(encoder, Pipeline.read(name))
         return cls(network.to(compute.device).eval(), tokenizer, compute)
 
-    @torch.no_grad()
     def __call__(self, texts: Sequence[Text], alone: bool = False) -> Tensor:
         """[texts, width] on the CPU.
 
         A batch changes its rows' last digits, which can swing their votes. `alone` rules that out.
         """
-        tokens = tokenize(self.tokenizer, texts)
-        vectors = torch.empty(len(texts), self.network.config.hidden_size)
-        for rows in tokens.longest_first(1 if alone else TOKENS_PER_INFERENCE_BATCH):
-            batch = {name: own.to(self.compute.device) for name, own in tokens.batch(rows).items()}
-            with computing(self.compute.device):
-                states = self.network(**batch).last_hidden_state
-            states = states * batch["attention_mask"][..., None]
-            vectors[rows] = F.normalize(states.sum(1), dim=-1).cpu()
+        return self.embed(self.tokenize(texts), alone)
+
+    def tokenize(self, texts: Sequence[Text]) -> Tokens:
+        pipeline = self.network.pipeline
+        if pipeline.prompt:
+            texts = [(pipeline.prompt + first, *rest) for first, *rest in texts]
+        if pipeline.lower_case:
+            texts = [tuple(sentence.lower() for sentence in text) for text in texts]
+        return tokenize(self.tokenizer, texts)
+
+    def embed(self, tokens: Tokens, alone: bool = False) -> Tensor:
+        device, vectors = self.compute.device, torch.empty(len(tokens), self.network.width)
+
+        @torch.no_grad()
+        def of_batch(rows: np.ndarray) -> Tensor:
+            inputs = {name: moved(own, device) for name, own in tokens.batch(rows).items()}
+            return self.network.embed(**inputs)
+
+        self.network.eval()
+        # Half the usual size, so that the last batches still keep every lane busy.
+        batches = list(tokens.longest_first(1 if alone else TOKENS_PER_INFERENCE_BATCH // 2))
+        with computing(device):
+            embedded = side_by_side(of_batch, batches, lanes_on(device))
+            for rows, own in zip(batches, embedded, strict=True):
+                vectors[rows] = own.cpu()
         return vectors
+
+
+def check_embedder(name: str, max_length: int) -> None:
+    """Refuse a model that cannot embed texts, without fetching its weights."""
+    config = load_model_config(name)
+    if config.is_encoder_decoder or not hasattr(config, "vocab_size"):
+        raise InputError(
+            f"The model {name!r} is a {config.model_type}, which fedsyn cannot use as an embedder. "
+            "Choose an encoder of text, such as intfloat/e5-small-v2."
+        )
+    check_length(name, max_length)
+    check_weights(name)
+    Pipeline.read(name)

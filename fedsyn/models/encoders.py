@@ -29,7 +29,8 @@ class QuickDropout(nn.Dropout):
 
 
 def is_encoder(network: Any) -> bool:
-    return type(network).__name__ in _FORWARDS and not getattr(network.config, "is_decoder", False)
+    body = type(getattr(network, "base_model", None)).__name__
+    return body in _BODIES and not getattr(network.config, "is_decoder", False)
 
 
 def quicken_dropout(network: nn.Module) -> None:
@@ -39,7 +40,7 @@ def quicken_dropout(network: nn.Module) -> None:
 
 
 def logits_of(network: Any, inputs: dict[str, Tensor]) -> Tensor:
-    if not is_encoder(network):
+    if not (is_encoder(network) and type(network).__name__ in _FORWARDS):
         return network(**inputs).logits
     config, length = network.config, inputs["input_ids"].shape[1]
     if extra := max(min(usual_width(length), config.max_position_embeddings) - length, 0):
@@ -93,6 +94,7 @@ def _attend(
     return mixed.transpose(1, 2).flatten(2)
 
 
+_BODIES = ("BertModel", "DistilBertModel", "RobertaModel", "XLMRobertaModel")
 _FORWARDS: dict[str, Callable[..., Tensor]] = {
     "BertForSequenceClassification": _bert,
     "DistilBertForSequenceClassification": _distilbert,

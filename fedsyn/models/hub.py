@@ -7,8 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+)
 
 from fedsyn.errors import InputError, Unavailable, listing
 
@@ -19,6 +24,7 @@ transformers.logging.disable_progress_bar()
 os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
 
 _FETCHED: set[tuple[Any, str, str | None]] = set()
+_FILES: dict[tuple[str, str], Path | None] = {}
 
 
 def load_model_config(name: str) -> Any:
@@ -39,6 +45,8 @@ def load_tokenizer(name: str) -> Any:
         raise InputError(
             f"The model {name!r} has no tokenizer files; save its tokenizer beside it."
         )
+    # Else a text's positions, and so its logits, would depend on the others in its batch.
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
     return tokenizer
 
 
@@ -51,7 +59,7 @@ def check_weights(name: str) -> None:
 
 
 def load_weights(auto_class: Any, name: str, **options: Any) -> Any:
-    """Only a head and its pooler may be absent from the files, and so start at random.
+    """Only a pooler, and a classifier's head, may be absent from the files and start at random.
 
     The model's `random_weights` names them.
     """
@@ -59,14 +67,32 @@ def load_weights(auto_class: Any, name: str, **options: Any) -> Any:
         auto_class, name, use_safetensors=True, output_loading_info=True, **options
     )
     absent = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    body = [k for k in absent if k.startswith(f"{model.base_model_prefix}.") and "pooler" not in k]
-    if body:
+    is_classifier = auto_class is transformers.AutoModelForSequenceClassification
+    body = f"{model.base_model_prefix}." if is_classifier else ""
+    if needed := sorted(key for key in absent if key.startswith(body) and "pooler" not in key):
         raise InputError(
-            f"The weights of {name!r} do not fit its config.json: {listing(sorted(body), most=3)} "
-            "would be random. Save the model again with save_pretrained."
+            f"The weights of {name!r} do not fit a {type(model).__name__}: "
+            f"{listing(needed, most=3)} would be random. Name a model of that kind, or save it "
+            "again with save_pretrained."
         )
     model.random_weights = absent
     return model
+
+
+def find_file(name: str, file: str) -> Path | None:
+    """One of the model's files, fetched if need be; None if it has no such file."""
+    if Path(name).is_dir():
+        return Path(name, file) if Path(name, file).is_file() else None
+    if (name, file) not in _FILES:
+        with _explaining(name):
+            try:
+                _FILES[name, file] = Path(hf_hub_download(name, file))
+            except EntryNotFoundError as error:
+                # Offline, only the cache can tell a file that is absent from one not yet fetched.
+                if not (_has_status(error, 404) or try_to_load_from_cache(name, file)):
+                    raise
+                _FILES[name, file] = None
+    return _FILES[name, file]
 
 
 def revision_of(name: str) -> str | None:
@@ -111,7 +137,7 @@ def _explaining(name: str) -> Iterator[None]:
         )
         if any(isinstance(cause, GatedRepoError) for cause in causes):
             raise Unavailable(f"The model {name!r} is gated: {access}.") from error
-        if any(isinstance(c, HfHubHTTPError) and c.response.status_code == 403 for c in causes):
+        if _has_status(error, 403):
             raise Unavailable(
                 f"Cannot open the model {name!r}: the hub denies access. Check its name; if it is "
                 f"gated, {access}."
@@ -126,6 +152,13 @@ def _explaining(name: str) -> Iterator[None]:
             "with config.json, a tokenizer and safetensors weights; for a private one, run "
             f"`hf auth login` or set HF_TOKEN. ({str(error).splitlines()[0]})"
         ) from error
+
+
+def _has_status(error: BaseException, status: int) -> bool:
+    return any(
+        isinstance(cause, HfHubHTTPError) and cause.response.status_code == status
+        for cause in _causes(error)
+    )
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

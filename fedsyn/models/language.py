@@ -78,4 +78,4 @@ class LanguageModel(Classifier):
                 rows.append(np.fromiter(whole, np.int32)[: self.max_length].copy())
         sizes = np.array([len(row) for row in rows], dtype=np.int64)
         columns = {"input_ids": np.concatenate([np.empty(0, np.int32), *rows])}
-        return Tokens(columns, sizes.cumsum() - sizes, sizes, tokenizer.eos_token_id, False)
+        return Tokens(columns, sizes.cumsum() - sizes, sizes, tokenizer.eos_token_id)

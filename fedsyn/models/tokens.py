@@ -1,4 +1,4 @@
-"""Texts tokenized once and stored without padding; a batch is padded to its own longest text."""
+"""Texts tokenized once and stored without padding; a batch is padded on the right."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -31,16 +31,14 @@ class Tokens:
     starts: np.ndarray
     lengths: np.ndarray
     pad_id: int
-    pad_left: bool
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def batch(self, rows: np.ndarray) -> dict[str, Tensor]:
         lengths = self.lengths[rows, None]
-        width = lengths.max()
-        offsets = np.arange(width) - (width - lengths if self.pad_left else 0)
-        real = (offsets >= 0) & (offsets < lengths)
+        offsets = np.arange(lengths.max())
+        real = offsets < lengths
         places = np.where(real, self.starts[rows, None] + offsets, 0)
         arrays = {"attention_mask": real}
         for name, column in self.columns.items():
@@ -82,7 +80,6 @@ def tokenize(tokenizer: Any, texts: Sequence[Text]) -> Tokens:
         starts=sizes.cumsum() - sizes,
         lengths=sizes,
         pad_id=tokenizer.pad_token_id,
-        pad_left=tokenizer.padding_side == "left",
     )
 
 

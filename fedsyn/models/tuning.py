@@ -78,11 +78,11 @@ def tune(
 def save_tuned(network: Any, draft: Path, folder: Path) -> None:
     """LoRA and IA3 are merged into a plain model. A prompt cannot be, so it is a peft adapter."""
     if isinstance(network, Prompted):
-        network.save_as_adapter(_merged(copy.deepcopy(network.base)), draft, folder)
+        network.save_as_adapter(merged(copy.deepcopy(network.base)), draft, folder)
     elif all(parameter.requires_grad for parameter in network.parameters()):
         network.save_pretrained(draft)
     else:
-        _merged(copy.deepcopy(network)).save_pretrained(draft)
+        merged(copy.deepcopy(network)).save_pretrained(draft)
 
 
 def load_tuned(auto_class: Any, folder: Path) -> Any:
@@ -93,7 +93,7 @@ def load_tuned(auto_class: Any, folder: Path) -> Any:
     return peft.PeftModel.from_pretrained(load_weights(auto_class, str(folder / BASE)), folder)
 
 
-def _merged(network: Any) -> Any:
+def merged(network: Any) -> Any:
     for name, layer in list(network.named_modules()):
         if isinstance(layer, LoraLayer):
             layer.merge()

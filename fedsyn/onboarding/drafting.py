@@ -3,150 +3,234 @@
 import math
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from fedsyn.config.schema import DataConfig
-from fedsyn.config.tables import spell
+from fedsyn.config.tables import Table, merge, spell
 from fedsyn.config.validate import validate
 from fedsyn.data.examples import Task
 from fedsyn.data.labels import is_number
+from fedsyn.data.readers import read_table
 from fedsyn.data.tasks import load_task
 from fedsyn.errors import InputError, listing, printable
 from fedsyn.files import write_text
+from fedsyn.onboarding import recipes
 from fedsyn.onboarding.guessing import Guess, guess_columns
 
-CLIENTS, BATCH = 4, 16
-STEPS = 60  # that a client should take in a round, if its rows allow
+CLIENTS, FEWEST_ROWS = 4, 16  # for each of them
 FEW = 5
 RARE = 0.2  # a label with fewer rows than this share of the commonest's
+EXAMPLES, EXAMPLE_WORDS = 20, 40
 
-TEMPLATE = """\
-# Written by `fedsyn init`, for a few cores and no GPU. `fedsyn keys` lists every setting.
-rounds = 2
+TABLES = (
+    *("strategy", "data", "partition", "clients", "server", "generator", "prompt"),
+    *("privacy", "evaluation"),
+)
+REMARKS = {
+    "data.max-length": "tokens; `fedsyn check` says how many texts that cuts",
+    "partition.alpha": "of the simulated clients' Dirichlet partition: lower is more skewed",
+    "partition.kind": "the sizes of a Dirichlet partition would give the label counts away",
+    "clients.head": "fine-tuning starts from the closed-form head",
+    "clients.class-weights": "since some labels are rare",
+    "generator.model": "a larger one writes better texts",
+    "prompt.user": "prompts are public, so never quote a row in them",
+    "prompt.labels": "what stands for {label}",
+    "privacy.epsilon": "data.labels is public, so list only labels whose existence is no secret",
+}
+WITHOUT_PRIVACY = (
+    "# There is no privacy guarantee. `fedsyn init --epsilon 8` writes a config with one."
+)
 
-[strategy]
-name = "fedstg-plus"
-fedstg-plus = {{ splices = 0, final-splices = 3000, client-texts = 1000 }}
 
-[data]
-train = {train}
-text = {text}
-label = {label}
-labels = {labels}
-max-length = 128  # tokens; `fedsyn check` says how many texts that cuts
-# test = "test.csv"  # without it, a tenth of the rows is held out
+@dataclass(frozen=True)
+class Wishes:
+    """What the user has asked of `init`."""
 
-[partition]
-alpha = 10.0  # how the rows are dealt to simulated clients: lower is more skewed
-# column = {column}  # or a client for each value of a column
-
-[clients]
-count = {clients}
-models = ["sentence-transformers/all-MiniLM-L6-v2"]
-epochs = {epochs}
-learning-rate = 1e-4
-{weights}
-[server]
-model = "sentence-transformers/all-MiniLM-L6-v2"
-learning-rate = 2e-4
-
-[generator]
-model = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a larger one writes better texts
-texts-per-round = {texts}
-max-new-tokens = 32
-
-# Prompts are public, so never quote a row here. `fedsyn preview` shows what they give.
-[prompt]
-system = {system}
-user = {user}
-
-[prompt.labels]  # what stands for {{label}}
-{meanings}
-
-# Without this there is no privacy guarantee. It needs data.test, and larger batches and rates.
-# It treats data.labels as public, so list there only labels whose existence is no secret.
-# [privacy]
-# epsilon = 8.0
-"""
+    about: str | None = None
+    strategy: str | None = None
+    epsilon: float | None = None
+    test: Path | None = None
+    examples: Path | None = None
 
 
 def initialise(
-    file: Path, out: Path, about: str | None, text: Sequence[str], label: str | None
+    file: Path, out: Path, text: Sequence[str], label: str | None, wishes: Wishes
 ) -> str:
     """Write the config, and return what to tell the user."""
     file, out = file.expanduser(), out.expanduser()
     if os.path.lexists(out):
         raise InputError(f"{out} exists, and is left as it is; name another --out.")
+    if wishes.epsilon is not None and not 0 < wishes.epsilon < math.inf:
+        raise InputError("--epsilon must be a number above 0; leave it out for no privacy.")
+    if wishes.strategy:
+        recipes.check_strategy(wishes.strategy, wishes.epsilon is not None)
     guess = guess_columns(file, text, label)
     data = {"train": file, "text": guess.text, "label": guess.label}
-    task = load_task(validate(DataConfig, data, "data."), seed=0)
-    counts = np.bincount(np.concatenate([task.train.labels, task.test.labels]))
+    test = {"test": wishes.test.expanduser()} if wishes.test else {}
+    draft = _Draft(
+        out, file, guess, load_task(validate(DataConfig, data | test, "data."), 0), wishes
+    )
     try:
-        write_text(out, _config(_seen_from(out, file), guess, task, counts, about))
+        write_text(out, "\n".join(draft.lines()) + "\n")
     except OSError as error:
         raise InputError(f"Cannot write {out} ({error.strerror}); name another --out.") from None
-    return "\n".join(map(printable, _account(out, guess, task, counts, about)))
+    return "\n".join(map(printable, draft.account()))
+
+
+@dataclass
+class _Draft:
+    out: Path
+    file: Path
+    guess: Guess
+    task: Task
+    wishes: Wishes
+
+    def __post_init__(self) -> None:
+        task, wishes = self.task, self.wishes
+        labels = [task.train.labels] + ([] if wishes.test else [task.test.labels])
+        self.counts = np.bincount(np.concatenate(labels), minlength=len(task.label_names))
+        self.is_private = wishes.epsilon is not None
+        situation = recipes.Situation(
+            int(self.counts.sum()), len(self.counts), len(self.guess.text) == 2, self.is_private
+        )
+        chosen = recipes.choose_strategy(situation)
+        self.strategy, self.reason = (wishes.strategy, "as asked") if wishes.strategy else chosen
+        self.has_prompt = self.strategy in recipes.WITH_PROMPTS
+        if wishes.examples and not self.has_prompt:
+            raise InputError(
+                f"--examples steers a generator, and {self.strategy} prompts none. Leave it out, "
+                "or add --strategy fedstg-plus."
+            )
+        self.table = merge(self._own(), recipes.recipe(self.strategy, situation))
+
+    def lines(self) -> Iterator[str]:
+        yield "# Written by `fedsyn init`. `fedsyn keys` lists every setting, and `fedsyn check`"
+        yield "# shows those that follow from your rows."
+        yield from [f"rounds = {self.table['rounds']}"] if "rounds" in self.table else []
+        column = spell(self.guess.clients or "site")
+        asides = {"partition": f"# column = {column}  # or a client for each value of a column"}
+        if not self.wishes.test:
+            why = (
+                "a private run needs one, of public rows"
+                if self.is_private
+                else "without it, a tenth of the rows is held out"
+            )
+            asides["data"] = f'# test = "test.csv"  # {why}'
+        for name in filter(self.table.__contains__, TABLES):
+            yield from _table(name, self.table[name], asides.get(name))
+        yield from [] if self.is_private else ["", WITHOUT_PRIVACY]
+
+    def account(self) -> list[str]:
+        def choice(names: Sequence[str], others: Sequence[str], option: str) -> str:
+            hint = (
+                f" (not {listing(map(repr, others), most=4)}; {option} chooses)" if others else ""
+            )
+            return " and ".join(map(repr, names)) + hint
+
+        guess, config = self.guess, shlex.quote(str(self.out))
+        labels = (f"{y} {n:,}" for y, n in zip(self.task.label_names, self.counts, strict=True))
+        first = f"fedsyn {'preview' if self.has_prompt else 'check'} {config}"
+        first = "set data.test in it" if self.is_private and not self.wishes.test else first
+        return [
+            f"Text      {choice(guess.text, guess.other_texts, '--text')}",
+            f"Label     {choice([guess.label], guess.other_labels, '--label')}",
+            f"Rows      {self.counts.sum():,}: {listing(labels, most=12)}",
+            f"Strategy  {self.strategy}: {self.reason}",
+            *(f"Note      {note}" for note in self._notes()),
+            "",
+            f"Wrote {self.out}. Next: {first}, then fedsyn run {config}",
+        ]
+
+    def _own(self) -> Table:
+        """What follows from the file, whatever the strategy."""
+        guess, counts, names = self.guess, self.counts, self.task.label_names
+        # In a private run, nothing in the config may follow from how common a label is.
+        is_skewed = counts.min() < RARE * counts.max() and not self.is_private
+        if is_skewed and len(names) == 2:  # F1 and AUPRC are those of the second label
+            names = [names[place] for place in np.argsort(-counts, kind="stable")]
+        files = {"train": self.file} | ({"test": self.wishes.test} if self.wishes.test else {})
+        columns = {
+            "text": guess.text if len(guess.text) > 1 else guess.text[0],
+            "label": guess.label,
+        }
+        table: Table = {
+            "strategy": {"name": self.strategy},
+            "data": {key: _seen_from(self.out, own) for key, own in files.items()},
+            "partition": {"kind": "iid"} if self.is_private else {"alpha": 10.0},
+            "clients": {"count": min(CLIENTS, max(int(counts.sum()) // FEWEST_ROWS, 1))},
+        }
+        table["data"] |= columns | {"labels": names}
+        if is_skewed and self.strategy not in recipes.WITHOUT_LOSSES:
+            table["clients"]["class-weights"] = "balanced"
+        if self.is_private:
+            table["privacy"] = {"epsilon": self.wishes.epsilon}
+        return table | ({"prompt": self._prompt(names)} if self.has_prompt else {})
+
+    def _prompt(self, names: Sequence[str]) -> Table:
+        """A small model writes what its own reply has announced, far more than what it is asked."""
+        about = " ".join((self.wishes.about or "short texts").split()).rstrip(".").replace("{", "(")
+        is_pair, examples = len(self.guess.text) == 2, self._examples()
+        start = "\n" if is_pair else '\n- "' if examples else '\n1. "'
+        lead = f"Here are some {'more ' * bool(examples)}{about} about {{label}}:\n{start}"
+        return {
+            "system": "",
+            "user": f"Give examples of {about}, on the subject of {{label}}.",
+            "lead": lead,
+            "openings": [""],
+            **({"examples": examples} if examples else {}),
+            "labels": {name: name.replace("_", " ") for name in names},
+        }
+
+    def _examples(self) -> list[str]:
+        if not (file := self.wishes.examples):
+            return []
+        table = read_table(file.expanduser(), self.guess.text)
+        texts = [own for own in zip(*map(table.column, self.guess.text), strict=True) if all(own)]
+        if not texts:
+            raise InputError(f"{file} has no row with a text.")
+        own = [*self.task.train.texts, *self.task.test.texts]
+        if shared := len(set(texts).intersection(own)):
+            raise InputError(
+                f"{shared:,} text(s) of {file} are also training or test rows. Examples go into "
+                "the config, which is public, so give only others."
+            )
+        return [" ".join(" | ".join(text).split()[:EXAMPLE_WORDS]) for text in texts[:EXAMPLES]]
+
+    def _notes(self) -> Iterator[str]:
+        guess, names = self.guess, self.task.label_names
+        yield from self.task.notes
+        if not guess.has_header:
+            yield "The file seems to have no header, so its columns go by their numbers."
+        if few := [name for name, count in zip(names, self.counts, strict=True) if count < FEW]:
+            yield f"The config lists {listing(few)}, which under {FEW} rows have. It is public."
+        if guess.clients:
+            yield f"If {guess.clients!r} names your clients, set partition.column to it."
+        if self.has_prompt and all(map(is_number, names)):
+            yield "The labels are numbers. Say what each means under [prompt.labels]."
+        if self.has_prompt and not self.wishes.about:
+            yield 'Describe the texts in [prompt], or with --about "support tickets".'
+
+
+def _table(name: str, table: Table, aside: str | None = None) -> Iterator[str]:
+    def remarked(line: str, key: str) -> str:
+        return f"{line}  # {REMARKS[key]}" if key in REMARKS else line
+
+    yield from ["", remarked(f"[{name}]", name)]
+    for key, value in table.items():
+        if not isinstance(value, dict):
+            plain = key if key.replace("-", "").isalnum() and key.isascii() else spell(key)
+            yield remarked(f"{plain} = {spell(value)}", f"{name}.{key}")
+    yield from filter(None, [aside])
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _table(f"{name}.{key}", value)
 
 
 def _seen_from(config: Path, file: Path) -> str:
     """Relative if they can be moved together."""
-    folder, file = config.resolve().parent, file.resolve()
+    folder, file = config.resolve().parent, file.expanduser().resolve()
     return str(file.relative_to(folder) if file.is_relative_to(folder) else file)
-
-
-def _config(train: str, guess: Guess, task: Task, counts: np.ndarray, about: str | None) -> str:
-    clients, names = min(CLIENTS, max(len(task.train) // BATCH, 1)), task.label_names
-    is_skewed = counts.min() < RARE * counts.max()
-    if is_skewed and len(names) == 2:  # F1 and AUPRC are those of the second label
-        names = [names[place] for place in np.argsort(-counts, kind="stable")]
-    subject = " ".join((about or "short everyday texts").split()).rstrip(".").replace("{", "(")
-    what = "one pair of sentences" if len(guess.text) == 2 else "one sentence"
-    meanings = (f"{spell(name)} = {spell(name.replace('_', ' '))}" for name in names)
-    weights = 'class-weights = "balanced"  # since some labels are rare\n'
-    return TEMPLATE.format(
-        train=spell(train),
-        text=spell(guess.text if len(guess.text) > 1 else guess.text[0]),
-        label=spell(guess.label),
-        labels=spell(names),
-        column=spell(guess.clients or "site"),
-        clients=clients,
-        epochs=min(math.ceil(STEPS * BATCH * clients / len(task.train)), 10),
-        weights=weights if is_skewed else "",
-        texts=min(max(32 * len(names), 192), 2048),
-        system=spell(f"You write realistic examples of this: {subject}."),
-        user=spell(f"Write {what} from a typical example. Its category is: {{label}}."),
-        meanings="\n".join(meanings),
-    )
-
-
-def _account(
-    out: Path, guess: Guess, task: Task, counts: np.ndarray, about: str | None
-) -> list[str]:
-    def choice(names: Sequence[str], others: Sequence[str], option: str) -> str:
-        hint = f" (not {listing(map(repr, others), most=4)}; {option} chooses)" if others else ""
-        return " and ".join(map(repr, names)) + hint
-
-    labels = (f"{name} {count:,}" for name, count in zip(task.label_names, counts, strict=True))
-    notes = list(task.notes)
-    if not guess.has_header:
-        notes.append("The file seems to have no header, so its columns go by their numbers.")
-    if few := [name for name, count in zip(task.label_names, counts, strict=True) if count < FEW]:
-        notes.append(f"The config lists {listing(few)}, which under {FEW} rows have. It is public.")
-    if guess.clients:
-        notes.append(f"If {guess.clients!r} names your clients, set partition.column to it.")
-    if all(map(is_number, task.label_names)):
-        notes.append("The labels are numbers. Say what each means under [prompt.labels].")
-    if not about:
-        notes.append('Describe the texts in prompt.system, or with --about "support tickets".')
-    config = shlex.quote(str(out))
-    return [
-        f"Text      {choice(guess.text, guess.other_texts, '--text')}",
-        f"Label     {choice([guess.label], guess.other_labels, '--label')}",
-        f"Rows      {counts.sum():,}: {listing(labels, most=12)}",
-        *(f"Note      {note}" for note in notes),
-        "",
-        f"Wrote {out}. Next: fedsyn preview {config}, then fedsyn run {config}",
-    ]

@@ -14,11 +14,14 @@ from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.placement import Placement
 from fedsyn.seeds import random_stream
+from fedsyn.strategy import find_strategy
 
 MAX_LABELS = 20
 
 
 def preview(config: Config, each: int, only: list[str]) -> str:
+    if not (find_strategy(name := config.strategy.name).uses_generator or config.prompt.user):
+        return f"{name} prompts no generator, so there is nothing to preview."
     task = _task_without_rows(config.data)
     names = task.label_names
     for name in set(only) - set(names):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +65,10 @@ class Ledger:
             return False
         return not epsilon_of([*map(_phase, entries), *phases], terms.delta) <= terms.limit
 
-    def count(self, phase: Phase) -> int:
-        return sum(_phase(entry) == phase for entry in self._read()[1])
+    def steps_like(self, phase: Phase) -> int:
+        """How many steps it has recorded at that phase's sample rate and noise."""
+        phases = map(_phase, self._read()[1])
+        return sum(own.steps for own in phases if replace(own, steps=phase.steps) == phase)
 
     def charge(self, phase: Phase, run: str, request: str, pending: str = "") -> None:
         """Record steps before they are taken. Steps that would pass the limit are refused.

@@ -10,8 +10,14 @@ from fedsyn.errors import RunError
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.randomness import SecretStream
 
+Factors = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # of embeddings and labels, row by row
+
+ROWS_AT_ONCE = 4096
+GRID = 2.0**-10  # of the noise's deviation
+
 
 def bounded_sum(vectors: Iterable[Tensor], size: int, bound: float) -> Tensor:
+    """In float64."""
     if not 0 < bound < math.inf:
         raise RunError("The bound of a private sum must be a number above 0.")
     total = torch.zeros(size, dtype=torch.float64)
@@ -21,18 +27,39 @@ def bounded_sum(vectors: Iterable[Tensor], size: int, bound: float) -> Tensor:
         norm = (exact := vector.detach().cpu().double()).norm().item()
         if math.isfinite(norm):
             total.add_(exact, alpha=bound / max(norm, bound))
-    return total.float()
+    return total
+
+
+def bounded_products(factors: Factors, rows: Tensor, labels: Tensor, units: Tensor) -> Tensor:
+    """Σ a bᵀ over each row's two factors, in float64, where no unit adds more than a norm of 1.
+
+    The norm of a bᵀ is ‖a‖·‖b‖, so no product is ever built. `units` numbers each row's unit,
+    which adds the mean of its rows' clipped products.
+    """
+    shares, total = 1 / units.bincount()[units].double(), torch.zeros((), dtype=torch.float64)
+    for part in torch.arange(len(rows)).split(ROWS_AT_ONCE):
+        left, right = (own.double() for own in factors(rows[part], labels[part]))
+        norms = left.norm(dim=1) * right.norm(dim=1)
+        kept = norms.isfinite()
+        weights = shares[part][kept] / norms[kept].clamp(min=1)
+        total = total + left[kept].T @ (weights[:, None] * right[kept])
+    return total
 
 
 def noisy_sum(
-    vectors: Iterable[Tensor],
-    size: int,
+    exact: Callable[[], Tensor],
     bound: float,
-    noise: float,
+    phase: Phase,
     charge: Callable[[Phase], None],
     secret: SecretStream,
 ) -> Tensor:
-    charge(Phase(sample_rate=1.0, noise=noise, steps=1))
-    total = torch.empty(size)
-    secret.fill_normal(total, noise * bound)
-    return total + bounded_sum(vectors, size, bound)
+    """Release a float64 sum, to which no unit adds more than `bound`, at the cost of `phase`.
+
+    k Gaussian releases at a noise of σ compose to exactly one at σ/√k, which is what this makes.
+    """
+    charge(phase)
+    total, deviation = exact(), phase.noise * bound / math.sqrt(phase.steps)
+    secret.fill_normal(noise := torch.empty(total.shape), deviation)
+    # Unrounded, the last digits of the result would tell of the sum beneath the noise.
+    grid = 2.0 ** math.floor(math.log2(deviation * GRID))
+    return ((total + noise).div_(grid).round_().mul_(grid) + 0.0).float()

@@ -103,9 +103,9 @@ def metric_of(rows: Iterable[Row]) -> str:
 
 
 def seconds_of(row: Row) -> float:
-    """Texts that a run took from another count as if it had written them."""
-    results = (run.result for run in row.runs)
-    return fmean(r["seconds"]["total"] + r.get("seconds_saved", 0.0) for r in results)
+    """Texts that a run took from another count as if it had written them. No yardstick does."""
+    times = ((run.result["seconds"], run.result.get("seconds_saved", 0.0)) for run in row.runs)
+    return fmean(own["total"] - own.get("alone", 0.0) + saved for own, saved in times)
 
 
 def mean_of(row: Row, key: str) -> float:

@@ -1,14 +1,19 @@
-"""What a run will take in memory, disk and traffic, from its models' shapes alone."""
+"""What a run will take in time, memory, disk and traffic, from its models' shapes alone."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass
 
 from fedsyn.config.schema import TrainingConfig
+from fedsyn.head.private import STEPS
+from fedsyn.models.building import random_features
+from fedsyn.models.hub import load_model_config
 from fedsyn.models.shapes import FLOAT, Shape, shape_of, shape_of_generator
 from fedsyn.placement import Workers, usable_cores
+from fedsyn.runs.duration import estimated_seconds
 from fedsyn.runs.folder import Record
 from fedsyn.runs.plan import Plan
+from fedsyn.runs.progress import duration
 from fedsyn.runs.summary import size_in_words
 from fedsyn.strategy import Sizes
 
@@ -24,8 +29,11 @@ def estimates(plan: Plan) -> Record:
 
 def describe(facts: Record) -> list[str]:
     memory = ", ".join(f"{size_in_words(n)} on {place}" for place, n in facts["memory"].items())
-    up, down = facts["bytes_up"], facts["bytes_down"]
+    up, down, seconds = facts["bytes_up"], facts["bytes_down"], facts["seconds"]
     return [
+        "Time      not known for this run"
+        if seconds is None
+        else f"Time      about {duration(seconds)} on this machine",
         f"Memory    about {memory}",
         f"Disk      about {size_in_words(facts['disk'])} at the most, besides downloaded models",
         "Traffic   not known for this strategy"
@@ -51,7 +59,8 @@ class _Estimator:
     def record(self) -> Record:
         traffic = self._traffic()
         up, down = (round(side) for side in traffic) if traffic else (None, None)
-        return {"memory": self._memory(), "disk": self._disk(), "bytes_up": up, "bytes_down": down}
+        sizes = {"memory": self._memory(), "disk": self._disk(), "bytes_up": up, "bytes_down": down}
+        return sizes | {"seconds": estimated_seconds(self.plan)}
 
     def _shape(self, name: str, settings: TrainingConfig) -> Shape:
         if self.plan.strategy.tunes_generator and settings is self.plan.config.clients:
@@ -76,6 +85,9 @@ class _Estimator:
         if noise and not plan.strategy.protects_whole_clients:
             batch = min(batch, noise.physical_batch_size)
         shapes = [shape for shape, _ in self.clients]
+        if plan.has_head:  # the server and each worker hold the embedder, and a few Gram matrices
+            features = random_features(config, load_model_config(config.server.model).hidden_size)
+            memory["cpu"] += (1 + workers) * FLOAT * (self.server.parameters + 8 * features**2)
         step = max((shape.training(batch, length) for shape in shapes), default=0)
         for worker in range(workers):
             memory[gpus[worker % len(gpus)] if gpus else "cpu"] += step + PROCESS_BYTES * bool(gpus)
@@ -109,4 +121,24 @@ class _Estimator:
         )
         each = plan.strategy.traffic(plan.config, plan.settings, sizes)
         wrapping = plan.strategy.uses_clients * plan.config.rounds * WRAPPING_BYTES
-        return each and (self.sampled * (each[0] + wrapping), self.sampled * (each[1] + wrapping))
+        up, down = (plan.config.clients.count * FLOAT * values for values in self._head_traffic())
+        return each and (
+            self.sampled * (each[0] + wrapping) + up,
+            self.sampled * (each[1] + wrapping) + down,
+        )
+
+    def _head_traffic(self) -> tuple[int, int]:
+        """The values that each client sends and receives for a closed-form head."""
+        plan, config = self.plan, self.plan.config
+        if not plan.has_head:
+            return 0, 0
+        width, classes = (
+            load_model_config(config.server.model).hidden_size,
+            len(plan.task.label_names),
+        )
+        features = random_features(config, width)
+        head = width * (width + features) + (features or width) * classes
+        in_rounds = config.rounds * head * (config.clients.head == "ridge")
+        if config.noise:
+            return width * (width + STEPS * classes), (STEPS + 3) * head + in_rounds
+        return (width**2 + features**2) // 2 + (width + features) * classes, 2 * head + in_rounds

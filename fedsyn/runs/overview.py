@@ -67,10 +67,26 @@ def overview(plan: Plan) -> Record:
         ),
         "synthetic_texts": generates * texts,
         "most_generated_texts": generates * (texts + replacement_cap(config.generator)),
+        "settings": _settings(plan),
         "estimates": estimates.estimates(plan),
         "notes": list(dict.fromkeys([*task.notes, *plan.notes])),
         "needed_to_run": list(plan.obstacles),
     }
+
+
+def _settings(plan: Plan) -> Record:
+    """By client model, those that follow the situation unless the config sets them."""
+    clients, privacy = plan.config.clients, plan.config.noise
+    if not (plan.strategy.uses_clients and plan.strategy.trains_clients):
+        return {}
+    clipping = {"max-grad-norm": privacy.max_grad_norm} if privacy else {}
+    keys = [key.replace("_", "-") for key in clients.SITUATIONAL]
+    tables = {model.name: clients.as_table() | model.as_table() for model in clients.models}
+    return {name: {k: own[k] for k in keys if k in own} | clipping for name, own in tables.items()}
+
+
+def _spelt(settings: Record) -> str:
+    return ", ".join(f"{key} = {value:g}" for key, value in settings.items())
 
 
 def _share_cut(plan: Plan) -> float | None:
@@ -93,6 +109,14 @@ def _cuts(config: Config, share: float | None) -> list[str]:
     advice = '. Raise it, or try data.keep = "head-and-tail"' * (share > 0.1 and lost == "end")
     longer = f"{share:.1%} of texts are over data.max-length ({config.data.max_length} tokens)"
     return [f"Length    {longer}" + (f" and lose their {lost}{advice}" if share else "")]
+
+
+def _cost(facts: Record) -> list[str]:
+    examples, texts = facts["training_examples"], facts["synthetic_texts"]
+    most = f"({facts['most_generated_texts']:,} at most, with replacements)"
+    parts = [f"about {examples:,} training examples on clients"] * bool(examples)
+    parts += [f"{texts:,} synthetic texts {most}"] * bool(texts)
+    return [f"Cost      {'; '.join(parts)}"] if parts else []
 
 
 def _budget(plan: Plan, client: int) -> Record:
@@ -131,9 +155,8 @@ def describe(plan: Plan) -> str:
         f"Labels    {counts}",
         *_cuts(plan.config, facts["share_cut"]),
         f"Privacy   {in_words(facts)}",
-        f"Cost      about {facts['training_examples']:,} training examples on clients; "
-        f"{facts['synthetic_texts']:,} synthetic texts "
-        f"({facts['most_generated_texts']:,} at most, with replacements)",
+        *_cost(facts),
+        *(f"Training  {model}: {_spelt(own)}" for model, own in facts["settings"].items()),
         *estimates.describe(facts["estimates"]),
     ]
     if plan.uses_generator:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedsyn.config.schema import ClientsConfig, Config, Settings, StrategyConfig
+from fedsyn.config.schema import ClientsConfig, Config, PartitionConfig, Settings, StrategyConfig
 from fedsyn.config.validate import validate
 from fedsyn.data.examples import Task, Text
 from fedsyn.data.holdings import Holdings
@@ -59,6 +59,7 @@ class Plan:
         check_trackers(config.tracking)
         chosen = find_strategy(config.strategy.name)
         config = chosen.configure(config, settings)
+        _check_head(config, chosen)
         if chosen.pools_rows or deployed:
             partition = config.partition.model_copy(update={"column": None})
             config = config.model_copy(update={"partition": partition})
@@ -84,8 +85,10 @@ class Plan:
             prompts=replace(prompts, continues_texts=chosen.continues_texts),
             deployed=deployed,
         )
+        obstacles = tuple(plan._check_models())
+        plan = replace(plan, config=plan._with_defaults(), obstacles=obstacles)
         plan._check_budgets()
-        return replace(plan, obstacles=tuple(plan._check_models()))
+        return plan
 
     def check_ready(self) -> None:
         if self.obstacles:
@@ -120,7 +123,13 @@ class Plan:
     def model_name(self, client: int) -> str:
         if self.strategy.trains_clients:
             return self.config.clients.model_of(client).name
-        return ", ".join(self.embedders) or "no model"
+        heads = [self.config.server.model] * self.has_head
+        return ", ".join(self.embedders + heads) or "no model"
+
+    @property
+    def has_head(self) -> bool:
+        """Whether the run solves for a closed-form one."""
+        return self.config.server.head == "ridge"
 
     @property
     def embedders(self) -> list[str]:
@@ -135,6 +144,15 @@ class Plan:
             and not self.strategy.tunes_generator
         )
         return has_models and is_wanted and len(self.task.test) > 0
+
+    @property
+    def scores_alone(self) -> bool:
+        """Whether clients also train alone, as a yardstick. With noise that would cost ε."""
+        config, strategy = self.config, self.strategy
+        if not config.evaluation.alone or config.noise or strategy.pools_rows:
+            return False
+        sends_tests = config.federation.score_sites or not self.deployed
+        return self.scores_clients if strategy.trains_clients else self.has_head and sends_tests
 
     @property
     def loads_client_models(self) -> bool:
@@ -179,6 +197,7 @@ class Plan:
         """The files and folders that simulated clients read."""
         data, models = self.config.data, list(map(Path, self.embedders))
         models += [Path(model.name) for model in self.config.clients.models]
+        models += [Path(self.config.server.model)] * self.has_head
         paths = [*data.labelled_files, data_folder(), *(m for m in models if m.is_absolute())]
         return list(dict.fromkeys(filter(None, paths)))
 
@@ -215,6 +234,9 @@ class Plan:
             )
         if self.config.data.score_on == "validation":
             notes.append("Scores are on validation rows, for choosing settings; none is a result.")
+        partition = self.config.partition
+        if partition.kind == "iid" and partition.alpha != PartitionConfig().alpha:
+            notes.append('partition.alpha has no effect, since partition.kind is "iid".')
         empty = [client for client, size in enumerate(sizes) if not size]
         if empty and self.lists_clients and not self.deployed:
             notes.append(
@@ -240,6 +262,21 @@ class Plan:
             return load_public_texts(file, self.task)
         return [], []
 
+    def _with_defaults(self) -> Config:
+        from fedsyn.runs import defaults
+
+        strategy, config = self.strategy, self.config
+        config = defaults.with_threads(config, strategy.trains_clients, self.deployed)
+        trains = strategy.uses_clients and strategy.trains_clients
+        if trains and not (self.task.format or strategy.tunes_generator):
+            at_hand = self.classifiers if self.loads_client_models else []
+            sizes, classes = self.holdings.sizes, len(self.task.label_names)
+            private = bool(config.noise) and not strategy.protects_whole_clients
+            config = defaults.with_training(config, sizes, classes, at_hand, private)
+        if strategy.uses_global_model and not (self.task.format or self.has_head):
+            config = defaults.with_server_rate(config)
+        return defaults.settled(config)
+
     def _check_budgets(self) -> None:
         self.client_level_phase()
         for client in self._extremes():
@@ -256,7 +293,7 @@ class Plan:
     def _check_models(self) -> list[str]:
         # Imported last: transformers takes seconds, and most mistakes are found without it.
         from fedsyn.models.building import check_language_model, check_model
-        from fedsyn.models.classifier import check_classifier
+        from fedsyn.models.embedder import check_embedder
 
         config, task, has_global = self.config, self.task, self.strategy.uses_global_model
         if task.format and (self.strategy.uses_generator or self.strategy.tunes_generator):
@@ -267,7 +304,7 @@ class Plan:
         if has_global:
             check_model(config.server.model, task, config, config.server, has_global)
         for name in self.embedders:
-            check_classifier(name, config.data.max_length)
+            check_embedder(name, config.data.max_length)
         if self.strategy.tunes_generator:
             check_language_model(task, config)
             return self.generator.obstacles()
@@ -290,6 +327,28 @@ def _check_task(config: Config, task: Task) -> None:
             raise InputError(f"clients.class-weights names {name!r}, not a label. {hint}")
     if config.data.keep != "head" and (len(task.text_columns) != 1 or task.format):
         raise InputError("data.keep is for single texts; leave it out.")
+
+
+def _check_head(config: Config, strategy: type[Strategy]) -> None:
+    name, of_clients = config.strategy.name, config.clients.head == "ridge"
+    shares_one_model = strategy.asks_for_weights or strategy.pools_rows
+    can_start = shares_one_model and not (strategy.tunes_generator or strategy.uses_generator)
+    if of_clients and not (can_start and config.server.head == "ridge"):
+        raise InputError(
+            f"{name} cannot start its clients from a closed-form head; leave out clients.head, "
+            "or choose fedavg, one of its kin, or central."
+        )
+    if config.server.head == "ridge" and not (of_clients or strategy.fits_head):
+        raise InputError(
+            f"{name} solves for no closed-form head; leave out server.head, or choose fedridge or "
+            "fedstg-plus."
+        )
+    is_noised_elsewhere = strategy.protects_whole_clients or config.noise != config.guarantee
+    if config.server.head == "ridge" and is_noised_elsewhere:
+        raise InputError(
+            "A closed-form head needs each client's own noise on its sums, which this run does "
+            "not add; leave out clients.head."
+        )
 
 
 def _check_folders(config: Config) -> None:

@@ -23,12 +23,9 @@ def predict(
 ) -> list[str]:
     """Write the file's rows as CSV with their predictions, and return notes for the user."""
     result = folder.read_result()
-    _check_model(folder, result, client)
-    labels, trained_on = result["data"]["labels"], result["data"]["text_columns"]
-    images = result["data"].get("images")
-    columns = ["image"] if images else text or trained_on
-    if len(columns) != len(trained_on):
-        raise InputError(f"The model reads {len(trained_on)} text column(s); give --text for each.")
+    check_model(folder, result, client)
+    labels, images = result["data"]["labels"], result["data"].get("images")
+    columns = ["image"] if images else columns_for(result, text)
     table = _list_pictures(file) if images else read_table(file, columns)
     texts = list(zip(*map(table.column, columns), strict=True))
     added = ["prediction", *(f"probability_{label}" for label in labels)]
@@ -54,7 +51,7 @@ def predict(
 def probabilities_of(
     folder: RunFolder, client: int | None, inputs: Sequence[Sequence[str]] | Images
 ) -> list[list[float]]:
-    _check_model(folder, folder.read_result(), client)
+    check_model(folder, folder.read_result(), client)
     classifier = saved_classifier(folder.model(client), Compute.choose())
     try:
         return classifier.logits(classifier.tokenize(inputs)).softmax(-1).tolist()
@@ -77,7 +74,14 @@ def _pictures(table: Table, format: ImageFormat) -> Images:
     return Images(decoder, np.arange(count))
 
 
-def _check_model(folder: RunFolder, result: Record, client: int | None) -> None:
+def columns_for(result: Record, text: list[str] | None) -> list[str]:
+    trained_on = result["data"]["text_columns"]
+    if len(text or trained_on) != len(trained_on):
+        raise InputError(f"The model reads {len(trained_on)} text column(s); give --text for each.")
+    return text or trained_on
+
+
+def check_model(folder: RunFolder, result: Record, client: int | None) -> None:
     if result["status"] != "completed":
         raise InputError(f"That run's status is {result['status']!r}, so it has no model to use.")
     clients = [] if result.get("pooled") else result["clients"]

@@ -17,6 +17,7 @@ from fedsyn.runs.guarantee import guarantee_record
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.resuming import inputs_of
 from fedsyn.runs.summary import mean_scores
+from fedsyn.runs.yardstick import commonest_label
 from fedsyn.team import Team
 from fedsyn.training.metrics import Scores
 
@@ -83,6 +84,7 @@ def _opening_result(plan: Plan) -> Record:
             "train_sha256": task.train.fingerprint() if public and not plan.deployed else None,
             "test_sha256": task.test.fingerprint() if public else None,
         },
+        "commonest_label": commonest_label(task),
         "notes": plan.notes,
         "models": {name: revision_of(name) for name in plan.models},
         "generator_backend": config.generator.backend if plan.generates else None,

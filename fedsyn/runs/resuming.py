@@ -10,8 +10,17 @@ from fedsyn.errors import InputError, listing
 from fedsyn.files import last_written, remove, remove_drafts
 from fedsyn.models.hub import version_of
 from fedsyn.runs.checkpoint import Checkpoint
+from fedsyn.runs.defaults import inheriting, with_rates_of
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
+
+
+def as_begun(config: Config, out: Path | None) -> Config:
+    """Where the config leaves a setting to the situation, a run keeps the value it began with."""
+    if not (out and (folder := RunFolder(out.expanduser())).has_result()):
+        return config
+    begun = folder.read_config()
+    return inheriting(with_rates_of(config, begun), begun)
 
 
 def folder_for(plan: Plan, out: Path | None, resume: bool) -> RunFolder:

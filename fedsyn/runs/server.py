@@ -1,6 +1,6 @@
 """What a strategy works with: the clients, the global model and the generator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedsyn.data.examples import Text
 from fedsyn.devices import explaining_memory
-from fedsyn.errors import RunError
+from fedsyn.errors import RunError, printable
 from fedsyn.federation.clients import Clients
 from fedsyn.federation.secret_sample import mean_request
 from fedsyn.generation.backend import Chat
@@ -20,9 +20,11 @@ from fedsyn.generation.backends import GeneratorSpec
 from fedsyn.generation.cache import CachingBackend
 from fedsyn.generation.generator import Generator, Sample
 from fedsyn.generation.prompts import Prompts
-from fedsyn.models.building import new_classifier
+from fedsyn.head.fitting import HeadFitter
+from fedsyn.models.building import new_classifier, new_embedder
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import Embedder
+from fedsyn.models.sentence_classifier import SentenceClassifier
 from fedsyn.privacy.accounting import Phase as Steps
 from fedsyn.privacy.budget import terms_of
 from fedsyn.privacy.client_level import PrivateMean
@@ -44,6 +46,8 @@ class Server:
         self.config = plan.config
         self.labels = plan.task.label_names
         self.clients = Clients(grid, plan, folder, progress)
+        if plan.config.clients.head == "ridge":
+            self.clients.head = lambda: self.model.frozen()
         self._plan = plan
         self._folder = folder
         self._progress = progress
@@ -67,6 +71,22 @@ class Server:
         config, plan = self.config, self._plan
         task = replace(plan.task, label_names=labels or self.labels)
         return new_classifier(name, task, config, config.server, plan.compute)
+
+    @cached_property
+    def head(self) -> HeadFitter:
+        if not (isinstance(self.model, SentenceClassifier) and self.config.server.head == "ridge"):
+            raise RunError('A closed-form head needs server.head = "ridge".')
+        return HeadFitter(self.model)
+
+    def fit_head(self) -> None:
+        """Solve for the global model's head from sums over every client's rows."""
+        self._progress.say(f"Clients embed their rows with {printable(self.config.server.model)}")
+        self.head.fit(self.clients.everyone(), self.labels)
+
+    def embed_globally(self, texts: Sequence[Text]) -> Tensor:
+        """By the embedder beneath that head."""
+        with self._progress.phase("embed", len(texts), "texts"):
+            return self.head.model.embedder(texts)
 
     @property
     def epsilon(self) -> float | None:
@@ -94,8 +114,8 @@ class Server:
         return PrivateMean(phase, len(self.clients.all), charge, secret, clipping_norm, quantile)
 
     def score_clients_alone(self) -> None:
-        """Before they learn from others. Only in a run of one round is that what `local` gives."""
-        if self.config.rounds == 1 and self._plan.scores_clients:
+        """For a strategy whose clients have so far trained just as they would under `local`."""
+        if self.config.evaluation.alone and self._plan.scores_clients:
             self.clients.evaluate()
             for client in self.clients.all:
                 client.alone = client.scores.get("accuracy")
@@ -141,9 +161,14 @@ class Server:
         """By texts that another run had already written."""
         return self._cache.seconds_saved if self._cache else 0.0
 
-    def generate(self, count: int, labels: list[int] | None = None) -> list[Sample]:
-        """Texts for `count` labels, by default uniformly drawn, less those that were unusable."""
-        return self._generate(count, labels, None)
+    def generate(
+        self, count: int, labels: list[int] | None = None, known: Iterable[Text] | None = None
+    ) -> list[Sample]:
+        """Texts for `count` labels, by default uniformly drawn, less those that were unusable.
+
+        Given the texts that are `known`, duplicates and refusals are unusable too.
+        """
+        return self._generate(count, labels, None, known)
 
     def generate_from(self, requests: Sequence[tuple[int, Chat]]) -> list[Sample]:
         """The same for these labels and chats, as `generator.prompts.draw` gives them."""
@@ -151,8 +176,7 @@ class Server:
 
     def embed(self, name: str, texts: Sequence[Text]) -> Tensor:
         if name not in self._embedders:
-            length = self.config.data.max_length
-            self._embedders[name] = Embedder.open(name, length, self._plan.compute)
+            self._embedders[name] = new_embedder(name, self.config, self._plan.compute)
         with self._progress.phase("embed", len(texts), "texts"):
             return self._embedders[name](texts)
 
@@ -217,6 +241,7 @@ class Server:
         return {
             "model": self.model.weights() if "model" in made else {},
             "moments": self._trainer.moments() if "_trainer" in made else {},
+            "head": self.head.state_dict() if "head" in made else {},
             "generator": self.generator.backend.state_dict() if self.has_generated else {},
         }
 
@@ -225,6 +250,8 @@ class Server:
             self.model.load_weights(state["model"])
         if state["moments"]:
             self._trainer.restore_moments(state["moments"])
+        if state.get("head"):
+            self.head.load_state_dict(state["head"])
         if state["generator"]:
             self.generator.backend.load_state_dict(state["generator"])
 
@@ -233,7 +260,11 @@ class Server:
         return Trainer(self.model, self.config.server)
 
     def _generate(
-        self, count: int, labels: list[int] | None, chats: list[Chat] | None
+        self,
+        count: int,
+        labels: list[int] | None,
+        chats: list[Chat] | None,
+        known: Iterable[Text] | None = None,
     ) -> list[Sample]:
         sentences = self._plan.prompts.sentences
         unit = "texts" if sentences == 1 else "sentences"
@@ -241,7 +272,8 @@ class Server:
             self._progress.phase("generate", count * sentences, unit) as phase,
             explaining_memory("generating", "Lower generator.batch-size"),
         ):
-            return self.generator.write(count, self._seed(phase), phase.advance, labels, chats)
+            seed = self._seed(phase)
+            return self.generator.write(count, seed, phase.advance, labels, chats, known)
 
     def _fit(
         self, trainer: Trainer, texts: Sequence[Text], objective: Objective, passes: int

@@ -9,7 +9,7 @@ from fedsyn.federation.engines import Engine, run_plan
 from fedsyn.federation.ranks import Launch, follow
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.resuming import folder_for
+from fedsyn.runs.resuming import as_begun, folder_for
 from fedsyn.team import Team
 
 
@@ -27,7 +27,7 @@ def start(config: Config, out: Path | None, engine: Engine, resume: bool = False
 
 
 def run_here(config: Config, out: Path | None, engine: Engine, resume: bool = False) -> RunFolder:
-    plan = Plan.of(config)
+    plan = Plan.of(as_begun(config, out) if resume else config)
     folder = folder_for(plan, out, resume)
     if engine == "ray":
         print("Starting Flower and Ray…", flush=True)

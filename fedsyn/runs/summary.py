@@ -14,6 +14,7 @@ from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import in_words
 from fedsyn.runs.progress import duration
+from fedsyn.runs.yardstick import shortfalls
 
 MAX_CLIENT_ROWS = 20
 SHOWN_TEXTS = 4
@@ -39,9 +40,10 @@ def closing_summary(folder: RunFolder) -> str:
     sent, received = (size_in_words(result[key]) for key in ("bytes_up", "bytes_down"))
     sections = [
         _scores(result),
-        f"Clients sent {sent} and received {received}. "
+        f"{_calibration(result)}Clients sent {sent} and received {received}. "
         f"The run took {duration(result['seconds']['total'])}.\nPrivacy: {in_words(result)}.",
         _texts(folder.read_texts(), result["rounds"]),
+        "\n".join(f"Warning: {printable(words)}" for words in shortfalls(result)),
         f"Run folder: {folder.path}",
     ]
     return "\n" + "\n\n".join(filter(None, sections))
@@ -66,12 +68,10 @@ def _scores(result: Record) -> str:
     def row(who: str, model: str, examples: str, scores: Record) -> list[str]:
         figures = ["-" if scores.get(m) is None else f"{scores[m]:.3f}" for m in metrics]
         if has_gain:
-            alone = scores.get("accuracy_alone")
-            figures += (
-                ["", ""]
-                if alone is None
-                else [f"{alone:.3f}", f"{scores['accuracy'] - alone:+.3f}"]
-            )
+            # A client without a model of its own uses the global one.
+            alone, now = scores.get("accuracy_alone"), scores["accuracy"]
+            now = result["accuracy"] if now is None else now
+            figures += ["", ""] if alone is None else [f"{alone:.3f}", f"{now - alone:+.3f}"]
         spent = scores.get("epsilon")
         return [who, model, examples, *figures, *([] if spent is None else [round_up(spent)])]
 
@@ -89,11 +89,18 @@ def _scores(result: Record) -> str:
         if c["accuracy"] is not None
     ]:
         rows.append(row("clients' mean", "", "", mean_scores(scored)))
+    if commonest := result.get("commonest_label"):
+        rows.append(["commonest label", commonest["label"], "", f"{commonest['accuracy']:.3f}"])
     for site, scores in result.get("held_out", {}).items():
         rows += [row(f"site {site}'s own test", f"{who} model", "", scores[who]) for who in scores]
     size = "persons" if result["privacy_unit"] == "person" else "rows"
     more = ["alone", "gain"] * has_gain + ["ε"] * bool(result["delta"])
     return plain_table(["", "model", size, *metrics, *more], rows)
+
+
+def _calibration(result: Record) -> str:
+    error = result["global_model"] and result.get("calibration_error")
+    return f"The global model's expected calibration error is {error:.3f}.\n" if error else ""
 
 
 def _texts(records: Iterable[Record], last_round: int) -> str:

@@ -12,6 +12,8 @@ from fedsyn.models.tokens import Inputs
 
 Scores = dict[str, float]
 
+CALIBRATION_BINS = 15
+
 
 def confusion_of(predicted: np.ndarray, true: np.ndarray, classes: int) -> np.ndarray:
     """Counts by [true label, predicted label]."""
@@ -51,6 +53,21 @@ def log_odds(logits: torch.Tensor) -> torch.Tensor:
     return odds.scatter(1, best, logits.gather(1, best) - others)
 
 
+def calibration_error(logits: torch.Tensor, true: torch.Tensor) -> float:
+    """The expected calibration error of the highest probability, in bins of equal width."""
+    confidence, predicted = logits.softmax(1).max(1)
+    bins = ((confidence * CALIBRATION_BINS).ceil().long() - 1).clamp(0, CALIBRATION_BINS - 1)
+    return bins.bincount(confidence - (predicted == true).double()).abs().sum().item() / len(true)
+
+
+def scores_of(logits: torch.Tensor, labels: np.ndarray) -> Scores:
+    logits, true = logits.double(), torch.from_numpy(labels)
+    scores = score(logits.argmax(1).numpy(), labels, logits.shape[1])
+    scores |= ranking_scores(log_odds(logits).numpy(), labels)
+    scores["test_loss"] = F.cross_entropy(logits, true).item()
+    return scores | {"calibration_error": calibration_error(logits, true)}
+
+
 def _areas(odds: np.ndarray, is_it: np.ndarray) -> tuple[float, float]:
     """Under the ROC curve, and the average precision. Ties share a threshold."""
     level = np.unique(-odds, return_inverse=True)[1]
@@ -72,14 +89,16 @@ class Evaluator:
     def __call__(self, classifier: Classifier) -> Scores:
         scores: Scores = {}
         for suffix, (tokens, labels) in self._sets.items():
-            logits = classifier.logits(tokens).double()
-            own = score(logits.argmax(1).numpy(), labels, logits.shape[1])
-            own |= ranking_scores(log_odds(logits).numpy(), labels)
-            own["test_loss"] = F.cross_entropy(logits, torch.from_numpy(labels)).item()
+            own = scores_of(classifier.logits(tokens), labels)
             scores |= {metric + suffix: value for metric, value in own.items()}
         return scores
 
+    @property
+    def main(self) -> tuple[Inputs, np.ndarray]:
+        """The main test set's tokens and labels."""
+        return self._sets[""]
+
     def confusion(self, classifier: Classifier) -> np.ndarray:
         """On the main test set."""
-        tokens, labels = self._sets[""]
+        tokens, labels = self.main
         return confusion_of(classifier.logits(tokens).argmax(1).numpy(), labels, classifier.classes)

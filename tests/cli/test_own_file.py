@@ -34,13 +34,14 @@ def test_init_finds_the_columns_and_quotes_no_row(fedsyn, tmp_path, header, colu
     rows = tickets()
     write(tmp_path / "a.csv", rows, header)
     label = [] if header else ["--label", "#4"]  # without names, two columns could be it
-    status, out, _ = fedsyn("init", "a.csv", *label, "--about", 'notes on "films" {here}\n')
+    about = ["--strategy", "fedstg-plus", "--about", 'notes on "films" {here}\n']
+    status, out, _ = fedsyn("init", "a.csv", *label, *about)
     written = (tmp_path / "fedsyn.toml").read_text()
     config = api.load_config("fedsyn.toml")
     assert status == 0 and f"Text      {columns[0]!r}" in out and "Rows      120" in out
     assert (*config.data.text, config.data.label) == columns
     assert config.data.labels == ["negative", "positive"]
-    assert 'notes on "films"' in config.prompt.system
+    assert 'notes on "films"' in config.prompt.user
     assert not any(row[2] in written + out for row in rows)
     assert fedsyn("init", "a.csv")[0] == 2 and (tmp_path / "fedsyn.toml").read_text() == written
 
@@ -48,7 +49,7 @@ def test_init_finds_the_columns_and_quotes_no_row(fedsyn, tmp_path, header, colu
 def test_init_takes_pairs_and_weighs_rare_labels(fedsyn, tmp_path):
     rows = [[f"a b {n}", f"c d {n}", int(n < 4)] for n in range(60)]
     write(tmp_path / "a.csv", [["Export"], [], ["question1", "question2", "same"], *rows], None)
-    assert "The labels are numbers" in fedsyn("init", "a.csv")[1]
+    assert "The labels are numbers" in fedsyn("init", "a.csv", "--strategy", "fedmd")[1]
     config = tomllib.loads((tmp_path / "fedsyn.toml").read_text())
     assert (config["data"]["text"], config["data"]["label"]) == (["question1", "question2"], "same")
     assert config["clients"]["class-weights"] == "balanced"

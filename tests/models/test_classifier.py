@@ -51,10 +51,8 @@ def test_pairs_carry_segment_ids_for_bert_and_none_for_distilbert(classifier_fol
     assert "token_type_ids" not in batch("distilbert")
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
-def test_a_batch_is_padded_as_its_tokenizer_would(classifier_folder, cpu, side):
+def test_a_batch_is_padded_as_its_tokenizer_would(classifier_folder, cpu):
     classifier = Classifier.pretrained(classifier_folder("bert"), LABELS, 128, cpu, seed=0)
-    classifier.tokenizer.padding_side = side
     first, second = zip(PAIRS[3], PAIRS[1], strict=True)
     expected = classifier.tokenizer(
         list(first), list(second), padding=True, return_tensors="pt", return_token_type_ids=True

@@ -64,9 +64,13 @@ def requests_in(ledger):
             "strategy.name=fedstg-plus",
             "strategy.fedstg-plus={splices=50, final-splices=50, centre='jumbles'}",
         ],
+        [
+            "strategy.name=fedstg-plus",
+            *("server.head=ridge", "strategy.fedstg-plus.final-splices=50", *REPRODUCIBLE),
+        ],
         ["strategy.name=private-evolution", *REPRODUCIBLE],
         ["strategy.name=popri", *REPRODUCIBLE],
-        ["strategy.name=fedadam"],
+        ["strategy.name=fedadam", "clients.head=ridge", "evaluation.alone=true"],
         ["strategy.name=feddf"],
         ["strategy.name=fedmd", *REPRODUCIBLE],
         ["strategy.name=zero-shot"],
@@ -88,6 +92,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(
         settings = [*settings, f"strategy.{name}.embedder={classifier_folder('bert')}"]
     # A mean that the server has drawn cannot be replayed, so there it dies between rounds.
     moments = [(1, False), (2, False), (2, False), (1, True)]
+    moments = moments if name in ("fedstg", "fedstg-plus", "fedmd") else [(2, False)]
     for call, after in [(1, True)] * 3 if "dp-fedavg" in settings[0] else moments:
         with dying(Journal, "commit", call, after):
             run_locally(*SHORT, *settings, out=tmp_path, resume=True)

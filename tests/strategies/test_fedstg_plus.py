@@ -140,7 +140,8 @@ def test_a_private_client_never_centres_on_its_rows(run_locally, monkeypatch):
 
 
 def test_the_gain_is_over_what_training_alone_gives(run_locally):
-    shared, alone = (run_locally(*own, "rounds=1") for own in (PLUS, ["strategy.name=local"]))
+    both = [*PLUS, "evaluation.alone=true"], ["strategy.name=local"]
+    shared, alone = (run_locally(*own, "rounds=1") for own in both)
     clients = shared.read_result()["clients"]
     expected = [client["accuracy"] for client in alone.read_result()["clients"]]
     assert [client["accuracy_alone"] for client in clients] == expected
@@ -152,7 +153,7 @@ def test_swaps_teach_words_that_the_generator_never_wrote(run_locally, monkeypat
     written = [*toy.WORDS["negative"][:1], *toy.WORDS["positive"][:1]]
     generate = Server.generate
 
-    def with_two_adjectives(server, count):
+    def with_two_adjectives(server, count, known):
         samples = generate(server, count)
         return [replace(s, text=(f"the film is {written[s.label]}",)) for s in samples]
 
@@ -172,5 +173,6 @@ def test_clients_distil_with_settings_of_their_own(run_locally, monkeypatch):
     monkeypatch.setattr(Trainer, "_step", counting)
     training = ["clients.steps=3", "clients.learning-rate=0.01"]
     distilling = ["clients.distil-batch-size=10", "clients.distil-learning-rate=0.002"]
-    run_locally(*PLUS, "rounds=1", "strategy.fedstg-plus.client-texts=50", *training, *distilling)
+    lesson = ["strategy.fedstg-plus.client-texts=50", "strategy.fedstg-plus.held-out=0"]
+    run_locally(*PLUS, "rounds=1", *lesson, *training, *distilling)
     assert (steps[0.01], steps[0.002]) == (4 * 3, 4 * 50 / 10)

@@ -1,13 +1,15 @@
 """What every table of settings is made of."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    model_serializer,
 )
 
 
@@ -40,6 +42,15 @@ class Settings(BaseModel):
         strict=True,
         allow_inf_nan=False,
     )
+
+    # Keys whose defaults follow the situation. Left unset, they stay out of a table until a plan
+    # has settled them.
+    SITUATIONAL: ClassVar[tuple[str, ...]] = ()
+
+    @model_serializer(mode="wrap")
+    def _without_unsettled(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        unset = set(self.SITUATIONAL) - self.model_fields_set
+        return {key: own for key, own in dump(self).items() if key.replace("-", "_") not in unset}
 
     def as_table(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)

@@ -23,6 +23,7 @@ from fedsyn.config.schema.base import (
     Whole,
 )
 
+MAX_EXAMPLES = 100
 _KEY_ADVICE = "since the config is saved with the run; keys come from the environment"
 
 
@@ -152,6 +153,10 @@ class PromptConfig(Settings):
     """What stands for `{label}`, by label name; otherwise the name itself."""
     attributes: dict[str, Names] | None = None
     """Lists from which each other `{name}` is drawn, anew for every text."""
+    lead: str | None = None
+    """What the reply starts with, before the text. It may hold `{label}` and other names."""
+    examples: Annotated[Names, Field(max_length=MAX_EXAMPLES)] | None = None
+    """Public texts of the right kind. Two are drawn for each reply, and listed before `lead`."""
     openings: list[str] | None = None
     """Words to start the reply with, one drawn per text; they become part of the text."""
     parts: Names | None = None

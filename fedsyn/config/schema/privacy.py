@@ -19,7 +19,9 @@ from fedsyn.privacy.accounting import MAX_NOISE, MIN_DELTA, MIN_NOISE
 
 
 class PrivacyConfig(Settings):
-    """[DP-SGD at every client](privacy.md)."""
+    """[Noise at every client](privacy.md)."""
+
+    SITUATIONAL = ("max_grad_norm",)
 
     epsilon: Annotated[float, Field(gt=0, allow_inf_nan=True)] | None = None
     """The target for the whole run; absent or `inf` for no privacy."""

@@ -82,6 +82,9 @@ class EvaluationConfig(Settings):
 
     every: Count = 1
     """Rounds between scores; the last round is always scored."""
+    alone: bool = True
+    """Also train each client alone, as [a yardstick](results.md#the-yardstick). That can double
+    the clients' work."""
     batch_size: Count = 256
     """Pictures scored at once; texts are batched by their length."""
 
@@ -148,7 +151,7 @@ LOGISTICS: dict[str, Any] = {
     "gpus": True,
     "tracking": True,
     "data": {"workers"},
-    "evaluation": {"batch_size"},
+    "evaluation": {"batch_size", "alone"},
     "clients": {"at_once", "state_folder", "keep_models", "timeout", "min_replies"},
     "federation": {"join_timeout", "secure_range"},
     "generator": {

@@ -47,6 +47,7 @@ class TrainingConfig(Settings):
 
     # What two models must agree on for their weights to be averaged.
     SHAPING: ClassVar = (
+        "head",
         "tuning",
         "lora_rank",
         "lora_alpha",
@@ -59,7 +60,7 @@ class TrainingConfig(Settings):
     batch_size: Count = 16
     """Rows in a step."""
     learning_rate: Positive = 2e-5
-    """All tuning methods but `full` need far more than the default."""
+    """The optimizer's."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """What takes the steps."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -68,6 +69,9 @@ class TrainingConfig(Settings):
     """The optimizer's."""
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Replaces every dropout rate in the model."""
+    head: Literal["random", "ridge"] = "random"
+    """`ridge` pools the model's output, and [solves for its head](fedridge.md) from the clients'
+    sums. `random` is transformers' classifier, whose head is new unless it was saved with one."""
     tuning: Tuning = "full"
     """[Which weights train](tuning.md)."""
     lora_rank: Count = 8
@@ -122,6 +126,11 @@ class TrainingConfig(Settings):
 class ClientsConfig(TrainingConfig):
     """The clients, and how each trains."""
 
+    SITUATIONAL = (
+        *("batch_size", "learning_rate", "epochs", "threads"),
+        *("distil_batch_size", "distil_learning_rate", "distil_epochs"),
+    )
+
     count: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 10
     """K."""
     fraction: Share = 1.0
@@ -139,9 +148,12 @@ class ClientsConfig(TrainingConfig):
     """`linear` lowers the rate of local training to zero over the whole run; `cosine` uses (1 +
     cos(πe/(E + 1)))/2 of it in epoch e of E."""
     distil_batch_size: Count | None = None
-    """In distillation, which has no noise and so needs no large batches. Unset: `batch-size`."""
+    """In distillation, which has no noise and so needs no large batches. Without privacy it is
+    `batch-size` by default."""
     distil_learning_rate: Positive | None = None
-    """Likewise. Unset: `learning-rate`."""
+    """Likewise, for `learning-rate`."""
+    distil_epochs: Count | None = None
+    """Of a client that learns from a closed-form head under `fedstg-plus`."""
     class_weights: Literal["balanced"] | dict[str, Positive] | None = None
     """What a row's loss is multiplied by: [balanced, or by label](data.md#rare-classes)."""
     augment: Literal["none", "crop-flip", "crop-flip-jitter"] = "none"
@@ -206,5 +218,7 @@ class ClientsConfig(TrainingConfig):
 class ServerConfig(TrainingConfig):
     """The global model, and how it trains."""
 
+    SITUATIONAL = ("model", "tuning", "learning_rate")
+
     model: Name = "bert-base-uncased"
-    """The global model."""
+    """The global model. Under a closed-form head, the default is `intfloat/e5-small-v2`."""

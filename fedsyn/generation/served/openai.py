@@ -61,7 +61,7 @@ class OpenAIBackend:
 
     def _request(self, chat: Chat, seed: int) -> Json:
         *written, beginning = chat.reply.split("\n")
-        lines = [chat.user]
+        lines = [chat.user, *filter(None, [chat.lead.strip()])]
         lines += ["You have written:", *written] if written else []
         lines.append(f"Reply with {'the next' if written else 'one'} line only.")
         lines += [f"Begin it with: {beginning}"] if beginning else []

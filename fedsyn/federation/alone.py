@@ -1,0 +1,34 @@
+"""What a client learns by itself: the yardstick of a run, and what it may fall back on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from fedsyn.data.examples import Examples
+from fedsyn.errors import Declined
+from fedsyn.federation.site import Site
+from fedsyn.models.building import new_classifier
+from fedsyn.models.classifier import Classifier
+from fedsyn.training.metrics import Evaluator
+from fedsyn.training.trainer import Trainer
+
+Rounds = Mapping[str, Sequence[int]]  # those that each client is sampled in, by its id
+
+
+def trained_alone(site: Site, rounds: Rounds, examples: Examples) -> Classifier:
+    """A new model, trained on those rows with the seeds that the strategy `local` would use."""
+    worker, client = site.worker, site.address.client
+    if worker.config.noise:
+        raise Declined("Training once more, alone, would cost ε, and the run is private.")
+    settings = site.settings.model_copy(update={"head": "random"})
+    name = settings.model_of(client).name
+    model = new_classifier(name, worker.task, worker.config, settings, worker.compute)
+    tokens = model.read(examples)
+    for number in rounds[str(client)]:
+        in_round = Site(replace(site.address, round=number, request=f"{number}/train/1"), worker)
+        in_round.fit(Trainer(model, settings), examples, tokens)
+    return model
+
+
+def accuracy_alone(site: Site, rounds: Rounds) -> float:
+    model = trained_alone(site, rounds, site.worker.examples(site.address.client))
+    return Evaluator({"": site.worker.task.test}, model)(model)["accuracy"]

@@ -1,0 +1,31 @@
+"""A client's embeddings, kept on its disk between the exchanges of a run.
+
+The next exchange may reach another process, and embedding is nearly all of the work. An embedding
+gives its row away, and a simulation's state lies in the run folder. So the file is encrypted, with
+a key that comes with each request and is never stored.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import safetensors.torch
+from cryptography.fernet import Fernet, InvalidToken
+from torch import Tensor
+
+from fedsyn.files import atomically
+
+
+def new_key() -> str:
+    return Fernet.generate_key().decode()
+
+
+def kept_embeddings(file: Path, key: str, embed: Callable[[], Tensor]) -> Tensor:
+    """Those in the file, if it was written under that key; or else new ones, which replace it."""
+    cipher = Fernet(key)
+    with suppress(OSError, InvalidToken):
+        return safetensors.torch.load(cipher.decrypt(file.read_bytes()))["embeddings"]
+    embeddings = embed()
+    with suppress(OSError), atomically(file) as draft:
+        draft.write_bytes(cipher.encrypt(safetensors.torch.save({"embeddings": embeddings})))
+    return embeddings

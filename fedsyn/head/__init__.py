@@ -1,0 +1,1 @@
+"""A linear head on frozen sentence embeddings, solved for from sums over the clients."""

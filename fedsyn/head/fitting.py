@@ -1,0 +1,109 @@
+"""Solving for the global model's head, calibrating it, and correcting it by another teacher."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedsyn.federation.cohort import Cohort
+from fedsyn.federation.messages import Payload
+from fedsyn.head import steps
+from fedsyn.head.calibration import COARSE_FACTORS, FINE_FACTORS, calibrating_factor
+from fedsyn.head.private import ORDINARY_TEXTS, noisy_head
+from fedsyn.head.ridge import Sums, random_projection
+from fedsyn.head.sums import Summing
+from fedsyn.models.sentence_classifier import Head, SentenceClassifier
+from fedsyn.seeds import derive_seed
+from fedsyn.strategy import HEAD_RELEASES
+
+TEACHER_WEIGHTS = [0.1, 0.2, 0.35, 0.5, 0.75]
+CORRECTION_PENALTY = 1.0
+FOR_WEIGHING, FOR_RECALIBRATING = 1, 2  # releases
+CORRECTION_RELEASES = FOR_WEIGHING + FOR_RECALIBRATING
+
+
+@dataclass
+class HeadFitter:
+    """It sets the model's head. Its own figures say how that head treats the rows that it fits."""
+
+    model: SentenceClassifier
+    penalty: float = 0.0
+    leverage: float = 0.0
+    target: float = 1.0  # the logit to which a row's label was brought
+
+    def fit(self, cohort: Cohort, labels: Sequence[str]) -> None:
+        summing, config, embed = Summing(cohort), cohort.clients.config, self.model.embedder
+        if config.guarantee:
+            names = [(label.replace("_", " "),) for label in labels]
+            head, taken = noisy_head(summing, embed([(t,) for t in ORDINARY_TEXTS]), embed(names))
+        else:
+            head, taken = self._solved(summing, derive_seed(config.seed, "random features")), 0
+        self._calibrate(summing, head, HEAD_RELEASES - taken)
+
+    def correct(self, cohort: Cohort, embeddings: Tensor, teacher: Tensor) -> float:
+        """Move the head towards a teacher of those texts, as far as the clients' rows bear out.
+
+        Return the teacher's weight.
+        """
+        summing, head = Summing(cohort), self.model.head
+        features = head.features(embeddings)
+        own, theirs = (z - z.mean(1, keepdim=True) for z in (head.output(features), teacher))
+        theirs = theirs * own.norm() / theirs.norm().clamp(min=1e-6)
+        correction = Sums.of([(features, theirs - own)]).solve(CORRECTION_PENALTY)
+        weight, bias = correction.weight.float().contiguous(), correction.bias.float()
+        tensors = head.state_dict() | {"correction.weight": weight, "correction.bias": bias}
+        shape, figures = [len(TEACHER_WEIGHTS), 1], self._figures | {"weights": TEACHER_WEIGHTS}
+        gains = summing.product(steps.brier_gains, tensors, shape, FOR_WEIGHING, **figures)
+        if gains.max() <= 3 * summing.deviation(FOR_WEIGHING):
+            return 0.0
+        share, output = TEACHER_WEIGHTS[int(gains.argmax())], head.output
+        self.leverage *= 1 - share
+        head = head.with_output(output.weight + share * weight, output.bias + share * bias)
+        self._calibrate(summing, head, FOR_RECALIBRATING)
+        return share
+
+    def score_alone(self, cohort: Cohort, embeddings: Tensor, labels: Tensor) -> None:
+        """Have each client solve for a head from its own rows, and score it on those test rows."""
+        tensors = self.model.head.state_dict() | {"embeddings": embeddings, "labels": labels}
+        cohort.score_alone(steps.accuracy_alone, Payload({"penalty": self.penalty}, tensors))
+
+    def state_dict(self) -> dict[str, float]:
+        return self._figures | {"penalty": self.penalty}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        vars(self).update(state)
+
+    @property
+    def _figures(self) -> dict[str, float]:
+        return {"leverage": self.leverage, "target": self.target}
+
+    def _solved(self, summing: Summing, seed: int) -> Head:
+        width, (classes, count) = self.model.network.width, self.model.head.output.weight.shape
+
+        def sums_of(features: int, tensors: dict[str, Tensor]) -> Sums:
+            request, shapes = Payload(tensors=tensors), Sums.shapes(features, classes)
+            return Sums.unpacked(summing.tensors(steps.ridge_sums, request, shapes))
+
+        linear = sums_of(width, {})
+        layers = {
+            "centre.weight": torch.eye(width),
+            "centre.bias": -linear.mean.float(),
+            "expand.weight": random_projection(linear, count, seed),
+            "expand.bias": torch.zeros(count),
+        }
+        solution = sums_of(count, layers).best()
+        self.penalty, self.leverage, self.target = solution.penalty, solution.leverage, 1.0
+        return Head.of(layers).with_output(solution.weight, solution.bias)
+
+    def _calibrate(self, summing: Summing, head: Head, releases: int) -> None:
+        factors = COARSE_FACTORS if summing.deviation(releases) else FINE_FACTORS
+        shape, figures = [len(factors), 1], self._figures | {"factors": factors}
+        step, tensors = steps.overconfidence_sum, head.state_dict()
+        total = summing.product(step, tensors, shape, releases, **figures)[:, 0]
+        factor = calibrating_factor(total * math.sqrt(len(factors)), factors)
+        self.target *= factor
+        self.model.set_head(
+            head.with_output(factor * head.output.weight, factor * head.output.bias)
+        )

@@ -1,0 +1,124 @@
+"""What a client sums for the head. Each factor of a product depends on its own row alone."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedsyn.federation.holder import Holder
+from fedsyn.federation.messages import Payload
+from fedsyn.head.calibration import left_out, overconfidence
+from fedsyn.head.ridge import Sums
+from fedsyn.models.sentence_classifier import Head
+
+ROWS_AT_ONCE = 4096
+BIAS_FEATURE = 0.15  # beside the features in a gradient, which together have a length of 1
+OFFSET_SCALES = (0.93, 0.33)  # so that a row is clipped only beyond a distance of 1.1
+RESIDUAL_NORM = 0.3  # a longer residual is scaled to a length of 1, and a shorter one in proportion
+
+
+def ridge_sums(holder: Holder, request: Payload) -> Payload:
+    """Of the features of the head that is sent or, without one, of the embeddings themselves."""
+    features_of = Head.of(request.tensors).features if request.tensors else lambda own: own
+    return _scaled(Sums.of(_batches(holder, features_of)).packed(), request)
+
+
+def accuracy_alone(holder: Holder, request: Payload) -> Payload:
+    """On the test rows that are sent, of a head on the same features from its own rows alone."""
+    head = Head.of(request.tensors)
+    own = Sums.of(_batches(holder, head.features)).solve(request.values["penalty"])
+    head = head.with_output(own.weight, own.bias)
+    parts = request.tensors["embeddings"].split(ROWS_AT_ONCE)
+    right = torch.cat([head(part).argmax(1) for part in parts]) == request.tensors["labels"]
+    return Payload({"accuracy": right.double().mean().item()})
+
+
+def offset_sum(holder: Holder, request: Payload) -> Payload:
+    """Two columns: the embeddings' directions from an origin, and their offsets from it."""
+
+    def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        offsets = embeddings - request.tensors["origin"]
+        lengths = F.pad(offsets.norm(dim=1, keepdim=True), (1, 0), value=1.0)
+        return F.normalize(offsets), lengths * torch.tensor(OFFSET_SCALES)
+
+    return _summed(holder, request, factors)
+
+
+def gram_matrix(holder: Holder, request: Payload) -> Payload:
+    head = Head.of(request.tensors)
+    return _summed(holder, request, lambda rows, _: (head.features(rows), head.features(rows)))
+
+
+def gradient_sum(holder: Holder, request: Payload) -> Payload:
+    """Downhill in the cross-entropy, for the output layer's weight and, last, for its bias."""
+    head = Head.of(request.tensors)
+
+    def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        features = head.features(embeddings)
+        residuals = F.one_hot(labels, len(holder.labels)) - head.output(features).softmax(1)
+        shrunk = math.sqrt(1 - BIAS_FEATURE**2) * features
+        lengths = residuals.norm(dim=1, keepdim=True).clamp(min=RESIDUAL_NORM)
+        return F.pad(shrunk, (0, 1), value=BIAS_FEATURE), residuals / lengths
+
+    return _summed(holder, request, factors)
+
+
+def overconfidence_sum(holder: Holder, request: Payload) -> Payload:
+    head, values = Head.of(request.tensors), request.values
+
+    def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logits = left_out(head(embeddings), labels, values["leverage"], values["target"])
+        gaps = overconfidence(logits, labels, values["factors"])
+        return gaps / math.sqrt(gaps.shape[1]), torch.ones(len(gaps), 1)
+
+    return _summed(holder, request, factors)
+
+
+def brier_gains(holder: Holder, request: Payload) -> Payload:
+    """How much the Brier score falls as each of `weights` of a correction is added to the head."""
+    head, values, tensors = Head.of(request.tensors), request.values, request.tensors
+
+    def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        features, truth = head.features(embeddings), F.one_hot(labels, len(holder.labels))
+        logits = head.output(features)
+        correction = F.linear(features, tensors["correction.weight"], tensors["correction.bias"])
+
+        def brier(weight: float) -> Tensor:
+            leverage = (1 - weight) * values["leverage"]
+            blended = left_out(logits + weight * correction, labels, leverage, values["target"])
+            return (blended.softmax(1) - truth).square().sum(1)
+
+        gains = brier(0)[:, None] - torch.stack(list(map(brier, values["weights"])), 1)
+        return gains / 2, torch.ones(len(gains), 1)
+
+    return _summed(holder, request, factors)
+
+
+STEPS = {
+    step.__name__: step
+    for step in (
+        *(ridge_sums, accuracy_alone),
+        *(offset_sum, gram_matrix, gradient_sum, overconfidence_sum, brier_gains),
+    )
+}
+
+
+def _batches(
+    holder: Holder, features_of: Callable[[Tensor], Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    labels = F.one_hot(torch.from_numpy(holder.rows.labels), len(holder.labels)).float()
+    parts = holder.embeddings.split(ROWS_AT_ONCE)
+    return zip(map(features_of, parts), labels.split(ROWS_AT_ONCE), strict=True)
+
+
+def _summed(
+    holder: Holder, request: Payload, factors: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+) -> Payload:
+    return _scaled({"sum": holder.product_sum(factors, request.values["releases"])}, request)
+
+
+def _scaled(sums: dict[str, Tensor], request: Payload) -> Payload:
+    """Into the range of a secure sum."""
+    return Payload(tensors={k: (own * request.values["scale"]).float() for k, own in sums.items()})

@@ -1,0 +1,58 @@
+"""The server's side of the exchanges that fit a head."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fedsyn.errors import RunError
+from fedsyn.federation.cohort import Cohort
+from fedsyn.federation.flaws import Shapes
+from fedsyn.federation.holder import Holder
+from fedsyn.federation.messages import Payload
+from fedsyn.runs.budgets import budget_of
+
+Step = Callable[[Holder, Payload], Payload]
+LARGEST_SENT = 16  # a quarter of the default federation.secure-range
+DEVIATIONS = 10  # that noise stays within
+
+
+@dataclass(frozen=True)
+class Summing:
+    """Sums over all rows of a cohort, in float64."""
+
+    cohort: Cohort
+
+    @property
+    def size(self) -> int:
+        """In rows or persons, as disclosed."""
+        if not (size := sum(client.examples for client in self.cohort.present)):
+            raise RunError("No client sent its sums; raise clients.min-replies.")
+        return size
+
+    def deviation(self, releases: int) -> float:
+        """About that of the noise in each entry of a sum that takes so many releases."""
+        config, present = self.cohort.clients.config, self.cohort.present
+        if not (config.guarantee and present):
+            return 0.0
+        largest = max(present, key=lambda client: client.examples)
+        noise = budget_of(config, largest.id, largest.examples).release.noise
+        return noise * math.sqrt(len(present) / releases)
+
+    def tensors(self, step: Step, request: Payload, shapes: Shapes) -> dict[str, Tensor]:
+        # A power of two, which changes no digit.
+        largest = self.size + DEVIATIONS * self.deviation(1)
+        scale = 2.0 ** math.floor(math.log2(LARGEST_SENT / largest))
+        scaled = Payload(request.values | {"scale": scale}, request.tensors)
+        return {
+            k: own.double() / scale for k, own in self.cohort.add_up(step, scaled, shapes).items()
+        }
+
+    def product(
+        self, step: Step, tensors: dict[str, Tensor], shape: list[int], releases: int, **values: Any
+    ) -> Tensor:
+        """Of a step that answers with a `product_sum`."""
+        request = Payload({"releases": releases, **values}, tensors)
+        return self.tensors(step, request, {"sum": shape})["sum"]

@@ -1,0 +1,188 @@
+"""A sentence embedder under a closed-form head. It is saved for sentence-transformers."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import SequenceClassifierOutput
+
+from fedsyn.config.schema import TrainingConfig
+from fedsyn.devices import Compute
+from fedsyn.errors import InputError, RunError, listing
+from fedsyn.files import atomically
+from fedsyn.models.classifier import Classifier, saved_label_rows
+from fedsyn.models.embedder import HEAD_LAYERS, Embedder, SentenceEncoder, check_embedder
+from fedsyn.models.encoders import quicken_dropout
+from fedsyn.models.hub import load_model_config, load_tokenizer
+from fedsyn.models.pipeline import Dense, Normalize
+from fedsyn.models.tokens import Inputs, Tokens
+from fedsyn.models.tuning import check_tuning, merged, tune
+
+ACTIVATIONS = {"centre": "Identity", "expand": "ReLU", "output": "Identity"}
+
+
+class Head(nn.Sequential):
+    """From embeddings to logits: centre and normalise, expand if it has that layer, and output."""
+
+    centre: Dense
+    output: Dense
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> "Head":
+        """From a `state_dict`. Without the output layer's tensors, it gives the features."""
+        layers: OrderedDict[str, nn.Module] = OrderedDict()
+        for name, activation in ACTIVATIONS.items():
+            if f"{name}.weight" in tensors:
+                layers[name] = Dense(tensors[f"{name}.weight"], tensors[f"{name}.bias"], activation)
+            if name == "centre":
+                layers["normalize"] = Normalize()
+        return cls(layers)
+
+    @classmethod
+    def blank(cls, width: int, random_features: int, classes: int) -> "Head":
+        shapes = {"centre": (width, width), "output": (classes, random_features or width)}
+        shapes |= {"expand": (random_features, width)} if random_features else {}
+        weights = {f"{name}.weight": torch.zeros(shape) for name, shape in shapes.items()}
+        return cls.of(weights | {f"{name}.bias": torch.zeros(s[0]) for name, s in shapes.items()})
+
+    def features(self, embeddings: Tensor) -> Tensor:
+        """What the output layer reads."""
+        for name, layer in self.named_children():
+            embeddings = embeddings if name == "output" else layer(embeddings)
+        return embeddings
+
+    def with_output(self, weight: Tensor, bias: Tensor) -> "Head":
+        return Head.of(self.state_dict() | {"output.weight": weight, "output.bias": bias})
+
+
+class SentenceNetwork(SentenceEncoder):
+    head: Head
+
+    def forward(self, **inputs: Tensor) -> Any:
+        embeddings = self.embed(**inputs)
+        with torch.autocast(embeddings.device.type, enabled=False):
+            return SequenceClassifierOutput(logits=self.head(embeddings))
+
+
+@dataclass
+class SentenceClassifier(Classifier):
+    """Gradients train its encoder alone. The head is solved for, and then stays as it is."""
+
+    _embedded: list[tuple[Inputs, Tensor]] = field(default_factory=list, repr=False)
+
+    @classmethod
+    def open(
+        cls,
+        name: str,
+        labels: Sequence[str],
+        max_length: int,
+        compute: Compute,
+        seed: int,
+        settings: TrainingConfig,
+        shared_seed: int = 0,
+    ) -> "SentenceClassifier":
+        """With the head that `name` was saved with, or else without one."""
+        torch.manual_seed(seed)
+        embedder = Embedder.open(name, max_length, compute)
+        encoder = embedder.network
+        network = SentenceNetwork(encoder.base_model, encoder.pipeline)
+        if settings.head != "ridge":
+            network.head = _saved_head(name, encoder, labels)
+        network.config.id2label = dict(enumerate(labels))
+        network.config.label2id = {label: index for index, label in enumerate(labels)}
+        quicken_dropout(network)
+        tune(network, settings, random_pooler=False, shared_seed=shared_seed)
+        if pooler := getattr(network.base_model, "pooler", None):  # no embedding passes through it
+            pooler.requires_grad_(False)
+        return cls(network.to(compute.device), embedder.tokenizer, compute)
+
+    @classmethod
+    def saved(cls, folder: Path, compute: Compute) -> "SentenceClassifier":
+        name, frozen = str(folder), TrainingConfig(tuning="last-layer")
+        labels = [label for _, label in sorted(load_model_config(name).id2label.items())]
+        return cls.open(name, labels, load_tokenizer(name).model_max_length, compute, 0, frozen)
+
+    @property
+    def embedder(self) -> Embedder:
+        return Embedder(self.network, self.tokenizer, self.compute)
+
+    @property
+    def head(self) -> Head:
+        """A copy, on the CPU."""
+        tensors = self.network.head.state_dict().items()
+        return Head.of({name: tensor.to("cpu", copy=True) for name, tensor in tensors})
+
+    def set_head(self, head: Head) -> None:
+        self.network.head = head.to(self.compute.device)
+
+    def frozen(self) -> dict[str, Tensor]:
+        return self.head.state_dict(prefix="head.")
+
+    def save(self, folder: Path) -> None:
+        network, layers = self.network, [Normalize(), *self.head]
+        encoder = merged(copy.deepcopy(network.base_model))
+        setattr(encoder.config, HEAD_LAYERS, len(layers))
+        pipeline = replace(network.pipeline, layers=[*network.layers, *layers])
+        with atomically(folder) as draft:
+            encoder.save_pretrained(draft)
+            self.tokenizer.save_pretrained(draft)
+            pipeline.write(draft, encoder.config.hidden_size, self.tokenizer.model_max_length)
+
+    def tokenize(self, texts: Any) -> Tokens:
+        return self.embedder.tokenize(texts)
+
+    def embeddings(self, tokens: Any) -> Tensor:
+        """An encoder that does not train embeds the same tokens, such as a test set, once."""
+        if any(parameter.requires_grad for parameter in self.network.parameters()):
+            return self.embedder.embed(tokens)
+        if not (known := [vectors for own, vectors in self._embedded if own is tokens]):
+            self._embedded = [*self._embedded[-2:], (tokens, self.embedder.embed(tokens))]
+        return known[0] if known else self._embedded[-1][1]
+
+    def logits(self, tokens: Inputs) -> Tensor:
+        head = self.head
+        logits = torch.cat([head(part) for part in self.embeddings(tokens).split(4096)])
+        if not logits.isfinite().all():
+            raise RunError("The model's logits are not finite: lower its learning rate.")
+        return logits
+
+
+def is_sentence_classifier(name: str) -> bool:
+    return hasattr(load_model_config(name), HEAD_LAYERS)
+
+
+def check_sentence_classifier(
+    name: str, labels: Sequence[str], max_length: int, settings: TrainingConfig
+) -> None:
+    check_embedder(name, max_length)
+    if check_tuning(name, load_model_config(name), settings):
+        raise InputError(
+            f"{settings.tuning} tuning changes the embeddings on which the closed-form head of "
+            f"{name!r} was solved. Choose full, lora or ia3."
+        )
+    if settings.head != "ridge":
+        _saved_rows(name, labels)
+
+
+def _saved_rows(name: str, labels: Sequence[str]) -> list[int]:
+    rows = saved_label_rows(load_model_config(name), labels)
+    if lacking := [label for place, label in enumerate(labels) if place not in rows]:
+        raise InputError(
+            f"The head of {name!r} does not know the label(s) {listing(lacking)}. Solve for a new "
+            'one with fedridge, or with clients.head = "ridge".'
+        )
+    return list(rows.values())
+
+
+def _saved_head(name: str, encoder: SentenceEncoder, labels: Sequence[str]) -> Head:
+    """With its outputs in the order of `labels`."""
+    layers = [own for own in encoder.pipeline.layers[len(encoder.layers) :] if own.state_dict()]
+    names = list(ACTIVATIONS) if len(layers) == len(ACTIVATIONS) else ["centre", "output"]
+    head = Head.of(nn.ModuleDict(zip(names, layers, strict=True)).state_dict())  # type: ignore[arg-type]
+    rows = _saved_rows(name, labels)
+    return head.with_output(head.output.weight[rows], head.output.bias[rows])

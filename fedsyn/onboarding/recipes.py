@@ -1,0 +1,113 @@
+"""The strategy that `fedsyn init` picks, and the settings that it writes for each one.
+
+What a recipe leaves out follows the situation (`runs/defaults.py`).
+"""
+
+from dataclasses import dataclass
+
+from fedsyn.config.tables import Table, merge
+from fedsyn.errors import InputError, suggest
+from fedsyn.strategy import DEFAULT_EMBEDDER, builtin_strategies
+
+CLASSIFIER = "sentence-transformers/all-MiniLM-L6-v2"
+GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FOR_IMAGES = ("tan", "d2p2")
+FROM_THE_HEAD = ("fedavg", "fedprox", "fedadam", "ffa-lora", "central")
+WITH_PROMPTS = (
+    "fedstg",
+    "fedstg-plus",
+    "fedmd",
+    "feddf",
+    "zero-shot",
+    "private-evolution",
+    "popri",
+)
+WITHOUT_LOSSES = ("fedridge", "zero-shot", "private-evolution", "popri", "dp-synthetic-text")
+
+
+@dataclass(frozen=True)
+class Situation:
+    rows: int
+    classes: int
+    is_pair: bool
+    is_private: bool
+
+
+def choose_strategy(situation: Situation) -> tuple[str, str]:
+    """Its name, and the reason in one line. docs/benchmarks.md has the figures."""
+    if situation.is_pair and not situation.is_private:
+        return "fedavg", "pairs need fine-tuning, which starts from a closed-form head"
+    if situation.is_private:
+        return "fedridge", "a head on a frozen embedder loses least to noise, and needs no tuning"
+    return "fedridge", "it matches pooled fine-tuning in our benchmarks, at any label skew"
+
+
+def check_strategy(name: str, is_private: bool) -> None:
+    for_text = [own for own in builtin_strategies() if own not in FOR_IMAGES]
+    if name in FOR_IMAGES:
+        raise InputError(f"{name} is a baseline for images; start from the config cpu/{name}.")
+    if name not in for_text:
+        raise InputError(f"There is no built-in strategy {name!r}. {suggest(name, for_text)}")
+    if name == "dp-fedavg" and not is_private:
+        raise InputError("dp-fedavg needs --epsilon; without privacy, choose fedavg.")
+
+
+def recipe(name: str, situation: Situation) -> Table:
+    if name == "fedridge":
+        return {"data": {"max-length": 512}, "server": {"model": DEFAULT_EMBEDDER}}
+    if name == "dp-synthetic-text":
+        return _tuned_generator(situation)
+    table: Table = {"rounds": 2, "data": {"max-length": 128}}
+    if name not in WITHOUT_LOSSES:
+        table["clients"] = {"models": [CLASSIFIER], "schedule": "linear"}
+        if situation.is_private:
+            table["clients"] |= {"tuning": "lora", "dropout": 0.0}
+    if name in WITH_PROMPTS:
+        texts = min(max(16 * situation.classes, 256), 1024)
+        writer = {"model": GENERATOR, "texts-per-round": texts, "max-new-tokens": 32}
+        # A ban on repeats would count the prompt, and so forbid the label's own words.
+        table |= {
+            "server": {"model": CLASSIFIER},
+            "generator": writer | {"no-repeat-ngram-size": 0},
+        }
+    if name in FROM_THE_HEAD:
+        model = CLASSIFIER if situation.is_pair else DEFAULT_EMBEDDER
+        table["clients"] |= {"models": [model], "head": "ridge"}
+    return merge(table, _particulars(name, situation))
+
+
+def _particulars(name: str, situation: Situation) -> Table:
+    if name == "fedstg-plus":
+        splices = min(max(60 * situation.classes, 1500), 6000)
+        return {
+            "rounds": 1,
+            "strategy": {name: {"final-splices": splices, "swaps": 0.0, "client-texts": 8192}},
+            "server": {"model": DEFAULT_EMBEDDER, "head": "ridge"},
+        }
+    if name == "dp-fedavg":  # its noise hides whole clients, and is worth paying only among many
+        clients = {"count": min(max(situation.rows // 8, 1), 2000), "fraction": 0.25, "epochs": 1}
+        return {
+            "rounds": 20,
+            "clients": clients | {"tuning": "last-layer", "threads": 1},
+            "evaluation": {"every": 5},
+        }
+    if name in ("fedstg", "zero-shot"):
+        rewarded = {"reward-texts": 64, "client-passes": 1} if name == "fedstg" else {}
+        return {"strategy": {name: {"passes": 2} | rewarded}, "generator": {"learning-rate": 1e-4}}
+    return {"generator": {"learning-rate": 1e-4}} if name == "popri" else {}
+
+
+def _tuned_generator(situation: Situation) -> Table:
+    if situation.is_pair:
+        raise InputError("dp-synthetic-text takes one text column; choose another strategy.")
+    lora = {"tuning": "lora", "lora-rank": 4, "lora-alpha": 32, "dropout": 0.0}
+    steps = {"batch-size": 128 if situation.is_private else 32, "learning-rate": 5e-3}
+    epochs = min(max(round(12_000 / situation.rows), 1), 10)
+    texts = {"texts-per-round": min(situation.rows, 6000), "max-new-tokens": 32}
+    return {
+        "rounds": 1,
+        "data": {"max-length": 128},
+        "clients": lora | steps | {"epochs": epochs, "schedule": "linear"},
+        "server": {"model": CLASSIFIER, "batch-size": 32},
+        "generator": {"model": "distilbert/distilgpt2", "tuning-length": 48} | texts,
+    }

@@ -1,0 +1,147 @@
+"""The model card beside each saved model: its data, its scores, its ε, and how to open it."""
+
+import re
+from pathlib import Path
+
+from fedsyn.config.schema import METRICS, DataConfig
+from fedsyn.errors import printable
+from fedsyn.files import write_text
+from fedsyn.models.pipeline import MODULES
+from fedsyn.models.prompted import BASE
+from fedsyn.privacy.accounting import round_up
+from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.guarantee import in_words
+from fedsyn.runs.yardstick import shortfalls
+
+SCORES = METRICS | {"calibration_error": "expected calibration error"}
+
+WITH_SENTENCE_TRANSFORMERS = """\
+from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer(folder)
+probabilities = model.encode(texts, convert_to_tensor=True).softmax(-1)
+labels = model[0].auto_model.config.id2label
+"""
+WITH_TRANSFORMERS = """\
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+model = AutoModelForSequenceClassification.from_pretrained(folder)
+"""
+WITH_PEFT = f"""\
+from peft import PeftModel
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+base = AutoModelForSequenceClassification.from_pretrained(f"{{folder}}/{BASE}")
+model = PeftModel.from_pretrained(base, folder)
+"""
+CLASSIFYING = """\
+tokenizer = AutoTokenizer.from_pretrained(folder)
+inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+probabilities = model(**inputs).logits.softmax(-1)
+labels = model.config.id2label
+"""
+
+
+def write_cards(folder: RunFolder, result: Record, data: DataConfig) -> None:
+    """For each classifier in the run folder."""
+    own = {client["id"]: client for client in result["clients"]}
+    for client in [None, *own]:
+        if folder.model(client).is_dir():
+            scores = result if client is None else own[client]
+            write_card(folder.model(client), client, result, _scores(result, scores), data)
+
+
+def write_card(
+    folder: Path, client: int | None, result: Record, scores: list[str], data: DataConfig
+) -> None:
+    """For the global model, or that client's."""
+    own: Record = next((c for c in result["clients"] if c["id"] == client), {})
+    site = result.get("site")
+    is_pooled, holder = (folder / MODULES).is_file(), "Client" if site is None else "Site"
+    library = "sentence-transformers" if is_pooled else "transformers"
+    is_text = not result["data"].get("images")
+    lines = [
+        *[f"---\nlibrary_name: {library}\npipeline_tag: text-classification\n---\n"] * is_text,
+        "# The global model\n" if client is None else f"# {holder} {client}'s own model\n",
+        f"- Started from: {_code(own.get('model') or result['global_model'])}",
+        f"- Trained by: {_code(result['strategy'])}, {result['rounds']} round(s)",
+        f"- Run: {result['run_id']}",
+        f"- Data: {_data(result, data)}",
+        f"- Labels: {', '.join(map(_code, result['data']['labels']))}",
+        f"- Privacy{'' if site is None else ', as the server reports it for all sites'}: "
+        f"{_guarantee(result)}.",
+    ]
+    spent = next((c["epsilon"] for c in result["clients"] if c["id"] == site), None)
+    if spent is not None:
+        lines.append(
+            f"- Spent on this site's rows, by its own ledger: ε = {round_up(spent)}. "
+            "Other runs on the same rows add to that."
+        )
+    option = "" if client is None else f" --client {client}"
+    lines += [*scores, "\n## Using it\n"]
+    lines.append(f"To label a file: `fedsyn predict RUN_FOLDER FILE{option}`\n")
+    if is_text:
+        lines.append(_usage(folder, len(result["data"]["text_columns"]), data))
+    write_text(folder / "README.md", "\n".join(lines))
+
+
+def score_table(scores: Record) -> list[str]:
+    known = [key for key in SCORES if scores.get(key) is not None]
+    return [
+        "| Score | Value |",
+        "|---|---|",
+        *(f"| {SCORES[k]} | {scores[k]:.3f} |" for k in known),
+    ]
+
+
+def _scores(result: Record, scores: Record) -> list[str]:
+    if scores.get("accuracy") is None:
+        return []
+    data, commonest = result["data"], result.get("commonest_label")
+    lines = ["\n## Scores\n", f"On {data['test_rows']:,} {data['scored_on']} rows.\n"]
+    lines += score_table(scores)
+    if commonest:
+        lines.append(f"| accuracy of the commonest label | {commonest['accuracy']:.3f} |")
+    clients = result["clients"] if scores is result else [scores]
+    if alone := [client["accuracy_alone"] for client in clients if "accuracy_alone" in client]:
+        who = "the best client" if scores is result else "this client"
+        lines.append(f"| accuracy of {who} training alone | {max(alone):.3f} |")
+    return lines + [f"\n{_code(words)}" for words in shortfalls(result) if scores is result]
+
+
+def _data(result: Record, data: DataConfig) -> str:
+    is_deployed = result.get("deployed") or "site" in result
+    source = data.train.name if data.train else None if data.sites else data.name
+    words = "the sites' own files" if is_deployed or not source else _code(source)
+    rows, clients = result["data"].get("train_rows"), len(result["clients"])
+    words += f", {rows:,} training rows" if rows else ""
+    return words + (f", at {clients:,} clients" if clients > 1 else "")
+
+
+def _usage(folder: Path, columns: int, data: DataConfig) -> str:
+    if (folder / MODULES).is_file():
+        opening = WITH_SENTENCE_TRANSFORMERS
+    else:
+        opening = (WITH_PEFT if (folder / BASE).is_dir() else WITH_TRANSFORMERS) + CLASSIFYING
+    imports, _, code = opening.partition("\n\n")
+    example = '["A text."]' if columns == 1 else '[("A first text.", "A second text.")]'
+    kept = (
+        "keeps both ends, and these lines its start" if data.keep != "head" else "keeps its start"
+    )
+    return (
+        f'Without fedsyn:\n\n```python\n{imports}\n\nfolder = "model"  # this folder\n'
+        f"texts = {example}\n{code}"
+        "predictions = [labels[index] for index in probabilities.argmax(-1).tolist()]\n```\n\n"
+        f"Of a text over {data.max_length} tokens, `fedsyn predict` {kept}.\n"
+    )
+
+
+def _guarantee(result: Record) -> str:
+    if result["epsilon"] is None:
+        return "no guarantee (ε = ∞), so the model may reveal the rows that it learnt from"
+    return _code(in_words(result))
+
+
+def _code(text: str) -> str:
+    """The server's and the user's words stay text."""
+    return f"`{re.sub('`', chr(39), printable(text))}`"

@@ -1,0 +1,129 @@
+"""The training settings that a config leaves out, from its models, its rows and its privacy.
+
+Only public figures count: in a private run, the clients' sizes as they are disclosed.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+from typing import Any, TypeVar
+
+from fedsyn.config.schema import ClientsConfig, Config, Settings, TrainingConfig
+from fedsyn.federation.cluster import cluster_address
+from fedsyn.models.hub import load_model_config
+from fedsyn.placement import usable_threads
+
+S = TypeVar("S", bound=Settings)
+
+USUAL_SIZE = 2000  # of a site, whose own is not known before it joins
+BERT_BASE, BERT_BASE_RATE, HIGHEST_RATE = 768 * math.sqrt(12), 3e-5, 5e-4
+# By the first part of the method's name: a multiple of full fine-tuning's rate, or a fixed one.
+RATE_FACTORS = {"full": 1, "lora": 10}
+FIXED_RATES = {"last-layer": 3e-2, "ia3": 2e-2, "prefix": 5e-3, "soft-prompt": 1e-2}
+PRIVATE_RATE_FACTORS = {"full": 8, "lora": 4}  # on top of those; for other methods, 2
+FROM_HEAD = 0.5  # of the rate, for a model that starts out good
+STEPS, STEPS_PER_LABEL, PRIVATE_STEPS, MOST_EPOCHS = 120, 12, 48, 20
+PRIVATE_BATCHES, PRIVATE_BATCH_SIZES = 12, (32, 1024)  # in an epoch; and the least and most rows
+
+
+def with_threads(config: Config, trains_clients: bool, deployed: bool) -> Config:
+    """Clients that only embed can use many threads well. Other machines' cores are not known."""
+    threads, clients = usable_threads(), config.clients
+    wanted = 2 if trains_clients else max(2, threads // clients.count)
+    threads = 2 if deployed or cluster_address() else min(wanted, threads)
+    return config.model_copy(update={"clients": _filled(clients, {"threads": threads})})
+
+
+def with_training(
+    config: Config, sizes: Sequence[int], classes: int, at_hand: Sequence[str], private: bool
+) -> Config:
+    """For text classifiers. `at_hand` are those that this machine may open; `private` is DP-SGD."""
+    clients, server, privacy = config.clients, config.server, config.noise if private else None
+    size = round(median([own for own in sizes if own] or [USUAL_SIZE]))
+    plain_batch = 32 if size >= 1000 else 16
+    least, most = PRIVATE_BATCH_SIZES
+    batch = min(max(size // PRIVATE_BATCHES, least), most) if privacy else plain_batch
+    clients = _filled(clients, {"batch_size": batch})
+
+    steps = PRIVATE_STEPS if privacy else max(STEPS, STEPS_PER_LABEL * classes)
+    steps = STEPS if clients.head == "ridge" and not privacy else steps
+    epochs = round(steps * min(clients.batch_size, size) / size / config.rounds)
+    clients = _filled(clients, {"epochs": min(max(epochs, 1), MOST_EPOCHS)})
+
+    clients = _with_rates(clients, at_hand, private)
+    if privacy:  # distillation has no noise, and DP-SGD's few large steps would ruin it
+        clients = _filled(clients, {"distil_batch_size": 32})
+        # AdamW ignores the gradients' scale, so all may as well be clipped (Li et al., 2022).
+        privacy = _filled(privacy, {"max_grad_norm": 0.1 if clients.optimizer == "adamw" else 1.0})
+    if server.head == "ridge" and clients.head != "ridge":
+        clients = _filled(clients, {"distil_epochs": min(1 + classes // 12, 8)})
+    update = {"clients": clients, "privacy": privacy or config.privacy}
+    return config.model_copy(update=update)
+
+
+def with_server_rate(config: Config) -> Config:
+    server = config.server
+    if "learning_rate" not in server.model_fields_set and server.optimizer == "adamw":
+        server = _filled(server, {"learning_rate": learning_rate(server.model, server)})
+    return config.model_copy(update={"server": server})
+
+
+def settled(config: Config) -> Config:
+    """With whatever is still unset at its plain default, so that a saved config shows it."""
+    return inheriting(config, config)
+
+
+def inheriting(config: Config, other: Config) -> Config:
+    """With the other's values wherever this config leaves a setting to the situation."""
+    tables = {
+        name: _filled(own, {key: getattr(theirs, key) for key in own.SITUATIONAL})
+        for name in ("clients", "server", "privacy")
+        if (own := getattr(config, name)) and (theirs := getattr(other, name))
+    }
+    return config.model_copy(update=tables)
+
+
+def with_rates_of(config: Config, other: Config) -> Config:
+    """The same, for the learning rates of single client models."""
+    if "learning_rate" in config.clients.model_fields_set:
+        return config
+    rates = {model.name: model.learning_rate for model in other.clients.models}
+    models = [_filled(own, {"learning_rate": rates.get(own.name)}) for own in config.clients.models]
+    return config.model_copy(
+        update={"clients": config.clients.model_copy(update={"models": models})}
+    )
+
+
+def learning_rate(name: str | None, settings: TrainingConfig, private: bool = False) -> float:
+    """For AdamW. It falls with a model's width and depth; one not at hand counts as BERT-base."""
+    shape = name and load_model_config(name).get_text_config()
+    scale = shape.hidden_size * math.sqrt(shape.num_hidden_layers) if shape else BERT_BASE
+    full = min(BERT_BASE_RATE * (BERT_BASE / scale) ** 1.15, HIGHEST_RATE)
+    method = "lora" if "lora" in settings.tuning else settings.tuning
+    rate = full * RATE_FACTORS[method] if method in RATE_FACTORS else FIXED_RATES[method]
+    rate *= PRIVATE_RATE_FACTORS.get(method, 2) if private else 1
+    return float(f"{rate * (FROM_HEAD if settings.head == 'ridge' else 1):.1g}")
+
+
+def _with_rates(clients: ClientsConfig, at_hand: Sequence[str], private: bool) -> ClientsConfig:
+    """One rate for all clients or, if their models want different ones, one for each model."""
+    if clients.optimizer != "adamw":
+        return clients
+    names = [model.name if model.name in at_hand else None for model in clients.models]
+    if private:
+        rate = min(learning_rate(name, clients) for name in names)
+        clients = _filled(clients, {"distil_learning_rate": rate})
+    if "learning_rate" in clients.model_fields_set:
+        return clients
+    rates = [learning_rate(name, clients, private) for name in names]
+    models = [
+        model if rate == rates[0] else _filled(model, {"learning_rate": rate})
+        for model, rate in zip(clients.models, rates, strict=True)
+    ]
+    return clients.model_copy(update={"models": models, "learning_rate": rates[0]})
+
+
+def _filled(settings: S, values: dict[str, Any]) -> S:
+    """What the user has written stays."""
+    written = {key for key in settings.model_fields_set if getattr(settings, key) is not None}
+    return settings.model_copy(update={k: own for k, own in values.items() if k not in written})

@@ -1,0 +1,117 @@
+"""How long a run will take: its models' arithmetic, at the speed that this machine shows."""
+
+import math
+import time
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+
+from fedsyn.computing import computing
+from fedsyn.data.splits import subsample
+from fedsyn.models.building import random_features
+from fedsyn.models.hub import load_model_config, load_tokenizer
+from fedsyn.models.tokens import tokenize
+from fedsyn.runs.plan import Plan
+
+START_SECONDS = 25  # imports, Flower and Ray
+EFFICIENCY = 0.65  # of a model's layers, against one large product of matrices
+BACKWARD = 3.5  # a training step's work, in forward passes
+SMALL_MODEL = 1.5e6  # operations a token that any model takes, however few its weights
+DECODING = 2.0  # a generated token's work, in forward passes
+SAMPLED_TEXTS = 1000
+
+
+def estimated_seconds(plan: Plan) -> float | None:
+    """None for images, whose networks' work is not known."""
+    if plan.task.format or plan.strategy.tunes_generator:
+        return None
+    return START_SECONDS + _Work(plan).total() / (EFFICIENCY * _speed(plan))
+
+
+@dataclass
+class _Work:
+    """In floating-point operations."""
+
+    plan: Plan
+
+    def __post_init__(self) -> None:
+        self.config = self.plan.config
+        self.texts = subsample(self.plan.task.train, SAMPLED_TEXTS, seed=0).texts
+        self.synthetic = self.plan.strategy.synthetic_texts(self.config, self.plan.settings)
+        self.row = cache(self._row)
+
+    def total(self) -> float:
+        plan, config = self.plan, self.config
+        rows, work = len(plan.task.train), 0.0
+        if plan.strategy.uses_clients and plan.strategy.trains_clients:
+            work += sum(self._client(id, len(own)) for id, own in enumerate(plan.partition))
+        work += sum(rows * self.row(name) for name in plan.embedders)
+        if plan.has_head:
+            width = load_model_config(config.server.model).hidden_size
+            features, solvers = random_features(config, width), 8 + config.clients.count
+            work += rows * (self.row(config.server.model) + 3 * features**2)
+            work += solvers * features**3 / 2
+        if plan.strategy.uses_global_model:
+            passes = 1 if plan.has_head else BACKWARD * getattr(plan.settings, "passes", 1)
+            work += passes * self.synthetic[0] * self._text(config.server.model)
+            work += self._scorings * self.row(config.server.model)
+        if plan.uses_generator and config.generator.backend == "transformers":
+            tokens = config.generator.max_new_tokens * plan.prompts.sentences
+            texts = config.rounds * config.generator.texts_per_round
+            work += DECODING * texts * tokens * _per_token(config.generator.model, writes=True)
+        return work
+
+    def _client(self, client: int, rows: int) -> float:
+        plan, config = self.plan, self.config
+        name, settings = plan.model_name(client), config.clients.settings_of(client)
+        trainings = plan.strategy.trainings(config.rounds, plan.settings) * config.clients.fraction
+        own = trainings * settings.examples_read(rows) * (1 + plan.scores_alone)
+        scored, distilled = (config.clients.fraction * count for count in self.synthetic)
+        lesson = (settings.distil_epochs or 1) * distilled * self._text(name)
+        if distilled and plan.has_head and not config.noise:
+            lesson += (settings.distil_epochs or 1) * rows * self.row(name)
+        scoring = scored * self._text(name) + (self._scorings + len(plan.task.test)) * self.row(
+            name
+        )
+        return (BACKWARD * (own * self.row(name) + lesson) + scoring) * bool(rows)
+
+    @property
+    def _scorings(self) -> int:
+        return math.ceil(self.config.rounds / self.config.evaluation.every) * len(
+            self.plan.task.test
+        )
+
+    def _row(self, name: str) -> float:
+        tokenizer = load_tokenizer(name)
+        tokenizer.model_max_length = self.config.data.max_length
+        return float(np.mean(tokenize(tokenizer, self.texts).lengths)) * _per_token(name)
+
+    def _text(self, name: str) -> float:
+        """Most synthetic texts end well before their limit."""
+        return (
+            self.config.generator.max_new_tokens
+            * self.plan.prompts.sentences
+            / 2
+            * _per_token(name)
+        )
+
+
+def _per_token(name: str, writes: bool = False) -> float:
+    config = load_model_config(name).get_text_config()
+    weights = 12 * config.hidden_size**2 * config.num_hidden_layers
+    return 2 * (weights + writes * config.vocab_size * config.hidden_size) + SMALL_MODEL
+
+
+def _speed(plan: Plan) -> float:
+    """Operations a second, at the best of a few products."""
+    compute = plan.compute
+    size = 1024 if compute.device.type == "cpu" else 4096
+    matrix, times = torch.ones(size, size, device=compute.device, dtype=compute.dtype), []
+    for _ in range(5):
+        began = time.perf_counter()
+        with computing(compute.device):
+            (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - began)
+    return 2 * size**3 / min(times)

@@ -1,0 +1,45 @@
+"""What a model must beat to be worth its run: the commonest label, and each client alone."""
+
+import numpy as np
+
+from fedsyn.data.examples import Task
+from fedsyn.errors import listing
+from fedsyn.runs.folder import Record
+
+LOSS = 0.005  # of accuracy, beyond which a client has ended worse than alone
+
+
+def commonest_label(task: Task) -> Record | None:
+    """Among the scored rows, which are public. No constant answer scores higher."""
+    if not len(task.test):
+        return None
+    counts = np.bincount(task.test.labels)
+    return {
+        "label": task.label_names[counts.argmax()],
+        "accuracy": int(counts.max()) / len(task.test),
+    }
+
+
+def shortfalls(result: Record) -> list[str]:
+    """In plain words, for the end of a run."""
+    accuracy, commonest, found = result["accuracy"], result.get("commonest_label"), []
+    if accuracy is None:
+        return []
+    who = "The global model" if result["global_model"] else "The clients' mean"
+    if commonest and accuracy <= commonest["accuracy"]:
+        found.append(
+            f"{who} ({accuracy:.3f}) does not beat always answering {commonest['label']!r} "
+            f"({commonest['accuracy']:.3f})."
+        )
+    measured = [client for client in result["clients"] if "accuracy_alone" in client]
+    better = [c for c in measured if result["global_model"] and c["accuracy_alone"] >= accuracy]
+    if better:
+        best = max(client["accuracy_alone"] for client in better)
+        found.append(
+            f"{who} ({accuracy:.3f}) does not beat client(s) {listing(c['id'] for c in better)} "
+            f"training alone (up to {best:.3f})."
+        )
+    own = [client for client in measured if client["accuracy"] is not None]
+    if worse := [c["id"] for c in own if c["accuracy"] < c["accuracy_alone"] - LOSS]:
+        found.append(f"The own model of client(s) {listing(worse)} is worse than training alone.")
+    return found

@@ -1,0 +1,33 @@
+"""A closed-form head on a frozen sentence embedder, after Fed3R (Fanì et al., 2024)."""
+
+from typing import Any
+
+from fedsyn import Config, Strategy
+from fedsyn.strategy import Sizes, with_frozen_embedder
+
+
+class FedRidge(Strategy):
+    """Clients send sums over a frozen sentence embedder, and the server solves for the head."""
+
+    trains_clients = False
+    needs_only_sums = True
+    fits_head = True
+
+    @classmethod
+    def configure(cls, config: Config, settings: Any) -> Config:
+        server = config.server.model_copy(update={"head": "ridge"})
+        clients = config.clients.model_copy(update={"head": "random"})  # they have no model
+        update = {"rounds": 1, "server": server, "clients": clients}
+        return with_frozen_embedder(config.model_copy(update=update))
+
+    @classmethod
+    def trainings(cls, rounds: int, settings: Any) -> int:
+        return 0
+
+    @classmethod
+    def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
+        return 0, 0  # besides the head's, which `check` adds for any strategy
+
+    def run_round(self, number: int) -> dict[str, float]:
+        self.server.fit_head()
+        return {}

@@ -1,0 +1,168 @@
+"""What a client releases for a closed-form head, and what that costs."""
+
+import json
+import math
+
+import dp_accounting
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedsyn import RunError
+from fedsyn.federation import holder
+from fedsyn.federation.cohort import Cohort
+from fedsyn.head import fitting, steps
+from fedsyn.privacy.accounting import Phase
+from fedsyn.privacy.randomness import SecretStream
+from fedsyn.privacy.release import bounded_products, bounded_sum, noisy_sum
+from fedsyn.runs.journal import Journal
+from tests import toy
+from tests.runs.test_resume import dying
+from tests.sites import LABELS
+
+PLUS = ["strategy.name=fedstg-plus", "server.head=ridge", "strategy.fedstg-plus.final-splices=100"]
+
+
+def entries(run, client=0):
+    return json.loads(run.ledger(client).read_text())["entries"]
+
+
+def epsilon_by_dp_accounting(noises, others=()):
+    """Each sum as the one Gaussian mechanism that was run, and not as the ledger writes it."""
+    accountant = dp_accounting.pld.PLDAccountant()
+    for noise in noises:
+        accountant.compose(dp_accounting.GaussianDpEvent(noise))
+    for own in others:
+        step = dp_accounting.GaussianDpEvent(own["noise"])
+        accountant.compose(
+            dp_accounting.PoissonSampledDpEvent(own["sample_rate"], step), own["steps"]
+        )
+    return accountant.get_epsilon(1e-5)
+
+
+@pytest.fixture
+def deviations(monkeypatch):
+    """Of the noise that each release has really added."""
+    added = []
+
+    def watching(exact, bound, phase, charge, secret):
+        fill = secret.fill_normal
+        secret.fill_normal = lambda out, std: (added.append(std / bound), fill(out, std))
+        return noisy_sum(exact, bound, phase, charge, secret)
+
+    monkeypatch.setattr(holder, "noisy_sum", watching)
+    return added
+
+
+@pytest.mark.parametrize("epsilon", [1, 8])
+def test_epsilon_is_dp_accountings_for_the_noise_that_was_added(ridge, deviations, epsilon):
+    result = ridge(
+        f"privacy.epsilon={epsilon}", "clients.count=1", "clients.models=x"
+    ).read_result()
+    assert result["epsilon"] == pytest.approx(epsilon_by_dp_accounting(deviations), rel=1e-3)
+    assert 0.997 * epsilon < result["epsilon"] <= epsilon and result["accuracy"] > 0.6
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "central"])
+def test_the_head_and_dp_sgd_share_one_ledger(run_locally, one_model, deviations, strategy):
+    settings = [f"strategy.name={strategy}", one_model, LABELS, "clients.count=1"]
+    training = ["clients.head=ridge", "clients.batch-size=100", "clients.epochs=1"]
+    run = run_locally(*settings, *training, "clients.learning-rate=1e-4", "privacy.epsilon=8")
+    trainings = [entry for entry in entries(run) if "train" in entry["request"]]
+    expected = epsilon_by_dp_accounting(deviations, trainings)
+    assert len(trainings) == 2 and 7.97 < run.read_result()["epsilon"] <= 8
+    assert run.read_result()["epsilon"] == pytest.approx(expected, rel=1e-3)
+    assert run.read_result()["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("unit", ["row", "person"])
+def test_no_unit_moves_any_sum_by_more_than_the_bound(run_locally, monkeypatch, tmp_path, unit):
+    """Each of a run's requests is answered with and without one unit, and without noise."""
+    header, *rows = toy.write_reviews(tmp_path / "rows.csv", 3000, seed=1).read_text().splitlines()
+    lines = [f"person,{header}", *(f"{min(n // 3, 900)},{row}" for n, row in enumerate(rows))]
+    (tmp_path / "rows.csv").write_text("\n".join(lines))
+    moves = []
+
+    def with_and_without(factors, embeddings, labels, units):
+        whole = bounded_products(factors, embeddings, labels, units)
+        for gone in units.unique()[[0, 7, -1]] if len(units) else ():
+            rest = (own[units != gone] for own in (embeddings, labels, units))
+            moves.append((whole - bounded_products(factors, *rest)).norm().item())
+        sizes.add(int(units.bincount().max()) if len(units) else 1)
+        return whole
+
+    sizes, asked, add_up = set(), set(), Cohort.add_up
+    monkeypatch.setattr(holder, "bounded_products", with_and_without)
+    monkeypatch.setattr(
+        Cohort, "add_up", lambda own, step, *more: asked.add(step) or add_up(own, step, *more)
+    )
+    by_person = ["privacy.unit-column=person"] * (unit == "person")
+    settings = [LABELS, "rounds=1", "clients.count=2", "clients.steps=1", "privacy.epsilon=50"]
+    run = run_locally(*PLUS, *settings, *by_person, f"data.train={tmp_path / 'rows.csv'}")
+
+    assert asked == set(steps.STEPS.values()) - {steps.ridge_sums, steps.accuracy_alone}
+    assert 0.99 < max(moves) <= 1 + 1e-4
+    assert max(sizes) == (300 if by_person else 1)
+    assert run.read_result()["privacy_unit"] == ("person" if by_person else "example")
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.floats(-30, 30) | st.just(math.nan)), max_size=9))
+def test_bounded_products_are_the_naive_clipped_sum_whatever_the_factors(rows):
+    torch.manual_seed(0)
+    units = torch.tensor([unit for unit, _ in rows], dtype=torch.long)
+    left = torch.randn(len(rows), 3) * torch.tensor([scale for _, scale in rows])[:, None]
+    right = torch.randn(len(rows), 2)
+    found = bounded_products(lambda a, y: (a, right[y]), left, torch.arange(len(rows)), units)
+    expected = torch.zeros(6, dtype=torch.float64)
+    for unit in units.unique():
+        own = (units == unit).nonzero()[:, 0]
+        products = (left[row].double().outer(right[row].double()).flatten() for row in own)
+        expected += bounded_sum(products, 6, 1.0) / len(own)
+    torch.testing.assert_close(found.flatten(), expected)
+
+
+def test_a_release_has_its_noise_and_no_last_digits_that_tell_of_the_sum():
+    def release(count):
+        exact = torch.full((200_000,), count, dtype=torch.float64)
+        return noisy_sum(lambda: exact, 1.0, Phase(1.0, 3.0, 9), lambda _: None, SecretStream(0))
+
+    for count in (0, 1, 0.3):
+        found = release(count)
+        assert (found.mean(), found.std()) == pytest.approx((count, 1), abs=0.01)
+        assert not (found * 1024).frac().any() and not found[found == 0].signbit().any()
+
+
+def test_a_private_client_gives_no_exact_sum_and_no_more_than_its_budget(ridge, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="only through"):
+        patch.setattr(
+            fitting, "noisy_head", lambda summing, *_: summing.product(steps.ridge_sums, {}, [1], 1)
+        )
+        ridge("privacy.epsilon=8")
+    monkeypatch.setattr(fitting, "HEAD_RELEASES", fitting.HEAD_RELEASES + 1)
+    with pytest.raises(RunError, match="refuses to use its rows again"):
+        ridge("privacy.epsilon=8")
+
+
+def test_a_resumed_run_replays_its_sums_and_pays_once(ridge, tmp_path):
+    settings = [
+        "privacy.epsilon=2",
+        "privacy.reproducible=true",
+        "federation.secure-aggregation=false",
+    ]
+    with dying(Journal, "commit", 1):
+        ridge(*settings, out=tmp_path)
+    paid = entries(run := type(unbroken := ridge(*settings))(tmp_path))
+    assert ridge(*settings, out=tmp_path, resume=True).numbers() == unbroken.numbers()
+    assert entries(run) == paid
+
+
+def test_noisy_sums_aggregate_securely(ridge):
+    settings = ["privacy.epsilon=8", "privacy.reproducible=true"]
+    plain, secure = (
+        ridge(*settings, f"federation.secure-aggregation={on}") for on in ("false", "true")
+    )
+    scores = [
+        (run.read_result()["accuracy"], run.read_result()["test_loss"]) for run in (plain, secure)
+    ]
+    assert scores[1] == pytest.approx(scores[0], abs=1e-3)
