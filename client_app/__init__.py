@@ -30,6 +30,11 @@ def train(site: "Site", request: Payload) -> Payload | None:
     return None
 
 
+@router.on("train.load")
+def load(site: "Site", request: Payload) -> None:
+    site.load(request.tensors)
+
+
 @router.on("query.score")
 def score(site: "Site", request: Payload) -> Payload:
     from fedsyn.training.objectives import agreement

@@ -50,7 +50,7 @@ class Strategy(ABC):
     asks_for_weights: ClassVar[bool] = False  # so a site that keeps its own declines at the start
     needs_only_sums: ClassVar[bool] = False  # and no single reply, so it can aggregate securely
     fits_head: ClassVar[bool] = False  # it calls `server.fit_head` if server.head is "ridge"
-    head_releases: ClassVar[int] = HEAD_RELEASES  # in a run that has a closed-form head
+    head_releases: ClassVar[int] = HEAD_RELEASES  # for each closed-form head that it solves for
 
     ends_with_model = True  # false if this run stops before its global model has learnt anything
 
@@ -72,6 +72,12 @@ class Strategy(ABC):
     def releases(cls, rounds: int, settings: Any) -> int:
         """How often its steps may call a client's `private_sum` in a run."""
         return 0
+
+    @classmethod
+    def head_fits(cls, config: Config) -> int:
+        """How often a run solves for a closed-form head: once more if it averages from one."""
+        is_averaged = config.clients.head == "ridge" and not cls.pools_rows
+        return (config.server.head == "ridge") + is_averaged
 
     @classmethod
     def trainings(cls, rounds: int, settings: Any) -> int:

@@ -143,9 +143,7 @@ class Run:
         rounds, began, clients = self.plan.config.rounds, time.monotonic(), self.server.clients
         for done, number in enumerate(range(self.progress.round + 1, rounds + 1), 1):
             self.progress.round = number
-            if number == 1 and self.plan.config.clients.head == "ridge":
-                self.server.fit_head()
-            figures = strategy.run_round(number)
+            figures = self._run_round(strategy, number)
             texts = self._count_texts()
             if number == rounds and self.plan.scores_alone:
                 self._score_clients_alone()
@@ -169,6 +167,15 @@ class Run:
             }
             summary = round_summary(shown | figures, scores["epsilon"], texts, left)
             self.progress.say(f"round {number}/{rounds}  {summary}")
+
+    def _run_round(self, strategy: Strategy, number: int) -> dict[str, float]:
+        config = self.plan.config
+        if number == 1 and config.clients.head == "ridge":
+            self.server.fit_head()
+        figures = strategy.run_round(number)
+        if number == config.rounds and strategy.head_fits(config) > 1:
+            self.server.refit_head()
+        return figures
 
     def _score_clients_alone(self) -> None:
         server, clients = self.server, self.server.clients

@@ -158,7 +158,7 @@ class FedSTGPlus(Strategy):
         return [swapped(text, kin, share, random) for text in made]
 
     def _with_label_words(self, texts: list[Text], random: np.random.Generator) -> list[Text]:
-        """A small generator writes of few of many labels, and their own words bring out the rest."""
+        """Of many labels a small generator covers few. Their own words bring out the rest."""
         words = [label.split() for label in self.server.generator.prompts.labels]
         share = 1 - 2 / len(words)  # the name of one of two labels says little about a text
         return [

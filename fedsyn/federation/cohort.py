@@ -90,6 +90,10 @@ class Cohort:
         """The mean, by shares, of what `train_from` gives; `weights` if none replies."""
         return self._mean(self._training(weights, proximal), lambda c: c.examples) or weights
 
+    def load(self, weights: Weights) -> None:
+        """Each puts those tensors into its own model."""
+        self.clients.tell("train.load", self.members, Payload({}, weights), lambda c: 1, "clients")
+
     def score(self, texts: Sequence[Text]) -> Iterator[tuple[float, Tensor]]:
         """Each member's share, and its logits [texts, labels]."""
         for share, reply in self._each(self._scoring(texts)):

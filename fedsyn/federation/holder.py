@@ -15,7 +15,7 @@ from fedsyn.federation.messages import Payload
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.randomness import SecretStream
-from fedsyn.privacy.release import Factors, bounded_products, bounded_sum, noisy_sum
+from fedsyn.privacy.release import Factors, bounded_products, bounded_sum, noisy_sum, products
 
 if TYPE_CHECKING:
     from fedsyn.federation.site import Site
@@ -81,20 +81,20 @@ class Holder:
         return self._sum(vectors(), size, bound)
 
     def product_sum(self, factors: Factors, releases: int) -> Tensor:
-        """Σ a bᵀ over the two factors of each row's embedding and label, each clipped to 1.
+        """Σ a bᵀ over the two factors of each row's embedding and label.
 
-        In a private run it counts as that many releases, and has that much less noise. No clip
-        can keep `factors` from mixing its rows, so this is for the head's own steps alone.
+        In a private run each unit's part is clipped to a norm of 1. The sum counts as that many
+        `releases`, and has that much less noise.
         """
         if type(releases) is not int or releases < 1:
             raise RunError("A sum takes a whole number of releases, and at least one.")
-        site, labels = self._site, torch.from_numpy(self._examples().labels)
-        persons, rows = self._examples().persons, site.head_embeddings()
-        is_by_person = persons is not None and site.worker.config.guarantee
-        units = torch.from_numpy(persons) if is_by_person else torch.arange(len(labels))
-        shape = bounded_products(factors, rows[:0], labels[:0], units[:0]).shape
+        examples, rows = self._examples(), self._site.head_embeddings()
+        labels, persons = torch.from_numpy(examples.labels), examples.persons
+        if not self._site.worker.config.guarantee:
+            return products(factors, rows, labels).float()
+        units = torch.arange(len(labels)) if persons is None else torch.from_numpy(persons)
         exact = partial(bounded_products, factors, rows, labels, units)
-        return self._release(exact, shape, 1.0, releases)
+        return self._release(exact, products(factors, rows[:0], labels[:0]).shape, 1.0, releases)
 
     def _sum(self, vectors: Iterator[Tensor], size: int, bound: float) -> Tensor:
         return self._release(partial(bounded_sum, vectors, size, bound), (size,), bound, 1)

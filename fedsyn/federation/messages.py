@@ -98,7 +98,7 @@ class Address:
 
     def __post_init__(self) -> None:
         """These name files. A key of another action would replay what that one stored."""
-        version = r"(\d+-(train|distil)-[0-9a-f]+)?"
+        version = r"(\d+-(train|distil|load)-[0-9a-f]+)?"
         forms = [
             ("[0-9a-f]{32}", self.run),
             (rf"(\d+-{re.escape(self.action)}-[0-9a-f]+)?", self.key),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from fedsyn.federation.messages import PRETRAINED, Address, Payload, Usage
 from fedsyn.federation.store import Outcome
 from fedsyn.federation.worker import Worker, simulated_worker
 from fedsyn.models.classifier import Classifier
+from fedsyn.models.sentence_classifier import SentenceClassifier
 from fedsyn.models.tokens import Inputs
 from fedsyn.privacy.budget import Budget, terms_of
 from fedsyn.privacy.ledger import Ledger
@@ -84,13 +85,29 @@ class Site:
         return self.worker.classifier(self.address.client, self.address.version)
 
     def head_embeddings(self) -> torch.Tensor:
-        """Of its rows, by the embedder beneath the run's closed-form head."""
+        """Of its rows, by the embedder beneath the run's closed-form head.
+
+        Where clients fine-tune that embedder, it is the one that this client holds now.
+        """
+        config = self.worker.config
+        version = self.address.version if config.clients.head == "ridge" else PRETRAINED
 
         def embed() -> torch.Tensor:
-            embedder = self.worker.embedder(self.worker.config.server.model)
-            return embedder(self.worker.examples(self.address.client).texts)
+            tuned = cast(SentenceClassifier, self.classifier) if version else None
+            embedder = tuned.embedder if tuned else self.worker.embedder(config.server.model)
+            texts = self.worker.examples(self.address.client).texts
+            return embedder(texts, alone=bool(config.guarantee))
 
-        return kept_embeddings(self.store.folder / "embeddings", self.address.cache_key, embed)
+        file = self.store.folder / f"embeddings{version}"
+        return kept_embeddings(file, self.address.cache_key, embed)
+
+    def load(self, weights: Weights) -> None:
+        """Make those the weights of its model."""
+
+        def overwrite(trainer: Trainer) -> None:
+            trainer.classifier.load_weights(trainer.classifier.weights() | weights)
+
+        self._update(overwrite, self.settings, keep_moments=False)
 
     def train(self, keep_optimizer: bool, borrowed: Sequence[Text], frozen: Weights) -> None:
         """`frozen` is the closed-form head, if its model has one."""

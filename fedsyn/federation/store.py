@@ -78,7 +78,9 @@ class ClientStore:
         now = int(address.key.partition("-")[0])
         for file in self.folder.glob("[0-9]*.safetensors"):
             turn, action, _ = file.stem.split("-")
-            is_paid_for = private and action != "distil" and int(turn) > address.settled
+            is_paid_for = (
+                private and action not in ("distil", "load") and int(turn) > address.settled
+            )
             if int(turn) < now and not (
                 is_paid_for or file.stem in (address.version, address.kept)
             ):

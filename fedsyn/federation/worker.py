@@ -99,8 +99,8 @@ class Worker:
         if name not in self.embedder_places:
             raise RunError(f"Its strategy does not list {name!r} among its `embedders`.")
         if (client, name) not in self._embeddings:
-            embedder, is_private = self.embedder(self.embedder_places[name]), self.config.guarantee
-            self._embeddings[client, name] = embedder(self.examples(client).texts, bool(is_private))
+            embed, texts = self.embedder(self.embedder_places[name]), self.examples(client).texts
+            self._embeddings[client, name] = embed(texts, alone=bool(self.config.guarantee))
         return self._embeddings[client, name]
 
     def embedder(self, place: str) -> Embedder:

@@ -21,7 +21,7 @@ def overconfidence(logits: Tensor, labels: Tensor, factors: list[float]) -> Tens
     """[rows, factors]: the highest probability, less 1 if its label is the true one."""
     # Not by argmax, which would let the last digit of a logit change a sum by a whole row.
     right = (SHARPNESS * factors[-1] * logits).softmax(1).gather(1, labels[:, None])
-    return torch.stack([(f * logits).softmax(1).amax(1) for f in factors], 1) - right
+    return (torch.tensor(factors)[:, None] * logits[:, None]).softmax(2).amax(2) - right
 
 
 def calibrating_factor(total: Tensor, factors: list[float]) -> float:

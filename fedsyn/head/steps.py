@@ -48,7 +48,7 @@ def offset_sum(holder: Holder, request: Payload) -> Payload:
 
 def gram_matrix(holder: Holder, request: Payload) -> Payload:
     head = Head.of(request.tensors)
-    return _summed(holder, request, lambda rows, _: (head.features(rows), head.features(rows)))
+    return _summed(holder, request, lambda rows, _: (own := head.features(rows), own))
 
 
 def gradient_sum(holder: Holder, request: Payload) -> Payload:

@@ -63,7 +63,8 @@ class Embedder:
     def __call__(self, texts: Sequence[Text], alone: bool = False) -> Tensor:
         """[texts, width] on the CPU.
 
-        A batch changes its rows' last digits, which can swing their votes. `alone` rules that out.
+        A batch changes its rows' last digits, on which a vote or a steep head could swing.
+        `alone` rules that out.
         """
         return self.embed(self.tokenize(texts), alone)
 

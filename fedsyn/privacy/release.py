@@ -34,16 +34,26 @@ def bounded_products(factors: Factors, rows: Tensor, labels: Tensor, units: Tens
     """Σ a bᵀ over each row's two factors, in float64, where no unit adds more than a norm of 1.
 
     The norm of a bᵀ is ‖a‖·‖b‖, so no product is ever built. `units` numbers each row's unit,
-    which adds the mean of its rows' clipped products.
+    which adds the mean of its rows' clipped products. `factors` sees a copy of one row at a time,
+    since even a row's place in a batch changes its last digits.
     """
-    shares, total = 1 / units.bincount()[units].double(), torch.zeros((), dtype=torch.float64)
-    for part in torch.arange(len(rows)).split(ROWS_AT_ONCE):
-        left, right = (own.double() for own in factors(rows[part], labels[part]))
+    shares, total = 1 / units.bincount()[units].double(), products(factors, rows[:0], labels[:0])
+    for start in range(0, len(rows), ROWS_AT_ONCE):
+        part = slice(start, start + ROWS_AT_ONCE)
+        with torch.inference_mode():
+            each = map(factors, map(torch.clone, rows[part].split(1)), labels[part].split(1))
+            left, right = (torch.cat(own).double() for own in zip(*each, strict=True))
         norms = left.norm(dim=1) * right.norm(dim=1)
         kept = norms.isfinite()
         weights = shares[part][kept] / norms[kept].clamp(min=1)
-        total = total + left[kept].T @ (weights[:, None] * right[kept])
+        total += left[kept].T @ (weights[:, None] * right[kept])
     return total
+
+
+def products(factors: Factors, rows: Tensor, labels: Tensor) -> Tensor:
+    """The same sum without any bound, for a run without privacy."""
+    batches = map(factors, rows.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE))
+    return torch.stack([left.double().T @ right.double() for left, right in batches]).sum(0)
 
 
 def noisy_sum(

@@ -46,6 +46,6 @@ def _real_budget(config: Config, client: int, size: int) -> Budget:
     batch = privacy.reference_batch_size or settings.batch_size
     strategy = find_strategy(config.strategy.name)
     run = config.rounds, strategy_settings(config.strategy)
-    for_head = strategy.head_releases if config.server.head == "ridge" else 0
+    for_head = strategy.head_releases * strategy.head_fits(config)
     uses = strategy.trainings(*run), strategy.releases(*run) + for_head
     return Budget.of(privacy, settings.model_copy(update={"batch_size": batch}), size, *uses)

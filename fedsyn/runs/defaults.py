@@ -22,7 +22,7 @@ RATE_FACTORS = {"full": 1, "lora": 10}
 FIXED_RATES = {"last-layer": 3e-2, "ia3": 2e-2, "prefix": 5e-3, "soft-prompt": 1e-2}
 PRIVATE_RATE_FACTORS = {"full": 8, "lora": 4}  # on top of those; for other methods, 2
 FROM_HEAD = 0.5  # of the rate, for a model that starts out good
-STEPS, STEPS_PER_LABEL, PRIVATE_STEPS, MOST_EPOCHS = 120, 12, 48, 20
+STEPS, STEPS_PER_LABEL, PRIVATE_STEPS, MOST_EPOCHS = 120, 12, 72, 20
 PRIVATE_BATCHES, PRIVATE_BATCH_SIZES = 12, (32, 1024)  # in an epoch; and the least and most rows
 
 

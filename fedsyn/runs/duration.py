@@ -51,7 +51,8 @@ class _Work:
         if plan.has_head:
             width = load_model_config(config.server.model).hidden_size
             features, solvers = random_features(config, width), 8 + config.clients.count
-            work += rows * (self.row(config.server.model) + 3 * features**2)
+            fits = plan.strategy.head_fits(config)
+            work += fits * rows * (self.row(config.server.model) + 3 * features**2)
             work += solvers * features**3 / 2
         if plan.strategy.uses_global_model:
             passes = 1 if plan.has_head else BACKWARD * getattr(plan.settings, "passes", 1)

@@ -138,7 +138,10 @@ class _Estimator:
         )
         features = random_features(config, width)
         head = width * (width + features) + (features or width) * classes
-        in_rounds = config.rounds * head * (config.clients.head == "ridge")
         if config.noise:
-            return width * (width + STEPS * classes), (STEPS + 3) * head + in_rounds
-        return (width**2 + features**2) // 2 + (width + features) * classes, 2 * head + in_rounds
+            up, down = width * (width + STEPS * classes), (STEPS + 2) * head
+        else:
+            up, down = (width**2 + features**2) // 2 + (width + features) * classes, 2 * head
+        fits, in_rounds = plan.strategy.head_fits(config), config.clients.head == "ridge"
+        averaged = (fits - 1) * (self.server.trained + head)
+        return fits * up, fits * down + in_rounds * config.rounds * head + averaged

@@ -83,6 +83,15 @@ class Server:
         self._progress.say(f"Clients embed their rows with {printable(self.config.server.model)}")
         self.head.fit(self.clients.everyone(), self.labels)
 
+    def refit_head(self) -> None:
+        """After fine-tuning, on the averaged embedder. Every client then holds the global model.
+
+        Averaging shifts all embeddings alike, which would leave the old head's threshold far off.
+        """
+        self.clients.everyone().load(self.model.trained())
+        self.fit_head()
+        self.clients.everyone().load(self.model.frozen())
+
     def embed_globally(self, texts: Sequence[Text]) -> Tensor:
         """By the embedder beneath that head."""
         with self._progress.phase("embed", len(texts), "texts"):

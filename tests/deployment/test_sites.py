@@ -94,6 +94,35 @@ def test_sites_give_the_simulations_numbers_in_few_exchanges(
     assert last_round == [*exchanges, "finish"]
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["strategy.name=fedridge"],
+        ["strategy.name=fedridge", "privacy.epsilon=8", "privacy.reproducible=true"],
+        ["strategy.name=fedavg", "clients.head=ridge", "clients.tuning=lora"],
+        ["strategy.name=fedstg-plus", "server.head=ridge", "strategy.fedstg-plus.final-splices=50"],
+    ],
+    ids=["fedridge", "private", "fedavg", "fedstg-plus"],
+)
+def test_sites_solve_for_the_simulations_head(deploy, simulate, nodes, classifier_folder, settings):
+    settings = [*settings, "evaluation.alone=true", f"clients.models={classifier_folder('bert')}"]
+    settings += ["clients.batch-size=16", "clients.distil-epochs=1"]
+    simulated, deployed = simulate(*settings), deploy(*settings)
+    assert deployed.numbers("bytes_up")[0][1:] == simulated.numbers("bytes_up")[0][1:]
+    for file in simulated.model().rglob("*.safetensors"):
+        for run in (deployed, *(kept_at(node, deployed) for node in nodes)):
+            assert (run.path / file.relative_to(simulated.path)).read_bytes() == file.read_bytes()
+    assert not list(Path(nodes[0]["state-folder"]).rglob("embeddings*"))
+
+
+def test_a_site_that_keeps_its_weights_sends_no_exact_sums_of_embeddings(deploy, nodes):
+    nodes[2]["send-weights"] = False
+    notes = deploy("strategy.name=fedridge").read_result()["notes"]
+    assert any("Site 2: It does not send weights, and exact sums" in note for note in notes)
+    private = deploy("strategy.name=fedridge", "privacy.epsilon=8").read_result()
+    assert all(client["examples"] for client in private["clients"])
+
+
 def test_without_a_test_file_sites_score_for_themselves_and_keep_usable_models(
     deploy, nodes, without_test, toy_config, classifier_folder, fedsyn, tmp_path, cpu
 ):

@@ -86,8 +86,21 @@ def test_fine_tuning_starts_from_the_head(run_locally, ridge_run, one_model, log
     settings = [f"strategy.name={strategy}", one_model, "clients.head=ridge", "clients.steps=2"]
     still = run_locally(*settings, "clients.learning-rate=1e-9")
     torch.testing.assert_close(logits(still), logits(ridge_run), atol=0.05, rtol=0.01)
-    moved = logits(run_locally(*settings, "clients.learning-rate=1e-2", "rounds=1"))
+    moved = logits(run_locally(*settings, "clients.learning-rate=0.2", "rounds=1"))
     assert (moved - logits(ridge_run)).abs().max() > 0.5
+
+
+def test_after_averaging_the_head_is_solved_for_again(run_locally, one_model, toy_config, tmp_path):
+    """Clients of one label each pull the embeddings apart, and the larger one wins."""
+    files = [
+        toy.write_reviews(tmp_path / f"{label}.csv", count, seed=count, labels=[label])
+        for label, count in (("negative", 60), ("positive", 240))
+    ]
+    settings = ["strategy.name=fedavg", one_model, sites.LABELS, "clients.count=2"]
+    run = run_locally(*settings, "clients.head=ridge", config=sites.simulating(toy_config, files))
+    first, last = run.read_metrics()
+    assert first["accuracy"] < 0.7 and last["accuracy"] > 0.95
+    assert [client["accuracy"] for client in last["clients"]] == [last["accuracy"]] * 2
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from fedsyn import RunError
 from fedsyn.federation import holder
 from fedsyn.federation.cohort import Cohort
-from fedsyn.head import fitting, steps
+from fedsyn.head import fitting, private, steps
+from fedsyn.models.embedder import Embedder
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.randomness import SecretStream
 from fedsyn.privacy.release import bounded_products, bounded_sum, noisy_sum
@@ -102,9 +103,33 @@ def test_no_unit_moves_any_sum_by_more_than_the_bound(run_locally, monkeypatch, 
     run = run_locally(*PLUS, *settings, *by_person, f"data.train={tmp_path / 'rows.csv'}")
 
     assert asked == set(steps.STEPS.values()) - {steps.ridge_sums, steps.accuracy_alone}
-    assert 0.99 < max(moves) <= 1 + 1e-4
+    assert 0.9 < max(moves) <= 1 + 1e-9
     assert max(sizes) == (300 if by_person else 1)
     assert run.read_result()["privacy_unit"] == ("person" if by_person else "example")
+
+
+def test_one_row_changes_no_digit_of_anothers_factors(classifier_folder, test_rows, cpu):
+    """Else a server could make the other rows swing on those digits, by a steep enough head."""
+    embed = Embedder.open(classifier_folder("bert"), 16, cpu)
+    texts = [(row[column],) for row in test_rows for column in ("text", "second")]
+    torch.manual_seed(0)
+    steep = 1e9 * torch.randn(32, 5)
+
+    def total(rows):
+        vectors, places = embed(rows, alone=True), torch.arange(len(rows))
+        return bounded_products(lambda own, _: ((own @ steep).sin(), own), vectors, places, places)
+
+    assert (total(texts) - total(texts[1:])).norm() <= 1 + 1e-9
+
+
+def test_the_descent_settles_where_its_rate_would_diverge():
+    curvature, best = torch.tensor([1.0, 0.5]), torch.tensor([3.0, -2.0])
+
+    def downhill(weights):
+        return curvature * (best - weights)
+
+    found = private._descend(downhill, torch.zeros(2), downhill(0), rate=30.0, count=8)
+    torch.testing.assert_close(found, best, atol=0.3, rtol=0)
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.floats(-30, 30) | st.just(math.nan)), max_size=9))

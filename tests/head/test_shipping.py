@@ -19,7 +19,8 @@ WITHOUT_FEDSYN = """
 import json, sys
 sys.modules["fedsyn"] = None
 for code, texts in json.load(sys.stdin):
-    exec(code.replace("texts = ", f"texts = {[t if isinstance(t, str) else tuple(t) for t in texts]}  # "), found := {})
+    texts = [text if isinstance(text, str) else tuple(text) for text in texts]
+    exec(code.replace("texts = ", f"texts = {texts}  # "), found := {})
     print(json.dumps([found["predictions"], found["probabilities"].tolist()]))
 """
 

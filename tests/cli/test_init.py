@@ -1,0 +1,98 @@
+"""Every config that `fedsyn init` writes runs as it is, with toy models under the real names."""
+
+import tomllib
+
+import pytest
+
+import fedsyn as api
+from fedsyn.onboarding import recipes
+from fedsyn.runs.plan import Plan
+from fedsyn.strategy import DEFAULT_EMBEDDER, builtin_strategies
+from tests import toy
+
+FOR_TEXT = [name for name in builtin_strategies() if name not in recipes.FOR_IMAGES]
+ABOUT = ["--about", "film reviews"]
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    return toy.save_classifier(tmp_path_factory.mktemp("embedder"), "bert", positions=512)
+
+
+@pytest.fixture
+def init(fedsyn, tmp_path, embedder, generator_folder):
+    models = dict.fromkeys([DEFAULT_EMBEDDER, recipes.CLASSIFIER], embedder)
+    models |= dict.fromkeys([recipes.GENERATOR, "distilbert/distilgpt2"], generator_folder)
+    for name, folder in models.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).symlink_to(folder)
+    toy.write_reviews(tmp_path / "train.csv", 400, seed=1)
+    toy.write_reviews(tmp_path / "test.csv", 100, seed=2)
+    return lambda *options: fedsyn("init", "train.csv", "--text", "text", *options)
+
+
+@pytest.mark.parametrize("privacy", [[], ["--epsilon", 8]], ids=["plain", "private"])
+def test_the_default_runs_well_and_needs_no_generator(init, fedsyn, tmp_path, privacy):
+    (tmp_path / recipes.GENERATOR).unlink()
+    status, out, _ = init(*privacy)
+    assert status == 0 and "Strategy  fedridge: " in out
+    assert "nothing to preview" in fedsyn("preview", "fedsyn.toml")[1]
+    if privacy:
+        assert "set data.test" in out and "data.test" in fedsyn("run", "fedsyn.toml")[2]
+    written = (tmp_path / "fedsyn.toml").read_text()
+    (tmp_path / "fedsyn.toml").write_text(written.replace('# test = "', 'test = "'))
+    result = api.run("fedsyn.toml", ["tracking.report=false"])
+    assert result.accuracy > 0.85 and not any("label occurs" in note for note in result.notes)
+    assert result.epsilon == (pytest.approx(8, abs=0.02) if privacy else None)
+
+
+@pytest.mark.parametrize("privacy", [[], ["--epsilon", 8]], ids=["plain", "private"])
+@pytest.mark.parametrize("strategy", FOR_TEXT)
+def test_each_strategys_config_is_ready_to_run(init, strategy, privacy):
+    status, _, error = init("--strategy", strategy, "--test", "test.csv", *ABOUT, *privacy)
+    if strategy == "dp-fedavg" and not privacy:
+        assert status == 2 and "needs --epsilon" in error
+        return
+    plan = Plan.of(api.load_config("fedsyn.toml"))
+    assert plan.config.strategy.name == strategy and bool(plan.config.guarantee) == bool(privacy)
+
+
+def test_pairs_are_fine_tuned_from_the_head(init):
+    assert "Strategy  fedavg: " in init("--text", "second")[1]
+    assert api.run("fedsyn.toml", ["tracking.report=false"]).accuracy > 0.95
+
+
+def test_a_private_config_is_the_same_whichever_label_is_rare(init, tmp_path):
+    def written(*labels):
+        toy.write_reviews(tmp_path / "train.csv", 400, seed=1, labels=labels)
+        (tmp_path / "fedsyn.toml").unlink(missing_ok=True)
+        assert init("--epsilon", 3, "--strategy", "fedavg")[0] == 0
+        return (tmp_path / "fedsyn.toml").read_text()
+
+    assert written("negative", *["positive"] * 9) == written("positive", *["negative"] * 9)
+
+
+def test_public_examples_go_into_the_prompt_and_private_rows_do_not(init, tmp_path):
+    (tmp_path / "public.csv").write_text('text\n"A ""fine""\nfilm."\nNot {mine}.\n')
+    assert "prompts none" in init("--examples", "public.csv")[2]
+    assert "which is public" in init("--examples", "train.csv", "--strategy", "fedstg")[2]
+    assert init("--examples", "public.csv", "--strategy", "fedstg", *ABOUT)[0] == 0
+    prompt = tomllib.loads((tmp_path / "fedsyn.toml").read_text())["prompt"]
+    assert (
+        prompt["examples"] == ['A "fine" film.', "Not {mine}."] and "film reviews" in prompt["lead"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--strategy", "fedrige"], "Did you mean 'fedridge'"),
+        (["--strategy", "tan"], "for images"),
+        (["--epsilon", "0"], "above 0"),
+        (["--epsilon", "nan"], "above 0"),
+        (["--test", "gone.csv"], "gone.csv"),
+    ],
+)
+def test_a_bad_option_writes_nothing(init, tmp_path, options, cause):
+    status, _, error = init(*options)
+    assert status == 2 and cause in error and not (tmp_path / "fedsyn.toml").exists()
