@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # A thread each: PyTorch processes that compete for cores slow each other many times over.
-IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
 
-.PHONY: install quickstart test test-full lint bench lock
+.PHONY: install quickstart test test-slow test-full lint bench lock
 
 install: .venv/installed
 
@@ -18,9 +18,13 @@ quickstart: install
 	$(BIN)/fedsyn run quickstart
 
 test: install
-	$(IN_PARALLEL) -m "not slow"
+	$(IN_PARALLEL) -m "not slow and not full"
 
-# Everything; ONLY=slow leaves out what `make test` has already run.
+# What CI runs besides `make test`.
+test-slow: install
+	$(IN_PARALLEL) -m "slow and not full"
+
+# Everything; ONLY=full leaves out what CI runs.
 test-full: install
 	$(BIN)/python tests/served/vllm_build.py
 	$(IN_PARALLEL) -m "$(ONLY)"
@@ -37,6 +41,7 @@ bench: install
 	$(BIN)/python benchmarks/training_speed.py
 	$(BIN)/python benchmarks/generation_speed.py
 	$(BIN)/python benchmarks/private_speed.py
+	$(BIN)/python benchmarks/head_speed.py banking77
 	$(BIN)/python benchmarks/gpu.py
 
 # Pins what .venv holds. PyTorch keeps its plain version and picks its own GPU libraries.

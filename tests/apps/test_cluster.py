@@ -55,7 +55,7 @@ def nodes_at_work(cluster, task="ClientAppActor.run"):
     return nodes
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_both_nodes_serve_clients_and_give_the_local_engines_numbers(
     cluster, start_fedsyn, toy_config, toy_run, finished_run, tmp_path
 ):
@@ -73,7 +73,7 @@ def test_both_nodes_serve_clients_and_give_the_local_engines_numbers(
     assert set() < set((tmp_path / "hosts").read_text().split()) <= LOOPBACK
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_plain_flwr_run_takes_the_data_folder_to_the_workers(
     cluster, flwr_run, toy_config, tmp_path
 ):
@@ -91,7 +91,7 @@ def test_plain_flwr_run_takes_the_data_folder_to_the_workers(
     assert folder.read_result()["status"] == "completed" and "All 2 node(s)" in log, log
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_node_that_lacks_the_folder_a_file_or_the_code_is_named(cluster, tmp_path):
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken" / "client_app.py").write_text("import a_package_of_the_app")
@@ -118,7 +118,7 @@ for path, written, read in [("", [own], []), ("", [], [own / "older"]),
         assert said.count(problem) == 2, said
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_cluster_that_another_job_is_using_is_refused(
     cluster, start_fedsyn, toy_config, tmp_path
 ):
@@ -151,7 +151,7 @@ def test_a_cluster_without_room_for_a_client_is_refused():
         Cluster("", [{"CPU": 8}]).check_room(threads=1, needs_gpu=True)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_comparison_spreads_its_cells_over_the_nodes(
     cluster, start_fedsyn, toy_config, toy_run, finished_run, tmp_path
 ):

@@ -7,7 +7,7 @@ from crashes import Bench
 
 from tests import sites
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from tests import sites
 from tests.finished import FinishedRun
 from tests.watched import LOOPBACK, Watched
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 MARKER = "zebra7731"
 FLWR = Path(sysconfig.get_path("scripts"), "flwr")

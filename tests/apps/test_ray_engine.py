@@ -33,6 +33,16 @@ def test_ray_gives_the_local_engines_numbers_on_loopback_and_leaves_nothing(
     assert set() < set((tmp_path / "hosts").read_text().split()) <= LOOPBACK
 
 
+@pytest.mark.slow
+def test_ray_solves_for_the_local_engines_head(
+    start_fedsyn, toy_config, run_locally, finished_run, tmp_path
+):
+    settings = ["strategy.name=fedridge", "evaluation.alone=true"]
+    run = start_fedsyn("run", toy_config, *settings, "--out", "out").watch()
+    assert run.process.returncode == 0, run.output
+    assert finished_run(tmp_path / "out").numbers() == run_locally(*settings).numbers()
+
+
 @pytest.fixture
 def long_run(start_fedsyn, toy_config, finished_run, tmp_path):
     run = start_fedsyn("run", toy_config, "rounds=10000", "--out", "out")

@@ -7,17 +7,22 @@ import pytest
 from fedsyn import load_config
 from fedsyn.data.tasks import load_task
 
-pytestmark = pytest.mark.slow
 
-
-def test_the_quick_start_learns_from_its_clients(start_fedsyn, run_locally, finished_run, tmp_path):
+@pytest.mark.full
+def test_the_quick_start_beats_every_client_alone(start_fedsyn, finished_run, tmp_path):
     run = start_fedsyn("run", "quickstart", "--out", "out").watch(seconds=1800)
     assert run.process.returncode == 0, run.output
     result = finished_run(tmp_path / "out").read_result()
-    assert result["accuracy"] >= 0.65
+    assert result["accuracy"] >= 0.8 and result["calibration_error"] < 0.05
+    for client in result["clients"]:
+        assert result["accuracy"] > client["accuracy_alone"] <= client["accuracy"] + 0.005
     assert sum(client["accuracy"] - client["accuracy_alone"] for client in result["clients"]) > 0
 
-    # It is the clients' knowledge that gets through: with their labels flipped, it is below chance.
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", ["ridge", "random"])
+def test_with_the_clients_labels_flipped_it_ends_below_chance(run_locally, tmp_path, head):
+    """So it is their knowledge that gets through, and not the generator's."""
     task = load_task(load_config("quickstart").data, seed=0)
     for name, examples, labels in (
         ("train", task.train, 1 - task.train.labels),
@@ -33,6 +38,11 @@ def test_the_quick_start_learns_from_its_clients(start_fedsyn, run_locally, fini
     tiny = "google/bert_uncased_L-2_H-128_A-2"
     quicker = [f"clients.models={tiny}", f"server.model={tiny}", "generator.texts-per-round=96"]
     quicker += ["clients.count=2", "strategy.fedstg-plus.client-texts=0"]
+    quicker += [
+        f"server.head={head}",
+        "server.learning-rate=2e-4",
+        "strategy.fedstg-plus.final-splices=3000",
+    ]
     flipped = run_locally(*files, *quicker, config="quickstart").read_result()
     assert flipped["data"]["task"] == "rotten-tomatoes"
     assert flipped["accuracy"] < 0.45

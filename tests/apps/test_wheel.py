@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from fedsyn import load_config
-from fedsyn.data.tasks import load_task
+from fedsyn.strategy import DEFAULT_EMBEDDER
+from tests import toy
 
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.slow
-def test_from_a_spreadsheets_export_to_predictions_and_a_report(tmp_path):
+def test_from_a_spreadsheets_export_to_predictions_and_a_report(tmp_path, toy_config):
     unwanted = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")  # each process would compile PyTorch anew
     env = {key: value for key, value in os.environ.items() if key not in unwanted}
 
@@ -32,29 +32,30 @@ def test_from_a_spreadsheets_export_to_predictions_and_a_report(tmp_path):
     options = ["--no-compile", "--constraint", ROOT / "requirements.lock"]
     call(*pip, "--python", "venv/bin/python", "install", *options, *tmp_path.glob("*.whl"))
 
-    task = load_task(load_config("quickstart", ["data.limit=600"]).data, seed=0)
-    for name, rows in (("reviews", task.train), ("new", task.test)):
+    for name, seed in (("reviews", 1), ("new", 2)):
+        with toy.write_reviews(tmp_path / "plain.csv", 200, seed).open() as file:
+            rows = enumerate(csv.DictReader(file))
+            lines = [(n, row["text"], row["label"].title()) for n, row in rows]
         with (tmp_path / f"{name}.csv").open("w", newline="", encoding="utf-8-sig") as file:
-            cells = zip(rows.texts, rows.labels, strict=True)
-            lines = [(n, text, task.label_names[y].title()) for n, ((text,), y) in enumerate(cells)]
             header = [["Export"], [], ["No.", "Review", "Verdict"]]
             csv.writer(file, delimiter=";").writerows([*header, *lines])
+    # A folder of a model's name stands for it. This test is about the package, not the models.
+    toy.save_classifier(tmp_path / DEFAULT_EMBEDDER, "bert", positions=512)
 
-    assert "'Review'" in call(fedsyn, "init", "reviews.csv", "--about", "film reviews")
+    assert "'Review'" in call(fedsyn, "init", "reviews.csv")
+    own = ["data.train=reviews.csv", "data.text=review", "data.label=verdict"]
     call(
         fedsyn,
         "check",
         "quickstart",
-        "data.train=reviews.csv",
-        "data.text=review",
-        "data.label=verdict",
+        *own,
+        "strategy.name=fedridge",
+        f"server.model={DEFAULT_EMBEDDER}",
     )
-    shorter = ["rounds=1", "clients.count=2", "clients.epochs=3", "generator.texts-per-round=96"]
-    shorter += ["strategy.fedstg-plus.final-splices=1000", "strategy.fedstg-plus.client-texts=0"]
-    call(fedsyn, "run", "fedsyn.toml", *shorter, "--out", "run")
+    call(fedsyn, "run", "fedsyn.toml", "--out", "run")
     rows = list(csv.DictReader(io.StringIO(call(fedsyn, "predict", "run", "new.csv"))))
-    assert len(rows) == len(task.test)
-    # Guessing would get 0.5, with a standard error of 0.017.
-    assert sum(row["prediction"] == row["Verdict"] for row in rows) / len(rows) > 0.58
-    call(fedsyn, "report", "run")
+    assert len(rows) == 200 and sum(row["prediction"] == row["Verdict"] for row in rows) > 190
     assert "Taken for Positive" in (tmp_path / "run/report.html").read_text()
+    # These import what fedridge does not: the generator, Opacus and the accountant.
+    private = ['data.labels=["negative", "positive"]', "privacy.epsilon=8", "clients.steps=2"]
+    call(fedsyn, "run", toy_config, *private, "rounds=1", "--engine", "local", "--out", "private")

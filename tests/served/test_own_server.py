@@ -11,7 +11,7 @@ from tests import toy
 from tests.served import vllm_build
 from tests.watched import LOOPBACK
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from fedsyn.generation.prompts import Prompts
 from fedsyn.placement import Placement
 from tests.served.faults import HANG_UP, faulty_server
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 PROMPTS = Prompts("", "Write a {label} film review.", ["bad", "good"], {}, ['"The'], [])
 CHAT = Chat("", "Write one sentence about a film.", '"The')
@@ -233,12 +233,13 @@ def test_a_server_that_goes_while_clients_train_ends_the_run(
     gone = False
     with faulty_server(lambda *_: HANG_UP if gone else None, vllm.url) as url:
         settings = ["generator.backend=vllm", f"generator.url={url}", "clients.epochs=1000000"]
+        settings.append("generator.outage=5")
         run = start_fedsyn("run", toy_config, *served_by(vllm), *settings, "--out", "out")
         run.watch(until=vllm.adapters)
         time.sleep(2)
         gone = True
         assert run.watch(seconds=60).process.returncode == 1
-    assert "has not answered for 30 s" in run.output and "Traceback" not in run.output
+    assert "has not answered for 5 s" in run.output and "Traceback" not in run.output
     assert not run.survivors()
 
     # It may come back, and would die of a registered adapter whose files are gone.

@@ -60,7 +60,7 @@ def assert_alike(one, two, client=None):
     assert max((expected[name] - found[name]).abs().max() for name in expected) < 1e-5
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("launcher", "overrides"),
     [
@@ -88,13 +88,13 @@ def test_two_ranks_give_the_epsilon_and_weights_of_one(
     assert [entry.name for entry in tmp_path.iterdir()] == ["out"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_tasks_with_different_configs_are_not_taken_for_one_run(image_config, tmp_path):
     outcomes = launch(srun, tmp_path, [image_config, "seed=0"], [image_config, "seed=1"])
     assert all(status == 2 and "different configs" in said for said, status in outcomes)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_two_ranks_tune_a_language_model_as_one_does(toy_config, run_locally, tmp_path):
     own = ["strategy.name=dp-synthetic-text", "rounds=1", 'data.labels=["negative", "positive"]']
     own += ["privacy.noise-multiplier=2.0", "privacy.reproducible=true", "clients.tuning=lora"]
