@@ -22,6 +22,10 @@ class NotStored(RunError):
     """A result could not be written, and so went nowhere."""
 
 
+class BudgetUsedUp(RunError):
+    """Work that was lost and done again has left a client too little ε for a sum."""
+
+
 class Declined(RunError):
     """A site's own rules forbid what it was asked."""
 

@@ -154,6 +154,13 @@ def find_strategy(name: str) -> type[Strategy]:
     )
 
 
+def with_strategy_settings(config: Config) -> Config:
+    """With every key of the chosen strategy written out, those of later releases included."""
+    name = config.strategy.name
+    tables = {**config.strategy.tables, name: strategy_settings(config.strategy).as_table()}
+    return config.model_copy(update={"strategy": StrategyConfig(name=name, **tables)})
+
+
 def strategy_settings(config: StrategyConfig) -> Settings:
     """The chosen strategy's settings. The other built-in ones' tables are checked too."""
     chosen = find_strategy(config.name)

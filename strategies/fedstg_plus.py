@@ -1,5 +1,6 @@
 """FedSTG, changed so that it survives label skew. docs/strategies.md gives the reasons."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from fedsyn import Config, Holder, Payload, Server, Settings, SquaredError, Strategy, client_step
 from fedsyn.config.schema import Count, Share, Whole
 from fedsyn.data.examples import Text
+from fedsyn.errors import BudgetUsedUp
 from fedsyn.federation.cohort import Cohort
 from fedsyn.generation.splices import jumbles, splices, swapped, with_words, words_of
 from fedsyn.head.fitting import CORRECTION_RELEASES
@@ -115,7 +117,8 @@ class FedSTGPlus(Strategy):
         figures = {"prompt_agreement": agreement.float().mean().item()}
         if self.has_head:
             embeddings = server.embed_globally(texts)
-            figures["ensemble_weight"] = server.head.correct(cohort, embeddings, teacher)
+            with suppress(BudgetUsedUp):  # the head then stays as it is
+                figures["ensemble_weight"] = server.head.correct(cohort, embeddings, teacher)
             teacher = server.head.model.head(embeddings)
         else:
             objective = SquaredError(teacher)

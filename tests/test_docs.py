@@ -78,28 +78,19 @@ def test_a_command_has_real_options_and_a_valid_config(words):
         assert strategy_settings(config.strategy) is not None
 
 
-def test_the_tutorial_runs_as_it_is_written(fedsyn, tmp_path, classifier_folder, generator_folder):
-    """With toy models under the names of the real ones, which a folder of that name stands for."""
-    for name, folder in {
-        "intfloat/e5-small-v2": toy.save_classifier(tmp_path / "e5", "bert", positions=512),
-        "sentence-transformers/all-MiniLM-L6-v2": classifier_folder("bert"),
-        "HuggingFaceTB/SmolLM2-135M-Instruct": generator_folder,
-    }.items():
-        (tmp_path / name).parent.mkdir()
-        (tmp_path / name).symlink_to(folder)
-    for name in ("tickets.csv", "new-tickets.csv"):
-        toy.write_reviews(tmp_path / name, 80, seed=0)
+def test_the_tutorial_runs_as_it_is_written(fedsyn, tmp_path):
+    """With a toy model under the name of the real one, which a folder of that name stands for."""
+    toy.save_classifier(tmp_path / "intfloat/e5-small-v2", "bert", positions=512)
+    for seed, name in enumerate(("tickets.csv", "new-tickets.csv")):
+        toy.write_reviews(tmp_path / name, 80, seed)
     page = ROOT / "docs/your-file.md"
-    prompt = ["prompt.system=", "prompt.user=write {label} film", 'prompt.openings=["the"]']
-    quicker = ["--engine", "local", "strategy.fedstg-plus.final-splices=100", "rounds=1"]
     for words in commands(page):
-        more = {"preview": prompt, "run": prompt + quicker}.get(words[0], [])
-        status, _, error = fedsyn(*words, *more)
+        status, _, error = fedsyn(*words, *["--engine", "local"] * (words[0] == "run"))
         assert status == 0, error
     assert (tmp_path / "runs/tickets/summary.csv").is_file()
 
     (example,) = blocks(page, "python")
-    exec(example.replace('"rounds=1"', '"rounds=1", "strategy.name=central"'), names := {})
+    exec(example, names := {})
     assert names["result"].folder == tmp_path / "runs/notebook"
 
 

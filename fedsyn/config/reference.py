@@ -15,7 +15,9 @@ from fedsyn.config.tables import spell
 INTRODUCTION = """# Every key
 
 `fedsyn keys` prints this page from the config's classes. [Configuration](configuration.md) says how
-files and overrides combine. A strategy's own keys are [on its page](strategies.md)."""
+files and overrides combine. A strategy's own keys are [on its page](strategies.md). A default
+with † [follows the situation](configuration.md#defaults-that-follow-the-situation)."""
+FOLLOWS = " †"
 SIGNS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 WORDS = {int: "whole number", float: "number", bool: "true or false", str: "text"}
 
@@ -34,7 +36,8 @@ def _table(settings: type[Settings]) -> str:
     for name, field in settings.model_fields.items():
         if not _table_in(field.annotation):
             takes = _takes(field.annotation, field.metadata)
-            lines.append(f"| `{field.alias}` | {takes} | {_default(field)} | {meanings[name]} |")
+            default = _default(field) + FOLLOWS * (name in settings.SITUATIONAL)
+            lines.append(f"| `{field.alias}` | {takes} | {default.strip()} | {meanings[name]} |")
     return "\n".join(lines)
 
 

@@ -31,7 +31,7 @@ from fedsyn.privacy.ledger import Ledger
 from fedsyn.runs.budgets import budget_of, most_epsilon
 from fedsyn.runs.cards import score_table, write_card
 from fedsyn.runs.folder import Record, RunFolder
-from fedsyn.strategy import find_strategy
+from fedsyn.strategy import find_strategy, with_strategy_settings
 from fedsyn.training.metrics import Evaluator
 
 FORMAT = 1
@@ -61,6 +61,10 @@ class HostedRun:
             return clients.model_of(self.site.id)
         return next((m for m in clients.models if m.name == own), ClientModel(name=own))
 
+    @property
+    def opens_global_model(self) -> bool:
+        return self.strategy.uses_global_model or self.asked.server.head == "ridge"
+
     @cached_property
     def config(self) -> Config:
         site, asked, name = self.site, self.asked, self.model.name
@@ -75,8 +79,7 @@ class HostedRun:
                 "public_size": site.public_size or asked.privacy.public_size,
             }
         )
-        has_global = self.strategy.uses_global_model
-        server = {"model": site.copy_of(asked.server.model)} if has_global else {}
+        server = {"model": site.copy_of(asked.server.model)} if self.opens_global_model else {}
         return Config(
             **{key: getattr(asked, key) for key in ("seed", "rounds", "precision", "strategy")},
             device=site.device,
@@ -128,7 +131,7 @@ class HostedRun:
 
     def check(self) -> Reservation:
         """What joining would cost, if nothing stands in the way."""
-        if self.agreed and self.agreed["terms"]["config"] != self.terms["config"]:
+        if self.agreed and _meaning(self.agreed["terms"]) != _meaning(self.terms):
             raise Declined("It joined a run of this id on other terms.")
         config, task, privacy = self.config, self.worker.task, self.privacy
         cost = Reservation(self.run, config.strategy.name, None, None, None)
@@ -142,7 +145,7 @@ class HostedRun:
             check_model(config.clients.models[0].name, task, config, config.clients, False)
         for place in self.worker.embedder_places.values():
             check_embedder(place, config.data.max_length)
-        if self.strategy.uses_global_model:
+        if self.opens_global_model:
             check_model(config.server.model, task, config, config.server, False)
         return cost
 
@@ -222,6 +225,11 @@ class HostedRun:
     def _shown(self, name: str) -> str:
         """The server need not learn the site's paths."""
         return Path(name).name if name == self.site.model and Path(name).is_absolute() else name
+
+
+def _meaning(terms: Record) -> Record:
+    """Terms that an earlier release wrote lack the later keys, which have their defaults."""
+    return with_strategy_settings(validate(Config, terms["config"])).as_table()
 
 
 def _relabelled(task: Task, names: list[str]) -> Task:

@@ -18,8 +18,10 @@ def check_rules(site: SiteSettings, config: Config) -> None:
         raise Declined("It takes part in federated runs alone.")
     if strategy.asks_for_weights and not site.send_weights:
         raise Declined("It does not send weights.")
-    if config.server.head == "ridge" and not (site.send_weights or privacy):
-        raise Declined("It does not send weights, and exact sums of embeddings would tell more.")
+    # Only a limit ensures that the noise on such sums is worth anything.
+    has_head = "ridge" in (config.server.head, config.clients.head)
+    if has_head and not (site.send_weights or site.has_limit):
+        raise Declined("It does not send weights, and sums of embeddings could tell more.")
     if site.has_limit:
         if privacy is None:
             raise Declined("It has a limit on ε, and the run is not private.")

@@ -91,6 +91,7 @@ class Clients:
         has_workers = not (self.transport.deployed or isinstance(grid, LocalGrid))
         self.work_apart = has_workers and bool(cluster_address() or generates_apart(plan.config))
         self.head: Callable[[], Weights] = dict  # what their models need beside the trained weights
+        self.used_up = False  # whether a client has had too little ε left for a request
         self.turn = 0
         self._queued: dict[int, list[Request]] = defaultdict(list)
         self.settle()
@@ -134,12 +135,17 @@ class Clients:
             client.scores = reply.values
 
     def score_alone(self, kind: str, members: Sequence[Client], payload: Payload) -> None:
-        """The yardstick is no part of a strategy, so its bytes do not count as traffic."""
+        """The yardstick is no part of a strategy: its bytes are no traffic, and any may miss it."""
         self.flush()
-        traffic = self.transport.bytes_up, self.transport.bytes_down
+        members, traffic = (
+            self.present(members),
+            (self.transport.bytes_up, self.transport.bytes_down),
+        )
+        attendance, self.attendance = self.attendance, Attendance(0, self.progress.say)
         for client, reply in self.ask(kind, members, payload, flaw=unlike_an_accuracy):
             client.alone = reply.values["accuracy"]
         self.transport.bytes_up, self.transport.bytes_down = traffic
+        self.attendance = attendance
 
     def export(self, as_global: bool = False) -> None:
         """Have each client save its model in transformers' format."""
@@ -273,6 +279,7 @@ class Clients:
         client.epsilon = client.epsilon if usage.epsilon is None else usage.epsilon
         client.peak_memory = usage.peak_memory and max(client.peak_memory or 0, usage.peak_memory)
         if usage.used_up:
+            self.used_up = True
             self.progress.note(
                 f"{client.name} left its rows unused in round {self.progress.round}: work that was "
                 "lost and done again has used up its ε."

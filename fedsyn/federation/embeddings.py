@@ -1,10 +1,11 @@
 """A client's embeddings, kept on its disk between the exchanges of a run.
 
 The next exchange may reach another process, and embedding is nearly all of the work. An embedding
-gives its row away, and a simulation's state lies in the run folder. So the file is encrypted, with
-a key that comes with each request and is never stored.
+gives its row away, and a killed run leaves its files. So they are encrypted, with a key that comes
+with each request and is never stored.
 """
 
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -20,12 +21,19 @@ def new_key() -> str:
     return Fernet.generate_key().decode()
 
 
+def scratch_of(run: str) -> Path:
+    """For a private simulation, whose run folder must not show even the sizes of these files."""
+    return Path(tempfile.gettempdir(), f"fedsyn-embeddings-{run}")
+
+
 def kept_embeddings(file: Path, key: str, embed: Callable[[], Tensor]) -> Tensor:
     """Those in the file, if it was written under that key; or else new ones, which replace it."""
     cipher = Fernet(key)
     with suppress(OSError, InvalidToken):
         return safetensors.torch.load(cipher.decrypt(file.read_bytes()))["embeddings"]
     embeddings = embed()
-    with suppress(OSError), atomically(file) as draft:
-        draft.write_bytes(cipher.encrypt(safetensors.torch.save({"embeddings": embeddings})))
+    with suppress(OSError):  # they can be made again
+        file.parent.mkdir(mode=0o700, exist_ok=True)
+        with atomically(file) as draft:
+            draft.write_bytes(cipher.encrypt(safetensors.torch.save({"embeddings": embeddings})))
     return embeddings

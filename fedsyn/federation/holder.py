@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedsyn.data.examples import Examples
 from fedsyn.data.units import units_of
-from fedsyn.errors import RunError
+from fedsyn.errors import Declined, RunError
 from fedsyn.federation.messages import Payload
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.accounting import Phase
@@ -128,6 +128,8 @@ def run_step(site: "Site", request: Payload, built_in: Mapping[str, Step]) -> Pa
     step = getattr(site.worker.strategy, name, None)
     if step is not None and getattr(step, "is_client_step", False):
         return step(Holder(site), own)
+    if name == "accuracy_alone" and not site.worker.config.federation.score_sites:
+        raise Declined("The run does not score its sites.")
     if name in built_in and site.worker.config.server.head == "ridge":
         return built_in[name](Holder(site), own)
     raise RunError(f"Its strategy has no @client_step named {name!r}.")

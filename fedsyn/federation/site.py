@@ -15,7 +15,7 @@ from fedsyn.data.examples import Examples, Text
 from fedsyn.data.units import units_of
 from fedsyn.devices import explaining_memory, torch_threads
 from fedsyn.errors import Declined
-from fedsyn.federation.embeddings import kept_embeddings
+from fedsyn.federation.embeddings import kept_embeddings, scratch_of
 from fedsyn.federation.messages import PRETRAINED, Address, Payload, Usage
 from fedsyn.federation.store import Outcome
 from fedsyn.federation.worker import Worker, simulated_worker
@@ -98,11 +98,17 @@ class Site:
             texts = self.worker.examples(self.address.client).texts
             return embedder(texts, alone=bool(config.guarantee))
 
-        file = self.store.folder / f"embeddings{version}"
+        is_shared = config.guarantee and self.address.folder  # a private, simulated run's folder
+        folder = scratch_of(self.address.run) if is_shared else self.store.folder
+        file = folder / f"embeddings-{self.address.client}-{version}"
         return kept_embeddings(file, self.address.cache_key, embed)
 
     def load(self, weights: Weights) -> None:
         """Make those the weights of its model."""
+        if self.settings.head != "ridge":
+            raise Declined(
+                "It takes weights only in a run that fine-tunes from a closed-form head."
+            )
 
         def overwrite(trainer: Trainer) -> None:
             trainer.classifier.load_weights(trainer.classifier.weights() | weights)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsyn.errors import RunError
 from fedsyn.federation.holder import Holder
 from fedsyn.federation.messages import Payload
 from fedsyn.head.calibration import left_out, overconfidence
@@ -53,7 +54,7 @@ def gram_matrix(holder: Holder, request: Payload) -> Payload:
 
 def gradient_sum(holder: Holder, request: Payload) -> Payload:
     """Downhill in the cross-entropy, for the output layer's weight and, last, for its bias."""
-    head = Head.of(request.tensors)
+    head = _whole_head(holder, request)
 
     def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         features = head.features(embeddings)
@@ -66,7 +67,7 @@ def gradient_sum(holder: Holder, request: Payload) -> Payload:
 
 
 def overconfidence_sum(holder: Holder, request: Payload) -> Payload:
-    head, values = Head.of(request.tensors), request.values
+    head, values = _whole_head(holder, request), request.values
 
     def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = left_out(head(embeddings), labels, values["leverage"], values["target"])
@@ -78,7 +79,7 @@ def overconfidence_sum(holder: Holder, request: Payload) -> Payload:
 
 def brier_gains(holder: Holder, request: Payload) -> Payload:
     """How much the Brier score falls as each of `weights` of a correction is added to the head."""
-    head, values, tensors = Head.of(request.tensors), request.values, request.tensors
+    head, values, tensors = _whole_head(holder, request), request.values, request.tensors
 
     def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         features, truth = head.features(embeddings), F.one_hot(labels, len(holder.labels))
@@ -103,6 +104,13 @@ STEPS = {
         *(offset_sum, gram_matrix, gradient_sum, overconfidence_sum, brier_gains),
     )
 }
+
+
+def _whole_head(holder: Holder, request: Payload) -> Head:
+    """One with too few outputs would fail on a row of a later label, and so give that row away."""
+    if len((head := Head.of(request.tensors)).output.weight) != len(holder.labels):
+        raise RunError("The head that was sent must have one output for each label.")
+    return head
 
 
 def _batches(

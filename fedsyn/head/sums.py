@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fedsyn.errors import RunError
+from fedsyn.errors import BudgetUsedUp, RunError
 from fedsyn.federation.cohort import Cohort
 from fedsyn.federation.flaws import Shapes
 from fedsyn.federation.holder import Holder
@@ -46,9 +46,14 @@ class Summing:
         largest = self.size + DEVIATIONS * self.deviation(1)
         scale = 2.0 ** math.floor(math.log2(LARGEST_SENT / largest))
         scaled = Payload(request.values | {"scale": scale}, request.tensors)
-        return {
-            k: own.double() / scale for k, own in self.cohort.add_up(step, scaled, shapes).items()
-        }
+        self.cohort.clients.used_up = False
+        sums = self.cohort.add_up(step, scaled, shapes)
+        if self.cohort.clients.used_up:  # that client sent zeros, which would pass for its sum
+            raise BudgetUsedUp(
+                "Sums that were lost and made again have used up a client's ε, so the head cannot "
+                "be finished. A new run would spend ε anew."
+            )
+        return {name: own.double() / scale for name, own in sums.items()}
 
     def product(
         self, step: Step, tensors: dict[str, Tensor], shape: list[int], releases: int, **values: Any

@@ -39,7 +39,7 @@ def choose_strategy(situation: Situation) -> tuple[str, str]:
         return "fedavg", "pairs need fine-tuning, which starts from a closed-form head"
     if situation.is_private:
         return "fedridge", "a head on a frozen embedder loses least to noise, and needs no tuning"
-    return "fedridge", "it matches pooled fine-tuning in our benchmarks, at any label skew"
+    return "fedridge", "it comes close to pooled fine-tuning in far less time, at any label skew"
 
 
 def check_strategy(name: str, is_private: bool) -> None:
@@ -63,7 +63,7 @@ def recipe(name: str, situation: Situation) -> Table:
         if situation.is_private:
             table["clients"] |= {"tuning": "lora", "dropout": 0.0}
     if name in WITH_PROMPTS:
-        texts = min(max(16 * situation.classes, 256), 1024)
+        texts = min(max(6 * situation.classes, 256), 1024)
         writer = {"model": GENERATOR, "texts-per-round": texts, "max-new-tokens": 32}
         # A ban on repeats would count the prompt, and so forbid the label's own words.
         table |= {

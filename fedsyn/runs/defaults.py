@@ -125,5 +125,5 @@ def _with_rates(clients: ClientsConfig, at_hand: Sequence[str], private: bool) -
 
 def _filled(settings: S, values: dict[str, Any]) -> S:
     """What the user has written stays."""
-    written = {key for key in settings.model_fields_set if getattr(settings, key) is not None}
+    written = settings.model_fields_set
     return settings.model_copy(update={k: own for k, own in values.items() if k not in written})

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedsyn.config.schema import ClientsConfig, Config, PartitionConfig, Settings, StrategyConfig
+from fedsyn.config.schema import ClientsConfig, Config, PartitionConfig, Settings
 from fedsyn.config.validate import validate
 from fedsyn.data.examples import Task, Text
 from fedsyn.data.holdings import Holdings
@@ -27,7 +27,7 @@ from fedsyn.runs.budgets import budget_of, reference_of
 from fedsyn.runs.folder import Record
 from fedsyn.runs.guarantee import caveats, check_public_inputs
 from fedsyn.runs.tracking import check_trackers
-from fedsyn.strategy import Strategy, find_strategy, strategy_settings
+from fedsyn.strategy import Strategy, find_strategy, strategy_settings, with_strategy_settings
 
 if TYPE_CHECKING:
     from fedsyn.generation.backends import GeneratorSpec
@@ -73,11 +73,9 @@ class Plan:
             check_federation(config, deployed)
         _check_task(config, task)
         prompt = complete_prompt(config.prompt, task)
-        tables = {**config.strategy.tables, config.strategy.name: settings.as_table()}
-        strategy = StrategyConfig(name=config.strategy.name, **tables)
         prompts = Prompts.of(prompt, task.label_names, len(task.text_columns))
         plan = cls(
-            config=config.model_copy(update={"prompt": prompt, "strategy": strategy}),
+            config=with_strategy_settings(config).model_copy(update={"prompt": prompt}),
             strategy=chosen,
             settings=settings,
             placement=placement,
@@ -151,8 +149,9 @@ class Plan:
         config, strategy = self.config, self.strategy
         if not config.evaluation.alone or config.noise or strategy.pools_rows:
             return False
-        sends_tests = config.federation.score_sites or not self.deployed
-        return self.scores_clients if strategy.trains_clients else self.has_head and sends_tests
+        if strategy.trains_clients:
+            return self.scores_clients
+        return self.has_head and config.federation.score_sites
 
     @property
     def loads_client_models(self) -> bool:

@@ -13,6 +13,7 @@ from fedsyn.runs.checkpoint import Checkpoint
 from fedsyn.runs.defaults import inheriting, with_rates_of
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
+from fedsyn.strategy import with_strategy_settings
 
 
 def as_begun(config: Config, out: Path | None) -> Config:
@@ -76,8 +77,7 @@ def check_resumable(plan: Plan, folder: RunFolder) -> None:
     checkpoint = Checkpoint(folder.checkpoint)
     if obstacle := checkpoint.read("obstacle"):
         raise InputError(f"The run in {folder.path} cannot be resumed: its strategy {obstacle}.")
-    before, now = _settings(folder.read_config()), _settings(plan.config)
-    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    changed = changed_settings(folder, plan)
     saved = checkpoint.read("inputs")
     changed = changed or [what for what, own in inputs_of(plan).items() if saved[what] != own]
     if changed:
@@ -85,6 +85,15 @@ def check_resumable(plan: Plan, folder: RunFolder) -> None:
             f"The run in {folder.path} differs from this one in {listing(changed)}. Resume it as "
             "it was, from its own config.toml, or start a new run in another folder."
         )
+
+
+def changed_settings(folder: RunFolder, plan: Plan) -> list[str]:
+    """The keys in which the folder's run differs. One that its release lacked has its default."""
+    stored = folder.read_config()
+    if stored.strategy.name == plan.config.strategy.name:
+        stored = with_strategy_settings(stored)
+    before, now = _settings(stored), _settings(plan.config)
+    return [key for key in before | now if before.get(key) != now.get(key)]
 
 
 def _settings(config: Config) -> Record:

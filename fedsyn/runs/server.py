@@ -12,9 +12,11 @@ from torch import Tensor
 
 from fedsyn.data.examples import Text
 from fedsyn.devices import explaining_memory
-from fedsyn.errors import RunError, printable
+from fedsyn.errors import BudgetUsedUp, RunError, printable
 from fedsyn.federation.clients import Clients
+from fedsyn.federation.embeddings import scratch_of
 from fedsyn.federation.secret_sample import mean_request
+from fedsyn.files import remove
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.backends import GeneratorSpec
 from fedsyn.generation.cache import CachingBackend
@@ -52,12 +54,13 @@ class Server:
         self._folder = folder
         self._progress = progress
         self._resources = ExitStack()
+        self._resources.callback(remove, scratch_of(self.clients.common.run))
         self._embedders: dict[str, Embedder] = {}
         self._spec: GeneratorSpec | None = None
         self._cache: CachingBackend | None = None
 
     def close(self) -> None:
-        """Let go of the generator's server."""
+        """Let go of the generator's server, and of what simulated clients have cached."""
         self._progress.watch = lambda: None
         self._resources.close()
 
@@ -89,7 +92,10 @@ class Server:
         Averaging shifts all embeddings alike, which would leave the old head's threshold far off.
         """
         self.clients.everyone().load(self.model.trained())
-        self.fit_head()
+        try:
+            self.fit_head()
+        except BudgetUsedUp:
+            self._progress.note("Too little ε was left for a new head, so the first one stays.")
         self.clients.everyone().load(self.model.frozen())
 
     def embed_globally(self, texts: Sequence[Text]) -> Tensor:

@@ -16,6 +16,7 @@ from fedsyn.errors import InputError
 from fedsyn.files import read_versioned, write_json
 from fedsyn.generation.generator import Sample
 from fedsyn.generation.prompts import Prompts
+from fedsyn.runs.defaults import inheriting
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record, in_words
 from fedsyn.spreadsheets import write_csv
@@ -44,7 +45,8 @@ def check_earlier_run(config: Config, earlier: RunFolder, stage: str) -> None:
             f"To start at {stage!r}, {earlier.path} needs a {needed.name}; name another."
         )
     free = {"data": {"max_length", "test_limit", "workers"}}
-    before, now = (c.model_dump(exclude=free) for c in (earlier.read_config(), config))
+    stored = earlier.read_config()
+    before, now = (c.model_dump(exclude=free) for c in (stored, inheriting(config, stored)))
     for table in ("data", "privacy", "seed"):  # the seed may decide which rows are for testing
         if before[table] != now[table]:
             raise InputError(

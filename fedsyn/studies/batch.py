@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedsyn.config.schema import LOGISTICS, Config
+from fedsyn.config.schema import Config
 from fedsyn.errors import InputError, RunError, cause_of, listing
 from fedsyn.federation.engines import Engine, run_plan
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
+from fedsyn.runs.resuming import as_begun, changed_settings
 from fedsyn.runs.summary import plain_table
 from fedsyn.studies.workspace import alone_in, set_aside
 
@@ -38,10 +39,9 @@ def _is_done(config: Config, folder: RunFolder) -> bool:
     if folder.status() != "completed":
         Plan.of(config)
         return False
-    plan = Plan.draft(config)
-    before, now = (c.model_dump(exclude=LOGISTICS) for c in (folder.read_config(), plan.config))
+    plan = Plan.draft(as_begun(config, folder.path))
     # A private run keeps no hash of its rows.
-    if before != now or not (
+    if changed_settings(folder, plan) or not (
         config.guarantee or folder.read_partition()[1] == plan.task.train.fingerprint()
     ):
         raise InputError(

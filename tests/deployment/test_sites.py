@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from fedsyn import InputError, RunError
+from fedsyn import InputError, RunError, load_config
+from fedsyn.deployment.hosted_run import HostedRun
 from fedsyn.deployment.inspection import status
 from fedsyn.deployment.settings import SiteSettings
 from fedsyn.federation.local_grid import LocalGrid
@@ -118,9 +119,19 @@ def test_sites_solve_for_the_simulations_head(deploy, simulate, nodes, classifie
 def test_a_site_that_keeps_its_weights_sends_no_exact_sums_of_embeddings(deploy, nodes):
     nodes[2]["send-weights"] = False
     notes = deploy("strategy.name=fedridge").read_result()["notes"]
-    assert any("Site 2: It does not send weights, and exact sums" in note for note in notes)
-    private = deploy("strategy.name=fedridge", "privacy.epsilon=8").read_result()
-    assert all(client["examples"] for client in private["clients"])
+    assert any("Site 2: It does not send weights, and sums" in note for note in notes)
+    in_name = ["strategy.name=fedridge", "privacy.epsilon=2", "privacy.reproducible=true"]
+    assert not deploy(*in_name).read_result()["clients"][2]["examples"]
+    nodes[2] |= LIMIT
+    assert all(client["examples"] for client in deploy(*in_name[:2]).read_result()["clients"])
+
+
+def test_a_site_with_a_limit_embeds_with_its_own_copies_alone(nodes, toy_config):
+    site = SiteSettings.of(nodes[0] | LIMIT, Path())
+    settings = [*PRIVATE, sites.LABELS, "server.head=ridge", "server.model=someone/unlisted"]
+    terms = {"config": load_config(toy_config, settings).as_table(), "columns": 1}
+    with pytest.raises(InputError, match="no copy of the model 'someone/unlisted'"):
+        HostedRun(site, "0" * 32, terms).check()
 
 
 def test_without_a_test_file_sites_score_for_themselves_and_keep_usable_models(

@@ -2,6 +2,8 @@
 
 import json
 import math
+import shutil
+from types import SimpleNamespace
 
 import dp_accounting
 import pytest
@@ -9,11 +11,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsyn import RunError
+from fedsyn import Payload, RunError
 from fedsyn.federation import holder
 from fedsyn.federation.cohort import Cohort
 from fedsyn.head import fitting, private, steps
 from fedsyn.models.embedder import Embedder
+from fedsyn.models.sentence_classifier import Head
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.randomness import SecretStream
 from fedsyn.privacy.release import bounded_products, bounded_sum, noisy_sum
@@ -167,6 +170,32 @@ def test_a_private_client_gives_no_exact_sum_and_no_more_than_its_budget(ridge, 
     monkeypatch.setattr(fitting, "HEAD_RELEASES", fitting.HEAD_RELEASES + 1)
     with pytest.raises(RunError, match="refuses to use its rows again"):
         ridge("privacy.epsilon=8")
+
+
+@pytest.mark.parametrize("step", [steps.gradient_sum, steps.overconfidence_sum, steps.brier_gains])
+def test_a_head_with_too_few_outputs_is_refused_whatever_the_rows(step):
+    client = SimpleNamespace(labels=["a", "b", "rare"])  # which has no rows to read
+    with pytest.raises(RunError, match="one output for each label"):
+        step(client, Payload(tensors=Head.blank(4, 0, classes=2).state_dict()))
+
+
+def test_sums_that_were_lost_never_pass_for_zeros(ridge, run_locally, one_model, tmp_path):
+    (first := tmp_path / "first").mkdir(), (second := tmp_path / "second").mkdir()
+    with dying(fitting.HeadFitter, "_calibrate", 1):
+        ridge("privacy.epsilon=8", out=first)
+    assert not list(first.rglob("embeddings*"))
+    shutil.rmtree(first / "state" / "0")
+    with pytest.raises(RunError, match="the head cannot be finished"):
+        ridge("privacy.epsilon=8", out=first, resume=True)
+
+    settings = ["strategy.name=fedavg", one_model, LABELS, "clients.head=ridge", "clients.steps=1"]
+    settings += ["privacy.epsilon=8", "clients.count=2", "clients.learning-rate=1e-6"]
+    with dying(fitting.HeadFitter, "_calibrate", 2):
+        run_locally(*settings, out=second)
+    for file in second.glob("state/0/*-step-*"):
+        file.unlink()
+    result = run_locally(*settings, out=second, resume=True).read_result()
+    assert "the first one stays" in result["notes"][-1] and result["epsilon"] <= 8
 
 
 def test_a_resumed_run_replays_its_sums_and_pays_once(ridge, tmp_path):

@@ -157,6 +157,24 @@ def test_a_client_that_cannot_save_its_model_is_no_drop_out(run_locally, tmp_pat
     assert run_locally(*settings, out=tmp_path, resume=True).model(1).is_dir()
 
 
+@pytest.mark.parametrize("private", [[], ["privacy.epsilon=4", "clients.batch-size=100"]])
+def test_a_run_resumes_without_the_keys_that_its_release_lacked(
+    run_locally, fedsyn, tmp_path, private
+):
+    settings = ["strategy.name=fedstg-plus", "strategy.fedstg-plus={splices=50, final-splices=50}"]
+    (out := tmp_path / "out").mkdir()
+    with dying(Journal, "commit", 2):
+        run_locally(*SHORT, *settings, *private, out=out)
+    lines = (out / "config.toml").read_text().splitlines()
+    earlier = [
+        own for own in lines if not own.startswith(("head ", "held-out", "alone", "distil-"))
+    ]
+    (out / "config.toml").write_text("\n".join(earlier))
+    status, _, error = fedsyn("run", out, "--resume", "--engine", "local")
+    assert status == 0 and len(earlier) < len(lines), error
+    assert RunFolder(out).read_config().clients.distil_batch_size is None
+
+
 class Gambler(Strategy):
     """Draws from the global streams."""
 

@@ -2,7 +2,6 @@
 
 import pytest
 
-from fedsyn import RunError
 from fedsyn.runs.plan import Plan
 from tests import toy
 from tests.sites import LABELS
@@ -49,5 +48,6 @@ def test_a_private_client_does_not_train_again_for_the_yardstick(
     settings = [*SHORT, rows, LABELS, "privacy.epsilon=8", "rounds=1"]
     assert not any("accuracy_alone" in c for c in run_locally(*settings).read_result()["clients"])
     monkeypatch.setattr(Plan, "scores_alone", True)
-    with pytest.raises(RunError, match="would cost ε"):
-        run_locally(*settings)
+    run = run_locally(*settings)
+    assert "would cost ε" in run.log.read_text()
+    assert not any("accuracy_alone" in client for client in run.read_result()["clients"])
