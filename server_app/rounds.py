@@ -281,9 +281,8 @@ class Run:
             "texts": dict(journal.texts) or None,
             "peak_memory_bytes": self._peak_memory(),
             "seconds_saved": round(self.server.seconds_saved, 3),
-            "notes": [*result["notes"], *self.progress.notes],
         }
         result |= outcome | journal.scores | self._costs()
-        result["notes"] += shortfalls(result)
+        result["notes"] += [*shortfalls(result), *self.progress.notes]
         write_cards(self.folder, result, self.plan.config.data)
         self.folder.write_result(result)

@@ -59,7 +59,6 @@ class HeadFitter:
         if gains.max() <= 3 * summing.deviation(FOR_WEIGHING):
             return 0.0
         share, output = TEACHER_WEIGHTS[int(gains.argmax())], head.output
-        self.leverage *= 1 - share
         head = head.with_output(output.weight + share * weight, output.bias + share * bias)
         self._calibrate(summing, head, FOR_RECALIBRATING)
         return share

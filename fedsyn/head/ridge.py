@@ -10,7 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 PENALTIES = [10 ** (power / 2) for power in range(-3, 7)]  # λ, for features of length about 1
-USUAL_PENALTY = 2  # the place in that list where the search starts
+USUAL_PENALTY = 0.3  # where the search starts
+# Cross-validation takes rows to be independent, and the near-duplicates of a large file lead it to
+# too small a penalty. With many rows of each label, a larger one costs next to nothing.
+LEAST_PENALTY_PER_ROW = 5e-5
 PROBES = 64  # of Hutchinson's estimate of the degrees of freedom
 BLOCK = 1024
 
@@ -90,10 +93,12 @@ class Sums:
 
     def best(self) -> Solution:
         """At the penalty where generalised cross-validation stops improving."""
-        at = cache(lambda place: self.solve(PENALTIES[place]))
-        place = USUAL_PENALTY
+        least = min(LEAST_PENALTY_PER_ROW * self.rows / self.cross.shape[1], PENALTIES[-1])
+        penalties = [penalty for penalty in PENALTIES if penalty >= least]
+        at = cache(lambda place: self.solve(penalties[place]))
+        place = sum(penalty < USUAL_PENALTY for penalty in penalties)
         for step in (-1, 1):
-            while 0 <= place + step < len(PENALTIES) and (
+            while 0 <= place + step < len(penalties) and (
                 at(place + step).error < at(place).error
                 or (step > 0 and at(place).error == math.inf)
             ):

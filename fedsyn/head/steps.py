@@ -87,8 +87,8 @@ def brier_gains(holder: Holder, request: Payload) -> Payload:
         correction = F.linear(features, tensors["correction.weight"], tensors["correction.bias"])
 
         def brier(weight: float) -> Tensor:
-            leverage = (1 - weight) * values["leverage"]
-            blended = left_out(logits + weight * correction, labels, leverage, values["target"])
+            blended = logits + weight * correction  # which still holds all of the row's own label
+            blended = left_out(blended, labels, values["leverage"], values["target"])
             return (blended.softmax(1) - truth).square().sum(1)
 
         gains = brier(0)[:, None] - torch.stack(list(map(brier, values["weights"])), 1)

@@ -100,13 +100,17 @@ def _epsilon(phases: tuple[Phase, ...], delta: float, points: int) -> float:
 
 @lru_cache(maxsize=256)  # a ledger asks again for every earlier phase
 def _distribution(phase: Phase, grid: float) -> Any:
+    return _repeated(_one_step(phase.sample_rate, phase.noise, grid), phase.steps)
+
+
+@lru_cache(maxsize=64)  # building it takes far longer than composing it
+def _one_step(sample_rate: float, noise: float, grid: float) -> Any:
     # A run without privacy should not wait for this import.
     from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
 
-    one_step = from_gaussian_mechanism(
-        phase.noise, sampling_prob=phase.sample_rate, value_discretization_interval=grid
+    return from_gaussian_mechanism(
+        noise, sampling_prob=sample_rate, value_discretization_interval=grid
     )
-    return _repeated(one_step, phase.steps)
 
 
 def _repeated(one_step: Any, steps: int) -> Any:

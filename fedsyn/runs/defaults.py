@@ -15,7 +15,7 @@ from fedsyn.placement import usable_threads
 
 S = TypeVar("S", bound=Settings)
 
-USUAL_SIZE = 2000  # of a site, whose own is not known before it joins
+USUAL_SIZE = 2000  # of a site that runs DP-SGD, whose own is not known before it joins
 BERT_BASE, BERT_BASE_RATE, HIGHEST_RATE = 768 * math.sqrt(12), 3e-5, 5e-4
 # By the first part of the method's name: a multiple of full fine-tuning's rate, or a fixed one.
 RATE_FACTORS = {"full": 1, "lora": 10}
@@ -39,17 +39,11 @@ def with_training(
 ) -> Config:
     """For text classifiers. `at_hand` are those that this machine may open; `private` is DP-SGD."""
     clients, server, privacy = config.clients, config.server, config.noise if private else None
-    size = round(median([own for own in sizes if own] or [USUAL_SIZE]))
-    plain_batch = 32 if size >= 1000 else 16
-    least, most = PRIVATE_BATCH_SIZES
-    batch = min(max(size // PRIVATE_BATCHES, least), most) if privacy else plain_batch
-    clients = _filled(clients, {"batch_size": batch})
-
-    steps = PRIVATE_STEPS if privacy else max(STEPS, STEPS_PER_LABEL * classes)
-    steps = STEPS if clients.head == "ridge" and not privacy else steps
-    epochs = round(steps * min(clients.batch_size, size) / size / config.rounds)
-    clients = _filled(clients, {"epochs": min(max(epochs, 1), MOST_EPOCHS)})
-
+    if privacy:
+        sizes = sizes or [privacy.public_size or USUAL_SIZE]
+    if sizes:
+        size = round(median(own for own in sizes if own))
+        clients = _with_steps(clients, size, classes, config.rounds, private)
     clients = _with_rates(clients, at_hand, private)
     if privacy:  # distillation has no noise, and DP-SGD's few large steps would ruin it
         clients = _filled(clients, {"distil_batch_size": 32})
@@ -103,6 +97,20 @@ def learning_rate(name: str | None, settings: TrainingConfig, private: bool = Fa
     rate = full * RATE_FACTORS[method] if method in RATE_FACTORS else FIXED_RATES[method]
     rate *= PRIVATE_RATE_FACTORS.get(method, 2) if private else 1
     return float(f"{rate * (FROM_HEAD if settings.head == 'ridge' else 1):.1g}")
+
+
+def _with_steps(
+    clients: ClientsConfig, size: int, classes: int, rounds: int, private: bool
+) -> ClientsConfig:
+    if private:
+        least, most = PRIVATE_BATCH_SIZES
+        batch, steps = min(max(size // PRIVATE_BATCHES, least), most), PRIVATE_STEPS
+    else:
+        new_labels = 0 if clients.head == "ridge" else classes
+        batch, steps = 32 if size >= 1000 else 16, max(STEPS, STEPS_PER_LABEL * new_labels)
+    clients = _filled(clients, {"batch_size": batch})
+    epochs = round(steps * min(clients.batch_size, size) / size / rounds)
+    return _filled(clients, {"epochs": min(max(epochs, 1), MOST_EPOCHS)})
 
 
 def _with_rates(clients: ClientsConfig, at_hand: Sequence[str], private: bool) -> ClientsConfig:

@@ -268,8 +268,10 @@ class Plan:
         config = defaults.with_threads(config, strategy.trains_clients, self.deployed)
         trains = strategy.uses_clients and strategy.trains_clients
         if trains and not (self.task.format or strategy.tunes_generator):
-            at_hand = self.classifiers if self.loads_client_models else []
-            sizes, classes = self.holdings.sizes, len(self.task.label_names)
+            # A simulation of sites knows no more than their server would, and so gives its numbers.
+            at_sites, classes = self.deployed or config.data.sites, len(self.task.label_names)
+            at_hand = self.classifiers if strategy.asks_for_weights or not at_sites else []
+            sizes = [] if at_sites else self.holdings.sizes
             private = bool(config.noise) and not strategy.protects_whole_clients
             config = defaults.with_training(config, sizes, classes, at_hand, private)
         if strategy.uses_global_model and not (self.task.format or self.has_head):

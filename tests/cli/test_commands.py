@@ -34,7 +34,7 @@ def test_check_reports_the_data_and_the_partition_that_a_run_uses(
 def test_strategies_lists_each_with_its_settings(fedsyn):
     out = fedsyn("strategies")[1]
     assert [line.split()[0] for line in out.splitlines() if line[0] != " "] == [
-        *("fedstg", "fedstg-plus"),
+        *("fedstg", "fedstg-plus", "fedridge"),
         *("fedavg", "fedprox", "fedadam", "ffa-lora", "fedmd", "feddf", "dp-fedavg"),
         *("private-evolution", "popri", "central"),
         *("dp-synthetic-text", "tan", "d2p2", "local", "zero-shot"),

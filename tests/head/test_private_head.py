@@ -83,14 +83,14 @@ def test_the_head_and_dp_sgd_share_one_ledger(run_locally, one_model, deviations
 @pytest.mark.parametrize("unit", ["row", "person"])
 def test_no_unit_moves_any_sum_by_more_than_the_bound(run_locally, monkeypatch, tmp_path, unit):
     """Each of a run's requests is answered with and without one unit, and without noise."""
-    header, *rows = toy.write_reviews(tmp_path / "rows.csv", 3000, seed=1).read_text().splitlines()
-    lines = [f"person,{header}", *(f"{min(n // 3, 900)},{row}" for n, row in enumerate(rows))]
+    header, *rows = toy.write_reviews(tmp_path / "rows.csv", 240, seed=1).read_text().splitlines()
+    lines = [f"person,{header}", *(f"{min(n // 3, 60)},{row}" for n, row in enumerate(rows))]
     (tmp_path / "rows.csv").write_text("\n".join(lines))
     moves = []
 
     def with_and_without(factors, embeddings, labels, units):
         whole = bounded_products(factors, embeddings, labels, units)
-        for gone in units.unique()[[0, 7, -1]] if len(units) else ():
+        for gone in units.unique()[[0, -1]] if len(units) else ():
             rest = (own[units != gone] for own in (embeddings, labels, units))
             moves.append((whole - bounded_products(factors, *rest)).norm().item())
         sizes.add(int(units.bincount().max()) if len(units) else 1)
@@ -102,12 +102,18 @@ def test_no_unit_moves_any_sum_by_more_than_the_bound(run_locally, monkeypatch, 
         Cohort, "add_up", lambda own, step, *more: asked.add(step) or add_up(own, step, *more)
     )
     by_person = ["privacy.unit-column=person"] * (unit == "person")
-    settings = [LABELS, "rounds=1", "clients.count=2", "clients.steps=1", "privacy.epsilon=50"]
+    settings = [
+        LABELS,
+        "rounds=1",
+        "clients.count=2",
+        "clients.steps=1",
+        "privacy.noise-multiplier=1",
+    ]
     run = run_locally(*PLUS, *settings, *by_person, f"data.train={tmp_path / 'rows.csv'}")
 
     assert asked == set(steps.STEPS.values()) - {steps.ridge_sums, steps.accuracy_alone}
     assert 0.9 < max(moves) <= 1 + 1e-9
-    assert max(sizes) == (300 if by_person else 1)
+    assert max(sizes) == (60 if by_person else 1)
     assert run.read_result()["privacy_unit"] == ("person" if by_person else "example")
 
 

@@ -50,6 +50,11 @@ def test_the_penalty_is_as_good_as_the_best_by_leave_one_out(noise):
     assert found.error == pytest.approx(errors.min(), rel=0.02)
 
 
+def test_repeated_rows_do_not_talk_the_penalty_down():
+    features, _, targets = problem(rows=60, classes=2, noise=30.0)
+    assert Sums.of([(features, targets)] * 1000).best().penalty >= 1
+
+
 def test_left_out_logits_are_near_those_of_a_head_solved_without_the_row():
     features, labels, targets = problem(rows=120)
     fit = Sums.of([(features, targets)]).solve(0.1)

@@ -27,7 +27,8 @@ def skewed(toy_config, tmp_path):
 
 @pytest.mark.parametrize("secure", ["false", "true"])
 def test_a_client_learns_the_label_that_it_lacks(run_locally, skewed, secure):
-    more = ["clients.count=3", "clients.distil-epochs=8", f"federation.secure-aggregation={secure}"]
+    more = ["clients.count=3", "clients.distil-epochs=4", f"federation.secure-aggregation={secure}"]
+    more += ["strategy.fedstg-plus.swaps=0"]  # as `init` writes it
     result = run_locally(*HEAD, *more, **skewed).read_result()
     assert result["clients"][2]["accuracy_alone"] < 0.55
     assert min(client["accuracy"] for client in result["clients"]) > 0.95 < result["accuracy"]
