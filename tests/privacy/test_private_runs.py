@@ -68,7 +68,8 @@ def test_only_the_models_tell_two_private_files_apart(run_locally, tmp_path, cap
         texts[run.log.relative_to(run.path)] = run.log.read_text().replace(str(run.path), "")
         scores_and_times = (
             r'"(\w*accuracy\w*|\w*f1|auroc|auprc|test_loss|bytes_up|run|run_id)": [^,}\n]+'
-            r'|"calibration_error": [^,}\n]+|(,\s+"|Warning: )The clients.*does not beat.*\.("|\n\n)'
+            r'|"calibration_error": [^,}\n]+'
+            r'|(,\s+"|Warning: )The clients.*does not beat.*\.("|\n\n)'
             r'|"seconds": \{[^}]*\}'
             r"|\b[01]\.\d{3}\b|[\d.,e+]+/s|\d+ s\b|sent \d+|Run: \w+"
         )
