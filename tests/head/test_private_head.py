@@ -69,6 +69,7 @@ def test_epsilon_is_dp_accountings_for_the_noise_that_was_added(ridge, deviation
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "central"])
+@pytest.mark.slow
 def test_the_head_and_dp_sgd_share_one_ledger(run_locally, one_model, deviations, strategy):
     settings = [f"strategy.name={strategy}", one_model, LABELS, "clients.count=1"]
     training = ["clients.head=ridge", "clients.batch-size=100", "clients.epochs=1"]
@@ -96,6 +97,7 @@ def test_no_unit_moves_any_sum_by_more_than_the_bound(run_locally, monkeypatch, 
         sizes.add(int(units.bincount().max()) if len(units) else 1)
         return whole
 
+    monkeypatch.setattr(private, "LARGEST_GRAM_NOISE", math.inf)  # so that every step is asked for
     sizes, asked, add_up = set(), set(), Cohort.add_up
     monkeypatch.setattr(holder, "bounded_products", with_and_without)
     monkeypatch.setattr(
@@ -185,6 +187,7 @@ def test_a_head_with_too_few_outputs_is_refused_whatever_the_rows(step):
         step(client, Payload(tensors=Head.blank(4, 0, classes=2).state_dict()))
 
 
+@pytest.mark.slow
 def test_sums_that_were_lost_never_pass_for_zeros(ridge, run_locally, one_model, tmp_path):
     (first := tmp_path / "first").mkdir(), (second := tmp_path / "second").mkdir()
     with dying(fitting.HeadFitter, "_calibrate", 1):
@@ -204,6 +207,7 @@ def test_sums_that_were_lost_never_pass_for_zeros(ridge, run_locally, one_model,
     assert "the first one stays" in result["notes"][-1] and result["epsilon"] <= 8
 
 
+@pytest.mark.slow
 def test_a_resumed_run_replays_its_sums_and_pays_once(ridge, tmp_path):
     settings = [
         "privacy.epsilon=2",
@@ -217,6 +221,7 @@ def test_a_resumed_run_replays_its_sums_and_pays_once(ridge, tmp_path):
     assert entries(run) == paid
 
 
+@pytest.mark.slow
 def test_noisy_sums_aggregate_securely(ridge):
     settings = ["privacy.epsilon=8", "privacy.reproducible=true"]
     plain, secure = (

@@ -25,6 +25,7 @@ for code, texts in json.load(sys.stdin):
 """
 
 
+@pytest.mark.slow
 def test_the_cards_lines_predict_the_same_without_fedsyn(
     ridge, ridge_run, run_locally, toy_run, one_model, test_rows, tmp_path
 ):

@@ -92,6 +92,7 @@ def test_a_person_is_the_unit_that_is_counted_sampled_and_named(run_locally, tmp
     assert [(e["sample_rate"], e["steps"]) for e in ledger_of(run, 0)] == [(1 / 3, 3)] * 2
 
 
+@pytest.mark.slow
 def test_distillation_starts_from_the_private_weights_alone(run_locally, monkeypatch):
     """A worker that has just trained gives what a new one, with only the saved state, gives."""
     settings = [*PRIVATE, "privacy.reproducible=true", "clients.tuning=lora", "clients.epochs=1"]

@@ -82,6 +82,7 @@ def requests_in(ledger):
     ],
     ids=lambda settings: settings[0].partition("=")[2],
 )
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(
     run_locally, classifier_folder, tmp_path, monkeypatch, settings
 ):
@@ -132,6 +133,7 @@ def test_work_that_left_and_is_lost_is_charged_again_and_training_stops_early(
     assert result["epsilon"] <= 4 and "rows unused in round 3" in result["notes"][-1]
 
 
+@pytest.mark.slow
 def test_an_error_is_paid_for_and_room_is_left_for_the_sums_to_come(run_locally, tmp_path):
     settings = [*PRIVATE, "strategy.name=dp-synthetic-text", "rounds=2"]
     with dying(DpSgd, "_add_clipped", 2, error=OSError):
@@ -142,6 +144,7 @@ def test_an_error_is_paid_for_and_room_is_left_for_the_sums_to_come(run_locally,
 
 
 @pytest.mark.parametrize("write", [2, 3], ids=["training", "sum"])
+@pytest.mark.slow
 def test_a_result_that_could_not_be_stored_is_not_paid_for(run_locally, tmp_path, write):
     settings = [*PRIVATE, "strategy.name=dp-synthetic-text", "rounds=2"]
     with dying(store, "durably", write, error=OSError):
@@ -158,6 +161,7 @@ def test_a_client_that_cannot_save_its_model_is_no_drop_out(run_locally, tmp_pat
 
 
 @pytest.mark.parametrize("private", [[], ["privacy.epsilon=4", "clients.batch-size=100"]])
+@pytest.mark.slow
 def test_a_run_resumes_without_the_keys_that_its_release_lacked(
     run_locally, fedsyn, tmp_path, private
 ):

@@ -59,6 +59,7 @@ def with_one_label_each(run_locally, toy_config, tmp_path):
     return lambda *more: run_locally(*shared, *more, config=config).read_result()
 
 
+@pytest.mark.slow
 def test_clients_of_one_label_each_teach_only_if_they_borrow(with_one_label_each):
     def errors(*more):
         return with_one_label_each(*more)["accuracy"]

@@ -102,6 +102,7 @@ def test_kin_are_the_nearest_whole_words(tmp_path, cpu, count):
     assert kin_of(["is", "1999"], model, count) == {}
 
 
+@pytest.mark.slow
 def test_centring_rescues_a_federation_whose_largest_client_holds_one_class(
     run_locally, toy_config, tmp_path
 ):

@@ -26,6 +26,7 @@ def skewed(toy_config, tmp_path):
 
 
 @pytest.mark.parametrize("secure", ["false", "true"])
+@pytest.mark.slow
 def test_a_client_learns_the_label_that_it_lacks(run_locally, skewed, secure):
     more = ["clients.count=3", "clients.distil-epochs=4", f"federation.secure-aggregation={secure}"]
     more += ["strategy.fedstg-plus.swaps=0"]  # as `init` writes it
@@ -48,6 +49,7 @@ def test_a_client_learns_from_the_global_model_on_its_own_rows(run_locally):
 
 
 @pytest.mark.parametrize("settings", [PLUS, [*PLUS, "rounds=2"], HEAD], ids=["1", "2", "head"])
+@pytest.mark.slow
 def test_a_client_that_a_teacher_would_ruin_ends_as_it_would_alone(
     run_locally, monkeypatch, settings
 ):

@@ -63,6 +63,7 @@ def synthetic(run):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_classifiers_learn_the_label_and_an_attribute_from_private_synthetic_text(whole):
     result, (figures,) = whole.read_result(), whole.lines("metrics.jsonl")
     assert result["accuracy"] > 0.9 and figures["accuracy_thing"] > 0.9
@@ -70,6 +71,7 @@ def test_classifiers_learn_the_label_and_an_attribute_from_private_synthetic_tex
     assert (whole.path / "report.html").is_file()
 
 
+@pytest.mark.slow
 def test_the_histogram_has_noise_in_every_cell_and_is_inside_the_budget(whole):
     entries = json.loads(whole.ledger(0).read_text())["entries"]
     training, release = (Phase(e["sample_rate"], e["noise"], e["steps"]) for e in entries)
@@ -81,6 +83,7 @@ def test_the_histogram_has_noise_in_every_cell_and_is_inside_the_budget(whole):
     assert errors.min() > 0 and release.noise / 4 < errors.max() < 4 * release.noise
 
 
+@pytest.mark.slow
 def test_perplexity_is_that_of_the_saved_model(whole):
     model = transformers.AutoModelForCausalLM.from_pretrained(whole.model(0))
     tokenizer = transformers.AutoTokenizer.from_pretrained(whole.model(0))
