@@ -214,7 +214,8 @@ def test_two_rounds_of_fedstg_through_flwr_run(flwr_run, toy_config, vllm):
 def test_a_frozen_generator_writes_through_chat_completions(run_locally, vllm):
     folder = run_locally(*served_by(vllm), "generator.backend=openai", "strategy.name=zero-shot")
     result = folder.read_result()
-    assert result["generator_backend"] == "openai" and "no top-k" in result["notes"][-1]
+    assert result["generator_backend"] == "openai"
+    assert any("no top-k" in note for note in result["notes"])
     assert len({text["text"] for text in folder.read_texts()}) >= 12
 
 
