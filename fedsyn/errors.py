@@ -26,8 +26,23 @@ class BudgetUsedUp(RunError):
     """Work that was lost and done again has left a client too little ε for a sum."""
 
 
-class Declined(RunError):
+class ForServer(Exception):
+    """A site tells the server these `words`, and of any other error only its type.
+
+    A `detail`, such as a path, a label or its budget, stays at the site.
+    """
+
+    def __init__(self, words: str, detail: str = "") -> None:
+        super().__init__(f"{words} {detail}".strip())
+        self.words = words
+
+
+class Declined(ForServer, RunError):
     """A site's own rules forbid what it was asked."""
+
+
+class Misconfigured(ForServer, InputError):
+    """A site's settings or files do not fit the run."""
 
 
 def printable(text: str) -> str:

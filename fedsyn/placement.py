@@ -95,7 +95,9 @@ def generates_apart(config: Config) -> bool:
 
 def client_compute(config: Config) -> Compute:
     """Ray shows a worker one GPU. In the server's own process, clients take their first."""
-    compute = Compute.choose("cuda" if config.gpus.clients else config.device, config.precision)
+    # In bfloat16, a batch's shape changes every row's gradient, and so one row would move them all.
+    precision = "float32" if config.guarantee and config.precision == "auto" else config.precision
+    compute = Compute.choose("cuda" if config.gpus.clients else config.device, precision)
     if config.gpus.clients and torch.cuda.device_count() > 1:
         return _on(_named("clients", config.gpus.clients)[0], compute)
     return compute

@@ -49,6 +49,7 @@ class Strategy(ABC):
     protects_whole_clients: ClassVar[bool] = False  # [privacy] is met by the server's noise
     asks_for_weights: ClassVar[bool] = False  # so a site that keeps its own declines at the start
     needs_only_sums: ClassVar[bool] = False  # and no single reply, so it can aggregate securely
+    shares_noise: ClassVar[bool] = False  # its steps answer with their private sums, untouched
     fits_head: ClassVar[bool] = False  # it calls `server.fit_head` if server.head is "ridge"
     head_releases: ClassVar[int] = HEAD_RELEASES  # for each closed-form head that it solves for
 

@@ -39,6 +39,12 @@ class Team:
         numbers = self.leaders(np.frombuffer(text.encode(), np.uint8) if self.leads else None)
         return numbers.astype(np.uint8).tobytes().decode()
 
+    def take_leaders(self, tensors: Iterable[Tensor]) -> None:
+        """Each becomes the leader's."""
+        if self.size > 1:
+            for work in [dist.broadcast(tensor, 0, async_op=True) for tensor in tensors]:
+                work.wait()
+
     def dismiss(self) -> None:
         """The leader goes on alone. If it fails instead, the others find it gone."""
         if self.size > 1:

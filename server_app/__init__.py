@@ -16,7 +16,7 @@ from fedsyn.importing import heavy_imports
 with heavy_imports():
     from fedsyn.federation.transport import is_deployed
     from fedsyn.runs.plan import Plan
-    from fedsyn.runs.resuming import as_begun, folder_for
+    from fedsyn.runs.resuming import begun_in, folder_for
     from server_app.rounds import Run
 
 app = ServerApp()
@@ -42,7 +42,7 @@ def _run(grid: Grid, context: Context) -> None:
         overrides = shlex.split(str(settings["overrides"]))
         config = load_config(_submitted(str(settings["config"])), overrides)
     out, resume = Path(str(settings["out"])) if settings["out"] else None, settings.get("resume")
-    plan = Plan.of(as_begun(config, out) if resume is True else config, is_deployed(grid))
+    plan = Plan.of(config, is_deployed(grid), begun_in(out) if resume is True else None)
     folder = folder_for(plan, out, resume is True)
     with folder.in_use():
         Run(grid, plan, folder, resumed=resume is True and folder.has_result()).execute()

@@ -19,8 +19,10 @@ from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.runs.cards import write_cards
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.journal import Journal
+from fedsyn.runs.notes import notes_on
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress
+from fedsyn.runs.provenance import mark_models, provenance_of
 from fedsyn.runs.result import headline, open_run
 from fedsyn.runs.summary import closing_summary, round_summary
 from fedsyn.runs.tracking import tracking
@@ -33,13 +35,13 @@ MEMORY_ADVICE = "Lower gpus.generator-memory or clients.at-once, or give gpus.se
 class Run:
     def __init__(self, grid: Grid, plan: Plan, folder: RunFolder, resumed: bool = False) -> None:
         self.started = time.monotonic()
-        self.plan, self.folder = plan, folder
         if resumed:
             folder.write_config(plan.config)  # its logistics may have changed
             folder.mark_running()
         else:
-            open_run(plan, folder)
-        self.progress = Progress(folder.log, plan.config.rounds)
+            plan = open_run(plan, folder)
+        self.plan, self.folder = plan, folder
+        self.progress = Progress(folder.log, plan.config.rounds, plan.hides_times)
         self.server = Server(grid, plan, folder, self.progress)
         self.journal = Journal(plan, folder, self.server, self.progress)
         self.roster = Roster(plan, self.server.clients) if plan.deployed else None
@@ -47,8 +49,7 @@ class Run:
         self.evaluator: Evaluator | None = None
 
     def execute(self) -> None:
-        # Trackers stamp what they get with its time, which would tell who took part.
-        secret_times = self.plan.strategy.protects_whole_clients
+        secret_times = self.plan.hides_times  # trackers stamp what they get with its time
         with self._recording_failure():
             with closing(self.server), explaining_memory("running the server", MEMORY_ADVICE):
                 strategy = self._open()
@@ -108,12 +109,10 @@ class Run:
             f"{plan.config.strategy.name} on {rows} training rows, scored on "
             f"{len(task.test):,}; {plan.compute.device.type}; writing to {self.folder.path}"
         )
-        for note in plan.notes:
+        for note in notes_on(plan):
             self.progress.say(f"Note: {printable(note)}")
         if self.roster:
             self.roster.call()
-        elif plan.config.guarantee:
-            self.progress.say("Counts of skipped or repeated rows are left to `fedsyn check`.")
         if self.on_cluster and plan.strategy.uses_clients:
             self._check_cluster()
         if plan.uses_generator:  # first, since vLLM measures the memory that is free
@@ -155,7 +154,7 @@ class Run:
                 raise RunError(f"A strategy cannot report {listing(sorted(taken))}; fedsyn does.")
             record |= {"missing": absent} if (absent := clients.attendance.end_round()) else {}
             left = (time.monotonic() - began) / done * (rounds - number)
-            if self.plan.strategy.protects_whole_clients:  # a round's time tells who took part
+            if self.plan.hides_times:
                 record["seconds"], left = None, 0
             self.folder.add_metrics(record | figures)
             self.journal.commit(strategy, scores, self._seconds())
@@ -223,23 +222,24 @@ class Run:
                 {"id": c.id, "model": c.model, "examples": c.examples}
                 | {"accuracy": None, **c.scores, "epsilon": c.epsilon}
                 | ({} if c.alone is None else {"accuracy_alone": c.alone})
+                | ({} if c.own_noise is None else {"epsilon_own_noise": c.own_noise})
                 | {"device": c.device, "peak_memory_bytes": c.peak_memory}
                 for c in clients
             ],
         }
 
-    def _seconds(self) -> dict[str, float]:
+    def _seconds(self) -> Record:
+        if self.plan.hides_times:
+            return {"total": None}
         total = self.journal.earlier_seconds + time.monotonic() - self.started
-        if self.plan.strategy.protects_whole_clients:
-            return {"total": float(f"{total:.1g}")}
         return {
             phase: round(s, 3) for phase, s in {"total": total, **self.progress.seconds}.items()
         }
 
     def _peak_memory(self) -> int | None:
-        """Unless private batches have shared this process: it would tell of them."""
+        """Unless private rows have shared this process: it would tell of them."""
         is_shared = isinstance(self.server.clients.transport.grid, LocalGrid)
-        is_secret = is_shared and self.plan.config.guarantee
+        is_secret = (is_shared and self.plan.config.guarantee) or self.plan.config.protects_own_rows
         return None if is_secret else self.plan.compute.peak_memory(ever=True)
 
     def _costs(self) -> Record:
@@ -260,7 +260,8 @@ class Run:
             server.generator.save(self.folder.adapter)
         if self.roster:
             weights = server.model.trained() | server.model.frozen() if has_global else {}
-            outcome["held_out"] = self.roster.finish(weights, server.epsilon)
+            runs = provenance_of(self.folder, self.folder.read_result() | self.journal.scores)
+            outcome["held_out"] = self.roster.finish(weights, server.epsilon, runs)
         elif plan.scores_clients and (plan.config.clients.keep_models or plan.strategy.pools_rows):
             server.clients.export(as_global=plan.strategy.pools_rows)
             if plan.strategy.pools_rows:
@@ -280,9 +281,10 @@ class Run:
             "status": "completed",
             "texts": dict(journal.texts) or None,
             "peak_memory_bytes": self._peak_memory(),
-            "seconds_saved": round(self.server.seconds_saved, 3),
+            "seconds_saved": 0.0 if self.plan.hides_times else round(self.server.seconds_saved, 3),
         }
         result |= outcome | journal.scores | self._costs()
         result["notes"] += [*shortfalls(result), *self.progress.notes]
+        mark_models(self.folder, provenance_of(self.folder, result))
         write_cards(self.folder, result, self.plan.config.data)
         self.folder.write_result(result)

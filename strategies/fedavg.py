@@ -13,6 +13,7 @@ class FedAvg(Strategy):
 
     asks_for_weights = True
     needs_only_sums = True
+    shares_noise = True
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:

@@ -11,6 +11,7 @@ class FedRidge(Strategy):
 
     trains_clients = False
     needs_only_sums = True
+    shares_noise = True
     fits_head = True
 
     @classmethod

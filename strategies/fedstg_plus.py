@@ -48,6 +48,7 @@ class FedSTGPlus(Strategy):
     settings_class = FedSTGPlusSettings
     uses_generator = True
     needs_only_sums = True
+    shares_noise = True
     fits_head = True
     head_releases = HEAD_RELEASES + CORRECTION_RELEASES
 

@@ -25,6 +25,7 @@ class FeedbackStrategy(Strategy):
     uses_generator = True
     trains_clients = False
     needs_only_sums = True
+    shares_noise = True
 
     settings: FeedbackSettings
 

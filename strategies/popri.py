@@ -1,4 +1,4 @@
-"""POPri (Hou et al., 2025), with the row as its unit, and each client adding the whole noise."""
+"""POPri (Hou et al., 2025), with the row as its unit."""
 
 from typing import Annotated, Any
 

@@ -1,4 +1,4 @@
-"""Private Evolution (Xie et al., 2024), with each client adding the whole noise to its votes."""
+"""Private Evolution (Xie et al., 2024), with the noise added by the clients that vote."""
 
 from dataclasses import replace
 from typing import Any

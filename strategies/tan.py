@@ -44,10 +44,19 @@ class Tan(Central):
                 "tan takes its noise from strategy.tan.noise-multiplier. Leave out "
                 "privacy.noise-multiplier, or give both one value."
             )
+        asked = config.privacy or PrivacyConfig()
+        is_meant = asked.reference_batch_size or asked.is_switched_off
+        if batch < settings.batch_size and not is_meant:
+            raise InputError(
+                f"At a batch size under the reference's {settings.batch_size}, tan only imitates "
+                f"the private run, and protects nothing. Set clients.batch-size = "
+                f"{settings.batch_size} for privacy, or privacy.reference-batch-size = "
+                f"{settings.batch_size} for the imitation."
+            )
         noise = {
             "noise_multiplier": settings.noise_multiplier,
             "reference_batch_size": settings.batch_size if batch < settings.batch_size else None,
         }
-        privacy = (config.privacy or PrivacyConfig()).model_copy(update=noise)
+        privacy = asked.model_copy(update=noise)
         clients = config.clients.model_copy(update={"steps": steps})
         return config.model_copy(update={"clients": clients, "privacy": privacy})

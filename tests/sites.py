@@ -33,6 +33,7 @@ def simulating(config, files):
     """That config, with the files in place of its partitioned rows."""
     table = tomllib.loads(config.read_text())
     table["data"] = {"sites": list(map(str, files)), "test": str(config.parent / "test.csv")}
+    table["data"]["public-test"] = True
     (simulated := files[0].with_name("simulated.toml")).write_text(tomli_w.dumps(table))
     return simulated
 

@@ -53,7 +53,8 @@ def write_config(folder, bert, distilbert, generator):
         "rounds": 2,
         "device": "cpu",
         "strategy": {"fedstg": {"passes": 2, "texts-per-exchange": 64, "reward-texts": 32}},
-        "data": {"train": "train.csv", "test": "test.csv"},
+        # The language has so few sentences that any two files share many.
+        "data": {"train": "train.csv", "test": "test.csv", "public-test": True},
         "partition": {"alpha": 10.0},
         "evaluation": {"alone": False},  # it would double the clients' work
         "tracking": {"report": False},  # it would take as long as the run

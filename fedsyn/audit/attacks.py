@@ -8,28 +8,34 @@ import torch
 import torch.nn.functional as F
 
 from fedsyn.audit.bound import auc, epsilon_lower_bound, right_guesses, true_positive_rate
-from fedsyn.audit.findings import FORMAT, describe
+from fedsyn.audit.curve import empirical_epsilon
+from fedsyn.audit.findings import FORMAT, describe, is_contradicted
 from fedsyn.audit.gradients import gradient_scores, release_scores
 from fedsyn.config.schema import AuditConfig, Config
 from fedsyn.data.examples import Examples
-from fedsyn.errors import InputError
+from fedsyn.errors import InputError, RunError
 from fedsyn.federation.engines import Engine, run_plan
 from fedsyn.files import write_json
 from fedsyn.models.building import new_classifier, saved_classifier
 from fedsyn.models.classifier import Classifier
+from fedsyn.privacy.accounting import Phase
 from fedsyn.report.writing import Report
+from fedsyn.runs.budgets import shares_noise
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.resuming import folder_for
+from fedsyn.runs.resuming import begun_in, changed_settings, folder_for
 from fedsyn.seeds import derive_seed
 from fedsyn.training.objectives import SquaredError
 from fedsyn.training.trainer import Trainer
 
 STUDENTS_PASSES = 3
+MECHANISM_CANARIES = 10_000
 
 
 def audit(config: Config, out: Path, engine: Engine, resume: bool = False) -> str:
-    plan = Plan.of(config.model_copy(update={"audit": config.audit or AuditConfig()}))
+    clients = config.clients.model_copy(update={"keep_models": True})  # they are attacked too
+    config = config.model_copy(update={"audit": config.audit or AuditConfig(), "clients": clients})
+    plan = Plan.of(config, begun=begun_in(out) if resume else None)
     if plan.strategy.protects_whole_clients or not plan.strategy.uses_clients:
         raise InputError(
             f"Canaries are single rows, of which {config.strategy.name} promises nothing or reads "
@@ -40,13 +46,16 @@ def audit(config: Config, out: Path, engine: Engine, resume: bool = False) -> st
     if config.generator.from_run or getattr(plan.settings, "last", "classify") != "classify":
         raise InputError("An audit needs all of a run's stages; leave out `first` and `last`.")
     folder = RunFolder(out.expanduser().resolve())
-    has_run = resume and folder.status() == "completed" and folder.read_config() == plan.config
+    has_run = resume and folder.status() == "completed" and not changed_settings(folder, plan)
     if not has_run or folder.audit.exists():
         run_plan(plan, folder := folder_for(plan, out, resume), engine, resume)
-    findings = Attack(plan, folder).findings()
+    findings = Attack(Plan.of(config, begun=folder), folder).findings()
     write_json(folder.audit, findings)
     if plan.config.tracking.report:
         Report([folder.path]).write_page(folder.path)
+    if is_contradicted(findings):
+        print(describe(findings))
+        raise RunError("The audit failed: an attack did better than the run's ε allows.")
     return describe(findings)
 
 
@@ -80,26 +89,32 @@ class Attack:
 
     def _on_mechanisms(self) -> Iterator[Record]:
         """Apart from the run, but on the client's real budget."""
-        config, included = self.plan.config, self.planting.included
-        if not (config.guarantee and (budget := self.plan.budget(self.planting.client))):
+        config, privacy = self.plan.config, self.plan.config.guarantee
+        if not (privacy and (budget := self.plan.budget(self.planting.client))):
             return
-        for view, what, uses, attack in (
-            (
-                "gradients",
-                "DP-SGD's steps, rerun on gradient canaries",
-                budget.trainings,
-                gradient_scores,
-            ),
-            (
-                "sums",
-                "the client's noisy sums, rerun on canaries",
-                budget.release.steps,
-                release_scores,
-            ),
-        ):
-            if uses:
-                scores = attack(config.guarantee, budget, included, derive_seed(config.seed, view))
-                yield self._view(view, what, scores, scores[included], scores[~included])
+        included = np.arange(MECHANISM_CANARIES) % 2 == 0
+
+        def view(name: str, what: str, phases: list[Phase], scores: np.ndarray) -> Record:
+            members, others = scores[included], scores[~included]
+            return {
+                "view": name,
+                "attacked": what,
+                "guesses": MECHANISM_CANARIES,
+                "right_guesses": right_guesses(scores, included, MECHANISM_CANARIES // 2),
+                "epsilon_lower_bound": empirical_epsilon(members, others, phases, privacy.delta),
+                "auc": auc(members, others),
+                "tpr_at_1_percent_fpr": true_positive_rate(members, others),
+            }
+
+        if budget.trainings:
+            scores = gradient_scores(privacy, budget, included, derive_seed(config.seed, "steps"))
+            what = "DP-SGD's steps, rerun on gradient canaries"
+            yield view("gradients", what, budget.all_phases(), scores)
+        if budget.release.steps:
+            seed, holders = derive_seed(config.seed, "sums"), config.clients.count
+            scores = release_scores(privacy, budget, included, seed, holders * shares_noise(config))
+            what = "the client's noisy sums, rerun on canaries"
+            yield view("sums", what, [budget.release], scores)
 
     def _models(self) -> Iterator[tuple[str, str, Classifier]]:
         """What the server sees comes first, if it sees anything."""

@@ -15,7 +15,7 @@ def table_rows(findings: Record) -> list[list[str]]:
     return [
         [
             view["attacked"],
-            f"{view['right_guesses']} of {findings['guesses']}",
+            f"{view['right_guesses']:,} of {view.get('guesses', findings['guesses']):,}",
             f"{math.floor(view['epsilon_lower_bound'] * 1000) / 1000:.3f}",
             proven,
             f"{view['auc']:.3f}",
@@ -25,18 +25,20 @@ def table_rows(findings: Record) -> list[list[str]]:
     ]
 
 
+def is_contradicted(findings: Record) -> bool:
+    highest = max(view["epsilon_lower_bound"] for view in findings["views"])
+    return findings["epsilon"] is not None and highest > findings["epsilon"]
+
+
 def warnings(findings: Record) -> list[str]:
-    lines = [
-        "A low bound proves nothing: another attack may do better. Each bound holds with 95% "
-        f"confidence, and perfect guesses would give {findings['highest_possible_bound']:.2f}.",
+    return [
+        *["A BOUND IS ABOVE THE PROVEN ε, which points to a bug."] * is_contradicted(findings),
+        "A low bound proves nothing: another attack may do better. On a model, perfect guesses "
+        f"would give {findings['highest_possible_bound']:.2f}, with 95% confidence.",
         f"Of {findings['canaries']:,} canaries, about half were planted at client "
         f"{findings['client']}. An attack that learns nothing has an AUC near 0.5.",
         "These figures come from the rows without noise, and are outside ε.",
     ]
-    highest = max(view["epsilon_lower_bound"] for view in findings["views"])
-    if findings["epsilon"] is not None and highest > findings["epsilon"]:
-        lines.insert(0, "A BOUND IS ABOVE THE PROVEN ε. Chance does that to one row in twenty.")
-    return lines
 
 
 def describe(findings: Record) -> str:

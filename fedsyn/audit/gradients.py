@@ -1,7 +1,7 @@
 """The strongest attacks on our mechanisms: each canary has a coordinate to itself."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache
 
 import numpy as np
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from fedsyn.config.schema import PrivacyConfig
 from fedsyn.privacy.budget import Budget
+from fedsyn.privacy.mechanism import Bound, Gaussian
 from fedsyn.privacy.randomness import SecretStream
-from fedsyn.privacy.release import bounded_sum, noisy_sum
 from fedsyn.privacy.step import DpSgd
+from fedsyn.privacy.sums import bounded_sum
 
 FAR_BEYOND_THE_BOUND = 100  # so that a step which failed to clip would show
 
@@ -27,6 +28,7 @@ def gradient_scores(
 
     units, lengths = list(np.arange(len(planted))[:, None]), np.ones(len(planted), dtype=np.int64)
     scores = torch.zeros(len(included), dtype=torch.float64)
+    privacy = privacy.model_copy(update={"physical_batch_size": len(included)})
     for training in range(1, budget.trainings + 1):
         step = DpSgd(privacy, budget, lambda phase: None, one_pass=True, training=training)
         for _ in step.steps(table, losses, units, lengths, seed + training):
@@ -36,15 +38,28 @@ def gradient_scores(
 
 
 def release_scores(
-    privacy: PrivacyConfig, budget: Budget, included: np.ndarray, seed: int
+    privacy: PrivacyConfig, budget: Budget, included: np.ndarray, seed: int, holders: int = 0
 ) -> np.ndarray:
-    """The same for the noisy sums that a client sends, such as votes."""
+    """The same for the noisy sums that a client sends, or for those of `holders` who share it."""
     size, secret = len(included), SecretStream(seed if privacy.reproducible else None)
+    mechanism, once = (
+        Gaussian(Bound(1.0), lambda phase: None, secret),
+        replace(budget.release, steps=1),
+    )
 
-    def release() -> Tensor:
+    @cache
+    def planted(bound: Bound) -> Tensor:
         places = torch.from_numpy(np.flatnonzero(included))
         vectors = ((torch.arange(size) == place) * float(FAR_BEYOND_THE_BOUND) for place in places)
-        exact, once = partial(bounded_sum, vectors, size, 1.0), replace(budget.release, steps=1)
-        return noisy_sum(exact, 1.0, once, lambda phase: None, secret)
+        return bounded_sum(vectors, size, bound)
+
+    def release() -> Tensor:
+        if not holders:
+            return mechanism.sum(once, lambda bound: planted(bound).clone())
+        shares = [mechanism.share(once, planted, holders)]
+        shares += [
+            mechanism.share(once, lambda _: torch.zeros(size), holders) for _ in range(holders - 1)
+        ]
+        return torch.stack([share.multiples * share.grid for share in shares]).sum(0)
 
     return torch.stack([release() for _ in range(budget.release.steps)]).sum(0).numpy()

@@ -180,7 +180,7 @@ def check(
     from fedsyn.runs.overview import describe, overview
     from fedsyn.runs.plan import Plan
 
-    plan = Plan.draft(loaded)
+    plan = Plan.draft(loaded).foreseen()
     print(json.dumps(overview(plan), indent=2) if as_json else describe(plan))
 
 

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -24,18 +24,20 @@ class Examples:
     images: "Images | None" = None  # then `texts` only names them
     attributes: np.ndarray | None = None  # [rows, data.attributes]: positions among their values
     owners: np.ndarray | None = None  # positions in the task's holders, if a column names them
+    sites: np.ndarray | None = None  # positions in `data.sites`
+    names: Sequence[str] = ()  # of the persons, by their numbers
 
     def __len__(self) -> int:
         return len(self.texts)
 
     def take(self, rows: Iterable[int]) -> "Examples":
         chosen = list(rows)
-        persons, attributes, owners = (
-            None if c is None else c[chosen] for c in (self.persons, self.attributes, self.owners)
-        )
+        columns = self.persons, self.attributes, self.owners, self.sites
+        persons, attributes, owners, sites = (None if c is None else c[chosen] for c in columns)
         images = None if self.images is None else self.images.take(chosen)
         texts = [self.texts[row] for row in chosen]
-        return Examples(texts, self.labels[chosen], persons, images, attributes, owners)
+        labels = self.labels[chosen]
+        return Examples(texts, labels, persons, images, attributes, owners, sites, self.names)
 
     @property
     def label_columns(self) -> np.ndarray:
@@ -64,8 +66,12 @@ class Task:
     train: Examples
     tests: dict[str, Examples]  # by the suffix their metrics carry: "" for the main test set
     notes: list[str]  # what was skipped or assumed on the way
-    sites: tuple[int, ...] = ()  # how many of the training rows each of `data.sites` gave
     holders: tuple[str, ...] = ()  # the values of `partition.column`
+    # Notes on rows that take no part, which depend on no row that does. For their holder alone.
+    left_out: list[str] = field(default_factory=list)
+    person_columns: tuple[
+        str, ...
+    ] = ()  # other columns, whose names suggest that they name persons
 
     @property
     def test(self) -> Examples:

@@ -1,6 +1,7 @@
 """A run's data: the task, and which of its rows each client holds."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,6 +10,7 @@ import numpy as np
 from fedsyn.config.schema import Config
 from fedsyn.data.canaries import Planting, plant
 from fedsyn.data.examples import Examples, Task
+from fedsyn.data.hashing import draws, hashed_partition
 from fedsyn.data.partition import partition_units, rows_by_owner
 from fedsyn.data.tasks import load_task
 from fedsyn.errors import InputError
@@ -25,16 +27,17 @@ class Holdings:
     def of(cls, config: Config) -> "Holdings":
         """The server and each worker derive the same from the config."""
         unit_column = config.privacy.unit_column if config.privacy else None
-        task = load_task(config.data, config.seed, unit_column, config.partition.column)
-        count = config.clients.count
-        if task.train.owners is not None:
-            rows = rows_by_owner(task.train.owners, len(task.holders))
-        elif not task.sites or count == 1:
-            rows = partition_units(task.train, count, config.partition, config.seed)
-        elif count == len(task.sites):
-            rows = np.split(np.arange(len(task.train)), np.cumsum(task.sites)[:-1])
+        by_hash, partition = config.partitions_by_hash, config.partition
+        task = load_task(config.data, config.seed, unit_column, partition, by_hash)
+        train, count = task.train, config.clients.count
+        if train.owners is not None:
+            rows = rows_by_owner(train.owners, len(task.holders))
+        elif train.sites is not None and count > 1:
+            rows = _by_site(train, train.sites, config)
+        elif by_hash:
+            rows = hashed_partition(train, len(task.label_names), count, partition, config.seed)
         else:
-            raise InputError(f"Set clients.count to {len(task.sites)}, the number of data.sites.")
+            rows = partition_units(train, count, partition, config.seed)
         if config.audit is None:
             return cls.dealt(config, task, rows)
         task, rows, planting = plant(task, rows, config.audit, config.seed)
@@ -42,12 +45,24 @@ class Holdings:
 
     @classmethod
     def dealt(cls, config: Config, task: Task, rows: list[np.ndarray]) -> "Holdings":
-        privacy, persons = config.noise, task.train.persons
-        if privacy and privacy.public_size:
-            return cls(task, rows, [privacy.public_size] * len(rows))
-        if privacy and persons is not None:
-            return cls(task, rows, [len(np.unique(persons[own])) for own in rows])
-        return cls(task, rows, [len(own) for own in rows])
+        """With exact sizes, unless the config has a public one."""
+        holdings = cls(task, rows, [len(own) for own in rows])
+        return holdings._sized(config, holdings.units) if config.noise else holdings
+
+    @property
+    def units(self) -> list[int]:
+        """Each client's true number of rows or, where they are known, of persons."""
+        persons = self.task.train.persons
+        return [len(own if persons is None else np.unique(persons[own])) for own in self.rows]
+
+    def with_sizes(self, config: Config, sizes: Sequence[int]) -> "Holdings":
+        """With those that the clients have released, from which a private file's limit follows."""
+        if not (config.partitions_by_hash and config.data.limit):
+            return self._sized(config, sizes)
+        rate = min(config.data.limit / sum(sizes), 1)
+        is_kept = draws(self.task.train, config.seed, "limit") < rate
+        limited = replace(self, rows=[own[is_kept[own]] for own in self.rows])
+        return limited._sized(config, [max(round(rate * size), 1) for size in sizes])
 
     def examples(self, client: int) -> Examples:
         return self.task.train.take(self.rows[client])
@@ -56,3 +71,20 @@ class Holdings:
     def fingerprint(self) -> str:
         dealt = np.concatenate([[len(own) for own in self.rows], *self.rows])
         return hashlib.sha256(self.task.train.fingerprint().encode() + dealt.tobytes()).hexdigest()
+
+    def _sized(self, config: Config, sizes: Sequence[int]) -> "Holdings":
+        public = config.noise and config.noise.public_size
+        return replace(self, sizes=[public or size for size in sizes])
+
+
+def _by_site(train: Examples, sites: np.ndarray, config: Config) -> list[np.ndarray]:
+    if config.clients.count != (count := len(config.data.sites or ())):
+        raise InputError(f"Set clients.count to {count}, the number of data.sites.")
+    if config.partitions_by_hash and train.persons is not None:
+        places = np.unique(np.column_stack([train.persons, sites]), axis=0)[:, 0]
+        if shared := np.count_nonzero(np.bincount(places) > 1):
+            raise InputError(
+                f"{shared:,} person(s) have rows in several of data.sites, and would pay ε at "
+                "each. Keep each person in one file, or give different persons different names."
+            )
+    return rows_by_owner(sites, count)

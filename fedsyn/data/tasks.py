@@ -6,47 +6,68 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsyn.config.schema import NO_ROWS, DataConfig
+from fedsyn.config.schema import NO_ROWS, DataConfig, PartitionConfig
 from fedsyn.data.builtin import BUILTINS, Builtin
 from fedsyn.data.examples import VALIDATION, Examples, Task, Text
+from fedsyn.data.hashing import hashed_split
 from fedsyn.data.images.builtin import BUILTIN_IMAGES
 from fedsyn.data.images.tasks import has_images, read_image_task
 from fedsyn.data.labels import discover_labels, is_number, label_ids, label_key
+from fedsyn.data.overlap import without_public_rows
 from fedsyn.data.readers import read_table
 from fedsyn.data.splits import split_phrases, stratified_split, subsample
 from fedsyn.data.table import Table
-from fedsyn.data.units import owners_in, person_numbers
+from fedsyn.data.units import numbered, owners_in, person_columns, person_numbers
 from fedsyn.errors import InputError, listing, suggest
 
 DEFAULT_TEXT = ["text"]
 UNLABELLED = "-1"
+AT_LINE = ", at line "  # a line's number counts the rows before it
 
 
 def load_task(
-    data: DataConfig, seed: int, unit_column: str | None = None, client_column: str | None = None
+    data: DataConfig,
+    seed: int,
+    unit_column: str | None = None,
+    partition: PartitionConfig | None = None,
+    by_hash: bool = False,
 ) -> Task:
-    if client_column and (data.sites or has_images(data)):
+    """`by_hash` is for private rows. Their `data.limit` has to wait for their noisy size."""
+    if partition and partition.column and (data.sites or has_images(data)):
         raise InputError("partition.column needs one file of texts; leave it out.")
     if not (data.name or data.is_own):
         raise InputError(f"data: {NO_ROWS}. Only a run with --federation needs neither.")
     if data.sites:
         task = _read_sites(data, unit_column)
     elif not has_images(data):
-        task = read_text_task(data, unit_column, client_column)
+        task = read_text_task(data, unit_column, partition)
     elif unit_column:
         raise InputError("Pictures have no column that names a person; leave out unit-column.")
     else:
-        task = read_image_task(data)
+        task = read_image_task(data, by_content=by_hash)
     train, tests, notes = task.train, dict(task.tests), list(task.notes)
+    if by_hash:
+        train, shared_rows = without_public_rows(train, _public_texts(data, task), data.public_test)
+        notes += shared_rows
+    left_out = [note.partition(AT_LINE)[0].removesuffix(".") + "." for note in notes]
+
+    def split(rows: Examples, fraction: float, key: str) -> tuple[Examples, Examples]:
+        if by_hash:
+            return hashed_split(rows, fraction, key)
+        has_phrases = task.builtin in BUILTINS and BUILTINS[task.builtin].has_phrases
+        if key == VALIDATION and has_phrases and rows.persons is None:
+            return split_phrases(rows, fraction, seed)
+        return stratified_split(rows, fraction, seed, key)
+
     if "" not in tests:
-        train, tests[""] = stratified_split(train, data.test_fraction, seed)
+        train, tests[""] = split(train, data.test_fraction, "test")
     if data.score_on == "validation":  # the test rows then serve for nothing
         if not data.validation:
-            train, tests[VALIDATION] = _validation_split(train, data, task.builtin, seed)
+            train, tests[VALIDATION] = split(train, data.validation_fraction, VALIDATION)
         if shared := len(set(tests[VALIDATION].texts).intersection(tests[""].texts)):
             notes.append(f"{shared:,} validation texts are also test texts, which flatters those.")
         tests = {"": tests[VALIDATION]}
-    train = subsample(train, data.limit, seed)
+    train = train if by_hash else subsample(train, data.limit, seed)
     tests = {suffix: subsample(test, data.test_limit, seed) for suffix, test in tests.items()}
     seen = set(train.texts)
     if repeated := sum(text in seen for text in tests[""].texts):
@@ -54,33 +75,38 @@ def load_task(
             f"{repeated:,} of {len(tests['']):,} {data.score_on} texts are also training texts."
         )
     notes += _notes_on_labels(task.label_names, train, tests[""])
-    return replace(task, train=train, tests=tests, notes=notes)
+    return replace(task, train=train, tests=tests, notes=notes, left_out=left_out)
+
+
+def _public_texts(data: DataConfig, task: Task) -> dict[str, list[Text]]:
+    """By the key that names their file."""
+    texts = {f"data.{suffix or 'test'}": rows.texts for suffix, rows in task.tests.items()}
+    if data.public and not task.format:
+        texts["data.public"] = load_public_texts(data.public, task.text_columns, [])[0]
+    return texts
 
 
 def _read_sites(data: DataConfig, unit_column: str | None) -> Task:
-    """Each file as its site would read it, one after the other."""
+    """Each file as its site would read it, one after the other. A name is one person in all."""
     alone = (data.model_copy(update={"train": file}) for file in data.sites or ())
     tasks = [read_text_task(own, unit_column) for own in alone]
     parts = [task.train for task in tasks]
-    sizes = tuple(map(len, parts))
-    persons = [
-        part.persons + sum(sizes[:site])
-        for site, part in enumerate(parts)
-        if part.persons is not None
-    ]
     attributes = [part.attributes for part in parts if part.attributes is not None]
     train = Examples(
         [text for part in parts for text in part.texts],
         np.concatenate([part.labels for part in parts]),
-        np.concatenate(persons) if persons else None,
         attributes=np.concatenate(attributes) if attributes else None,
+        sites=np.repeat(np.arange(len(parts)), list(map(len, parts))),
     )
+    if unit_column:
+        names, persons = numbered([own.names[p] for own in parts for p in np.array(own.persons)])
+        train = replace(train, persons=persons, names=names)
     notes = list(dict.fromkeys(note for task in tasks for note in task.notes))
-    return replace(tasks[0], train=train, notes=notes, sites=sizes)
+    return replace(tasks[0], train=train, notes=notes)
 
 
 def read_text_task(
-    data: DataConfig, unit_column: str | None, client_column: str | None = None
+    data: DataConfig, unit_column: str | None, partition: PartitionConfig | None = None
 ) -> Task:
     """With every row, and only the test sets that were given."""
     builtin = BUILTINS.get(data.name or "")
@@ -126,18 +152,19 @@ def read_text_task(
 
     train = examples(rows, train_table)
     if unit_column:
-        persons = person_numbers(train_table, rows.kept, unit_column, test_tables.values())
-        train = replace(train, persons=persons)
+        people, persons = person_numbers(train_table, rows.kept, unit_column, test_tables.values())
+        train = replace(train, persons=persons, names=people)
     holders: list[str] = []
-    if client_column:
-        holders, owners = owners_in(train_table, rows.kept, client_column, train.persons)
+    if partition and partition.column:
+        holders, owners = owners_in(train_table, rows.kept, partition, train.persons)
         train = replace(train, owners=owners)
     tests = {
         suffix: examples(_Rows.of(table, text, label, notes), table)
         for suffix, table in test_tables.items()
     }
     name = builtin.name if builtin else None
-    return Task(name, text, list(names), train, tests, notes, holders=tuple(holders))
+    task = Task(name, text, list(names), train, tests, notes, tuple(holders))
+    return replace(task, person_columns=person_columns(train_table, [*text, label]))
 
 
 def labels_in(files: Sequence[Path], text: Sequence[str], label: str) -> list[str]:
@@ -148,26 +175,20 @@ def labels_in(files: Sequence[Path], text: Sequence[str], label: str) -> list[st
     )
 
 
-def load_public_texts(file: Path, task: Task) -> tuple[list[Text], list[str]]:
+def load_public_texts(
+    file: Path, columns: Sequence[str], tests: Sequence[Text]
+) -> tuple[list[Text], list[str]]:
     """The unlabelled texts of `data.public`, and notes on them."""
-    table = read_table(file, task.text_columns)
-    rows = list(zip(*map(table.column, task.text_columns), strict=True))
+    table = read_table(file, columns)
+    rows = list(zip(*map(table.column, columns), strict=True))
     if not (texts := [text for text in rows if all(text)]):
         raise InputError(f"{file} has no row with a text.")
     notes = list(table.notes)
     if len(texts) < len(rows):
         notes.append(f"{file}: skipped {len(rows) - len(texts):,} row(s) without a text.")
-    if shared := len(set(texts).intersection(task.test.texts)):
+    if shared := len(set(texts).intersection(tests)):
         notes.append(f"{shared:,} test texts are also in {file}, which flatters the scores.")
     return texts, notes
-
-
-def _validation_split(
-    train: Examples, data: DataConfig, builtin: str | None, seed: int
-) -> tuple[Examples, Examples]:
-    if builtin in BUILTINS and BUILTINS[builtin].has_phrases and train.persons is None:
-        return split_phrases(train, data.validation_fraction, seed)
-    return stratified_split(train, data.validation_fraction, seed, "validation")
 
 
 def _hint_on(label: str) -> str:
@@ -225,8 +246,8 @@ class _Rows:
         notes += table.notes
         if skipped := [line for line, ok in zip(table.lines, complete, strict=True) if not ok]:
             notes.append(
-                f"{table.source}: skipped {len(skipped):,} row(s) without a text or a label, "
-                f"at line {listing(skipped, most=5)}."
+                f"{table.source}: skipped {len(skipped):,} row(s) without a text or a label"
+                f"{AT_LINE}{listing(skipped, most=5)}."
             )
         kept = [row for row, ok in enumerate(complete) if ok]
         if not kept:

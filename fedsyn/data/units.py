@@ -1,20 +1,36 @@
 """Keeping rows together, where a column says which person or which client each belongs to."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fedsyn.config.schema import MAX_CLIENTS
+from fedsyn.config.schema import MAX_CLIENTS, PartitionConfig
 from fedsyn.data.examples import Examples
 from fedsyn.data.labels import label_key
 from fedsyn.data.table import Table, fold
-from fedsyn.errors import InputError, suggest
+from fedsyn.errors import InputError, listing, suggest
+
+PERSON_WORDS = {
+    *("patient", "person", "user", "username", "customer", "author", "member", "employee"),
+    *("student", "participant", "speaker", "reviewer", "sender", "email", "account", "name", "mrn"),
+}
+
+
+def person_columns(table: Table, used: Sequence[str]) -> tuple[str, ...]:
+    """Those whose names suggest that they say whom a row is about. No row is read."""
+
+    def words(column: str) -> list[str]:
+        return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])|(?i:id$)", " ", column).lower())
+
+    others = (column for column in table.columns if fold(column) not in map(fold, used))
+    return tuple(column for column in others if PERSON_WORDS.intersection(words(column)))
 
 
 def person_numbers(
     table: Table, rows: Sequence[int], column: str, tests: Iterable[Table]
-) -> np.ndarray:
-    """A number for the person of each of those rows."""
+) -> tuple[list[str], np.ndarray]:
+    """The persons' names in order, and the place among them of each of those rows'."""
     persons = _names_of(table, rows, column, "privacy.unit-column")
     for test in tests:
         if shared := set(persons).intersection(_names(test, column) or ()):
@@ -22,15 +38,26 @@ def person_numbers(
                 f"{len(shared):,} person(s) have rows both in {table.source} and in "
                 f"{test.source}, which is outside ε. Keep each person in one of the two."
             )
-    return np.unique(persons, return_inverse=True)[1]
+    return numbered(persons)
+
+
+def numbered(persons: Sequence[str]) -> tuple[list[str], np.ndarray]:
+    names, numbers = np.unique(persons, return_inverse=True)
+    return names.tolist(), numbers
 
 
 def owners_in(
-    table: Table, rows: Sequence[int], column: str, persons: np.ndarray | None
+    table: Table, rows: Sequence[int], partition: PartitionConfig, persons: np.ndarray | None
 ) -> tuple[list[str], np.ndarray]:
     """The column's values in order, and the place among them of each of those rows'."""
-    keys = _names_of(table, rows, column, "partition.column")
-    names = sorted(set(keys), key=lambda key: (len(key) * key.isdecimal(), key))
+    keys = _names_of(table, rows, column := str(partition.column), "partition.column")
+    found = sorted(set(keys), key=lambda key: (len(key) * key.isdecimal(), key))
+    names = list(dict.fromkeys(map(_name_key, partition.values or ()))) or found
+    if unlisted := sorted(set(found) - set(names)):
+        raise InputError(
+            f"In {table.source}, {column!r} has the value(s) {listing(unlisted)}, which "
+            "partition.values lacks. Add them there, or remove their rows."
+        )
     if len(names) > MAX_CLIENTS:
         raise InputError(f"{column!r} names over {MAX_CLIENTS:,} clients; choose another column.")
     places = {name: place for place, name in enumerate(names)}
@@ -59,11 +86,15 @@ def _names_of(table: Table, rows: Sequence[int], column: str, key: str) -> list[
 
 
 def _names(table: Table, column: str) -> list[str] | None:
-    """Spellings that may be one person are: to join two costs accuracy, to split one privacy."""
     if fold(column) not in map(fold, table.columns):
         return None
-    keys = (label_key(" ".join(name.split())) for name in table.column(column))
-    return [key.lstrip("0") or "0" if key.isdecimal() else key for key in keys]
+    return list(map(_name_key, table.column(column)))
+
+
+def _name_key(name: str) -> str:
+    """Spellings that may be one person are: to join two costs accuracy, to split one privacy."""
+    key = label_key(" ".join(name.split()))
+    return key.lstrip("0") or "0" if key.isdecimal() else key
 
 
 def units_of(examples: Examples) -> list[np.ndarray]:

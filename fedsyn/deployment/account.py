@@ -14,7 +14,8 @@ from fedsyn.deployment.settings import SiteSettings
 from fedsyn.errors import Declined, InputError
 from fedsyn.files import durably, locked
 
-FORMAT = 1
+FORMAT = 2  # 1 lacked `shared_epsilon`
+RELEASES_FORMAT = 1
 LEDGER, RELEASES = "ledger.json", "releases.jsonl"
 
 
@@ -26,16 +27,16 @@ def now() -> str:
 class Reservation:
     run: str
     strategy: str
-    epsilon: float | None  # None for a run that gives this site's rows no guarantee of their own
+    epsilon: float | None  # by its own noise alone; None if that gives its rows no guarantee
     delta: float | None
     unit: str | None
     time: str = field(default_factory=now)
+    shared_epsilon: float | None = None  # with the others' shares of the noise, if the run has such
 
     def __post_init__(self) -> None:
-        if self.epsilon is not None and not (
-            0 < self.epsilon < math.inf and 0 < (self.delta or 0) < 1
-        ):
-            raise ValueError("a reservation is out of range")
+        for epsilon in (self.epsilon, self.shared_epsilon):
+            if epsilon is not None and not (0 < epsilon < math.inf and 0 < (self.delta or 0) < 1):
+                raise ValueError("a reservation is out of range")
 
 
 def start_ledger(state_folder: Path) -> None:
@@ -64,26 +65,31 @@ class Account:
         try:
             content = json.loads(file.read_text(encoding="utf-8"))
             if content["format"] > FORMAT:
-                raise Declined(f"{file} was written by a newer fedsyn; upgrade to open it.")
+                raise Declined("Its ledger was written by a newer fedsyn; upgrade to open it.")
             known = [Reservation(**entry) for entry in content["runs"]]
             if self._runs_worked_on() - {own.run for own in known}:
                 raise ValueError("it is older than the runs beside it")
             return known
         except (OSError, ValueError, KeyError, TypeError):
             raise Declined(
-                f"Its ledger {file} is missing, damaged or out of date, so what it has spent is "
-                "unknown. Restore it from a recent copy or, at a new site, run `fedsyn site init`."
+                "Its ledger is missing, damaged or out of date, so what it has spent is unknown.",
+                f"Restore {file} from a recent copy or, at a new site, run `fedsyn site init`.",
             ) from None
 
     def has_reserved(self, run: str) -> bool:
         return any(own.run == run for own in self.reservations())
 
+    def counted(self, run: Reservation) -> float | None:
+        """The ε that its limit applies to."""
+        trusts_others = self.settings.limit_applies_to == "shared-noise"
+        return (trusts_others and run.shared_epsilon) or run.epsilon
+
     def spent(self, *more: Reservation) -> tuple[Fraction, Fraction] | None:
         """Σε and Σδ, exactly. None if some run gave no guarantee for the site's unit."""
         runs = list({own.run: own for own in (*more, *self.reservations())}.values())
-        if any(own.epsilon is None or own.unit != self.settings.unit for own in runs):
+        if any(self.counted(own) is None or own.unit != self.settings.unit for own in runs):
             return None
-        epsilons, deltas = ([_exact(getattr(r, k)) for r in runs] for k in ("epsilon", "delta"))
+        epsilons, deltas = [_exact(self.counted(r)) for r in runs], [_exact(r.delta) for r in runs]
         return sum(epsilons, Fraction()), sum(deltas, Fraction())
 
     def remaining(self, *more: Reservation) -> tuple[float, float] | None:
@@ -99,9 +105,18 @@ class Account:
     def check_room(self, *wanted: Reservation) -> None:
         if (after := self.remaining(*wanted)) and min(after) < 0:
             epsilon, delta = (max(figure, 0) for figure in self.remaining() or ())
-            needs = "".join(f", and the run needs ({r.epsilon:g}, {r.delta:g})" for r in wanted)
+            needs = "".join(
+                f", and the run needs ({self.counted(r) or math.inf:g}, {r.delta:g})"
+                for r in wanted
+            )
+            hint = (
+                " That is by its own share of the noise. To count the others' shares, set "
+                'limit-applies-to = "shared-noise"; or have the run set federation.shared-noise '
+                "= false."
+            ) * any(r.shared_epsilon not in (None, self.counted(r)) for r in wanted)
             raise Declined(
-                f"Its budget is spent: (ε, δ) = ({epsilon:g}, {delta:g}) is left{needs}."
+                "Its budget does not cover the run.",
+                f"(ε, δ) = ({epsilon:g}, {delta:g}) is left{needs}.{hint}",
             )
 
     def reserve(self, wanted: Reservation) -> None:
@@ -120,7 +135,7 @@ class Account:
 
     def record_release(self, run: str | None, kind: str, size: int) -> None:
         """Before it leaves. Each line starts with its break, so a torn one spoils no other."""
-        entry = {"format": FORMAT, "run": run, "time": now(), "kind": kind, "bytes": size}
+        entry = {"format": RELEASES_FORMAT, "run": run, "time": now(), "kind": kind, "bytes": size}
         with (self.folder / RELEASES).open("a", encoding="utf-8") as file:
             file.write("\n" + json.dumps(entry))
             file.flush()

@@ -8,17 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
+from fedsyn.config.migration import migrated
 from fedsyn.config.schema import ClientModel, Config
 from fedsyn.config.validate import validate
 from fedsyn.data.examples import Examples, Task
 from fedsyn.data.holdings import Holdings
 from fedsyn.data.labels import label_ids, label_key
+from fedsyn.data.overlap import BY_CHANCE, share_in_common
 from fedsyn.data.tasks import read_text_task
 from fedsyn.deployment.account import Account, Reservation
-from fedsyn.deployment.rules import check_rules
+from fedsyn.deployment.costs import cost_of, least_cost, size_cost
+from fedsyn.deployment.rules import check_new_run, check_rules
 from fedsyn.deployment.settings import SiteSettings
 from fedsyn.devices import torch_threads
-from fedsyn.errors import Declined, InputError, RunError, listing
+from fedsyn.errors import Declined, InputError, Misconfigured, listing
 from fedsyn.federation.messages import Payload
 from fedsyn.federation.worker import Worker
 from fedsyn.files import durably, flush, read_versioned, remove
@@ -26,15 +29,20 @@ from fedsyn.models.building import check_model, new_classifier
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import check_embedder
 from fedsyn.placement import usable_threads
+from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import terms_of
 from fedsyn.privacy.ledger import Ledger
-from fedsyn.runs.budgets import budget_of, most_epsilon
+from fedsyn.privacy.sizes import noisy_size
+from fedsyn.runs.budgets import releases_size
 from fedsyn.runs.cards import score_table, write_card
+from fedsyn.runs.defaults import settled
 from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.provenance import mark_models
+from fedsyn.seeds import derive_seed
 from fedsyn.strategy import find_strategy, with_strategy_settings
 from fedsyn.training.metrics import Evaluator
 
-FORMAT = 1
+FORMAT = 2  # in 1, the size was exact
 AGREEMENT = "agreement.json"
 
 
@@ -48,8 +56,10 @@ class HostedRun:
         if (self.folder.path / AGREEMENT).exists() or self.account.has_reserved(run):
             self.agreed = read_versioned(self.folder.path / AGREEMENT, FORMAT, "a run's folder")
         self.terms: Record = terms or (self.agreed or {})["terms"]
-        self.asked = validate(Config, self.terms["config"])
+        self.asked = _config_in(self.terms, is_stored=terms is None)
         check_rules(site, self.asked)
+        if not self.account.has_reserved(run):
+            check_new_run(site, self.asked)
         self.strategy = find_strategy(self.asked.strategy.name)
         self.privacy = None if self.strategy.protects_whole_clients else self.asked.guarantee
 
@@ -94,7 +104,7 @@ class HostedRun:
     def own_task(self) -> Task:
         """Its rows, and its held-out ones. What is wrong with them is for its own log."""
         if self.terms["columns"] != len(self.site.text_columns):
-            raise InputError(
+            raise Misconfigured(
                 f"The run reads {self.terms['columns']} text column(s); set text-pair to fit."
             )
         config = self.config
@@ -102,9 +112,11 @@ class HostedRun:
             task = read_text_task(
                 config.data, config.privacy.unit_column if config.privacy else None
             )
+            if self.privacy and not self.account.has_reserved(self.run):
+                check_held_out(self.site, task)
         except Exception:
             traceback.print_exc()
-            raise InputError(
+            raise Misconfigured(
                 "Its data or test file is missing or malformed, or has a label that the run lacks. "
                 "The site's own log says what is wrong, as does `fedsyn site check` there."
             ) from None
@@ -120,50 +132,51 @@ class HostedRun:
         rows = [np.arange(len(task.train) if id == self.site.id else 0) for id in clients]
         holdings = Holdings.dealt(self.config, task, rows)
         worker = Worker(self.run, self.folder, self.config, holdings, self.site.copy_of)
-        now = self._agreement(worker)
-        if changed := [key for key in now if self.agreed and self.agreed[key] != now[key]]:
-            raise RunError(f"Its {changed[0]} changed since it joined the run. Restore it.")
+        if self.agreed and self.account.has_reserved(self.run):
+            if self.agreed.get("has noisy size"):
+                self._take_size(worker, self.agreed["size"])
+            now = self._agreement(worker)
+            if changed := [key for key in now if self.agreed.get(key, False) != now[key]]:
+                raise Misconfigured(
+                    f"Its {changed[0]} changed since it joined the run. Restore it."
+                )
         return worker
 
     @property
     def size(self) -> int:
         return self.worker.holdings.sizes[self.site.id]
 
-    def check(self) -> Reservation:
-        """What joining would cost, if nothing stands in the way."""
-        if self.agreed and _meaning(self.agreed["terms"]) != _meaning(self.terms):
-            raise Declined("It joined a run of this id on other terms.")
-        config, task, privacy = self.config, self.worker.task, self.privacy
-        cost = Reservation(self.run, config.strategy.name, None, None, None)
-        if privacy:
-            budget_of(config, self.site.id, self.size)
-        if privacy and not privacy.reproducible:
-            epsilon = most_epsilon(config, self.site.id, self.size)
-            cost = replace(cost, epsilon=epsilon, delta=privacy.delta, unit=privacy.unit)
-        self.account.check_room(cost)
+    def check(self) -> None:
+        """Whether it could join. Nothing here follows from its size, which has no noise yet."""
+        config, task = self.config, self.worker.task
+        if self.account.has_reserved(self.run):
+            stored = _config_in((self.agreed or {})["terms"], is_stored=True)
+            if _meaning(stored) != _meaning(self.asked):
+                raise Declined("It joined a run of this id on other terms.")
+            self.account.check_room()
+        else:
+            self.account.check_room(least_cost(self.run, config, self.site.id))
         if self.strategy.trains_clients:
             check_model(config.clients.models[0].name, task, config, config.clients, False)
         for place in self.worker.embedder_places.values():
             check_embedder(place, config.data.max_length)
         if self.opens_global_model:
             check_model(config.server.model, task, config, config.server, False)
-        return cost
+
+    def foresee(self) -> Reservation:
+        """What joining would cost, by its true size. It is for the site's own eyes."""
+        self.check()
+        return self._affordable_cost()
 
     def join(self) -> Record:
-        cost = self.check()
+        self.check()
         if not self.account.has_reserved(self.run):
-            # In this order, so that no reservation lacks a ledger, and no ledger its terms.
-            content = {"format": FORMAT, **self._agreement(self.worker), "terms": self.terms}
-            with durably(self.folder.path / AGREEMENT) as draft:
-                draft.write_text(json.dumps(content), encoding="utf-8")
-            if self.privacy:
-                limit = cost.epsilon or self.privacy.epsilon
-                self.ledger.open(replace(terms_of(self.privacy, self.privacy.unit), limit=limit))
-            self.account.reserve(cost)
+            self._reserve()
+        cost = next(own for own in self.account.reservations() if own.run == self.run)
         return {
             "examples": 1 if self.strategy.protects_whole_clients else self.size,
             "model": self._shown(self.model.name),
-            "reserved": cost.epsilon,
+            "reserved": cost.shared_epsilon or cost.epsilon,
             "sets_own_model_aside": bool(self.site.model and self.site.model != self.model.name),
         }
 
@@ -175,11 +188,41 @@ class HostedRun:
         remove(self.folder.working_states(self.config, self.run))
         return self.folder.read_result()["held_out"]
 
+    def _reserve(self) -> None:
+        privacy, paid = self.config.guarantee if self.privacy else None, list[Phase]()
+        if privacy and releases_size(self.config):
+            seed = derive_seed(self.config.seed, self.site.id, "size")
+            size, paid = noisy_size(self.worker.holdings.units[self.site.id], privacy, seed)
+            self._take_size(self.worker, size)
+        try:
+            cost = self._affordable_cost()
+        except (Declined, InputError):
+            if paid:  # the refusal tells of the noisy size
+                self.account.reserve(size_cost(self.config, paid))
+            raise
+        # In this order, so that no reservation lacks a ledger, and no ledger its terms.
+        content = {"format": FORMAT, **self._agreement(self.worker), "terms": self.terms}
+        with durably(self.folder.path / AGREEMENT) as draft:
+            draft.write_text(json.dumps(content), encoding="utf-8")
+        if privacy:
+            remove(self.ledger.file)  # that of a kill before the reservation, when nothing had left
+            limit = cost.shared_epsilon or cost.epsilon or privacy.epsilon
+            self.ledger.open(replace(terms_of(privacy, privacy.unit), limit=limit), self.run, paid)
+        self.account.reserve(cost)
+
+    def _affordable_cost(self) -> Reservation:
+        if self.privacy and self.privacy.delta * self.size >= 1:
+            raise Declined("The run's δ is not below one over its size; lower privacy.delta.")
+        self.account.check_room(cost := cost_of(self.run, self.config, self.site.id, self.size))
+        return cost
+
     def _save(self, version: str, outcome: Payload) -> None:
         config, id, worker = self.config, self.site.id, self.worker
         is_listed = not self.strategy.protects_whole_clients
         own = {"id": id, "model": self._shown(self.model.name), "examples": self.size}
         own |= {"epsilon": self.ledger.epsilon() if self.privacy else None}
+        own_noise = self.privacy and self.ledger.own_noise_epsilon()
+        own |= {"epsilon_own_noise": own_noise} if own_noise else {}
         result: Record = {
             "status": "completed",
             "run_id": self.run,
@@ -202,6 +245,8 @@ class HostedRun:
             self._keep("global", model, self.folder.model(), result)
         if is_listed and self.strategy.trains_clients:
             self._keep("own", worker.classifier(id, version), self.folder.model(id), result)
+        if runs := outcome.values.get("runs"):
+            mark_models(self.folder, runs)
         self.folder.write_result(result)
         for file in self.folder.path.glob("**/model/*.safetensors"):
             flush(file)
@@ -220,23 +265,42 @@ class HostedRun:
             "data file": worker.task.train.fingerprint(),
             "size": worker.holdings.sizes[self.site.id],
             "model": self.model.name,
+            "has noisy size": releases_size(self.config),
         }
+
+    def _take_size(self, worker: Worker, size: int) -> None:
+        sizes = [size * (id == self.site.id) for id in range(len(worker.holdings.sizes))]
+        worker.holdings = replace(worker.holdings, sizes=sizes)
 
     def _shown(self, name: str) -> str:
         """The server need not learn the site's paths."""
         return Path(name).name if name == self.site.model and Path(name).is_absolute() else name
 
 
-def _meaning(terms: Record) -> Record:
+def check_held_out(site: SiteSettings, task: Task) -> None:
+    is_released = site.release_scores and task.tests
+    if is_released and share_in_common(task.train.texts, task.test.texts) > BY_CHANCE:
+        raise InputError(
+            "Released scores are outside ε, and many rows of site.test are also in site.data. "
+            "Remove them from one of the two, or leave out release-scores."
+        )
+
+
+def _config_in(terms: Record, is_stored: bool) -> Config:
+    config = validate(Config, terms["config"])
+    return migrated(config) if is_stored else config
+
+
+def _meaning(config: Config) -> Record:
     """Terms that an earlier release wrote lack the later keys, which have their defaults."""
-    return with_strategy_settings(validate(Config, terms["config"])).as_table()
+    return with_strategy_settings(settled(config)).as_table()
 
 
 def _relabelled(task: Task, names: list[str]) -> Task:
     """From the labels that the site has declared to the run's, whichever of them its rows have."""
     known = label_ids(names, by_number=True)
     if foreign := [name for name in task.label_names if label_key(name) not in known]:
-        raise InputError(f"It lists the label(s) {listing(foreign)}, which the run lacks.")
+        raise Misconfigured("It lists labels that the run lacks.", f"They are {listing(foreign)}.")
     ids = np.array([known[label_key(name)] for name in task.label_names], dtype=np.int64)
     tests = {suffix: replace(own, labels=ids[own.labels]) for suffix, own in task.tests.items()}
     train = replace(task.train, labels=ids[task.train.labels])

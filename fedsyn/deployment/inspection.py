@@ -16,6 +16,7 @@ from fedsyn.runs.summary import plain_table
 def check_site(folder: Path, run: Config | None) -> str:
     """With `run`, also all that the site would check when asked to join it."""
     from fedsyn.data.tasks import labels_in, read_text_task
+    from fedsyn.deployment.hosted_run import check_held_out
     from fedsyn.devices import Compute
     from fedsyn.models.classifier import check_classifier
 
@@ -30,6 +31,8 @@ def check_site(folder: Path, run: Config | None) -> str:
     public = DataConfig.model_construct(labels=labels)
     task = read_text_task(site.data_for(public), site.unit_column)
     counts = Counter(task.label_names[label] for label in task.train.labels)
+    if site.has_limit or (run and run.guarantee):
+        check_held_out(site, task)
     if site.models and not site.models.is_dir():
         raise InputError(f"site.models is {site.models}, which is no folder.")
     if site.model:
@@ -71,6 +74,7 @@ def describe(facts: Record) -> str:
     runs = [
         [run["time"], run["strategy"], run["folder"]]
         + [f"{run[key]:g}" if run[key] else "unbounded" for key in ("epsilon", "delta")]
+        + [f"{run['shared_epsilon']:g}" if run["shared_epsilon"] else ""]
         for run in facts["runs"]
     ]
     releases = [
@@ -79,7 +83,9 @@ def describe(facts: Record) -> str:
     return "\n\n".join(
         [
             f"Budget: {_budget_in_words(facts)}",
-            plain_table(["joined", "strategy", "folder", "ε", "δ"], runs, left=3),
+            plain_table(
+                ["joined", "strategy", "folder", "ε", "δ", "ε with shared noise"], runs, left=3
+            ),
             plain_table(["sent", "run", "kind", "bytes"], releases, left=3),
         ]
     )
@@ -102,12 +108,13 @@ def _verdict(site: SiteSettings, config: Config) -> str:
         config = config.model_copy(update={"data": data})
     config, holdings = without_rows(config)
     try:
-        cost = HostedRun(site, uuid4().hex, terms_for_sites(config, holdings.task)).check()
+        cost = HostedRun(site, uuid4().hex, terms_for_sites(config, holdings.task)).foresee()
     except Declined as refusal:
         raise InputError(f"The site would decline this run. {refusal}") from None
     if cost.epsilon is None:
         return "it would join, without a guarantee of its own"
-    return f"it would join, and set aside ε = {cost.epsilon:g} and δ = {cost.delta:g}"
+    shared = f" ({cost.shared_epsilon:g} with shared noise)" if cost.shared_epsilon else ""
+    return f"it would join, and set aside ε = {cost.epsilon:g}{shared} and δ = {cost.delta:g}"
 
 
 def _pair(figures: tuple[float | None, float | None] | None) -> Record | None:

@@ -10,7 +10,7 @@ from flwr.app import RecordDict
 
 from fedsyn.deployment.account import Account
 from fedsyn.deployment.settings import SiteSettings
-from fedsyn.errors import Declined, InputError
+from fedsyn.errors import Declined, InputError, Misconfigured
 from fedsyn.federation.messages import MASKING, Address, Body, Parcel, Payload
 from fedsyn.files import locked
 
@@ -43,7 +43,12 @@ class Node:
 
     @classmethod
     def of(cls, node_config: Mapping[str, Any]) -> "Node":
-        return cls(SiteSettings.of(node_config, Path.cwd()))
+        try:
+            return cls(SiteSettings.of(node_config, Path.cwd()))
+        except InputError as error:
+            raise Misconfigured(
+                "Its settings are not valid; its own log says why.", str(error)
+            ) from None
 
     def admit(self, parcel: Parcel) -> None:
         self.account.open()
@@ -58,7 +63,7 @@ class Node:
         self.account.check_room()  # its limit may have been lowered
         for request in parcel.requests:
             if (request.address.run, request.address.client) != (run, self.settings.id):
-                raise InputError("The request is for another site. Was its id changed?")
+                raise Misconfigured("The request is for another site. Was its id changed?")
             is_training = request.address.kind == "train"
             wants_weights = is_training and "proximal" in json.loads(request.body.values)
             if wants_weights and not self.settings.send_weights:
@@ -67,7 +72,7 @@ class Node:
     def greet(self, address: Address, terms: Payload) -> Payload:
         """Whether it could take part. This costs it nothing, and tells nothing of its size."""
         if terms.values.get("protocol") != PROTOCOL:
-            raise InputError(
+            raise Misconfigured(
                 "Its fedsyn and the server's do not match. Install one version on both."
             )
         if self.settings.id < terms.values["config"]["clients"]["count"]:

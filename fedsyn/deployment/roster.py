@@ -66,8 +66,11 @@ class Roster:
         self._check_quorum(range(len(self.clients.all)), is_start=True)
         self.progress.say(f"{len(self.ready)} site(s) have joined: {listing(sorted(self.ready))}")
 
-    def finish(self, weights: Weights, epsilon: float | None) -> Record:
-        """Leave each site with the models. Return the scores that sites have chosen to release."""
+    def finish(self, weights: Weights, epsilon: float | None, runs: list[Record]) -> Record:
+        """Leave each site with the models. Return the scores that sites have chosen to release.
+
+        `runs` are those that the models have learnt from.
+        """
         clients, released = self.clients, {}
         sites, outcome = clients.everyone().members, guarantee_record(self.plan.config, [epsilon])
         watch = Watch(
@@ -78,7 +81,9 @@ class Roster:
             lambda at: clients.attendance.is_needed(sites[at].id),
             _unlike_released_scores,
         )
-        parcels = clients.parcels("query.finish", sites, Payload(outcome, weights), "finish")
+        parcels = clients.parcels(
+            "query.finish", sites, Payload(outcome | {"runs": runs}, weights), "finish"
+        )
         transport = Transport(self.transport.grid, self.plan.config.clients.timeout)
         for site, reply in zip(sites, transport.exchange(parcels, watch), strict=True):
             if reply and reply.payload.values:

@@ -2,8 +2,20 @@
 
 from fedsyn.config.schema import Config
 from fedsyn.deployment.settings import SiteSettings
-from fedsyn.errors import Declined, InputError
+from fedsyn.errors import Declined, Misconfigured
 from fedsyn.strategy import builtin_strategies, find_strategy
+
+
+def check_new_run(site: SiteSettings, config: Config) -> None:
+    """A run that it has joined goes on by the rules under which it began."""
+    privacy = config.guarantee
+    if not privacy or find_strategy(config.strategy.name).protects_whole_clients:
+        return
+    if site.unit_column and not privacy.unit_column:
+        raise Declined("It protects persons, and the run's ε is per row; set privacy.unit-column.")
+    is_exact = privacy.public_partition and not (site.public_size or privacy.public_size)
+    if site.has_limit and is_exact:
+        raise Declined("It has a limit on ε, and the run asks for its exact size.")
 
 
 def check_rules(site: SiteSettings, config: Config) -> None:
@@ -32,6 +44,6 @@ def check_rules(site: SiteSettings, config: Config) -> None:
         if privacy.unit != site.unit:
             raise Declined(f"Its limit is per {site.unit}, and the run's ε per {privacy.unit}.")
     if privacy and privacy.unit_column and not site.unit_column:
-        raise InputError(
+        raise Misconfigured(
             "The run protects persons, and the site has no unit-column to tell them by."
         )

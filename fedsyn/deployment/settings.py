@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from fedsyn.config.load import read_toml
 from fedsyn.config.schema import Count, DataConfig, File, Name, Names, Positive, Settings, Whole
 from fedsyn.config.validate import validate
-from fedsyn.errors import InputError
+from fedsyn.errors import InputError, Misconfigured
 
 FILE = "site.toml"
 PATHS = ("data", "test", "models", "state_folder")
@@ -45,6 +45,7 @@ class SiteSettings(Settings):
 
     max_epsilon: Positive | None = None
     max_delta: Annotated[float, Field(gt=0, lt=1)] | None = None
+    limit_applies_to: Literal["own-noise", "shared-noise"] = "own-noise"
     plugins: Listed | None = None
     own_code: bool | None = None  # unset: if it has any rule, which other code could ignore
     send_weights: bool = True
@@ -75,7 +76,7 @@ class SiteSettings(Settings):
 
     def check_complete(self) -> None:
         if self.has_limit and not (self.labels and self.models):
-            raise InputError(
+            raise Misconfigured(
                 "A site with a limit must list its `labels` and name a folder of `models`. Else a "
                 "run's own labels, or a tokenizer that it names, could probe the rows outside ε."
             )
@@ -124,7 +125,7 @@ class SiteSettings(Settings):
             if _HUB_NAME.fullmatch(place) and self.models and (self.models / place).is_dir():
                 return str(self.models / place)
         if self.has_limit or not is_on_hub or Path(name).exists():
-            raise InputError(
+            raise Misconfigured(
                 f"It has no copy of the model {name!r}. Put one named {Path(name).name!r} in the "
                 "folder that its `models` names."
             )

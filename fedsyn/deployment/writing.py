@@ -60,6 +60,7 @@ device = "auto"
 {limit}
 # labels = ["negative", "positive"]
 # models = "models"
+# limit-applies-to = "shared-noise"  # trusts the other sites to add their shares of the noise
 # send-weights = false
 # release-scores = true
 """
@@ -104,7 +105,7 @@ class Deployment:
 
     @property
     def _limit(self) -> str:
-        lines = f"max-epsilon = {self.max_epsilon or 8.0}\nmax-delta = {self.max_delta or 1e-5}"
+        lines = f"max-epsilon = {self.max_epsilon or 8.0}\nmax-delta = {self.max_delta or 1e-4}"
         return lines if self.max_epsilon else re.sub("(?m)^", "# ", lines)
 
     def _check(self, out: Path) -> tuple[str, int]:

@@ -23,6 +23,10 @@ class Attendance:
         others = self._expected - self.missing.keys() - {id}
         return id in self._expected and len(others) < self.minimum
 
+    def fewest_of(self, count: int) -> int:
+        """The threshold of a secure sum among so many: with fewer, nothing is unmasked."""
+        return max(min(self.minimum or count, count), count // 2 + 1)
+
     def miss(self, id: int, report: str) -> None:
         if self.minimum is None:
             raise RunError(report)

@@ -33,7 +33,7 @@ from fedsyn.federation.secret_sample import SecretSample
 from fedsyn.federation.transport import Failure, Transport, Watch
 from fedsyn.placement import generates_apart
 from fedsyn.privacy.client_level import PrivateMean
-from fedsyn.runs.budgets import most_epsilon
+from fedsyn.runs.budgets import most_epsilon, opening_epsilon, shares_noise
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress
@@ -57,6 +57,7 @@ class Client:
     peak_memory: int | None = None
     node: int | None = None  # a site's
     reserved: float | None = None  # the ε that a site has set aside for the run
+    own_noise: float | None = None  # its ε without the others' shares of the noise
 
     @property
     def name(self) -> str:
@@ -69,7 +70,8 @@ class Clients:
     def __init__(self, grid: Grid, plan: Plan, folder: RunFolder, progress: Progress) -> None:
         self.config, settings = plan.config, plan.config.clients
         self.classes = len(plan.task.label_names)
-        unspent = 0.0 if plan.config.guarantee else None
+        self.shares_noise = shares_noise(plan.config)
+        unspent = opening_epsilon(plan.config)
         self.all = [
             Client(id, plan.model_name(id), size, unspent)
             for id, size in enumerate(plan.holdings.sizes)
@@ -82,7 +84,7 @@ class Clients:
             self.common = replace(
                 self.common,
                 folder=str(folder.path),
-                fingerprint=plan.holdings.fingerprint,
+                fingerprint="" if plan.config.protects_own_rows else plan.holdings.fingerprint,
                 data_folder=str(data_folder() or ""),
             )
         self._protected = plan.strategy.protects_whole_clients
@@ -215,7 +217,6 @@ class Clients:
                 key=key_of(self.turn, kind, request, version, body),
                 kept=self._kept[client.id],
                 settled=self.settled,
-                first=client.device is None,
             )
             parcels.append(Parcel([*earlier, Request(address, body)], client.node))
         return parcels
@@ -277,6 +278,7 @@ class Clients:
     def _record(self, client: Client, usage: Usage) -> None:
         client.device = usage.device
         client.epsilon = client.epsilon if usage.epsilon is None else usage.epsilon
+        client.own_noise = usage.own_noise
         client.peak_memory = usage.peak_memory and max(client.peak_memory or 0, usage.peak_memory)
         if usage.used_up:
             self.used_up = True

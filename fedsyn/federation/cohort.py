@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Thread
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -30,6 +30,7 @@ class Question:
     shapes: Shapes  # of the reply's tensors
     work: "Work" = lambda client: 1
     unit: str = "clients"
+    shares_noise: bool = False
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,8 @@ class Cohort:
 
     def add_up(self, step: "Step", request: Payload, shapes: Shapes) -> Weights:
         """The plain sum of the tensors, of those names and shapes, that a step answers with."""
-        total, _ = self._sum(_stepping(step, request, shapes), lambda client: 1.0)
+        question = replace(_stepping(step, request, shapes), shares_noise=self.clients.shares_noise)
+        total, _ = self._sum(question, lambda client: 1.0)
         return total or {name: torch.zeros(tuple(shape)) for name, shape in shapes.items()}
 
     def score_alone(self, step: "Step", request: Payload) -> None:

@@ -1,6 +1,7 @@
 """A strategy's own client-side steps, and what they may see of a client."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar
@@ -11,11 +12,13 @@ from torch import Tensor
 from fedsyn.data.examples import Examples
 from fedsyn.data.units import units_of
 from fedsyn.errors import Declined, RunError
-from fedsyn.federation.messages import Payload
+from fedsyn.federation.messages import GRIDS, SHARES, Payload
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.accounting import Phase
+from fedsyn.privacy.mechanism import Bound, Gaussian, Share
 from fedsyn.privacy.randomness import SecretStream
-from fedsyn.privacy.release import Factors, bounded_products, bounded_sum, noisy_sum, products
+from fedsyn.privacy.sums import Factors, bounded_products, bounded_sum, products
+from fedsyn.runs.budgets import shares_noise
 
 if TYPE_CHECKING:
     from fedsyn.federation.site import Site
@@ -33,10 +36,13 @@ def client_step(step: S) -> S:
 class Holder:
     """A client, as a step sees it. A step reads the model and must not change it."""
 
-    def __init__(self, site: "Site") -> None:
+    def __init__(self, site: "Site", holders: int = 0) -> None:
+        """With `holders`, the noise of its sums is shared among so many clients."""
         self.labels = site.worker.task.label_names
         self._site = site
         self._seeds = count(site.seed)
+        self._holders = holders
+        self._shares: dict[int, tuple[Tensor, Share]] = {}  # by the tensor that stands for each
 
     @property
     def classifier(self) -> Classifier:
@@ -93,26 +99,45 @@ class Holder:
         if not self._site.worker.config.guarantee:
             return products(factors, rows, labels).float()
         units = torch.arange(len(labels)) if persons is None else torch.from_numpy(persons)
-        exact = partial(bounded_products, factors, rows, labels, units)
-        return self._release(exact, products(factors, rows[:0], labels[:0]).shape, 1.0, releases)
+        add_up = partial(bounded_products, factors, rows, labels, units)
+        return self._release(add_up, products(factors, rows[:0], labels[:0]).shape, 1.0, releases)
+
+    def shares_in(self, answer: Payload) -> Payload:
+        """The step's answer, with the share for which each of its tensors stands."""
+        sums = [self._shares.pop(id(tensor), None) for tensor in answer.tensors.values()]
+        shares = [own[1] for own in sums if own and not own[0]._version]
+        if len(shares) < len(sums):
+            raise RunError(
+                "With shares_noise = True, a step must answer with its private sums as they are."
+            )
+        named = dict(zip(answer.tensors, shares, strict=True))
+        values = {SHARES: self._holders, GRIDS: {name: own.grid for name, own in named.items()}}
+        return Payload(values, {name: own.multiples for name, own in named.items()})
 
     def _sum(self, vectors: Iterator[Tensor], size: int, bound: float) -> Tensor:
-        return self._release(partial(bounded_sum, vectors, size, bound), (size,), bound, 1)
+        return self._release(partial(bounded_sum, vectors, size), (size,), bound, 1)
 
     def _release(
-        self, exact: Callable[[], Tensor], shape: Sequence[int], bound: float, releases: int
+        self, add_up: Callable[[Bound], Tensor], shape: Sequence[int], norm: float, releases: int
     ) -> Tensor:
-        site = self._site
+        site, bound = self._site, Bound(norm)
         if not site.worker.config.guarantee:
-            return exact().float()
+            return add_up(bound).float()
         if site.privacy is None:
             raise RunError("Where whole clients are protected, none may release a sum of its own.")
         phase = Phase(1.0, site.budget().release.noise, releases)
-        if site.ledger.is_used_up([phase], site.address.request):
-            site.used_up = True
-            return torch.zeros(tuple(shape))
         secret = SecretStream(next(self._seeds) if site.privacy.reproducible else None)
-        return noisy_sum(exact, bound, phase, site.charge, secret)
+        mechanism = Gaussian(bound, partial(site.charge, shares=self._holders), secret)
+        if site.ledger.is_used_up([phase], site.address.request):
+            # It reads no row, but the others' guarantee counts on its share of the noise.
+            site.used_up, zeros = True, torch.zeros(tuple(shape))
+            mechanism, add_up = replace(mechanism, charge=lambda phase: None), lambda bound: zeros
+        if not self._holders:
+            return mechanism.sum(phase, add_up)
+        # A share has too little noise for the step to see, or to compute with.
+        stand_in = torch.full(tuple(shape), torch.nan)
+        self._shares[id(stand_in)] = stand_in, mechanism.share(phase, add_up, self._holders)
+        return stand_in
 
     def _refuse_if_private(self) -> None:
         if self._site.worker.config.guarantee:
@@ -124,12 +149,19 @@ class Holder:
 
 def run_step(site: "Site", request: Payload, built_in: Mapping[str, Step]) -> Payload:
     """One of its strategy's or, in a run with a closed-form head, one that is `built_in`."""
-    name, own = request.values["step"], Payload(request.values["values"], request.tensors)
+    name, config = request.values["step"], site.worker.config
     step = getattr(site.worker.strategy, name, None)
-    if step is not None and getattr(step, "is_client_step", False):
-        return step(Holder(site), own)
-    if name == "accuracy_alone" and not site.worker.config.federation.score_sites:
+    if not getattr(step, "is_client_step", False):
+        step = built_in.get(name) if config.server.head == "ridge" else None
+    if step is None:
+        raise RunError(f"Its strategy has no @client_step named {name!r}.")
+    if step is built_in.get("accuracy_alone") and not config.federation.score_sites:
         raise Declined("The run does not score its sites.")
-    if name in built_in and site.worker.config.server.head == "ridge":
-        return built_in[name](Holder(site), own)
-    raise RunError(f"Its strategy has no @client_step named {name!r}.")
+    holders = request.values.get(SHARES, 0)
+    is_allowed = type(holders) is int and 2 <= holders <= config.clients.count
+    if holders != 0 and not (is_allowed and shares_noise(config)):
+        raise Declined("The run's terms do not allow that share of the noise.")
+    answer = step(
+        holder := Holder(site, holders), Payload(request.values["values"], request.tensors)
+    )
+    return holder.shares_in(answer) if holders else answer

@@ -12,13 +12,19 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
-from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key
+from flwr.common.secure_aggregation.secaggplus_constants import (
+    RECORD_KEY_CONFIGS,
+    RECORD_KEY_STATE,
+    Key,
+)
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 
-from fedsyn.federation.messages import Payload, Reply
+from fedsyn.errors import Declined
+from fedsyn.federation.messages import GRIDS, SHARES, Payload, Reply
 
 FACTOR, RANGE = "fedsyn-factor", "fedsyn-range"  # beside Flower's keys, in the stage that sums
 OUT_OF_RANGE = "out_of_range"
+WHOLE_RANGE = 2.0**40  # of a sum of whole numbers, which are added modulo 2⁵⁰ and never clipped
 FLOWERS_MOD = "flwr.client.mod.secure_aggregation.secaggplus_mod"
 
 
@@ -32,9 +38,11 @@ def take_part(message: Message, context: Context, stage: Any, work: Callable[[],
 
     def vector(request: Message, context: Context) -> Message:
         done.append(work())
-        own = done[0].payload.tensors
+        own, shares = done[0].payload.tensors, done[0].payload.values.get(SHARES, 0)
+        if shares > context.state[RECORD_KEY_STATE][Key.THRESHOLD]:
+            raise Declined("The sum could be unmasked with fewer clients than share its noise.")
         flat = np.concatenate([own[name].double().numpy().ravel() for name in sorted(own)])
-        if not (np.abs(flat) <= stage[RANGE]).all():
+        if not (shares or (np.abs(flat) <= stage[RANGE]).all()):
             raise _OutOfRange
         return Message(as_fit_result([flat * stage[FACTOR]]), reply_to=request)
 
@@ -44,7 +52,7 @@ def take_part(message: Message, context: Context, stage: Any, work: Callable[[],
     request.metadata.message_type = "train"
     request.content[RECORD_KEY_CONFIGS] = ConfigRecord(dict(stage))
     try:
-        with strong_masks(FLOWERS_MOD) as flower:
+        with strong_masks(FLOWERS_MOD) as flower, _exact(flower, stage.get(RANGE) == WHOLE_RANGE):
             record = flower.secaggplus_mod(request, context, vector).content[RECORD_KEY_CONFIGS]
     except _OutOfRange:
         return Reply(Payload({OUT_OF_RANGE: True}), done[0].usage)
@@ -57,7 +65,8 @@ def take_part(message: Message, context: Context, stage: Any, work: Callable[[],
     ]
     shapes = {name: list(own.shape) for name, own in done[0].payload.tensors.items()}
     tensors = dict(zip(("weight", "vector"), parts, strict=True))
-    return Reply(Payload({"shapes": shapes}, tensors), done[0].usage)
+    grids = {GRIDS: values[GRIDS]} if GRIDS in (values := done[0].payload.values) else {}
+    return Reply(Payload({"shapes": shapes, **grids}, tensors), done[0].usage)
 
 
 def as_fit_result(arrays: list[np.ndarray]) -> RecordDict:
@@ -76,6 +85,20 @@ def strong_masks(module: str) -> Iterator[Any]:
         yield flower
     finally:
         flower.pseudo_rand_gen = weak
+
+
+@contextmanager
+def _exact(flower: Any, is_whole: bool) -> Iterator[None]:
+    """Flower's own quantisation clips, and has only 31 bits."""
+
+    def shifted(arrays: list[np.ndarray], range: float, levels: int) -> list[np.ndarray]:
+        return [array.astype(np.int64) + int(range) for array in arrays]
+
+    usual, flower.quantize = flower.quantize, shifted if is_whole else flower.quantize
+    try:
+        yield
+    finally:
+        flower.quantize = usual
 
 
 def masks_from(key: bytes, modulus: int, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:

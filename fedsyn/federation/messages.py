@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 PRETRAINED = ""  # the version of a model that no request has changed
 MASKING = "masking"  # the record in which a stage of secure aggregation travels
+# Of a sum with shared noise: among how many it is shared, and each tensor's unit.
+SHARES, GRIDS = "shares", "grids"
 DECLINED = ErrorCode.MOD_FAILED_PRECONDITION  # the code of an error reply that is a refusal
 
 
@@ -92,8 +94,7 @@ class Address:
     cache_key: str = ""  # encrypts what a client keeps of its embeddings; new in every attempt
     # For a simulated client alone:
     folder: str = ""  # where it finds the config, its rows and its state
-    first: bool = False  # of the requests to it, and so the only one that may start its ledger
-    fingerprint: str = ""  # of the rows and their partition, which it derives itself
+    fingerprint: str = ""  # of the rows and their partition, unless they are private
     data_folder: str = ""  # FEDSYN_DATA_DIR, since a cluster's workers lack our environment
 
     def __post_init__(self) -> None:
@@ -164,9 +165,10 @@ class Usage:
     peak_memory: int | None = None  # not in a private run, where it would tell of the batches
     epsilon: float | None = None
     used_up: bool = False  # its ε left no room for a training, which it therefore skipped
+    own_noise: float | None = None  # its ε without the others' shares of the noise
 
     def __post_init__(self) -> None:
-        figures = self.peak_memory or 0, self.epsilon or 0
+        figures = self.peak_memory or 0, self.epsilon or 0, self.own_noise or 0
         if printable(self.device) != self.device or not all(0 <= f < math.inf for f in figures):
             raise ValueError("its usage is out of range")
 

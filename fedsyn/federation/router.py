@@ -13,7 +13,7 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
 from fedsyn.deployment.node import Node, is_site
-from fedsyn.errors import Declined, InputError, RunError, cause_of
+from fedsyn.errors import Declined, ForServer, InputError, RunError, cause_of
 from fedsyn.federation.messages import DECLINED, Address, Parcel, Payload, Reply
 from fedsyn.importing import heavy_imports
 
@@ -108,10 +108,10 @@ def report_failure(error: Exception, private: bool, at_site: bool = False) -> st
     """Log an error, and say what to tell the server: a library's message may quote a row."""
     if at_site:  # its log stays with it
         traceback.print_exception(error)
+        withheld = f"{type(error).__name__}, whose message is in the site's own log."
+        return error.words if isinstance(error, ForServer) else withheld
     if isinstance(error, InputError | RunError):
         return str(error)
-    if at_site:
-        return f"{type(error).__name__}, whose message is in the site's own log."
     if private:
         traceback.print_tb(error.__traceback__)
         return f"{type(error).__name__}, whose message is withheld since the run is private."

@@ -38,9 +38,12 @@ class SecretSample:
         ledger, round = Ledger(self.clients.folder.ledger()), self.progress.round
         if self.config.guarantee and self.config.guarantee.reproducible:
             mechanism.secret = SecretStream(derive_seed(self.config.seed, "mean", round))
-        with ledger.spending():
-            if not ledger.is_used_up([mechanism.phase], mean_request(round)):
-                return mechanism(self.weights, self._updates)
+        try:
+            with ledger.spending():
+                if not ledger.is_used_up([mechanism.phase], mean_request(round)):
+                    return mechanism(self.weights, self._updates)
+        finally:  # a client in this process seeds the generator by its id, and checkpoints keep it
+            torch.manual_seed(derive_seed(self.config.seed, "after the mean", round))
         self.progress.note(
             f"No client trained in round {round}: one that was lost and done again used up ε."
         )

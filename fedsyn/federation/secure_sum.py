@@ -17,8 +17,25 @@ from flwr.server.workflow.constant import Key as WorkflowKey
 
 from fedsyn.errors import RunError
 from fedsyn.federation.local_grid import context_with
-from fedsyn.federation.masking import FACTOR, OUT_OF_RANGE, RANGE, as_fit_result, strong_masks
-from fedsyn.federation.messages import Body, Parcel, Payload, Reply, Request, action_of
+from fedsyn.federation.masking import (
+    FACTOR,
+    OUT_OF_RANGE,
+    RANGE,
+    WHOLE_RANGE,
+    as_fit_result,
+    strong_masks,
+)
+from fedsyn.federation.messages import (
+    GRIDS,
+    SHARES,
+    Body,
+    Parcel,
+    Payload,
+    Reply,
+    Request,
+    action_of,
+)
+from fedsyn.federation.summed_clients import Summed, record_summed, summed_before
 from fedsyn.runs.progress import Phase
 from fedsyn.training.averaging import Weights
 
@@ -28,6 +45,7 @@ if TYPE_CHECKING:
 
 FLOWERS_WORKFLOW = "flwr.server.workflow.secure_aggregation.secaggplus_workflow"
 LEVELS, MODULUS = 2**30, 2**42  # Flower rounds to int32; the sum has room for 4,095 clients
+WHOLE_LEVELS, WHOLE_MODULUS = int(2 * WHOLE_RANGE), 2**50  # and this for 511
 
 
 class _StartAgain(Exception):
@@ -41,7 +59,11 @@ class SecureSum:
         self, clients: "Clients", question: "Question", factor: Callable[["Client"], float]
     ) -> None:
         self.clients, self.question, self.factor = clients, question, factor
-        self.range = clients.config.federation.secure_range
+        self.range = (
+            WHOLE_RANGE if question.shares_noise else clients.config.federation.secure_range
+        )
+        self.grids: dict[str, float] = {}  # of a sum with shared noise, whose values are whole
+        self.earlier: Summed | None = None
         self.sizes = {name: math.prod(question.shapes[name]) for name in sorted(question.shapes)}
         self.counted: list[Client] = []
         self.mean: np.ndarray | None = None
@@ -50,13 +72,25 @@ class SecureSum:
         """Σ factor × reply, and the members that are in it."""
         action = action_of(self.question.kind)
         with self.clients.progress.phase(action, len(members), "clients") as phase:
+            if self.question.shares_noise:
+                self._keep_to_earlier_clients(members, phase.id)
             while not self._attempt(self.clients.present(members), phase):
                 pass
         assert self.mean is not None
         parts = torch.from_numpy(self.mean * len(self.counted)).split(list(self.sizes.values()))
-        shapes = self.question.shapes
-        pairs = zip(self.sizes, parts, strict=True)
-        return {name: part.float().view(tuple(shapes[name])) for name, part in pairs}, self.counted
+        totals, shapes = dict(zip(self.sizes, parts, strict=True)), self.question.shapes
+        totals |= {name: totals[name].round() * grid for name, grid in self.grids.items()}
+        return {
+            name: own.float().view(tuple(shapes[name])) for name, own in totals.items()
+        }, self.counted
+
+    def _keep_to_earlier_clients(self, members: Sequence["Client"], request: str) -> None:
+        """If the sum was unmasked before the run was resumed, it must be of the same clients."""
+        self.earlier = summed_before(self.clients.folder.secure_sums, request)
+        for client in self.clients.present(members) if self.earlier else ():
+            if self.earlier and client.id not in self.earlier.clients:
+                report = f"{client.name} was missing from this sum before the run was resumed."
+                self.clients.attendance.missing[client.id] = report
 
     def _attempt(self, members: list["Client"], phase: Phase) -> bool:
         if (count := len(members)) < 2:
@@ -64,13 +98,21 @@ class SecureSum:
         transport, self.phase = self.clients.transport, phase
         pool = [] if transport.deployed else transport.simulated_nodes(len(self.clients.all))
         self.by_node = {client.node or pool[client.id]: client for client in members}
-        threshold = max(min(self.clients.attendance.minimum or count, count), count // 2 + 1)
+        self.shares = threshold = self.clients.attendance.fewest_of(count)
+        if self.earlier:
+            self.shares, threshold = self.earlier.shares, len(self.earlier.clients)
+        if count < threshold:
+            raise RunError(
+                f"Only {count} of the {threshold} clients of an earlier sum are present."
+            )
         context = LegacyContext(context_with({}), strategy=self)  # type: ignore[arg-type]
         context.state[MAIN_CONFIGS_RECORD] = ConfigRecord({WorkflowKey.CURRENT_ROUND: 1})
         context.state[MAIN_PARAMS_RECORD] = ArrayRecord()
         try:
             with strong_masks(FLOWERS_WORKFLOW) as flower:
-                ranges = {"quantization_range": LEVELS, "modulus_range": MODULUS}
+                is_whole = self.question.shares_noise
+                levels, modulus = (WHOLE_LEVELS, WHOLE_MODULUS) if is_whole else (LEVELS, MODULUS)
+                ranges = {"quantization_range": levels, "modulus_range": modulus}
                 flower.SecAggPlusWorkflow(
                     1.0, threshold, max_weight=1.0, clipping_range=self.range, **ranges
                 )(self, context)
@@ -99,6 +141,9 @@ class SecureSum:
         members = [self.clients.all[id] for id in sorted(asked)]
         records: list[Any] = [asked[client.id].content[RECORD_KEY_CONFIGS] for client in members]
         stage = records[0][Key.STAGE]
+        if stage == Stage.UNMASK and self.question.shares_noise:
+            summed = Summed([client.id for client in self.counted], self.shares)
+            record_summed(self.clients.folder.secure_sums, self.phase.id, summed)
         collects = stage == Stage.COLLECT_MASKED_VECTORS
         parcels = [
             replace(
@@ -121,7 +166,9 @@ class SecureSum:
     def _parcels(self, members: list["Client"], collects: bool) -> list[Parcel]:
         clients, question = self.clients, self.question
         if collects:
-            return clients.parcels(question.kind, members, question.payload, self.phase.id)
+            shares = {SHARES: self.shares} if question.shares_noise else {}
+            payload = replace(question.payload, values=question.payload.values | shares)
+            return clients.parcels(question.kind, members, payload, self.phase.id)
         addresses = (replace(clients.common, kind="query.mask", client=c.id) for c in members)
         return [Parcel([Request(address, Body.of(Payload()))]) for address in addresses]
 
@@ -135,6 +182,12 @@ class SecureSum:
         expected = [((1,), np.int64), ((sum(self.sizes.values()),), np.int64)]
         shapes = {name: list(shape) for name, shape in self.question.shapes.items()}
         fits = found == expected and reply.payload.values["shapes"] == shapes
+        if fits and self.question.shares_noise:
+            grids = {name: float(reply.payload.values[GRIDS][name]) for name in self.sizes}
+            if not all(0 < grid < math.inf for grid in grids.values()):
+                return "its grid is out of range"
+            self.grids = self.grids or grids
+            return None if grids == self.grids else "its noise is not the others'"
         return None if fits else "what it masked has other shapes"
 
     def _for_flower(self, client: "Client", reply: Reply) -> RecordDict:

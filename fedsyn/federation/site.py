@@ -22,7 +22,8 @@ from fedsyn.federation.worker import Worker, simulated_worker
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.sentence_classifier import SentenceClassifier
 from fedsyn.models.tokens import Inputs
-from fedsyn.privacy.budget import Budget, terms_of
+from fedsyn.privacy.accounting import Phase
+from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.runs.budgets import budget_of
 from fedsyn.seeds import derive_seed, random_stream
@@ -49,10 +50,8 @@ class Site:
         self.worker = worker or simulated_worker(address)
         by_server = self.worker.strategy.protects_whole_clients
         self.privacy = None if by_server else self.worker.config.guarantee
-        self.ledger = Ledger(self.worker.folder.ledger(address.client))
+        self.ledger = Ledger(self.worker.folder.ledger(address.client), self._planned)
         self.team = Team.current()
-        if self.privacy and address.first and self.team.leads and worker is None:
-            self.ledger.open(terms_of(self.privacy, self.privacy.unit))
         self.charge = partial(
             self.ledger.charge, run=address.run, request=address.request, pending=address.key
         )
@@ -70,6 +69,8 @@ class Site:
             if not self.worker.strategy.protects_whole_clients:  # a file would show who took part
                 stack.enter_context(self.store.alone())
                 with self._spending():  # settles what a killed process stored, before any replay
+                    if self.privacy:
+                        self.ledger.check_not_older(self.store.ledger_entries())
                     self.store.prune(self.address, private=self.privacy is not None)
             stack.enter_context(torch_threads(self.settings.threads))
             stack.enter_context(explaining_memory("at work", MEMORY_ADVICE.format(batch=batch)))
@@ -78,7 +79,10 @@ class Site:
     def usage(self, used_up: bool) -> Usage:
         compute = self.worker.compute
         memory = None if self.worker.config.guarantee else compute.peak_memory()
-        return Usage(compute.name, memory, self.ledger.epsilon() if self.privacy else None, used_up)
+        if not self.privacy:
+            return Usage(compute.name, memory)
+        spent, own_noise = self.ledger.epsilon(), self.ledger.own_noise_epsilon()
+        return Usage(compute.name, memory, spent, used_up, own_noise)
 
     @property
     def classifier(self) -> Classifier:
@@ -174,7 +178,7 @@ class Site:
         if not self.store.has(self.address.key):
             with self._spending():
                 reply = answer() or Payload()
-                values = {"reply": reply.values, "used_up": self.used_up}
+                values = {"reply": reply.values, **self._accounts()}
                 self.store.commit(self.address.key, Outcome(reply.tensors, values=values))
         stored = self.store.read(self.address.key)
         self.used_up = stored.values["used_up"]
@@ -221,6 +225,14 @@ class Site:
         """Only the leading rank was sent it."""
         head = [classifier.weights()[name] for name in classifier.frozen()]
         self.team.add_up(head if self.team.leads else [tensor.zero_() for tensor in head])
+
+    def _planned(self) -> list[Phase]:
+        return [*(budget := self.budget()).all_phases(), budget.release]
+
+    def _accounts(self) -> dict[str, int]:
+        """Stored with a result, so that an older copy of the ledger is noticed."""
+        entries = len(self.ledger.phases()) if self.privacy and self.team.leads else 0
+        return {"used_up": self.used_up, "entries": entries}
 
     def _spending(self) -> AbstractContextManager[None]:
         is_paying = self.privacy and self.team.leads
@@ -290,7 +302,7 @@ class Site:
         with self._spending():
             change(trainer)
             moments = trainer.moments() if keep_moments else {}
-            outcome = Outcome(trainer.classifier.weights(), moments, {"used_up": self.used_up})
+            outcome = Outcome(trainer.classifier.weights(), moments, self._accounts())
             if self.team.leads:
                 self.store.commit(key, outcome)
         self.worker.mark(client, key)

@@ -53,6 +53,11 @@ class ClientStore:
         with self._open(key) as file:
             return json.loads(file.metadata()["values"])
 
+    def ledger_entries(self) -> int:
+        """The most that the ledger had when any of these results was stored."""
+        files = self.folder.glob("[0-9]*.safetensors")
+        return max((self.values(file.stem).get("entries", 0) for file in files), default=0)
+
     def commit(self, key: str, outcome: Outcome) -> None:
         groups = {"tensors": outcome.tensors, "moments": outcome.moments}
         tensors = {

@@ -22,12 +22,15 @@ from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.tokens import Inputs
 from fedsyn.placement import client_compute
+from fedsyn.runs.budgets import releases_size
 from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.stamps import ROWS, rows_stamp, saved_inputs
 from fedsyn.strategy import find_strategy, strategy_settings
 from fedsyn.training.averaging import Weights
 from fedsyn.training.metrics import Evaluator, Scores
 
 MAX_NETWORKS = 3
+CHANGED = "Its training data is not what the server partitioned. Did a file change?"
 
 
 @dataclass
@@ -164,8 +167,8 @@ class Worker:
 
 def simulated_worker(address: Address) -> Worker:
     worker = worker_for(address.run, address.folder, address.data_folder)
-    if address.fingerprint != worker.holdings.fingerprint:
-        raise RunError("Its training data is not what the server partitioned. Did a file change?")
+    if address.fingerprint and address.fingerprint != worker.holdings.fingerprint:
+        raise RunError(CHANGED)
     return worker
 
 
@@ -175,4 +178,9 @@ def worker_for(run: str, folder: str, data_folder: str = "") -> Worker:
     if data_folder:
         os.environ[DATA_FOLDER] = data_folder
     own = RunFolder(Path(folder))
-    return Worker(run, own, config := own.read_config(), Holdings.of(config))
+    holdings = Holdings.of(config := own.read_config())
+    if config.protects_own_rows and rows_stamp(config, holdings) != saved_inputs(own)[ROWS]:
+        raise RunError(CHANGED)
+    if releases_size(config):
+        holdings = holdings.with_sizes(config, own.read_sizes())
+    return Worker(run, own, config, holdings)

@@ -13,8 +13,8 @@ from fedsyn.federation.messages import Payload
 from fedsyn.head.calibration import left_out, overconfidence
 from fedsyn.head.ridge import Sums
 from fedsyn.models.sentence_classifier import Head
+from fedsyn.privacy.sums import ROWS_AT_ONCE
 
-ROWS_AT_ONCE = 4096
 BIAS_FEATURE = 0.15  # beside the features in a gradient, which together have a length of 1
 OFFSET_SCALES = (0.93, 0.33)  # so that a row is clipped only beyond a distance of 1.1
 RESIDUAL_NORM = 0.3  # a longer residual is scaled to a length of 1, and a shorter one in proportion
@@ -129,4 +129,5 @@ def _summed(
 
 def _scaled(sums: dict[str, Tensor], request: Payload) -> Payload:
     """Into the range of a secure sum."""
-    return Payload(tensors={k: (own * request.values["scale"]).float() for k, own in sums.items()})
+    scale = request.values["scale"]
+    return Payload(tensors={k: (v if scale == 1 else v * scale).float() for k, v in sums.items()})

@@ -1,7 +1,6 @@
 """The server's side of the exchanges that fit a head."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +9,10 @@ from torch import Tensor
 from fedsyn.errors import BudgetUsedUp, RunError
 from fedsyn.federation.cohort import Cohort
 from fedsyn.federation.flaws import Shapes
-from fedsyn.federation.holder import Holder
+from fedsyn.federation.holder import Step
 from fedsyn.federation.messages import Payload
 from fedsyn.runs.budgets import budget_of
 
-Step = Callable[[Holder, Payload], Payload]
 LARGEST_SENT = 16  # a quarter of the default federation.secure-range
 DEVIATIONS = 10  # that noise stays within
 
@@ -39,16 +37,19 @@ class Summing:
             return 0.0
         largest = max(present, key=lambda client: client.examples)
         noise = budget_of(config, largest.id, largest.examples).release.noise
-        return noise * math.sqrt(len(present) / releases)
+        clients = self.cohort.clients
+        shares = clients.attendance.fewest_of(len(present)) if clients.shares_noise else 1
+        return noise * math.sqrt(len(present) / shares / releases)
 
     def tensors(self, step: Step, request: Payload, shapes: Shapes) -> dict[str, Tensor]:
         # A power of two, which changes no digit.
         largest = self.size + DEVIATIONS * self.deviation(1)
         scale = 2.0 ** math.floor(math.log2(LARGEST_SENT / largest))
+        scale = 1.0 if self.cohort.clients.shares_noise else scale  # whose sums have no range
         scaled = Payload(request.values | {"scale": scale}, request.tensors)
         self.cohort.clients.used_up = False
         sums = self.cohort.add_up(step, scaled, shapes)
-        if self.cohort.clients.used_up:  # that client sent zeros, which would pass for its sum
+        if self.cohort.clients.used_up:  # that client's noise would pass for its sum
             raise BudgetUsedUp(
                 "Sums that were lost and made again have used up a client's ε, so the head cannot "
                 "be finished. A new run would spend ε anew."

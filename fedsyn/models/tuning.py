@@ -49,6 +49,10 @@ def tune(
         for module in network.modules():
             if isinstance(module, nn.Dropout):
                 module.p = settings.dropout
+            # Some families, such as OPT and BART, keep a rate and call F.dropout themselves.
+            for name, rate in vars(module).items():
+                if name.endswith(("dropout", "dropout_prob", "dropout_p")) and type(rate) is float:
+                    setattr(module, name, settings.dropout)
     if parts == ["full"]:
         return network
 

@@ -22,7 +22,8 @@ from fedsyn.onboarding import recipes
 from fedsyn.onboarding.guessing import Guess, guess_columns
 
 CLIENTS, FEWEST_ROWS = 4, 16  # for each of them
-FEW = 5
+FEW, FEW_IF_PRIVATE = 5, 20  # rows, under which a label's very name could give one away
+USUAL_ROWS = 8000  # stands for the number of private rows
 RARE = 0.2  # a label with fewer rows than this share of the commonest's
 EXAMPLES, EXAMPLE_WORDS = 20, 40
 
@@ -33,7 +34,6 @@ TABLES = (
 REMARKS = {
     "data.max-length": "tokens; `fedsyn check` says how many texts that cuts",
     "partition.alpha": "of the simulated clients' Dirichlet partition: lower is more skewed",
-    "partition.kind": "the sizes of a Dirichlet partition would give the label counts away",
     "clients.head": "fine-tuning starts from the closed-form head",
     "clients.class-weights": "since some labels are rare",
     "generator.model": "a larger one writes better texts",
@@ -94,8 +94,12 @@ class _Draft:
         labels = [task.train.labels] + ([] if wishes.test else [task.test.labels])
         self.counts = np.bincount(np.concatenate(labels), minlength=len(task.label_names))
         self.is_private = wishes.epsilon is not None
+        self.rows = USUAL_ROWS if self.is_private else int(self.counts.sum())
+        in_test = np.isin(np.arange(len(self.counts)), task.test.labels) & bool(wishes.test)
+        is_rare = (self.counts < (FEW_IF_PRIVATE if self.is_private else FEW)) & ~in_test
+        self.rare = [name for name, own in zip(task.label_names, is_rare, strict=True) if own]
         situation = recipes.Situation(
-            int(self.counts.sum()), len(self.counts), len(self.guess.text) == 2, self.is_private
+            self.rows, len(self.counts) - len(self.rare), len(self.guess.text) == 2, self.is_private
         )
         chosen = recipes.choose_strategy(situation)
         self.strategy, self.reason = (wishes.strategy, "as asked") if wishes.strategy else chosen
@@ -120,6 +124,9 @@ class _Draft:
                 else "without it, a tenth of the rows is held out"
             )
             asides["data"] = f'# test = "test.csv"  # {why}'
+        if self.task.person_columns:
+            person = spell(self.task.person_columns[0])
+            asides["privacy"] = f"# unit-column = {person}  # protects each person's rows together"
         for name in filter(self.table.__contains__, TABLES):
             yield from _table(name, self.table[name], asides.get(name))
         yield from [] if self.is_private else ["", WITHOUT_PRIVACY]
@@ -160,10 +167,13 @@ class _Draft:
         table: Table = {
             "strategy": {"name": self.strategy},
             "data": {key: _seen_from(self.out, own) for key, own in files.items()},
-            "partition": {"kind": "iid"} if self.is_private else {"alpha": 10.0},
-            "clients": {"count": min(CLIENTS, max(int(counts.sum()) // FEWEST_ROWS, 1))},
+            "partition": {"alpha": 10.0},
+            "clients": {"count": min(CLIENTS, max(self.rows // FEWEST_ROWS, 1))},
         }
-        table["data"] |= columns | {"labels": names}
+        # Without privacy a run reads the labels itself. With it, the user must add the rare ones.
+        names = [name for name in names if name not in self.rare]
+        is_listed = len(names) > 1 and (self.is_private or not self.rare)
+        table["data"] |= columns | ({"labels": names} if is_listed else {})
         if is_skewed and self.strategy not in recipes.WITHOUT_LOSSES:
             table["clients"]["class-weights"] = "balanced"
         if self.is_private:
@@ -205,10 +215,20 @@ class _Draft:
         yield from self.task.notes
         if not guess.has_header:
             yield "The file seems to have no header, so its columns go by their numbers."
-        if few := [name for name, count in zip(names, self.counts, strict=True) if count < FEW]:
-            yield f"The config lists {listing(few)}, which under {FEW} rows have. It is public."
+        if self.rare:
+            yield (
+                f"The config is public, so it does not name the rare label(s) {listing(self.rare)}."
+                " For a private run, list them in data.labels if their existence is no secret, or "
+                "else remove their rows."
+            )
+        if self.task.person_columns:
+            yield (
+                f"If {self.task.person_columns[0]!r} names persons, set privacy.unit-column to it "
+                "in a private run. Otherwise ε is for each row, and not for each person."
+            )
         if guess.clients:
-            yield f"If {guess.clients!r} names your clients, set partition.column to it."
+            listed = ", and list its values in partition.values" * self.is_private
+            yield f"If {guess.clients!r} names your clients, set partition.column to it{listed}."
         if self.has_prompt and all(map(is_number, names)):
             yield "The labels are numbers. Say what each means under [prompt.labels]."
         if self.has_prompt and not self.wishes.about:

@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from typing import Any
 
+import numpy as np
+
 from fedsyn.errors import InputError
 
 MIN_NOISE, MAX_NOISE = 0.1, 10_000.0
@@ -18,7 +20,9 @@ MIN_DELTA = 1e-9  # below it, the rounding errors of many compositions can make 
 MAX_STEPS = 10**6  # beyond it, composing takes minutes
 MAX_EPSILON = 1e6  # beyond it there is no guarantee to speak of, and no grid to find it on
 FINE_GRID = 1e-4
-MAX_POINTS = 100_000  # for one step's losses, and for ε
+MAX_POINTS, COARSE_POINTS = 100_000, 3000  # for one step's losses, and for ε
+KNOTS, TAIL_DELTA = 801, 1e-11  # of an earlier run's curve, and the δ down to which it is followed
+LARGEST_EXPONENT = 700  # beyond it, exp overflows
 TOLERANCE = 2e-3  # how far under its target a calibrated ε may be
 
 
@@ -31,30 +35,56 @@ class Phase:
     steps: int
 
 
-def epsilon_of(phases: Iterable[Phase], delta: float) -> float:
-    steps: Counter[tuple[float, float]] = Counter()
-    for phase in phases:
-        steps[phase.sample_rate, phase.noise] += phase.steps
-    merged = tuple(sorted(Phase(*kind, count) for kind, count in steps.items() if count))
-    return _epsilon(merged, delta, MAX_POINTS) if merged else 0.0
+@dataclass(frozen=True)
+class EarlierRun:
+    """What its holders spent. A unit was at any one of them, so the worst counts at every ε."""
+
+    ledgers: tuple[tuple[Phase, ...], ...]
+
+    @classmethod
+    def of(cls, ledgers: Iterable[Iterable[Sequence[float]]]) -> "EarlierRun":
+        """From each holder's phases, as lists of the sample rate, the noise and the steps."""
+        phases = ([Phase(rate, noise, int(steps)) for rate, noise, steps in own] for own in ledgers)
+        return cls(tuple(sorted(set(map(_merged, phases)) - {()})))
+
+    def as_lists(self) -> list[list[list[float]]]:
+        return [[[p.sample_rate, p.noise, p.steps] for p in own] for own in self.ledgers]
 
 
-def calibrate(phases: Sequence[Phase], epsilon: float, delta: float) -> float:
-    """The factor on every phase's noise at which they spend `epsilon`, or just under it."""
+Cost = Phase | EarlierRun
 
-    def scaled(factor: float) -> tuple[Phase, ...]:
-        return tuple(replace(phase, noise=phase.noise * factor) for phase in phases)
+
+def epsilon_of(costs: Iterable[Cost], delta: float) -> float:
+    return _epsilon(_parts(costs), delta, MAX_POINTS)
+
+
+def calibrate(
+    phases: Sequence[Phase], epsilon: float, delta: float, beside: Sequence[Cost] = ()
+) -> float:
+    """The factor on every phase's noise at which they spend `epsilon`, or just under it.
+
+    What is `beside` them counts too, and stays as it is.
+    """
+
+    def spent(factor: float, points: int = MAX_POINTS) -> float:
+        scaled = [replace(phase, noise=phase.noise * factor) for phase in phases]
+        return _epsilon(_parts([*scaled, *beside]), delta, points)
 
     quietest = min(phase.noise for phase in phases)
     low, high = MIN_NOISE / quietest, MAX_NOISE / quietest
-    if (least := epsilon_of(scaled(high), delta)) > epsilon:
+    if (least := spent(high)) > epsilon:
         raise InputError(
             f"ε = {epsilon:g} is out of reach: even a noise multiplier of {MAX_NOISE:g} spends "
             f"{least:.2g}. Raise ε or δ, or take fewer steps."
         )
     # A coarse grid finds the neighbourhood cheaply, and the one that we report with decides.
-    rough = _solve(lambda f: _epsilon(scaled(f), delta, 3000), epsilon, 1 / quietest, low, high)
-    return _solve(lambda f: epsilon_of(scaled(f), delta), epsilon, rough, low, high)
+    rough = _solve(lambda factor: spent(factor, COARSE_POINTS), epsilon, 1 / quietest, low, high)
+    return _solve(spent, epsilon, rough, low, high)
+
+
+def privacy_curve(costs: Iterable[Cost], epsilons: np.ndarray) -> np.ndarray:
+    """The δ at each of those rising values of ε."""
+    return np.asarray(_composed(_parts(costs), COARSE_POINTS).get_delta_for_epsilon(epsilons))
 
 
 def round_up(value: float, decimals: int = 3) -> str:
@@ -86,21 +116,65 @@ def _solve(
     return high
 
 
+def _merged(phases: Iterable[Phase]) -> tuple[Phase, ...]:
+    steps: Counter[tuple[float, float]] = Counter()
+    for phase in phases:
+        steps[phase.sample_rate, phase.noise] += phase.steps
+    return tuple(sorted(Phase(*kind, count) for kind, count in steps.items() if count))
+
+
+def _parts(costs: Iterable[Cost]) -> tuple[Cost, ...]:
+    """As few as can stand for them, and in a fixed order."""
+    phases: list[Phase] = []
+    runs: list[EarlierRun] = []
+    for cost in costs:
+        if isinstance(cost, EarlierRun) and len(cost.ledgers) > 1:
+            runs.append(cost)
+        else:
+            phases += _typical(cost)
+    return (*_merged(phases), *runs)
+
+
+def _typical(cost: Cost) -> Sequence[Phase]:
+    return [cost] if isinstance(cost, Phase) else max(cost.ledgers, key=_mean_loss, default=())
+
+
 @lru_cache(maxsize=4096)
-def _epsilon(phases: tuple[Phase, ...], delta: float, points: int) -> float:
-    # With little noise the losses spread so widely that a fine grid would fill the memory.
-    spread = max(1 / (2 * p.noise**2) + 10 / p.noise for p in phases)
-    if (rough := _rough_epsilon(phases, delta)) > MAX_EPSILON:
+def _epsilon(parts: tuple[Cost, ...], delta: float, points: int) -> float:
+    if not parts:
+        return 0.0
+    if _rough_epsilon(parts, delta) > MAX_EPSILON:
         return math.inf
-    grid = max(spread, rough) / points
+    return float(_composed(parts, points, delta).get_epsilon_for_delta(delta))
+
+
+def _composed(parts: Sequence[Cost], points: int, delta: float = MIN_DELTA) -> Any:
+    # With little noise the losses spread so widely that a fine grid would fill the memory.
+    spread = max(1 / (2 * p.noise**2) + 10 / p.noise for part in parts for p in _typical(part))
+    grid = max(spread, _rough_epsilon(parts, delta)) / points
     grid = max(grid, min(FINE_GRID, 10 * grid, spread / 100))
-    distributions = (_distribution(phase, grid) for phase in phases)
-    return float(reduce(lambda a, b: a.compose(b), distributions).get_epsilon_for_delta(delta))
+    return reduce(lambda a, b: a.compose(b), (_distribution(part, grid) for part in parts))
 
 
 @lru_cache(maxsize=256)  # a ledger asks again for every earlier phase
-def _distribution(phase: Phase, grid: float) -> Any:
-    return _repeated(_one_step(phase.sample_rate, phase.noise, grid), phase.steps)
+def _distribution(part: Cost, grid: float) -> Any:
+    if isinstance(part, Phase):
+        return _repeated(_one_step(part.sample_rate, part.noise, grid), part.steps)
+    from dp_accounting.pld import pld_pmf, privacy_loss_distribution
+
+    # Connecting dots on the highest of the holders' curves bounds them all (Doroshenko, 2022).
+    holders = _holders_distributions(part)
+    reach = max(own.get_epsilon_for_delta(TAIL_DELTA) for own in holders) / grid + 1
+    knots = np.unique(np.linspace(-reach, reach, KNOTS).round())
+    deltas = np.max([own.get_delta_for_epsilon(knots * grid) for own in holders], 0).clip(0, 1)
+    deltas = np.maximum.accumulate(deltas[::-1])[::-1]  # it falls, but for rounding
+    masses = pld_pmf.create_pmf_pessimistic_connect_dots(grid, knots, deltas)
+    return privacy_loss_distribution.PrivacyLossDistribution(masses.to_dense_pmf())
+
+
+@lru_cache(maxsize=32)
+def _holders_distributions(run: EarlierRun) -> list[Any]:
+    return [_composed(own, COARSE_POINTS) for own in run.ledgers]
 
 
 @lru_cache(maxsize=64)  # building it takes far longer than composing it
@@ -122,10 +196,14 @@ def _repeated(one_step: Any, steps: int) -> Any:
     return ten.self_compose(tens).compose(one_step.self_compose(rest + 1))
 
 
-def _rough_epsilon(phases: Sequence[Phase], delta: float) -> float:
+def _rough_epsilon(parts: Sequence[Cost], delta: float) -> float:
     """Only to size the grid: the mean and a few deviations of the total loss."""
-    mean = sum(
-        p.steps * p.sample_rate * min(p.sample_rate * math.expm1(p.noise**-2), p.noise**-2) / 2
-        for p in phases
-    )
+    mean = sum(_mean_loss(_typical(part)) for part in parts)
     return mean + math.sqrt(4 * mean * math.log(1 / delta))
+
+
+def _mean_loss(phases: Sequence[Phase]) -> float:
+    def of_one_step(rate: float, precision: float) -> float:
+        return rate * min(rate * math.expm1(min(precision, LARGEST_EXPONENT)), precision) / 2
+
+    return sum(p.steps * of_one_step(p.sample_rate, p.noise**-2) for p in phases)

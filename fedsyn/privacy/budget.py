@@ -7,8 +7,9 @@ from itertools import pairwise
 
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig
 from fedsyn.errors import InputError
-from fedsyn.privacy.accounting import MAX_STEPS, Phase, calibrate, epsilon_of
+from fedsyn.privacy.accounting import MAX_STEPS, Cost, EarlierRun, Phase, calibrate, epsilon_of
 from fedsyn.privacy.ledger import Terms
+from fedsyn.privacy.sizes import size_phase
 
 NO_RELEASE = Phase(sample_rate=1.0, noise=1.0, steps=0)
 MAX_NOISES = 200  # each has a privacy loss distribution of its own
@@ -22,6 +23,7 @@ class Budget:
     release: Phase = NO_RELEASE  # all of its private sums
     decay: float = 0.0  # in epoch e of the run, the noise is divided by e to this power
     epochs: int = 1  # of one training
+    beside: tuple[Cost, ...] = ()  # the release of its size, and the runs that its models come from
 
     @classmethod
     def of(
@@ -31,6 +33,8 @@ class Budget:
         size: int,
         trainings: int,
         releases: int = 0,
+        releases_size: bool = False,
+        shares_noise: bool = False,
     ) -> "Budget":
         """For a holder of `size` units that trains, and releases a sum, at most so often."""
         divisor = min(settings.batch_size, size)
@@ -40,10 +44,17 @@ class Budget:
         if privacy.noise_decay and settings.stages * trainings > MAX_NOISES:
             raise InputError(f"Noise can decay over {MAX_NOISES} epochs at most; take fewer.")
         phase, release = Phase(divisor / size, 1.0, steps), replace(NO_RELEASE, steps=releases)
-        shape = cls(phase, divisor, trainings, release, privacy.noise_decay, settings.stages)
-        noise, release_noise = noises_for(
-            privacy, shape.all_phases(), [release], shares=[1.0, privacy.release_share]
+        beside: tuple[Cost, ...] = (*inherited(privacy), *[size_phase(privacy)] * releases_size)
+        shape = cls(
+            phase, divisor, trainings, release, privacy.noise_decay, settings.stages, beside
         )
+        if shares_noise and releases and not privacy.noise_multiplier:
+            noise, release_noise = _common_noises(privacy, shape)
+        else:
+            shares = [1.0, privacy.release_share]
+            noise, release_noise = noises_for(
+                privacy, shape.all_phases(), [release], shares=shares, beside=beside
+            )
         return replace(
             shape, phase=replace(phase, noise=noise), release=replace(release, noise=release_noise)
         )
@@ -63,12 +74,17 @@ class Budget:
             return [replace(self.phase, steps=self.phase.steps * self.trainings)]
         return [phase for number in range(self.trainings) for phase in self.phases(number + 1)]
 
-    def epsilon(self, delta: float) -> float:
-        return epsilon_of([*self.all_phases(), self.release], delta)
+    def epsilon(self, delta: float, holders: int = 1) -> float:
+        """With `holders`, by its own share alone of the noise that so many add to a sum."""
+        release = replace(self.release, noise=self.release.noise / math.sqrt(holders))
+        return epsilon_of([*self.all_phases(), release, *self.beside], delta)
 
 
 def noises_for(
-    privacy: PrivacyConfig, *mechanisms: Sequence[Phase], shares: Sequence[float] = (1.0,)
+    privacy: PrivacyConfig,
+    *mechanisms: Sequence[Phase],
+    shares: Sequence[float] = (1.0,),
+    beside: Sequence[Cost] = (),
 ) -> list[float]:
     """A factor on the noise of each: the config's or, for a target, so that they share it.
 
@@ -82,7 +98,7 @@ def noises_for(
 
     if privacy.noise_multiplier:
         given = [privacy.noise_multiplier / share for share in shares]
-        if (spent := epsilon_of(together(given), delta)) == math.inf:
+        if (spent := epsilon_of([*together(given), *beside], delta)) == math.inf:
             raise InputError("privacy.noise-multiplier is too small for any ε; raise it.")
         if target and spent > target:
             raise InputError(
@@ -93,12 +109,28 @@ def noises_for(
     assert target, "a private config has one or the other"
     used = [any(phase.steps for phase in own) for own in mechanisms]
     alone = [
-        calibrate(own, target, delta) / share if is_used else 1.0
+        calibrate(own, target, delta, beside) / share if is_used else 1.0
         for own, share, is_used in zip(mechanisms, shares, used, strict=True)
     ]
-    factor = calibrate(together(alone), target, delta) if sum(used) > 1 else 1.0
+    factor = calibrate(together(alone), target, delta, beside) if sum(used) > 1 else 1.0
     return [noise * factor for noise in alone]
 
 
 def terms_of(privacy: PrivacyConfig, unit: str) -> Terms:
-    return Terms(unit, privacy.delta, privacy.epsilon, privacy.reproducible)
+    return Terms(unit, privacy.delta, privacy.epsilon, privacy.reproducible, privacy.inherited)
+
+
+def inherited(privacy: PrivacyConfig) -> list[EarlierRun]:
+    return list(map(EarlierRun.of, privacy.inherited))
+
+
+def _common_noises(privacy: PrivacyConfig, shape: Budget) -> tuple[float, float]:
+    """For training and for the sums. Shares add up only if the latter is every holder's."""
+    target, delta, training = privacy.epsilon, privacy.delta, shape.all_phases()
+    assert target, "a private config has a target or a noise multiplier"
+    common = calibrate([shape.release], target, delta, [*inherited(privacy), size_phase(privacy)])
+    if not shape.trainings:
+        return 1.0, common
+    common *= math.hypot(1, 1 / privacy.release_share)
+    sums = replace(shape.release, noise=common)
+    return calibrate(training, target, delta, [*shape.beside, sums]), common

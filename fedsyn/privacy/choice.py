@@ -6,7 +6,6 @@ from torch import nn
 
 from fedsyn.errors import InputError, cause_of
 from fedsyn.privacy.clipping import (
-    Bound,
     InOnePass,
     Losses,
     OneAtATime,
@@ -15,6 +14,7 @@ from fedsyn.privacy.clipping import (
     trainable_layers,
 )
 from fedsyn.privacy.layers import has_rule
+from fedsyn.privacy.mechanism import Bound
 
 PROBE_UNITS = [np.array([0]), np.array([1]), np.array([2])]
 TOLERANCE = 1e-3

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedsyn.privacy.accounting import Phase
+from fedsyn.privacy.mechanism import Bound, Gaussian
 from fedsyn.privacy.randomness import SecretStream
 
 Update = dict[str, Tensor]
@@ -16,7 +18,7 @@ ADAPTATION_RATE = 0.2
 
 
 class PrivateMean:
-    """It samples, clips, adds noise and writes the ledger, so these agree.
+    """The Gaussian mechanism on a Poisson sample of clients.
 
     With a `quantile`, the clipping norm moves towards that quantile of the updates' norms. The
     count that steers it is noisy too, and the two together cost what `phase.noise` alone would.
@@ -48,26 +50,26 @@ class PrivateMean:
 
     def __call__(self, like: Update, updates_of: Callable[[list[int]], Iterable[Update]]) -> Update:
         """One round. `updates_of` is given the sampled clients, and must keep them secret."""
-        self.charge(self.phase)
-        bound = self.clipping_norm
-        total = {name: torch.empty(tensor.shape) for name, tensor in like.items()}
-        for tensor in total.values():
-            self.secret.fill_normal(tensor, self.update_noise * bound)
-        unclipped = torch.empty(1)  # each client adds ½ if it is not clipped, and else takes ½
-        self.secret.fill_normal(unclipped, self.count_noise)
+        # The count is one more entry of the sum, scaled so that the updates' noise suits it too.
+        clipping = Bound(self.clipping_norm)
+        scale = (self.quantile is not None) * self.update_noise * clipping.norm / self.count_noise
 
-        sample = self.secret.poisson_sample(self.population, self.phase.sample_rate)
-        for update in updates_of(sample.tolist()):
-            norm = math.hypot(*(update[name].norm(dtype=torch.float64).item() for name in total))
-            unclipped += 0.5 if norm <= bound else -0.5
-            if math.isfinite(norm):
-                for name, tensor in total.items():
-                    tensor.add_(update[name], alpha=bound / max(norm, bound))
+        def add_up(sample: np.ndarray, _: Bound) -> list[Tensor]:
+            totals = {name: torch.zeros(tensor.shape) for name, tensor in like.items()}
+            unclipped = torch.zeros(1)  # each client adds ½ if it is not clipped, and else takes ½
+            for update in updates_of(sample.tolist()):
+                norm = torch.stack([update[name].norm(dtype=torch.float64) for name in like]).norm()
+                unclipped += scale * (0.5 if norm <= clipping.norm else -0.5)
+                for name, total in totals.items() if norm.isfinite() else ():
+                    total.add_(update[name], alpha=clipping.factors(norm).item())
+            return [unclipped, *totals.values()]
 
+        mechanism = Gaussian(Bound(math.hypot(clipping.norm, scale / 2)), self.charge, self.secret)
+        ((unclipped, *totals),) = mechanism.steps(self.phase, self.population, add_up)
         if self.quantile is not None:
-            share = 0.5 + unclipped.item() / self.divisor
+            share = 0.5 + unclipped.item() / scale / self.divisor
             # Among few clients the noise dwarfs the count, and would send the norm out of range.
             self.clipping_norm *= math.exp(
                 -ADAPTATION_RATE * min(max(share - self.quantile, -1), 1)
             )
-        return {name: tensor.div_(self.divisor) for name, tensor in total.items()}
+        return {name: total.div_(self.divisor) for name, total in zip(like, totals, strict=True)}

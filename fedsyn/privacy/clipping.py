@@ -13,27 +13,13 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fedsyn.errors import RunError
 from fedsyn.privacy.layers import Gradients, Grouping, Whole, gradients_of
+from fedsyn.privacy.mechanism import Bound
 from fedsyn.privacy.projection import Projection
 
 Losses = Callable[[np.ndarray], Tensor]  # runs the network on those rows: a loss for each
 Unit = np.ndarray  # the rows of one example or person, whose loss is their mean
 Totals = dict[Tensor, Tensor]  # by trainable parameter
 Projections = dict[Tensor, Projection]  # likewise; if there are any, the totals are projected
-
-STABILITY = 0.01  # of normalising, as a share of C
-
-
-@dataclass(frozen=True)
-class Bound:
-    """Scales a gradient to a norm of at most C: only if it is longer, or always."""
-
-    norm: float
-    normalize: bool = False
-
-    def factors(self, norms: Tensor) -> Tensor:
-        if self.normalize:
-            return self.norm / (norms + STABILITY * self.norm)
-        return self.norm / norms.clamp(min=self.norm)
 
 
 def trainable(network: nn.Module) -> list[Tensor]:

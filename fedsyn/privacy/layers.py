@@ -18,6 +18,9 @@ from fedsyn.models.scaling import Scaling
 from fedsyn.models.vision.normalizer_free import Gain, StandardisedConv
 
 SMALL_MATRIX = 4096  # entries, up to which a gradient costs less than avoiding it
+# Where the tokens' gradients cancel, rounding can make a norm from Gram matrices far too small.
+# So its square is raised by this much of (Σ ‖a‖‖g‖)², the most that its terms can add up to.
+ROUNDING_MARGIN = 32 * 2.0**-24
 
 
 class Gradients(Protocol):
@@ -65,7 +68,7 @@ class Product:
     slopes: Tensor  # g: [units, tokens, out]
 
     def squared_norms(self) -> Tensor:
-        return (_gram(self.inputs) * _gram(self.slopes)).sum((1, 2)).clamp(min=0)
+        return _sum_with_margin(_gram(self.inputs) * _gram(self.slopes))
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         slopes, inputs = self.slopes, self.inputs
@@ -85,7 +88,7 @@ class Lookup:
 
     def squared_norms(self) -> Tensor:
         same = self.ids[:, :, None] == self.ids[:, None, :]
-        return (same * _gram(self.slopes)).sum((1, 2)).clamp(min=0)
+        return _sum_with_margin(same * _gram(self.slopes))
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         total.index_add_(
@@ -160,6 +163,12 @@ def _live_tokens(inputs: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
 
 def _by_token(values: Tensor) -> Tensor:
     return values.reshape(len(values), -1, values.shape[-1])
+
+
+def _sum_with_margin(terms: Tensor) -> Tensor:
+    """Of [units, tokens, tokens], whose diagonal holds each token's own squared norm."""
+    most = terms.diagonal(dim1=1, dim2=2).sqrt().sum(1).square()
+    return terms.sum((1, 2)).clamp(min=0) + ROUNDING_MARGIN * most
 
 
 def _gram(values: Tensor) -> Tensor:

@@ -1,17 +1,20 @@
 """A data holder's record of the privacy that it has spent, on its own disk."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from fedsyn.errors import NotStored, RunError
 from fedsyn.files import durably, locked
-from fedsyn.privacy.accounting import Phase, epsilon_of
+from fedsyn.privacy.accounting import EarlierRun, Phase, epsilon_of
 
-FORMAT = 1
+FORMAT = 2  # 1 lacked `inherited` and `shares`
+
+Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -22,21 +25,51 @@ class Terms:
     delta: float
     limit: float | None
     reproducible: bool
+    inherited: list[Any] = field(default_factory=list)  # as in privacy.inherited
+
+    def epsilon(self, phases: Iterable[Phase]) -> float:
+        return epsilon_of([*map(EarlierRun.of, self.inherited), *phases], self.delta)
 
 
 @dataclass(frozen=True)
 class Ledger:
-    file: Path
+    """With a limit, it also holds a holder to the steps that were `planned`, at each noise.
 
-    def open(self, terms: Terms) -> None:
-        """Start the ledger, unless there is one."""
+    ε is proven for steps that were fixed beforehand, and not for a server's choice among them.
+    """
+
+    file: Path
+    planned: Callable[[], Sequence[Phase]] | None = None
+
+    def open(self, terms: Terms, run: str = "", size: Sequence[Phase] = ()) -> None:
+        """Start the ledger, unless there is one. `size` is what the holder's size has cost."""
         with self._locked():
             if not self.file.exists():
-                self._write(terms, [])
+                self._write(terms, [{"run": run, "request": "size", **asdict(p)} for p in size])
+
+    def check_not_older(self, entries: int) -> None:
+        if len(self.phases()) < entries:
+            raise RunError(
+                f"The privacy ledger {self.file} is older than the results beside it, so what has "
+                "been spent is unknown. Restore it from a newer copy."
+            )
+
+    def phases(self) -> list[Phase]:
+        return list(map(_phase, self._read()[1]))
 
     def epsilon(self) -> float:
         terms, entries = self._read()
-        return epsilon_of(map(_phase, entries), terms.delta)
+        return terms.epsilon(map(_phase, entries))
+
+    def own_noise_epsilon(self) -> float | None:
+        """If the other holders' shares of the noise are not counted; None if it shared none."""
+        terms, entries = self._read()
+        if not any("shares" in entry for entry in entries):
+            return None
+        return terms.epsilon(
+            replace(_phase(own), noise=own["noise"] / math.sqrt(own.get("shares", 1)))
+            for own in entries
+        )
 
     @contextmanager
     def spending(self, is_stored: Callable[[str], bool] = lambda key: False) -> Iterator[None]:
@@ -56,37 +89,45 @@ class Ledger:
                 raise
             self._resolve_pending(keep=lambda key: True)
 
-    def is_used_up(self, phases: Iterable[Phase], request: str) -> bool:
+    def is_used_up(self, phases: Sequence[Phase], request: str) -> bool:
         """Whether work that was done twice has left no room for these steps."""
         terms, entries = self._read()
         paid = [(entry["request"], entry["noise"]) for entry in entries]
         has_repeats = len(set(paid)) < len(paid) or any(name == request for name, _ in paid)
-        if not has_repeats or terms.limit is None:
-            return False
-        return not epsilon_of([*map(_phase, entries), *phases], terms.delta) <= terms.limit
+        return has_repeats and not self._has_room(terms, entries, phases)
 
     def steps_like(self, phase: Phase) -> int:
         """How many steps it has recorded at that phase's sample rate and noise."""
-        phases = map(_phase, self._read()[1])
-        return sum(own.steps for own in phases if replace(own, steps=phase.steps) == phase)
+        return _steps_like(phase, self.phases())
 
-    def charge(self, phase: Phase, run: str, request: str, pending: str = "") -> None:
+    def charge(
+        self, phase: Phase, run: str, request: str, pending: str = "", shares: int = 0
+    ) -> None:
         """Record steps before they are taken. Steps that would pass the limit are refused.
 
-        A request that comes again is charged again: its noise would be new.
+        A request that comes again is charged again: its noise would be new. With `shares`, the
+        holder adds one of so many shares of the noise.
         """
         with self._locked():
             terms, entries = self._read()
-            entry = {"run": run, "request": request, **asdict(phase)}
-            entries.append(entry | ({"pending": pending} if pending else {}))
-            spent = epsilon_of(map(_phase, entries), terms.delta)
-            if terms.limit is not None and not spent <= terms.limit:
+            if not self._has_room(terms, entries, [phase]):
                 raise RunError(
-                    f"It refuses to use its rows again, which would take its ε to {spent:.4g}, "
-                    f"past {terms.limit:g}. A strategy must say how often it uses them, in its "
-                    "`trainings` and `releases` methods."
+                    f"It refuses to use its rows again, which would go past {terms.limit:g}, its "
+                    "limit on ε, or past the steps that were planned within it. A strategy must "
+                    "say how often it uses them, in its `trainings` and `releases` methods."
                 )
-            self._write(terms, entries)
+            more = {key: own for key, own in (("pending", pending), ("shares", shares)) if own}
+            self._write(
+                terms, [*entries, {"run": run, "request": request, **asdict(phase), **more}]
+            )
+
+    def _has_room(self, terms: Terms, entries: list[Entry], new: Sequence[Phase]) -> bool:
+        if terms.limit is None:
+            return True
+        after = [*map(_phase, entries), *new]
+        planned = self.planned() if self.planned else after
+        is_planned = all(_steps_like(own, after) <= _steps_like(own, planned) for own in new)
+        return is_planned and terms.epsilon(after) <= terms.limit
 
     def _resolve_pending(self, keep: Callable[[str], bool]) -> None:
         with self._locked():
@@ -96,7 +137,7 @@ class Ledger:
                 pairs = zip(entries, pending, strict=True)
                 self._write(terms, [entry for entry, key in pairs if not key or keep(key)])
 
-    def _read(self) -> tuple[Terms, list[dict[str, Any]]]:
+    def _read(self) -> tuple[Terms, list[Entry]]:
         try:
             content = json.loads(self.file.read_text(encoding="utf-8"))
             if content["format"] > FORMAT:
@@ -108,10 +149,10 @@ class Ledger:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise RunError(
                 f"The privacy ledger {self.file} is missing or damaged, so what has been spent is "
-                "unknown. Restore it from a copy."
+                "unknown. Restore it from a recent copy."
             ) from error
 
-    def _write(self, terms: Terms, entries: list[dict[str, Any]]) -> None:
+    def _write(self, terms: Terms, entries: list[Entry]) -> None:
         content = {"format": FORMAT, "terms": asdict(terms), "entries": entries}
         with durably(self.file) as draft:
             draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
@@ -121,5 +162,9 @@ class Ledger:
         return locked(self.file.with_name(f".{self.file.name}.{name}"))
 
 
-def _phase(entry: dict[str, Any]) -> Phase:
+def _phase(entry: Entry) -> Phase:
     return Phase(entry["sample_rate"], entry["noise"], entry["steps"])
+
+
+def _steps_like(phase: Phase, phases: Iterable[Phase]) -> int:
+    return sum(own.steps for own in phases if replace(own, steps=phase.steps) == phase)

@@ -14,6 +14,8 @@ from torch import Tensor
 
 CHUNK = 2**17  # values made at a time, so that the work stays in the processor's cache
 BYTES_PER_NORMAL = 12
+# With this deviation, sums of discrete normal values are discrete normal to within 1e-16.
+DISCRETE_DEVIATION, DISCRETE_REACH = 2.0, 20
 
 
 class SecretStream:
@@ -41,6 +43,18 @@ class SecretStream:
             self._box_muller(chunk, deviation)
         if not out.is_cpu:
             out.view(-1).copy_(values)
+
+    def discrete_normal(self, centres: Tensor) -> Tensor:
+        """Whole numbers, from a discrete Gaussian around each of the float64 centres."""
+        offsets, drawn = torch.arange(-DISCRETE_REACH, DISCRETE_REACH + 1), []
+        for part in centres.flatten().split(CHUNK // len(offsets)):
+            nearest = part.round()
+            distances = (offsets - (part - nearest)[:, None]) / DISCRETE_DEVIATION
+            below = (-distances.square() / 2).softmax(1).cumsum(1)[:, :-1]
+            bits = np.frombuffer(self._cipher.update(bytes(8 * len(part))), np.uint64) >> 11
+            uniform = torch.from_numpy((bits + 0.5) * 2.0**-53)
+            drawn.append(nearest.long() + offsets[(below < uniform[:, None]).sum(1)])
+        return torch.cat(drawn).view(centres.shape)
 
     def _box_muller(self, out: Tensor, deviation: float) -> None:
         """The radius takes 63 bits, as the usual 24 would cut the tails at 5.8σ, and ours reach

@@ -1,8 +1,7 @@
-"""The one DP-SGD step. It samples, clips, adds noise and writes the ledger, so these agree."""
+"""The one DP-SGD step: the Gaussian mechanism on a sum of clipped gradients."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 
 import numpy as np
 import torch
@@ -12,7 +11,6 @@ from fedsyn.config.schema import PrivacyConfig
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.clipping import (
-    Bound,
     InOnePass,
     Losses,
     OneAtATime,
@@ -21,6 +19,7 @@ from fedsyn.privacy.clipping import (
     Unit,
     trainable,
 )
+from fedsyn.privacy.mechanism import Bound, Gaussian
 from fedsyn.privacy.projection import Projection
 from fedsyn.privacy.randomness import SecretStream
 from fedsyn.seeds import derive_seed
@@ -31,7 +30,7 @@ from fedsyn.team import ALONE, Team
 class DpSgd:
     settings: PrivacyConfig
     budget: Budget
-    charge: Callable[[Phase], None]  # writes the ledger, or refuses
+    charge: Callable[[Phase], object]  # writes the ledger, or refuses
     one_pass: bool
     training: int = 1  # which of the budget's this is, since the noise may decay
     team: Team = ALONE
@@ -54,38 +53,39 @@ class DpSgd:
         masks = SecretStream(derive_seed(seed, team.rank) if settings.reproducible else None)
         public = torch.Generator().manual_seed(derive_seed(seed, "projection"))
         parameters = trainable(network)
+        bound = Bound(settings.max_grad_norm, settings.clipping == "normalize")
         totals: Totals = {}
+        projections: Projections = {}
+
+        def add_up(drawn: np.ndarray | None, bound: Bound) -> list[Tensor]:
+            projections.update(_projections(parameters, settings.projection, public))
+            for p in parameters:
+                totals[p] = (totals[p] if p in totals else _like(p, projections.get(p))).zero_()
+            sample = [units[unit] for unit in team.part(team.leaders(drawn))]
+            self._add_clipped(totals, bound, projections, network, losses, sample, lengths, masks)
+            team.add_up(totals.values())
+            return list(totals.values())
+
         try:
-            for phase in self._charged_steps():
-                projections = _projections(parameters, settings.projection, public)
-                totals = totals or {p: _like(p, projections.get(p)) for p in parameters}
-                # The noise comes first, so that an empty batch gets it like any other.
-                for total in totals.values():
-                    if team.leads:
-                        secret.fill_normal(total, phase.noise * settings.max_grad_norm)
-                    else:
-                        total.zero_()
-                drawn = secret.poisson_sample(len(units), phase.sample_rate) if team.leads else None
-                sample = [units[unit] for unit in team.part(team.leaders(drawn))]
-                self._add_clipped(totals, projections, network, losses, sample, lengths, masks)
-                team.add_up(totals.values())
-                for parameter, total in totals.items():
-                    mean = total.div_(self.budget.divisor)
-                    parameter.grad = projections[parameter].back(mean) if projections else mean
-                yield
+            for phase in self.budget.phases(self.training):
+                for sums in (
+                    Gaussian(bound, self.charge, secret).steps(phase, len(units), add_up)
+                    if team.leads
+                    else (add_up(None, bound) for _ in range(phase.steps))
+                ):
+                    team.take_leaders(sums)
+                    for parameter, total in zip(parameters, sums, strict=True):
+                        mean = total.div_(self.budget.divisor)
+                        parameter.grad = projections[parameter].back(mean) if projections else mean
+                    yield
         finally:
             network.zero_grad()
             torch.manual_seed(seed)  # nothing that follows may reveal a secret seed
 
-    def _charged_steps(self) -> Iterator[Phase]:
-        for phase in self.budget.phases(self.training):
-            if self.team.leads:
-                self.charge(phase)
-            yield from repeat(phase, phase.steps)
-
     def _add_clipped(
         self,
         totals: Totals,
+        bound: Bound,
         projections: Projections,
         network: nn.Module,
         losses: Losses,
@@ -94,7 +94,6 @@ class DpSgd:
         masks: SecretStream,
     ) -> None:
         settings, most_rows = self.settings, self.settings.physical_batch_size
-        bound = Bound(settings.max_grad_norm, settings.clipping == "normalize")
         slowly = OneAtATime(bound, most_rows, projections)
         quickly = InOnePass(network, bound, settings.gradients == "per-example", projections)
         for batch in physical_batches(sample, lengths, most_rows, _tokens_per_pass(network)):

@@ -9,6 +9,7 @@ from fedsyn.errors import listing
 from fedsyn.report.gathering import own_settings
 from fedsyn.report.rows import Row, Run, Setting, spelt
 from fedsyn.report.verdict import metric_of
+from fedsyn.runs.composition import spent_total
 
 
 def reading_notes(rows: Sequence[Row]) -> list[str]:
@@ -39,11 +40,10 @@ def _on_scores(rows: Sequence[Row]) -> Iterator[str]:
 
 def _on_privacy(rows: Sequence[Row]) -> Iterator[str]:
     if any(row.guarantee.unit for row in rows):
-        yield (
-            "ε is the most that any client, or a trusted server, spent in one run. Runs on the "
-            "same rows add up, a run without a guarantee voids the others', and tuning is "
-            "outside ε."
-        )
+        yield ("ε is the most that any client, or a trusted server, spent in one run.")
+    yield from spent_total(
+        run.folder for row in rows for run in row.runs + row.unfinished + row.repeats
+    )
     if any(run.result.get("privacy", {}).get("sizes_disclosed") for run in _runs(rows)):
         yield "Where ε is per example or person, clients' sizes are disclosed, outside it."
 

@@ -109,7 +109,7 @@ def summary_records(blocks: Sequence[Block]) -> Iterator[Record]:
         record |= {
             k: round(mean_of(row, k)) if row.runs else None for k in ("bytes_up", "bytes_down")
         }
-        yield record | {"seconds": round(seconds_of(row), 1) if row.runs else None}
+        yield record | {"seconds": round(total, 1) if (total := seconds_of(row)) else None}
 
 
 def run_records(blocks: Sequence[Block]) -> Iterator[Record]:
@@ -160,7 +160,7 @@ def _cells(block: Block, row: Row) -> list[str]:
         *(str(CLIENTS.spread(row) or ""), block.gap(CLIENTS, row)),
         str(WORST.spread(row) or ""),
         "void" if guarantee.in_name_only else spent,
-        *(*traffic, duration(seconds_of(row))),
+        *(*traffic, duration(total) if (total := seconds_of(row)) else "withheld"),
     ]
 
 

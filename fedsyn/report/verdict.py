@@ -102,8 +102,10 @@ def metric_of(rows: Iterable[Row]) -> str:
     return next((run.metric for row in rows for run in row.runs + row.unfinished), "accuracy")
 
 
-def seconds_of(row: Row) -> float:
+def seconds_of(row: Row) -> float | None:
     """Texts that a run took from another count as if it had written them. No yardstick does."""
+    if not row.runs or any(run.result["seconds"]["total"] is None for run in row.runs):
+        return None  # a private run keeps its times back
     times = ((run.result["seconds"], run.result.get("seconds_saved", 0.0)) for run in row.runs)
     return fmean(own["total"] - own.get("alone", 0.0) + saved for own, saved in times)
 

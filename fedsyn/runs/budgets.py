@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from fedsyn.config.schema import Config
-from fedsyn.privacy.accounting import round_up
-from fedsyn.privacy.budget import Budget
+from fedsyn.privacy.accounting import epsilon_of, round_up
+from fedsyn.privacy.budget import Budget, inherited
+from fedsyn.privacy.sizes import size_phase
 from fedsyn.runs.folder import Record
 from fedsyn.strategy import find_strategy, strategy_settings
 
@@ -18,6 +19,30 @@ def budget_of(config: Config, client: int, size: int) -> Budget:
     noise = budget.phase.noise * batch / budget.divisor
     phase = replace(budget.phase, sample_rate=batch / size, noise=noise)
     return replace(budget, phase=phase, divisor=batch)
+
+
+def releases_size(config: Config) -> bool:
+    """Whether each client tells its number of units, with noise."""
+    privacy, strategy = config.guarantee, find_strategy(config.strategy.name)
+    if not privacy or privacy.public_partition or strategy.protects_whole_clients:
+        return False
+    is_needed = not privacy.public_size or (config.partitions_by_hash and config.data.limit)
+    return bool(is_needed) and strategy.uses_clients and any(_uses(config))
+
+
+def shares_noise(config: Config) -> bool:
+    """Whether each client adds only a share of the noise in the run's sums."""
+    is_on = config.federation.secure_aggregation and config.federation.shared_noise
+    can_share = find_strategy(config.strategy.name).shares_noise
+    return bool(config.guarantee and is_on and can_share and _uses(config)[1])
+
+
+def opening_epsilon(config: Config) -> float | None:
+    """What a client has spent before its first request: on earlier runs, and on its size."""
+    if not (privacy := config.guarantee):
+        return None
+    size = [size_phase(privacy)] * releases_size(config)
+    return epsilon_of([*inherited(privacy), *size], privacy.delta)
 
 
 def most_epsilon(config: Config, client: int, size: int) -> float:
@@ -44,8 +69,15 @@ def _real_budget(config: Config, client: int, size: int) -> Budget:
     privacy, settings = config.noise, config.clients.settings_of(client)
     assert privacy, "only a run with noise has a budget"
     batch = privacy.reference_batch_size or settings.batch_size
+    settings = settings.model_copy(update={"batch_size": batch})
+    return Budget.of(
+        privacy, settings, size, *_uses(config), releases_size(config), shares_noise(config)
+    )
+
+
+def _uses(config: Config) -> tuple[int, int]:
+    """How often a client may train, and how many releases its sums may take."""
     strategy = find_strategy(config.strategy.name)
     run = config.rounds, strategy_settings(config.strategy)
     for_head = strategy.head_releases * strategy.head_fits(config)
-    uses = strategy.trainings(*run), strategy.releases(*run) + for_head
-    return Budget.of(privacy, settings.model_copy(update={"batch_size": batch}), size, *uses)
+    return strategy.trainings(*run), strategy.releases(*run) + for_head

@@ -77,6 +77,8 @@ def write_card(
             f"- Spent on this site's rows, by its own ledger: ε = {round_up(spent)}. "
             "Other runs on the same rows add to that."
         )
+    if alone := [c["epsilon_own_noise"] for c in result["clients"] if "epsilon_own_noise" in c]:
+        lines.append(f"- By a client's own share of the noise alone: ε = {round_up(max(alone))}.")
     option = "" if client is None else f" --client {client}"
     lines += [*scores, "\n## Using it\n"]
     lines.append(f"To label a file: `fedsyn predict RUN_FOLDER FILE{option}`\n")

@@ -5,7 +5,7 @@ Only public figures count: in a private run, the clients' sizes as they are disc
 
 import math
 from collections.abc import Sequence
-from statistics import median
+from statistics import fmean, median
 from typing import Any, TypeVar
 
 from fedsyn.config.schema import ClientsConfig, Config, Settings, TrainingConfig
@@ -16,6 +16,7 @@ from fedsyn.placement import usable_threads
 S = TypeVar("S", bound=Settings)
 
 USUAL_SIZE = 2000  # of a site that runs DP-SGD, whose own is not known before it joins
+SIZE_MARGIN = 1.1  # by which a true size may be above the noisy one
 BERT_BASE, BERT_BASE_RATE, HIGHEST_RATE = 768 * math.sqrt(12), 3e-5, 5e-4
 # By the first part of the method's name: a multiple of full fine-tuning's rate, or a fixed one.
 RATE_FACTORS = {"full": 1, "lora": 10}
@@ -40,7 +41,9 @@ def with_training(
     """For text classifiers. `at_hand` are those that this machine may open; `private` is DP-SGD."""
     clients, server, privacy = config.clients, config.server, config.noise if private else None
     if privacy:
-        sizes = sizes or [privacy.public_size or USUAL_SIZE]
+        # To a power of two, so that the noise in the sizes seldom changes the settings.
+        sizes = [2 ** round(math.log2(fmean(sizes)))] if sizes else [USUAL_SIZE]
+        sizes = [privacy.public_size] if privacy.public_size else sizes
     if sizes:
         size = round(median(own for own in sizes if own))
         clients = _with_steps(clients, size, classes, config.rounds, private)
@@ -50,9 +53,18 @@ def with_training(
         # AdamW ignores the gradients' scale, so all may as well be clipped (Li et al., 2022).
         privacy = _filled(privacy, {"max_grad_norm": 0.1 if clients.optimizer == "adamw" else 1.0})
     if server.head == "ridge" and clients.head != "ridge":
-        clients = _filled(clients, {"distil_epochs": min(1 + classes // 12, 8)})
+        # A private client distils without its own rows, which leaves few steps in an epoch.
+        clients = _filled(clients, {"distil_epochs": min((4 if private else 1) + classes // 12, 8)})
     update = {"clients": clients, "privacy": privacy or config.privacy}
     return config.model_copy(update=update)
+
+
+def with_delta(config: Config, units: int) -> Config:
+    """For the user's own rows: a power of ten that is below one over their number."""
+    if not (config.guarantee and config.data.is_own):
+        return config
+    delta = min(config.guarantee.delta, 10.0 ** -math.ceil(math.log10(SIZE_MARGIN * units)))
+    return config.model_copy(update={"privacy": _filled(config.guarantee, {"delta": delta})})
 
 
 def with_server_rate(config: Config) -> Config:
@@ -71,14 +83,18 @@ def inheriting(config: Config, other: Config) -> Config:
     """With the other's values wherever this config leaves a setting to the situation."""
     tables = {
         name: _filled(own, {key: getattr(theirs, key) for key in own.SITUATIONAL})
-        for name in ("clients", "server", "privacy")
+        for name in ("clients", "server", "privacy", "federation")
         if (own := getattr(config, name)) and (theirs := getattr(other, name))
     }
     return config.model_copy(update=tables)
 
 
-def with_rates_of(config: Config, other: Config) -> Config:
-    """The same, for the learning rates of single client models."""
+def as_begun(config: Config, begun: Config) -> Config:
+    """Where the config leaves a setting to the situation, a run keeps the value it began with."""
+    return inheriting(_with_rates_of(config, begun), begun)
+
+
+def _with_rates_of(config: Config, other: Config) -> Config:
     if "learning_rate" in config.clients.model_fields_set:
         return config
     rates = {model.name: model.learning_rate for model in other.clients.models}

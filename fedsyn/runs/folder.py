@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from fedsyn.config.load import load_config, save_config
+from fedsyn.config.migration import migrated
 from fedsyn.config.schema import Config
 from fedsyn.errors import InputError
-from fedsyn.files import flush, locked, read_versioned, remove_drafts, write_json
+from fedsyn.files import durably, flush, locked, read_versioned, remove_drafts, write_json
 from fedsyn.spreadsheets import write_rows
 
-FORMAT = 1  # of the folder as a whole; recorded in result.json
+FORMAT = 2  # of the folder as a whole; recorded in result.json
 LOG, ENGINE_LOG = "progress.log", "flower.log"  # an engine opens both before the ServerApp starts
 CHECKPOINT, GROWING = (
     "checkpoint.safetensors",
@@ -81,6 +82,14 @@ class RunFolder:
         return self.path / CHECKPOINT
 
     @property
+    def sizes(self) -> Path:
+        return self.path / "sizes.json"
+
+    @property
+    def secure_sums(self) -> Path:
+        return self.path / "secure-sums.json"
+
+    @property
     def audit(self) -> Path:
         return self.path / "audit.json"
 
@@ -118,7 +127,15 @@ class RunFolder:
         save_config(config, self.path / "config.toml")
 
     def read_config(self) -> Config:
-        return load_config(self.path / "config.toml")
+        return migrated(load_config(self.path / "config.toml"))
+
+    def write_sizes(self, sizes: Sequence[int]) -> None:
+        with durably(self.sizes) as draft:
+            draft.write_text(json.dumps({"format": FORMAT, "sizes": sizes}), encoding="utf-8")
+
+    def read_sizes(self) -> list[int]:
+        """Those that a private run's simulated clients have released, with noise."""
+        return self._read_json(self.sizes.name)["sizes"]
 
     def write_partition(
         self, rows: Sequence[Sequence[int]], labels: Sequence[Sequence[int]], digests: Record

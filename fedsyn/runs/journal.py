@@ -11,9 +11,11 @@ import torch
 from fedsyn.files import flush, remove
 from fedsyn.runs.checkpoint import Checkpoint, Unsavable, write_checkpoint
 from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.ledgers import open_empty_ledgers
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress
 from fedsyn.runs.server import Server
+from fedsyn.runs.stamps import saved_inputs
 from fedsyn.strategy import Strategy
 
 GLOBAL_STREAMS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [  # a plug-in may use them
@@ -32,7 +34,7 @@ class Journal:
         self.texts: Counter[str] = Counter()
         self.earlier_seconds = 0.0
         self.obstacle: str | None = None  # what the strategy does that rules out resuming
-        self._inputs = Checkpoint(folder.checkpoint).read("inputs")
+        self._inputs = saved_inputs(folder)
 
     def take_up(self) -> None:
         """All that needs no model."""
@@ -42,10 +44,20 @@ class Journal:
         if saved:
             self.server.clients.load_state_dict(checkpoint.read("clients"))
             progress.round, progress.notes = saved["round"], saved["notes"]
-            self.earlier_seconds = saved["seconds"].pop("total")
+            self.earlier_seconds = saved["seconds"].pop("total") or 0.0
             progress.seconds.update(saved["seconds"])
             self.scores, self.texts = saved["scores"], Counter(saved["texts"])
             progress.say(f"Resuming after round {progress.round}")
+        if self.folder.read_result()["format"] == 1:
+            self._open_late_ledgers()
+
+    def _open_late_ledgers(self) -> None:
+        """In format 1, a ledger was started by the first request that needed it."""
+        clients = self.server.clients
+        states = self.folder.working_states(self.plan.config, clients.common.run)
+        unasked = [c.id for c in clients.all if not (c.device or (states / str(c.id)).exists())]
+        if not (self.plan.strategy.protects_whole_clients and self.progress.round):
+            open_empty_ledgers(self.plan, self.folder, unasked)
 
     def commit_roster(self) -> None:
         """Who has joined, before any of them can spend."""
@@ -63,7 +75,7 @@ class Journal:
             ):
                 set_state(saved)
 
-    def commit(self, strategy: Strategy, scores: Record, seconds: dict[str, float]) -> None:
+    def commit(self, strategy: Strategy, scores: Record, seconds: Record) -> None:
         self.scores, progress = scores, self.progress
         run = {"round": progress.round, "notes": progress.notes, "lengths": self.folder.lengths()}
         state = {
@@ -89,4 +101,5 @@ class Journal:
         for file in [*self.folder.path.rglob("*.safetensors"), self.folder.path / "result.json"]:
             flush(file)
         remove(self.folder.checkpoint)
+        remove(self.folder.secure_sums)
         remove(self.folder.working_states(self.plan.config, self.server.clients.common.run))

@@ -4,17 +4,15 @@ import numpy as np
 
 from fedsyn.config.schema import Config
 from fedsyn.data.examples import Examples
-from fedsyn.data.splits import subsample
 from fedsyn.errors import listing, printable
 from fedsyn.generation.generator import replacement_cap
-from fedsyn.models.hub import load_tokenizer
-from fedsyn.models.tokens import tokenize
 from fedsyn.privacy.accounting import epsilon_of, round_up
-from fedsyn.privacy.budget import Budget
+from fedsyn.privacy.budget import Budget, inherited
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.runs import estimates
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record, in_words
+from fedsyn.runs.notes import notes_on, on_persons, share_cut
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import MAX_CLIENT_ROWS, plain_table
 from fedsyn.runs.synthesis import ledger_of
@@ -58,7 +56,7 @@ def overview(plan: Plan) -> Record:
         "train_rows": len(task.train),
         "test_rows": len(task.test),
         "labels": label_counts(task.train, task.test),
-        "share_cut": _share_cut(plan),
+        "share_cut": share_cut(plan, task.train, SAMPLED_TEXTS),
         "clients": clients,
         **guarantee_record(config, _planned_epsilons(plan, clients)),
         **({"reference": plan.reference} if plan.reference else {}),
@@ -69,7 +67,7 @@ def overview(plan: Plan) -> Record:
         "most_generated_texts": generates * (texts + replacement_cap(config.generator)),
         "settings": _settings(plan),
         "estimates": estimates.estimates(plan),
-        "notes": list(dict.fromkeys([*task.notes, *plan.notes])),
+        "notes": list(dict.fromkeys([*task.notes, *notes_on(plan), *on_persons(plan)])),
         "needed_to_run": list(plan.obstacles),
     }
 
@@ -87,19 +85,6 @@ def _settings(plan: Plan) -> Record:
 
 def _spelt(settings: Record) -> str:
     return ", ".join(f"{key} = {value:g}" for key, value in settings.items())
-
-
-def _share_cut(plan: Plan) -> float | None:
-    """Of a sample of the training texts, by the tokenizer that cuts the most."""
-    names, most = plan.classifiers + plan.embedders, plan.config.data.max_length
-    if plan.task.format or not names:
-        return None
-    texts = subsample(plan.task.train, SAMPLED_TEXTS, seed=0).texts
-    shares = []
-    for tokenizer in map(load_tokenizer, dict.fromkeys(names)):
-        tokenizer.model_max_length = most + 1
-        shares.append(float(np.mean(tokenize(tokenizer, texts).lengths > most)))
-    return max(shares)
 
 
 def _cuts(config: Config, share: float | None) -> list[str]:
@@ -140,7 +125,7 @@ def _planned_epsilons(plan: Plan, shown: list[Record]) -> list[float | None]:
     if privacy and plan.strategy.tunes_generator and (earlier := plan.config.generator.from_run):
         return [Ledger(ledger_of(RunFolder(earlier))).epsilon()]
     if privacy and (phase := plan.client_level_phase()):
-        return [epsilon_of([phase], privacy.delta)]
+        return [epsilon_of([phase, *inherited(privacy)], privacy.delta)]
     if privacy and privacy.epsilon and len(shown) > MAX_CLIENT_ROWS:
         return [privacy.epsilon]
     return [_budget(plan, client).get("epsilon") for client in range(len(shown))]

@@ -1,6 +1,7 @@
 """Everything that can be settled, and refused, before any training."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,24 +9,24 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedsyn.config.schema import ClientsConfig, Config, PartitionConfig, Settings
+from fedsyn.config.schema import ClientsConfig, Config, Settings
 from fedsyn.config.validate import validate
 from fedsyn.data.examples import Task, Text
 from fedsyn.data.holdings import Holdings
-from fedsyn.data.labels import is_number
 from fedsyn.data.stores import data_folder
 from fedsyn.data.tasks import load_public_texts
 from fedsyn.deployment.planning import check_federation, without_rows
 from fedsyn.devices import Compute
-from fedsyn.errors import InputError, listing, suggest
+from fedsyn.errors import InputError, suggest
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.placement import Placement
-from fedsyn.privacy.accounting import Phase, round_up
-from fedsyn.privacy.budget import Budget, noises_for
-from fedsyn.runs.budgets import budget_of, reference_of
-from fedsyn.runs.folder import Record
-from fedsyn.runs.guarantee import caveats, check_public_inputs
+from fedsyn.privacy.accounting import Phase
+from fedsyn.privacy.budget import Budget, inherited, noises_for
+from fedsyn.runs.budgets import budget_of, reference_of, releases_size
+from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.provenance import earlier_runs, inheriting_epsilon
+from fedsyn.runs.safeguards import check_delta, check_new_run, check_public_inputs
 from fedsyn.runs.tracking import check_trackers
 from fedsyn.strategy import Strategy, find_strategy, strategy_settings, with_strategy_settings
 
@@ -43,16 +44,23 @@ class Plan:
     prompts: Prompts
     obstacles: tuple[str, ...] = ()  # what this machine lacks for the generator's server
     deployed: bool = False  # then the rows are at sites, and the holdings are empty
+    awaits_sizes: bool = False  # then what follows from the noisy sizes is still unset
 
     @classmethod
-    def of(cls, config: Config, deployed: bool = False) -> "Plan":
-        """A plan that can run here."""
-        plan = cls.draft(config, deployed)
+    def of(cls, config: Config, deployed: bool = False, begun: RunFolder | None = None) -> "Plan":
+        """A plan that can run here. `begun` is the folder of a run that goes on."""
+        plan = cls.draft(config, deployed, begun)
         plan.check_ready()
         return plan
 
     @classmethod
-    def draft(cls, config: Config, deployed: bool = False) -> "Plan":
+    def draft(
+        cls, config: Config, deployed: bool = False, begun: RunFolder | None = None
+    ) -> "Plan":
+        if begun:
+            from fedsyn.runs.defaults import as_begun
+
+            config = as_begun(config, begun.read_config())
         settings = strategy_settings(config.strategy)
         placement = Placement.of(config)
         _check_folders(config)
@@ -65,6 +73,8 @@ class Plan:
             config = config.model_copy(update={"partition": partition})
         if not config.partition.column:  # else the rows say how many clients there are
             check_federation(config, deployed)
+        if not begun:
+            check_new_run(config)
         check_public_inputs(config)
         config, holdings = without_rows(config) if deployed else (config, Holdings.of(config))
         task = holdings.task
@@ -84,9 +94,29 @@ class Plan:
             deployed=deployed,
         )
         obstacles = tuple(plan._check_models())
-        plan = replace(plan, config=plan._with_defaults(), obstacles=obstacles)
+        plan = replace(plan, config=plan._with_threads(), obstacles=obstacles)
+        if begun:
+            has_sizes = releases_size(config) and not deployed
+            return plan.with_sizes(begun.read_sizes() if has_sizes else None)
+        plan = replace(plan, config=inheriting_epsilon(plan.config, plan.earlier_runs))
+        plan = replace(plan, awaits_sizes=releases_size(config) and not deployed)
+        foreseen = plan.foreseen() if plan.awaits_sizes else plan.with_sizes(None)
+        check_delta(foreseen.config, foreseen.holdings.units)
+        return plan._without_sizes() if plan.awaits_sizes else foreseen
+
+    def with_sizes(self, released: Sequence[int] | None) -> "Plan":
+        """With the sizes that clients have released, if they do, and all that follows from them."""
+        holdings = self.holdings.with_sizes(self.config, released) if released else self.holdings
+        plan = replace(self, holdings=holdings, awaits_sizes=False)
+        plan = plan._without_sizes() if self.strategy.protects_whole_clients else plan
+        plan = replace(plan, config=plan._with_defaults())
         plan._check_budgets()
         return plan
+
+    def foreseen(self) -> "Plan":
+        """As it would be without noise in the sizes. It is for the data's holder, and never run."""
+        exact = [max(units, 1) for units in self.holdings.units]
+        return self.with_sizes(exact) if self.awaits_sizes else self
 
     def check_ready(self) -> None:
         if self.obstacles:
@@ -101,6 +131,18 @@ class Plan:
         return self.holdings.rows
 
     @property
+    def hides_times(self) -> bool:
+        """How long a client takes tells of its rows, and a round's time of who took part."""
+        is_secret = self.config.data.is_own or self.deployed or self.strategy.protects_whole_clients
+        return bool(self.config.guarantee) and is_secret
+
+    @property
+    def earlier_runs(self) -> list[Record]:
+        """Those that its models come from."""
+        tuned = [self.config.generator.model] * self.strategy.tunes_generator
+        return earlier_runs([*self.models, *tuned])
+
+    @property
     def uses_generator(self) -> bool:
         return self.strategy.uses_generator and not self.public_texts
 
@@ -111,7 +153,7 @@ class Plan:
 
     @property
     def public_texts(self) -> list[Text]:
-        return self._public[0]
+        return self.public[0]
 
     @property
     def lists_clients(self) -> bool:
@@ -165,7 +207,8 @@ class Plan:
         if not (config.guarantee and self.strategy.protects_whole_clients):
             return None
         phase = Phase(config.clients.fraction, 1.0, config.rounds)
-        return replace(phase, noise=noises_for(config.guarantee, [phase])[0])
+        earlier = inherited(config.guarantee)
+        return replace(phase, noise=noises_for(config.guarantee, [phase], beside=earlier)[0])
 
     def budget(self, client: int) -> Budget | None:
         """What the client will work out for itself, if it trains privately."""
@@ -213,65 +256,36 @@ class Plan:
         generator = [self.config.generator.model] if self.uses_generator else []
         return self.classifiers + self.embedders + generator
 
-    @property
-    def notes(self) -> list[str]:
-        """What the user should know before trusting the result."""
-        privacy, sizes = self.config.guarantee, self.holdings.sizes
-        # The task's own notes count private rows.
-        notes = caveats(self.config, max(sizes)) if privacy else list(self.task.notes)
-        notes += self._public[1]
-        if run := self.reference:
-            notes.append(
-                "A simulation, NOT PRIVATE: use it to rank settings, and do not release its model. "
-                f"The reference run ({run['steps']:,} steps of {run['batch_size']:,} at σ = "
-                f"{run['noise_multiplier']:.4g}) would spend ε = {round_up(run['epsilon'])} at "
-                f"δ = {run['delta']:g}."
-            )
-        if planting := self.holdings.planting:
-            notes.append(
-                f"An audit: client {planting.client} holds mislabelled rows, which cost accuracy."
-            )
-        if self.config.data.score_on == "validation":
-            notes.append("Scores are on validation rows, for choosing settings; none is a result.")
-        partition = self.config.partition
-        if partition.kind == "iid" and partition.alpha != PartitionConfig().alpha:
-            notes.append('partition.alpha has no effect, since partition.kind is "iid".')
-        empty = [client for client, size in enumerate(sizes) if not size]
-        if empty and self.lists_clients and not self.deployed:
-            notes.append(
-                f"The partition leaves {len(empty)} client(s) without rows ({listing(empty)}). "
-                "They take no part and have no score."
-            )
-        if self.uses_generator and all(map(is_number, self.prompts.labels)):
-            notes.append(
-                "The labels are numbers, which tell the generator nothing. Say what each means in "
-                f'[prompt.labels], as in: "{self.task.label_names[0]}" = "a complaint".'
-            )
-        if self.uses_generator and self.config.generator.backend == "openai":
-            notes.append(
-                "OpenAI's protocol has no top-k and no ban on repeated n-grams, so the server's "
-                "defaults stand in for generator.top-k and generator.no-repeat-ngram-size."
-            )
-        return notes
-
     @cached_property
-    def _public(self) -> tuple[list[Text], list[str]]:
+    def public(self) -> tuple[list[Text], list[str]]:
+        """The texts of `data.public`, and notes on them."""
         file = self.config.data.public
         if file and self.strategy.takes_public_texts:
-            return load_public_texts(file, self.task)
+            return load_public_texts(file, self.task.text_columns, self.task.test.texts)
         return [], []
+
+    def _without_sizes(self) -> "Plan":
+        if self.deployed:
+            return self
+        return replace(self, holdings=replace(self.holdings, sizes=[1] * len(self.partition)))
+
+    def _with_threads(self) -> Config:
+        from fedsyn.runs.defaults import with_threads
+
+        return with_threads(self.config, self.strategy.trains_clients, self.deployed)
 
     def _with_defaults(self) -> Config:
         from fedsyn.runs import defaults
 
         strategy, config = self.strategy, self.config
-        config = defaults.with_threads(config, strategy.trains_clients, self.deployed)
+        if not self.deployed:
+            config = defaults.with_delta(config, sum(self.holdings.sizes))
         trains = strategy.uses_clients and strategy.trains_clients
         if trains and not (self.task.format or strategy.tunes_generator):
             # A simulation of sites knows no more than their server would, and so gives its numbers.
             at_sites, classes = self.deployed or config.data.sites, len(self.task.label_names)
             at_hand = self.classifiers if strategy.asks_for_weights or not at_sites else []
-            sizes = [] if at_sites else self.holdings.sizes
+            sizes = [] if at_sites or strategy.protects_whole_clients else self.holdings.sizes
             private = bool(config.noise) and not strategy.protects_whole_clients
             config = defaults.with_training(config, sizes, classes, at_hand, private)
         if strategy.uses_global_model and not (self.task.format or self.has_head):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 UPDATE_SECONDS = 10
 HEARTBEAT_SECONDS = 60
+PARTS = 4  # of a phase, after each of which a run that hides its times reports
 
 
 def duration(seconds: float) -> str:
@@ -25,39 +26,50 @@ class Phase:
     unit: str
     say: Callable[[str], None]
     watch: Callable[[], None] = lambda: None
+    hides_times: bool = False
     done: int = 0
     started: float = field(default_factory=time.monotonic)
     spoke: float = field(default_factory=time.monotonic)
 
     def advance(self, amount: int) -> None:
         self.watch()
-        self.done += amount
-        if self.done < self.total and time.monotonic() - self.spoke > UPDATE_SECONDS:
+        before, self.done = self.done, self.done + amount
+        if self.done >= self.total:
+            return
+        if self.hides_times:  # even how many lines there are would tell the time
+            is_due = PARTS * self.done // self.total > PARTS * before // self.total
+        else:
+            is_due = time.monotonic() - self.spoke > UPDATE_SECONDS
+        if is_due:
             self.report()
 
     def heartbeat(self) -> None:
         self.watch()
-        if time.monotonic() - self.spoke > HEARTBEAT_SECONDS:
+        if not self.hides_times and time.monotonic() - self.spoke > HEARTBEAT_SECONDS:
             self.report()
 
     def report(self) -> None:
         self.spoke = time.monotonic()
         elapsed = self.spoke - self.started
         parts = [self.title, f"{self.done:,}/{self.total:,} {self.unit}"]
+        self.say("  ".join(parts if self.hides_times else parts + self._times(elapsed)))
+
+    def _times(self, elapsed: float) -> list[str]:
         if not self.done:
-            parts.append(f"working for {duration(elapsed)}")
-        else:
-            rate = self.done / max(elapsed, 1e-9)
-            left = f"{duration((self.total - self.done) / rate)} left"
-            parts.append(f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s")
-            parts.append(left if self.done < self.total else f"took {duration(elapsed)}")
-        self.say("  ".join(parts))
+            return [f"working for {duration(elapsed)}"]
+        rate = self.done / max(elapsed, 1e-9)
+        left = f"{duration((self.total - self.done) / rate)} left"
+        return [
+            f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s",
+            left if self.done < self.total else f"took {duration(elapsed)}",
+        ]
 
 
 class Progress:
     """Says what a run is doing, to standard output and to its log, and times its phases."""
 
-    def __init__(self, log: Path, rounds: int) -> None:
+    def __init__(self, log: Path, rounds: int, hides_times: bool = False) -> None:
+        self.hides_times = hides_times
         self.log = log
         self.rounds = rounds
         self.round = 0
@@ -85,7 +97,8 @@ class Progress:
 
         def waiting() -> None:
             if time.monotonic() - max(self._spoke, started) > HEARTBEAT_SECONDS / 2:
-                self.say(f"waiting for {what}, {duration(time.monotonic() - started)} so far")
+                so_far = f", {duration(time.monotonic() - started)} so far"
+                self.say(f"waiting for {what}{'' if self.hides_times else so_far}")
 
         return waiting
 
@@ -96,6 +109,11 @@ class Progress:
         label = name if repeat == 1 else f"{name} #{repeat}"
         title = f"round {self.round}/{self.rounds}  {label:<14}"
         phase = Phase(f"{self.round}/{name}/{repeat}", title, total, unit, self.say, self.watch)
+        phase.hides_times = self.hides_times
+        if self.hides_times and repeat > 1:
+            phase.say = lambda text: None
+        elif self.hides_times and total:
+            phase.report()
         yield phase
         self.seconds[name] += time.monotonic() - phase.started
         # A round of a thousand short exchanges must not print five thousand lines.

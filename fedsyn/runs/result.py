@@ -14,6 +14,8 @@ from fedsyn.models.hub import revision_of
 from fedsyn.runs.checkpoint import write_checkpoint
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record
+from fedsyn.runs.ledgers import open_ledgers
+from fedsyn.runs.notes import notes_on
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.resuming import inputs_of
 from fedsyn.runs.summary import mean_scores
@@ -35,31 +37,31 @@ PACKAGES = (
 )
 
 
-def open_run(plan: Plan, folder: RunFolder) -> None:
-    """Write all that is settled before training; simulated clients read it from there."""
+def open_run(plan: Plan, folder: RunFolder) -> Plan:
+    """Settle all that can be before training, and write it where simulated clients read it."""
     if folder.has_result():
         raise InputError(f"Another run has taken {folder.path}; name a new folder.")
+    plan = open_ledgers(plan, folder, run := uuid4().hex)
     write_checkpoint(folder.checkpoint, {"inputs": inputs_of(plan)})
     folder.write_config(plan.config)
-    if not (
-        plan.config.guarantee or plan.deployed
-    ):  # it shows the true sizes, and a hash of the rows
+    if not (plan.config.guarantee or plan.deployed):  # it shows true sizes, and a hash of the rows
         rows = [own.tolist() for own in plan.partition]
         train, classes = plan.task.train, len(plan.task.label_names)
         counts = [np.bincount(train.labels[own], minlength=classes) for own in plan.partition]
         digests = {"train_sha256": train.fingerprint(), "test_sha256": plan.task.test.fingerprint()}
         folder.write_partition(rows, [own.tolist() for own in counts], digests)
-    folder.write_result(_opening_result(plan))
+    folder.write_result(_opening_result(plan, run))
+    return plan
 
 
-def _opening_result(plan: Plan) -> Record:
+def _opening_result(plan: Plan, run: str) -> Record:
     """What is known at the start. It holds no score until the run has completed."""
     config, task = plan.config, plan.task
     # This file gets published, and a hash lets anyone who can guess a private file confirm it.
     public = task.builtin is not None and not config.data.labelled_files
     return {
         "status": "running",
-        "run_id": uuid4().hex,
+        "run_id": run,
         "strategy": config.strategy.name,
         "pooled": plan.strategy.pools_rows,
         "deployed": plan.deployed,
@@ -85,7 +87,8 @@ def _opening_result(plan: Plan) -> Record:
             "test_sha256": task.test.fingerprint() if public else None,
         },
         "commonest_label": commonest_label(task),
-        "notes": plan.notes,
+        "notes": notes_on(plan),
+        **({"started_from": earlier} if (earlier := plan.earlier_runs) else {}),
         "models": {name: revision_of(name) for name in plan.models},
         "generator_backend": config.generator.backend if plan.generates else None,
         "device": plan.compute.device.type,

@@ -7,21 +7,18 @@ from pathlib import Path
 from fedsyn.config.schema import LOGISTICS, Config
 from fedsyn.config.tables import dotted
 from fedsyn.errors import InputError, listing
-from fedsyn.files import last_written, remove, remove_drafts
+from fedsyn.files import remove, remove_drafts
 from fedsyn.models.hub import version_of
 from fedsyn.runs.checkpoint import Checkpoint
-from fedsyn.runs.defaults import inheriting, with_rates_of
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
+from fedsyn.runs.stamps import ROWS, rows_stamp, saved_inputs
 from fedsyn.strategy import with_strategy_settings
 
 
-def as_begun(config: Config, out: Path | None) -> Config:
-    """Where the config leaves a setting to the situation, a run keeps the value it began with."""
-    if not (out and (folder := RunFolder(out.expanduser())).has_result()):
-        return config
-    begun = folder.read_config()
-    return inheriting(with_rates_of(config, begun), begun)
+def begun_in(out: Path | None) -> RunFolder | None:
+    """That folder, if a run has begun there."""
+    return folder if out and (folder := RunFolder(out.expanduser())).has_result() else None
 
 
 def folder_for(plan: Plan, out: Path | None, resume: bool) -> RunFolder:
@@ -44,6 +41,7 @@ def folder_for(plan: Plan, out: Path | None, resume: bool) -> RunFolder:
 def _clear_false_start(folder: RunFolder) -> None:
     """Remove what a run wrote that was killed before it could ask a client anything."""
     opening = [folder.path / "config.toml", folder.path / "partition.json", folder.checkpoint]
+    opening += [folder.sizes, folder.ledger(), folder.path / "clients"]
     found = set(folder.path.glob("[!.]*")) - {folder.log, folder.engine_log}
     if folder.log.exists() and found <= set(opening):
         with folder.in_use():
@@ -56,14 +54,9 @@ def _clear_false_start(folder: RunFolder) -> None:
 def inputs_of(plan: Plan) -> Record:
     """What must not change between attempts, besides the config."""
     config, task = plan.config, plan.task
-    rows: object = plan.holdings.fingerprint
-    if config.guarantee and config.data.is_own:
-        # A hash would let anyone who can guess the private file confirm it.
-        files = filter(None, [config.data.train, *(config.data.sites or ())])
-        rows = [plan.holdings.sizes, *map(last_written, files)]
     return {
         "kind of run (deployed or simulated)": plan.deployed,
-        "training rows (of a private file, its time of change)": rows,
+        ROWS: rows_stamp(config, plan.holdings),
         "clients.state-folder": str(config.clients.state_folder),
         "test rows": task.test.fingerprint(),
         "public texts": hashlib.sha256(json.dumps(plan.public_texts).encode()).hexdigest(),
@@ -78,7 +71,7 @@ def check_resumable(plan: Plan, folder: RunFolder) -> None:
     if obstacle := checkpoint.read("obstacle"):
         raise InputError(f"The run in {folder.path} cannot be resumed: its strategy {obstacle}.")
     changed = changed_settings(folder, plan)
-    saved = checkpoint.read("inputs")
+    saved = saved_inputs(folder)
     changed = changed or [what for what, own in inputs_of(plan).items() if saved[what] != own]
     if changed:
         raise InputError(

@@ -28,7 +28,6 @@ from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.sentence_classifier import SentenceClassifier
 from fedsyn.privacy.accounting import Phase as Steps
-from fedsyn.privacy.budget import terms_of
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.privacy.randomness import SecretStream
@@ -108,8 +107,7 @@ class Server:
         """The most that any ledger has spent."""
         if not self.config.guarantee:
             return None
-        own = Ledger(self._folder.ledger())
-        spent = [own.epsilon()] if own.file.exists() else []
+        spent = [self._ledger.epsilon()] if self._ledger else []
         return max([*spent, *(client.epsilon or 0.0 for client in self.clients.all)])
 
     def private_mean(self, clipping_norm: float, quantile: float | None) -> PrivateMean:
@@ -118,8 +116,6 @@ class Server:
         if privacy is None or phase is None:
             raise RunError("A private mean needs [privacy], and protects_whole_clients = True.")
         ledger, run = Ledger(self._folder.ledger()), self._folder.read_result()["run_id"]
-        if not self.clients.settled:  # later, a missing ledger must not pass for an empty one
-            ledger.open(terms_of(privacy, "client"))
         secret = SecretStream(self.config.seed if privacy.reproducible else None)
 
         def charge(step: Steps) -> None:
@@ -257,10 +253,13 @@ class Server:
             "model": self.model.weights() if "model" in made else {},
             "moments": self._trainer.moments() if "_trainer" in made else {},
             "head": self.head.state_dict() if "head" in made else {},
+            "entries": len(self._ledger.phases()) if self._ledger else 0,
             "generator": self.generator.backend.state_dict() if self.has_generated else {},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("entries"):
+            Ledger(self._folder.ledger()).check_not_older(state["entries"])
         if state["model"]:
             self.model.load_weights(state["model"])
         if state["moments"]:
@@ -269,6 +268,10 @@ class Server:
             self.head.load_state_dict(state["head"])
         if state["generator"]:
             self.generator.backend.load_state_dict(state["generator"])
+
+    @property
+    def _ledger(self) -> Ledger | None:
+        return Ledger(file) if (file := self._folder.ledger()).exists() else None
 
     @cached_property
     def _trainer(self) -> Trainer:

@@ -8,8 +8,9 @@ from fedsyn.errors import RunError
 from fedsyn.federation.engines import Engine, run_plan
 from fedsyn.federation.ranks import Launch, follow
 from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.notes import notes_for_holder, tell_holder
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.resuming import as_begun, folder_for
+from fedsyn.runs.resuming import begun_in, folder_for
 from fedsyn.team import Team
 
 
@@ -27,8 +28,9 @@ def start(config: Config, out: Path | None, engine: Engine, resume: bool = False
 
 
 def run_here(config: Config, out: Path | None, engine: Engine, resume: bool = False) -> RunFolder:
-    plan = Plan.of(as_begun(config, out) if resume else config)
+    plan = Plan.of(config, begun=begun_in(out) if resume else None)
     folder = folder_for(plan, out, resume)
+    tell_holder(notes_for_holder(plan))
     if engine == "ray":
         print("Starting Flower and Ray…", flush=True)
     try:

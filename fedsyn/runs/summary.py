@@ -38,10 +38,11 @@ def mean_scores(scores: Sequence[Record]) -> Record:
 def closing_summary(folder: RunFolder) -> str:
     result = folder.read_result()
     sent, received = (size_in_words(result[key]) for key in ("bytes_up", "bytes_down"))
+    took = f" The run took {duration(total)}." if (total := result["seconds"]["total"]) else ""
     sections = [
         _scores(result),
-        f"{_calibration(result)}Clients sent {sent} and received {received}. "
-        f"The run took {duration(result['seconds']['total'])}.\nPrivacy: {in_words(result)}.",
+        f"{_calibration(result)}Clients sent {sent} and received {received}.{took}\n"
+        f"Privacy: {in_words(result)}.",
         _texts(folder.read_texts(), result["rounds"]),
         "\n".join(f"Warning: {printable(words)}" for words in shortfalls(result)),
         f"Run folder: {folder.path}",

@@ -6,9 +6,11 @@ from pathlib import Path
 from fedsyn.config.schema import Config
 from fedsyn.errors import InputError, RunError, cause_of, listing
 from fedsyn.federation.engines import Engine, run_plan
+from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
 from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.notes import notes_for_holder, tell_holder
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.resuming import as_begun, changed_settings
+from fedsyn.runs.resuming import changed_settings
 from fedsyn.runs.summary import plain_table
 from fedsyn.studies.workspace import alone_in, set_aside
 
@@ -19,10 +21,13 @@ def run_batch(configs: Mapping[str, Config], out: Path, engine: Engine) -> None:
     pending = [name for name in configs if not _is_done(configs[name], folders[name])]
     failed = []
     with alone_in(out.expanduser()):
+        for line in foreseen_total(configs.values()):
+            print(line)
         for number, name in enumerate(pending, 1):
             print(f"\n{name} ({number} of {len(pending)} to run)", flush=True)
             try:
                 plan = Plan.of(configs[name])
+                tell_holder(notes_for_holder(plan))
                 set_aside(folders[name].path)
                 run_plan(plan, RunFolder.create(folders[name].path, plan.config), engine)
             except Exception as error:
@@ -30,6 +35,8 @@ def run_batch(configs: Mapping[str, Config], out: Path, engine: Engine) -> None:
                 failed.append(name)
     rows = [_row(name, folder) for name, folder in folders.items()]
     print("\n" + plain_table(["experiment", "status", "accuracy", "clients' mean"], rows))
+    for line in spent_total(attempts_in(out.expanduser())):
+        print(line)
     if failed:
         raise RunError(f"{listing(failed)} failed. The same command runs only those again.")
 
@@ -39,7 +46,7 @@ def _is_done(config: Config, folder: RunFolder) -> bool:
     if folder.status() != "completed":
         Plan.of(config)
         return False
-    plan = Plan.draft(as_begun(config, folder.path))
+    plan = Plan.draft(config, begun=folder)
     # A private run keeps no hash of its rows.
     if changed_settings(folder, plan) or not (
         config.guarantee or folder.read_partition()[1] == plan.task.train.fingerprint()

@@ -8,6 +8,8 @@ from fedsyn.config.tables import dotted
 from fedsyn.errors import InputError, RunError, printable
 from fedsyn.report.writing import write_report
 from fedsyn.runs.comparison import RECORD, Cell, write_cells
+from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
+from fedsyn.runs.notes import tell_holder
 from fedsyn.runs.progress import duration
 from fedsyn.studies.grid import Variant
 from fedsyn.studies.identity import DATA_FILES
@@ -43,6 +45,9 @@ def compare(
         write_cells(out, cells)
         pending = [job for job in unique.values() if not job.is_done()]
         print(f"{len(cells)} cells need {len(unique)} runs, of which {len(pending)} are to do.")
+        tell_holder(jobs.notes_for_holder)
+        for line in foreseen_total(job.config for job in unique.values()):
+            print(printable(line))
         if pending:
             with open_pool(jobs, list(configs.values()), engine, at_once) as pool:
                 print(f"{pool.size} at a time on {pool.where}; logs in {out / 'jobs'}", flush=True)
@@ -50,6 +55,8 @@ def compare(
                     line = f"[{number}/{len(pending)}] {titles[job.name]}: {outcome(job, metric)}"
                     print(printable(line), flush=True)
         print("\n" + write_report([out], metric=metric))
+        for line in spent_total(attempts_in(out / "runs")):
+            print(printable(line))
     if failed := sum(not job.is_done() for job in pending):
         raise RunError(f"{failed} run(s) failed. The same command runs only those again.")
 
@@ -67,4 +74,4 @@ def outcome(job: Job, metric: str = "accuracy") -> str:
         return f"failed. {job.error()} See {job.log}."
     result = job.folder.read_result()
     score = "done" if result.get(metric) is None else f"{metric} {result[metric]:.3f}"
-    return f"{score} in {duration(result['seconds']['total'])}"
+    return f"{score} in {duration(total)}" if (total := result["seconds"]["total"]) else score

@@ -9,7 +9,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
-from fedsyn.config.schema import LOGISTICS, Config
+from fedsyn.config.schema import LOGISTICS, Config, PartitionConfig
 from fedsyn.data.tasks import load_task
 from fedsyn.files import last_written
 from fedsyn.models.hub import version_of
@@ -42,18 +42,22 @@ class Identities:
 
     def _data(self, config: Config) -> list[Any]:
         data = config.data
-        if config.guarantee and data.is_own:
+        if config.protects_own_rows:
             # A hash would let anyone who can guess the private file confirm it.
             return [(str(file), last_written(file)) for file in data.labelled_files]
         # All rows, since other seeds draw others.
         whole = data.model_copy(update={"limit": None, "test_limit": None})
         unit_column = config.privacy.unit_column if config.privacy else None
-        source = whole, 0, unit_column, config.partition.column
+        source = whole, 0, unit_column, _by_column(config)
         key = repr([source, *(last_written(file) for file in data.labelled_files)])
         if key not in self._tasks:
             task = load_task(*source)
             self._tasks[key] = [rows.fingerprint() for rows in (task.train, *task.tests.values())]
         return self._tasks[key]
+
+
+def _by_column(config: Config) -> PartitionConfig:
+    return PartitionConfig(column=config.partition.column, values=config.partition.values)
 
 
 def source_files(plan: Plan) -> list[Path]:

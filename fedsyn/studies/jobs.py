@@ -13,6 +13,7 @@ from fedsyn.config.schema import Config
 from fedsyn.data.stores import DATA_FOLDER, data_folder
 from fedsyn.guard import guarded
 from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.notes import IN_A_STUDY, notes_for_holder
 from fedsyn.runs.plan import Plan
 from fedsyn.studies.identity import Identities, last_written, source_files
 from fedsyn.studies.workspace import set_aside
@@ -55,7 +56,7 @@ class Job:
         command = [sys.executable, "-P", "-m", "fedsyn", "run", str(config), "--engine", engine]
         # The server's too: its numbers must not depend on how many jobs share the machine.
         threads = {"OMP_NUM_THREADS": str(self.config.clients.threads)}
-        env = {**os.environ, **threads, **env}
+        env = {**os.environ, **threads, **env, IN_A_STUDY: "1"}
         return guarded([*command, "--out", str(self.folder.path)], env, self.log)
 
     def error(self) -> str:
@@ -74,6 +75,7 @@ class Jobs:
         self.out = out
         self.inputs: set[Path] = set()  # what any node that runs them must be able to read
         self.notes: dict[str, None] = {}  # on their data
+        self.notes_for_holder: dict[str, None] = {}
         self._identities = Identities()
 
     def of(self, config: Config, seeds: range) -> list[Job]:
@@ -85,6 +87,7 @@ class Jobs:
             config = config.model_copy(update={"generator": generator})
         strategy, digest = config.strategy.name.rpartition(":")[2], self._identities.of(plan)[:12]
         self.notes.update(dict.fromkeys(plan.task.notes if not config.guarantee else []))
+        self.notes_for_holder.update(dict.fromkeys(notes_for_holder(plan)))
         files = [*source_files(plan), *config.data.labelled_files, config.data.public]
         stamps = {file: last_written(file) for file in files if file}
         jobs = [

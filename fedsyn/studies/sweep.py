@@ -6,6 +6,8 @@ from pathlib import Path
 from fedsyn.config.tables import Table
 from fedsyn.data.builtin import BUILTINS
 from fedsyn.errors import InputError, RunError, listing, printable
+from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
+from fedsyn.runs.notes import tell_holder
 from fedsyn.studies.exports import (
     OUTSIDE_EPSILON,
     TRIALS,
@@ -45,6 +47,10 @@ class Sweep:
             self.jobs.of(config, self._seeds)
         for note in self._notes():
             print(f"Note: {note}")
+        tell_holder(self.jobs.notes_for_holder)
+        pairs = zip(self.configs, self.sizes.values(), strict=True)
+        for line in foreseen_total(c for c, n in pairs for _ in range(n * len(self._seeds))):
+            print(printable(line))
         with alone_in(self.out), open_pool(self.jobs, self.configs, engine, at_once) as pool:
             history = History(self.out)
             for name in (TRIALS, WINNERS):  # they may be of other data or another space
@@ -55,7 +61,10 @@ class Sweep:
             for job in pool.run(self._jobs(history)):
                 self._ended.add(job.name)
                 self._conclude()
-            print(write_outcome(self.table, self.settings, self.trials, self._notes(), self.out))
+            spent = list(map(printable, spent_total(attempts_in(self.out / "runs"))))
+            notes = self._notes() + spent
+            print(write_outcome(self.table, self.settings, self.trials, notes, self.out))
+            print(*spent, sep="\n", end="\n" * bool(spent))
         scored = {trial.search.name for trial in self.trials if trial.score is not None}
         if lost := [name for name in self.sizes if name not in scored]:
             raise RunError(f"Every trial of {listing(lost)} failed; see {self.out / TRIALS}.")
@@ -68,7 +77,8 @@ class Sweep:
         notes = [OUTSIDE_EPSILON, *(note for note in self.jobs.notes if "validation texts" in note)]
         data = self.configs[0].data
         task = BUILTINS.get(data.name or "")
-        if not (data.validation or data.test) and (data.train or (task and not task.tests)):
+        is_seeded = not self.configs[0].partitions_by_hash and not (data.validation or data.test)
+        if is_seeded and (data.train or (task and not task.tests)):
             notes.append(
                 "Test rows are drawn anew for each seed, so another seed's may be among these "
                 "validation rows. Give data.test or data.validation to rule that out."

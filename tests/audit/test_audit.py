@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from fedsyn import load_config
-from fedsyn.audit.bound import auc, epsilon_lower_bound, right_guesses, true_positive_rate
+from fedsyn.audit.bound import auc, epsilon_lower_bound, true_positive_rate
+from fedsyn.audit.curve import empirical_epsilon
 from fedsyn.audit.gradients import gradient_scores, release_scores
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig
 from fedsyn.data.holdings import Holdings
@@ -43,16 +44,39 @@ def test_auc_and_true_positives_are_scikit_learns(members, others):
 
 
 @pytest.mark.parametrize("attack", [gradient_scores, release_scores])
-@pytest.mark.parametrize("has_noise", [True, False])
-def test_canaries_catch_a_mechanism_that_adds_no_noise(monkeypatch, has_noise, attack):
-    privacy = PrivacyConfig(epsilon=1.0, reproducible=True)
+@pytest.mark.parametrize("epsilon", [1.0, 8.0])
+@pytest.mark.parametrize("share_of_noise", [1, 0.4, 0])
+def test_canaries_catch_a_mechanism_with_too_little_noise(
+    monkeypatch, share_of_noise, epsilon, attack
+):
+    privacy, fill = PrivacyConfig(epsilon=epsilon, reproducible=True), SecretStream.fill_normal
     uses = (2, 0) if attack is gradient_scores else (0, 2)
     budget = Budget.of(privacy, ClientsConfig(epochs=2, batch_size=250), 1000, *uses)
+    monkeypatch.setattr(
+        SecretStream, "fill_normal", lambda own, out, std: fill(own, out, share_of_noise * std)
+    )
+    included = np.arange(10_000) % 2 == 0
+    scores, phases = (
+        attack(privacy, budget, included, seed=0),
+        [*budget.all_phases(), budget.release],
+    )
+    found = empirical_epsilon(
+        scores[included], scores[~included], [p for p in phases if p.steps], 1e-5
+    )
+    assert (found < epsilon) == (share_of_noise == 1) and found > 0
+
+
+@pytest.mark.parametrize("has_noise", [True, False])
+def test_the_default_audit_fails_without_the_noise(
+    fedsyn, toy_config, monkeypatch, tmp_path, has_noise
+):
     if not has_noise:
         monkeypatch.setattr(SecretStream, "fill_normal", lambda _, out, deviation: out.zero_())
-    included = np.random.default_rng(0).random(1000) < 0.5
-    right = right_guesses(attack(privacy, budget, included, seed=0), included, 50)
-    assert (epsilon_lower_bound(1000, 100, right, 1e-5) < 1) == has_noise
+    rows = toy.write_reviews(tmp_path / "rows.csv", 2200, seed=5)
+    settings = [LABELS, f"data.train={rows}", "strategy.name=local", "privacy.epsilon=8"]
+    short = ["rounds=1", "clients.epochs=1", "clients.count=2", "clients.keep-models=false"]
+    status, printed, _ = fedsyn("audit", toy_config, *settings, *short, "--out", "out")
+    assert (status, "A BOUND IS ABOVE" in printed) == ((0, False) if has_noise else (1, True))
 
 
 def test_only_canaries_whose_coin_fell_so_are_held_and_by_one_client(toy_config):

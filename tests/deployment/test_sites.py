@@ -20,6 +20,7 @@ from tests import sites, toy
 
 SHORT = ["strategy.name=local", "rounds=1", "clients.epochs=1"]
 PRIVATE = [*SHORT, "clients.batch-size=40", "privacy.noise-multiplier=3", "privacy.epsilon=2"]
+PRIVATE += ["privacy.public-size=100"]  # so that a noise multiplier spends a known ε
 LIMIT = {"max-epsilon": 3, "max-delta": 1e-4, "labels": '["positive", "negative"]'}
 MARKER = "zebra7731"
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
@@ -171,14 +172,16 @@ def test_every_misconfigured_site_is_named_before_any_budget_is_set_aside(deploy
     nodes[0] |= {"max-epsilom": 3}
     nodes[1] |= {"data": "/no/such.csv"}
     nodes[2] |= LIMIT
-    with pytest.raises(InputError, match=r"(?s)Site 0: Unknown key.*Site 1: Its data or test"):
+    with pytest.raises(
+        InputError, match=r"(?s)Site 0: Its settings are not.*Site 1: Its data or test"
+    ):
         deploy(*PRIVATE)
     assert books(nodes[2])["runs"] == []
     with pytest.raises(InputError, match=r"generator\.lora-modules"):
         deploy(*PRIVATE[1:], "clients.min-replies=1", "generator.lora-modules=nothing")
     assert books(nodes[2])["runs"] == []
     result = deploy(*PRIVATE, "clients.min-replies=1").read_result()
-    assert [client["examples"] for client in result["clients"]] == [0, 0, 40]
+    assert [client["examples"] for client in result["clients"]] == [0, 0, 100]
 
 
 def test_absent_and_doubled_sites_are_named(deploy, nodes):
@@ -200,13 +203,13 @@ def test_a_site_whose_budget_is_spent_declines_and_the_others_carry_on(deploy, n
 
     for _ in range(2):
         result = deploy(*PRIVATE).read_result()
-        assert [client["examples"] for client in result["clients"]] == [120, 0, 40]
-        assert "Site 1: Its budget is spent" in str(result["notes"])
+        assert [client["examples"] for client in result["clients"]] == [100, 0, 100]
+        assert "Site 1: Its budget does not cover the run." in str(result["notes"])
     kinds = [release["kind"] for release in books(nodes[1])["releases"]]
     assert kinds[:2] == ["readiness", "size"] and kinds[-2:] == ["refusal or error"] * 2
     assert len(books(nodes[1])["runs"]) == 1
     # What is left is still its own to spend.
-    deploy(*SHORT, "privacy.epsilon=1", "privacy.noise-multiplier=9")
+    deploy(*SHORT, "privacy.epsilon=1", "privacy.noise-multiplier=9", PRIVATE[-1])
     assert books(nodes[1])["remaining"]["epsilon"] == 0
 
 
@@ -218,10 +221,16 @@ def test_a_site_whose_budget_is_spent_declines_and_the_others_carry_on(deploy, n
         (LIMIT, [*PRIVATE, "strategy.name=dp-fedavg"], "leaves the noise to the server"),
         (LIMIT, [*PRIVATE, "strategy.name=strategies.local:Local"], "not listed the plug-in"),
         (LIMIT, [*PRIVATE, "privacy.unit-column=label"], "limit is per example"),
-        (LIMIT, [*PRIVATE, "privacy.delta=1e-3"], "budget is spent"),
+        (LIMIT, [*PRIVATE, "privacy.delta=1e-3"], "budget does not cover"),
+        (LIMIT, [*SHORT, "privacy.epsilon=1", "privacy.public-partition=true"], "its exact size"),
+        ({"unit-column": "second"}, PRIVATE, "It protects persons"),
         ({"send-weights": False}, [*SHORT, "strategy.name=fedavg"], "does not send weights"),
         ({"models": "/"}, SHORT, "no copy of the model"),
-        (LIMIT | {"labels": ["negative", "positive", "odd"]}, PRIVATE, "odd, which the run lacks"),
+        (
+            LIMIT | {"labels": ["negative", "positive", "odd"]},
+            PRIVATE,
+            r"labels that the run lacks\.\n",
+        ),
         (LIMIT | {"labels": None}, PRIVATE, "must list its `labels`"),
         ({"text-pair": "second"}, SHORT, "reads 1 text column"),
     ],

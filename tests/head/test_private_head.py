@@ -17,9 +17,8 @@ from fedsyn.federation.cohort import Cohort
 from fedsyn.head import fitting, private, steps
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.sentence_classifier import Head
-from fedsyn.privacy.accounting import Phase
-from fedsyn.privacy.randomness import SecretStream
-from fedsyn.privacy.release import bounded_products, bounded_sum, noisy_sum
+from fedsyn.privacy.mechanism import Bound, Gaussian
+from fedsyn.privacy.sums import bounded_products, bounded_sum
 from fedsyn.runs.journal import Journal
 from tests import toy
 from tests.runs.test_resume import dying
@@ -48,14 +47,18 @@ def epsilon_by_dp_accounting(noises, others=()):
 @pytest.fixture
 def deviations(monkeypatch):
     """Of the noise that each release has really added."""
-    added = []
+    added, release, noised = [], Gaussian.sum, Gaussian._noised
 
-    def watching(exact, bound, phase, charge, secret):
-        fill = secret.fill_normal
-        secret.fill_normal = lambda out, std: (added.append(std / bound), fill(out, std))
-        return noisy_sum(exact, bound, phase, charge, secret)
+    def watching(mechanism, phase, add_up):
+        def noting(own, total, deviation):
+            added.append(deviation / own.bound.norm)
+            return noised(own, total, deviation)
 
-    monkeypatch.setattr(holder, "noisy_sum", watching)
+        with monkeypatch.context() as patch:
+            patch.setattr(Gaussian, "_noised", noting)
+            return release(mechanism, phase, add_up)
+
+    monkeypatch.setattr(Gaussian, "sum", watching)
     return added
 
 
@@ -89,11 +92,11 @@ def test_no_unit_moves_any_sum_by_more_than_the_bound(run_locally, monkeypatch, 
     (tmp_path / "rows.csv").write_text("\n".join(lines))
     moves = []
 
-    def with_and_without(factors, embeddings, labels, units):
-        whole = bounded_products(factors, embeddings, labels, units)
+    def with_and_without(factors, embeddings, labels, units, bound):
+        whole = bounded_products(factors, embeddings, labels, units, bound)
         for gone in units.unique()[[0, -1]] if len(units) else ():
             rest = (own[units != gone] for own in (embeddings, labels, units))
-            moves.append((whole - bounded_products(factors, *rest)).norm().item())
+            moves.append((whole - bounded_products(factors, *rest, bound)).norm().item())
         sizes.add(int(units.bincount().max()) if len(units) else 1)
         return whole
 
@@ -128,7 +131,9 @@ def test_one_row_changes_no_digit_of_anothers_factors(classifier_folder, test_ro
 
     def total(rows):
         vectors, places = embed(rows, alone=True), torch.arange(len(rows))
-        return bounded_products(lambda own, _: ((own @ steep).sin(), own), vectors, places, places)
+        return bounded_products(
+            lambda own, _: ((own @ steep).sin(), own), vectors, places, places, Bound(1.0)
+        )
 
     assert (total(texts) - total(texts[1:])).norm() <= 1 + 1e-9
 
@@ -149,24 +154,15 @@ def test_bounded_products_are_the_naive_clipped_sum_whatever_the_factors(rows):
     units = torch.tensor([unit for unit, _ in rows], dtype=torch.long)
     left = torch.randn(len(rows), 3) * torch.tensor([scale for _, scale in rows])[:, None]
     right = torch.randn(len(rows), 2)
-    found = bounded_products(lambda a, y: (a, right[y]), left, torch.arange(len(rows)), units)
+    found = bounded_products(
+        lambda a, y: (a, right[y]), left, torch.arange(len(rows)), units, Bound(1.0)
+    )
     expected = torch.zeros(6, dtype=torch.float64)
     for unit in units.unique():
         own = (units == unit).nonzero()[:, 0]
         products = (left[row].double().outer(right[row].double()).flatten() for row in own)
-        expected += bounded_sum(products, 6, 1.0) / len(own)
+        expected += bounded_sum(products, 6, Bound(1.0)) / len(own)
     torch.testing.assert_close(found.flatten(), expected)
-
-
-def test_a_release_has_its_noise_and_no_last_digits_that_tell_of_the_sum():
-    def release(count):
-        exact = torch.full((200_000,), count, dtype=torch.float64)
-        return noisy_sum(lambda: exact, 1.0, Phase(1.0, 3.0, 9), lambda _: None, SecretStream(0))
-
-    for count in (0, 1, 0.3):
-        found = release(count)
-        assert (found.mean(), found.std()) == pytest.approx((count, 1), abs=0.01)
-        assert not (found * 1024).frac().any() and not found[found == 0].signbit().any()
 
 
 def test_a_private_client_gives_no_exact_sum_and_no_more_than_its_budget(ridge, monkeypatch):
@@ -222,8 +218,8 @@ def test_a_resumed_run_replays_its_sums_and_pays_once(ridge, tmp_path):
 
 
 @pytest.mark.slow
-def test_noisy_sums_aggregate_securely(ridge):
-    settings = ["privacy.epsilon=8", "privacy.reproducible=true"]
+def test_whole_noisy_sums_aggregate_securely(ridge):
+    settings = ["privacy.epsilon=8", "privacy.reproducible=true", "federation.shared-noise=false"]
     plain, secure = (
         ridge(*settings, f"federation.secure-aggregation={on}") for on in ("false", "true")
     )

@@ -54,7 +54,7 @@ def losses_of(classifier):
     return lambda rows: Supervised(LABELS).per_row(classifier.forward(tokens.batch(rows)), rows)
 
 
-def gradient(classifier, units, noise=0.0, rate=1.0, divisor=1, losses=None, **privacy):
+def gradient(classifier, units, noise=1e-20, rate=1.0, divisor=1, losses=None, **privacy):
     """What one step hands to the optimizer, as a flat vector."""
     chosen = PrivacyConfig(reproducible=True, **privacy)
     one_pass = chosen.gradients != "one-at-a-time"
@@ -95,7 +95,9 @@ def test_a_linear_layers_norms_and_sum_need_no_gradients():
     for a, g in ((inputs, slopes), (slopes, inputs)):
         whole, total = g.mT @ a, torch.zeros(g.shape[2], a.shape[2])
         layers.Product(a, g).add_to(total, weights)
-        torch.testing.assert_close(layers.Product(a, g).squared_norms(), whole.square().sum((1, 2)))
+        margin = layers.ROUNDING_MARGIN * (a.norm(dim=2) * g.norm(dim=2)).sum(1).square()
+        expected = whole.square().sum((1, 2)) + margin
+        torch.testing.assert_close(layers.Product(a, g).squared_norms(), expected)
         torch.testing.assert_close(total, (weights[:, None, None] * whole).sum(0))
 
 
@@ -111,7 +113,7 @@ def test_without_noise_or_clipping_private_training_is_plain_training(classifier
         Classifier.pretrained(classifier_folder("bert"), NAMES, 32, cpu, 0, chosen) for _ in "ab"
     )
     tokens, objective = plain.tokenize(TEXTS), Supervised(LABELS)
-    dp = DpSgd(PrivacyConfig(max_grad_norm=1e6), Budget(Phase(1, 0, 10), 12, 1), print, True)
+    dp = DpSgd(PrivacyConfig(max_grad_norm=1e6), Budget(Phase(1, 1e-24, 10), 12, 1), print, True)
     Trainer(private, chosen).fit_privately(tokens, objective, ROWS, dp, seed=0)
     Trainer(plain, chosen).fit(tokens, objective, epochs=10, seed=0)
     torch.testing.assert_close(private.logits(tokens), plain.logits(tokens), atol=1e-3, rtol=0)
@@ -158,7 +160,7 @@ def test_without_gradients_there_is_noise_of_sigma_c_over_b(tuned, method, batch
         max_grad_norm=0.4,
     )
     assert found.std() == pytest.approx(1.5 * 0.4 / 8, rel=3 / (2 * len(found)) ** 0.5)
-    assert found.all()
+    assert (found == 0).float().mean() < 2**-10  # as often as noise is rounded to zero
 
 
 @pytest.mark.parametrize("path", ["norms", "one-at-a-time"])

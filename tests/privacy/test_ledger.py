@@ -53,7 +53,7 @@ def test_a_ledger_of_format_1_opens(tmp_path):
         lambda text: "",
         lambda text: text[:-30],
         lambda text: text.replace('"steps": 30', '"steps": -30'),
-        lambda text: text.replace('"format": 1', '"format": 2'),
+        lambda text: text.replace('"format": 2', '"format": 3'),
     ],
 )
 def test_a_damaged_ledger_is_never_taken_for_an_empty_one(tmp_path, damage):
@@ -64,3 +64,14 @@ def test_a_damaged_ledger_is_never_taken_for_an_empty_one(tmp_path, damage):
     ledger.open(TERMS)
     with pytest.raises(RunError, match=r"damaged|newer"):
         ledger.charge(PHASE, "run", "second")
+
+
+def test_a_server_cannot_swap_planned_steps_for_others_of_the_same_cost(tmp_path):
+    training, release = Phase(0.1, 3.0, 30), Phase(1.0, 9.0, 2)
+    ledger = Ledger(tmp_path / "ledger.json", planned=lambda: [training, release])
+    ledger.open(TERMS)
+    ledger.charge(release, "run", "a sum")
+    assert epsilon_of([release, release], 1e-5) < TERMS.limit
+    with pytest.raises(RunError, match="past the steps that were planned"):
+        ledger.charge(release, "run", "one more sum, in place of the training")
+    ledger.charge(training, "run", "the training")

@@ -34,12 +34,12 @@ def test_each_clients_epsilon_is_its_ledgers_and_grows_to_the_target(private_run
         spent = [record["clients"][id]["epsilon"] for record in rounds]
         assert 0 < spent[0] < spent[1] < spent[2] == client["epsilon"] <= 8 < spent[2] + 0.05
         entries = ledger_of(private_run, id)
-        assert {entry["sample_rate"] for entry in entries} == {50 / client["examples"]}
+        assert [entry["sample_rate"] for entry in entries] == [1] + [50 / client["examples"]] * 3
         phases = [Phase(e["sample_rate"], e["noise"], e["steps"]) for e in entries]
         assert epsilon_of(phases, 1e-5) == client["epsilon"]
     assert result["epsilon"] == max(client["epsilon"] for client in result["clients"])
     assert (result["delta"], result["privacy_unit"]) == (1e-5, "example")
-    assert result["privacy"]["sizes_disclosed"] and not result["privacy"]["reproducible"]
+    assert not (result["privacy"]["sizes_disclosed"] or result["privacy"]["reproducible"])
     assert len(re.findall(r"round \d/3 .* ε \d", private_run.log.read_text())) == 3
 
 
@@ -54,37 +54,12 @@ def test_noise_is_secret_unless_the_run_is_marked_reproducible(run_locally):
     assert "protects nobody" in run.log.read_text()
 
 
-def test_only_the_models_tell_two_private_files_apart(run_locally, tmp_path, capsys):
-    """With a public size, other labels, other row counts and a client without rows."""
-
-    def all_else(rows):
-        with (tmp_path / "train.csv").open("w", newline="") as file:
-            csv.writer(file).writerows([("text", "label"), *rows])
-        settings = ["privacy.epsilon=2", "privacy.public-size=40", "partition.alpha=0.001"]
-        run = run_locally(*ALONE, *settings, f"data.train={tmp_path}/train.csv")
-        files = {f.relative_to(run.path): f for f in run.path.rglob("*") if f.is_file()}
-        texts = {name: f.read_text() for name, f in files.items() if f.suffix != ".safetensors"}
-        texts["printed"] = "".join(capsys.readouterr()).replace(str(run.path), "")
-        texts[run.log.relative_to(run.path)] = run.log.read_text().replace(str(run.path), "")
-        scores_and_times = (
-            r'"(\w*accuracy\w*|\w*f1|auroc|auprc|test_loss|bytes_up|run|run_id)": [^,}\n]+'
-            r'|"calibration_error": [^,}\n]+'
-            r'|(,\s+"|Warning: )The clients.*does not beat.*\.("|\n\n)'
-            r'|"seconds": \{[^}]*\}'
-            r"|\b[01]\.\d{3}\b|[\d.,e+]+/s|\d+ s\b|sent \d+|Run: \w+"
-        )
-        return {name: re.sub(scores_and_times, "", text) for name, text in texts.items()}
-
-    few = all_else([("the film is bad", "negative")] * 3 + [("", "positive")])
-    many = all_else([("the plot is good", "positive"), ("dull", "negative")] * 30)
-    assert few == many
-
-
 def test_a_person_is_the_unit_that_is_counted_sampled_and_named(run_locally, tmp_path):
     with (tmp_path / "train.csv").open("w", newline="") as file:
         rows = [("the film is good", "positive", row % 30) for row in range(200)]
         csv.writer(file).writerows([("text", "label", "who"), *rows])
     settings = ["privacy.epsilon=4", "privacy.unit-column=who", "clients.batch-size=5"]
+    settings.append("privacy.public-partition=true")
     run = run_locally(*ALONE, *settings, "partition.kind=iid", f"data.train={tmp_path}/train.csv")
     result = run.read_result()
     assert result["privacy_unit"] == "person"
@@ -129,7 +104,7 @@ def test_no_strategy_can_take_a_client_past_the_target(run_locally):
     with pytest.raises(RunError, match="refuses to use its rows again"):
         run_locally(*settings, f"strategy.name={__name__}:Greedy")
     honest = run_locally(*settings, f"strategy.name={__name__}:Honest")
-    assert 2.99 < honest.read_result()["epsilon"] <= 3 and len(ledger_of(honest, 0)) == 4
+    assert 2.99 < honest.read_result()["epsilon"] <= 3 and len(ledger_of(honest, 0)) == 1 + 4
 
 
 class Boastful(Greedy):
@@ -169,7 +144,8 @@ def test_central_training_learns_from_all_rows_and_saves_the_runs_model(
     pretrained.network.bert.save_pretrained(tmp_path)
     pretrained.tokenizer.save_pretrained(tmp_path)
     settings = ["strategy.name=central", f"clients.models={tmp_path}", "clients.tuning=lora"]
-    run = run_locally(*settings, *private)
+    exact = ["privacy.public-start=true", "privacy.public-partition=true"] * bool(private)
+    run = run_locally(*settings, *private, *exact)
     result = run.read_result()
     assert result["accuracy"] > 0.9 and [c["examples"] for c in result["clients"]] == [400]
     assert (result["epsilon"] is None) == (not private)
@@ -185,7 +161,7 @@ def test_a_linear_schedule_spans_the_whole_run(run_locally):
     )
     steps = ["clients.epochs=1", "clients.batch-size=200", "clients.learning-rate=0.004"]
     with hook:
-        for private in ([], [LABELS, "privacy.noise-multiplier=1"]):
+        for private in ([], [LABELS, "privacy.noise-multiplier=1", "privacy.public-size=400"]):
             run_locally("strategy.name=central", "clients.schedule=linear", *steps, *private)
     assert rates == pytest.approx([0.004, 0.003, 0.002, 0.001] * 2)
 
@@ -204,20 +180,3 @@ def test_a_linear_schedule_spans_the_whole_run(run_locally):
 def test_a_guarantee_that_cannot_be_kept_is_refused_before_training(toy_config, overrides, message):
     with pytest.raises(InputError, match=message):
         Plan.of(load_config(toy_config, overrides))
-
-
-def test_test_rows_are_cut_from_a_private_file_only_if_asked(toy_config, tmp_path):
-    config = load_config(toy_config, PRIVATE)
-    data = config.data.model_copy(update={"test": None})
-    with pytest.raises(InputError, match=r"data\.public-test = true"):
-        Plan.of(config.model_copy(update={"data": data}))
-    with pytest.raises(InputError, match=r"data\.public-test = true"):
-        Plan.of(load_config(toy_config, [*PRIVATE, f"data.test={data.train}"]))
-    data = data.model_copy(update={"public_test": True})
-    assert len(Plan.of(config.model_copy(update={"data": data})).task.test) == 40
-
-
-@pytest.mark.parametrize("remedy", [[], ["partition.kind=iid"], ["privacy.public-size=100"]])
-def test_a_partition_whose_sizes_show_label_counts_is_pointed_out(toy_config, remedy):
-    notes = Plan.of(load_config(toy_config, [*PRIVATE, *remedy])).notes
-    assert any("how often each label" in note for note in notes) == (not remedy)

@@ -53,7 +53,8 @@ def dying(owner, method, call, after=False, error=Killed):
 
 
 def requests_in(ledger):
-    return [entry["request"] for entry in json.loads(ledger.read_text())["entries"]]
+    entries = json.loads(ledger.read_text())["entries"]
+    return [entry["request"] for entry in entries if entry["request"] != "size"]
 
 
 @pytest.mark.parametrize(
@@ -218,12 +219,25 @@ def test_the_servers_noise_is_charged_again_too(run_locally, classifier_folder, 
     assert "No client trained in round 3" in run.read_result()["notes"][-1]
 
 
-def test_a_lost_ledger_is_not_started_again(run_locally, tmp_path):
-    with dying(Journal, "commit", 2):
+@pytest.mark.parametrize("checkpoints", [0, 1])
+def test_a_lost_ledger_is_not_started_again(run_locally, tmp_path, checkpoints):
+    with dying(Journal, "commit", checkpoints + 1):
         run_locally(*PRIVATE, out=tmp_path)
     RunFolder(tmp_path).ledger(1).unlink()
     with pytest.raises(RunError, match="missing or damaged"):
         run_locally(*PRIVATE, out=tmp_path, resume=True)
+
+
+@pytest.mark.parametrize("holder", [1, None], ids=["client", "server"])
+def test_an_older_copy_of_a_ledger_is_noticed(run_locally, classifier_folder, tmp_path, holder):
+    by_server = ["strategy.name=dp-fedavg", f"clients.models={classifier_folder('bert')}"]
+    settings = [*PRIVATE, *by_server * (holder is None)]
+    with dying(Journal, "commit", 2, after=True):
+        run_locally(*settings, out=tmp_path)
+    content = json.loads((file := RunFolder(tmp_path).ledger(holder)).read_text())
+    file.write_text(json.dumps(content | {"entries": content["entries"][:-1]}))
+    with pytest.raises(RunError, match="older than the results"):
+        run_locally(*settings, out=tmp_path, resume=True)
 
 
 def test_old_states_are_pruned_however_many_exchanges_a_round_has(run_locally, tmp_path):

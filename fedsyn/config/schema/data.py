@@ -60,11 +60,12 @@ class DataConfig(Settings):
     workers: Annotated[int, Field(ge=1, le=256)] = 1
     """Threads that decode a batch of pictures."""
     limit: Count | None = None
-    """A seeded subsample of the training rows."""
+    """A seeded subsample of the training rows; of a private file, about that many units."""
     test_limit: Count | None = None
     """Likewise, of each test set."""
     public_test: bool = False
-    """Lets a [private run](privacy.md) cut its test and validation rows from `train`."""
+    """Lets a [private run](privacy.md) take test and validation rows from its training file, and so
+    gives those rows up."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of each class that such a split holds out."""
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
@@ -112,3 +113,5 @@ class PartitionConfig(Settings):
     """Of the Dirichlet draws; lower is more skewed."""
     column: Name | None = None
     """Each value of this column is a client. It replaces `kind`, `alpha` and `clients.count`."""
+    values: Names | None = None
+    """That column's values, in the clients' order. A private run cannot read them from its rows."""

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
+    field_validator,
     model_validator,
 )
 
@@ -15,18 +16,18 @@ from fedsyn.config.schema.base import (
     Share,
     Whole,
 )
-from fedsyn.privacy.accounting import MAX_NOISE, MIN_DELTA, MIN_NOISE
+from fedsyn.privacy.accounting import MAX_NOISE, MAX_STEPS, MIN_DELTA, MIN_NOISE
 
 
 class PrivacyConfig(Settings):
-    """[Noise at every client](privacy.md)."""
+    """[Differential privacy](privacy.md)."""
 
-    SITUATIONAL = ("max_grad_norm",)
+    SITUATIONAL = ("delta", "max_grad_norm", "public_partition", "inherited")
 
     epsilon: Annotated[float, Field(gt=0, allow_inf_nan=True)] | None = None
-    """The target for the whole run; absent or `inf` for no privacy."""
+    """The target for the whole run, or `inf` for no privacy."""
     delta: Annotated[float, Field(ge=MIN_DELTA, lt=1)] = 1e-5
-    """δ; keep it below one over the size."""
+    """δ, which must be below one over the number of units."""
     noise_multiplier: Annotated[float, Field(ge=MIN_NOISE, le=MAX_NOISE)] | None = None
     """σ. Unset: from `epsilon`, which beside it is only a limit."""
     max_grad_norm: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
@@ -46,12 +47,20 @@ class PrivacyConfig(Settings):
     physical_batch_size: Count = 128
     """Rows in memory at once; it does not change the step."""
     gradients: Literal["norms", "per-example", "one-at-a-time"] = "norms"
-    """How they are bounded. The sums are the same, and `norms` is quickest."""
+    """How they are bounded. The sums are the same but for rounding, and `norms` is quickest."""
     unit_column: Name | None = None
     """The column that says whose each row is."""
     public_size: Count | None = None
     """[Stands for every client's size](privacy.md#the-guarantee); in persons, if they are the
     unit."""
+    public_partition: bool = False
+    """Treats as public which client holds how many rows: sizes are exact, and the partition is that
+    of a run without privacy. **ε is then not for each row of the file**, and the result says so."""
+    public_start: bool = False
+    """Declares that [the saved models that the run starts from](privacy.md#several-runs) have
+    learnt from none of its rows."""
+    inherited: list[list[list[list[float]]]] = []
+    """Written by fedsyn: the ledgers of the earlier runs that those models come from."""
     reproducible: bool = False
     """Derive noise and batches from `seed`, for experiments on public data. **This protects
     nobody**, and the result says so."""
@@ -63,7 +72,20 @@ class PrivacyConfig(Settings):
             return table
         if table.keys() & {"noise-multiplier", "noise_multiplier"}:
             raise ValueError("epsilon = inf means no privacy, but noise-multiplier asks for it")
-        return {key: value for key, value in table.items() if key != "epsilon"}
+        return table | {"epsilon": None}
+
+    @field_validator("inherited")
+    @classmethod
+    def _holds_phases(cls, runs: list[Any]) -> list[Any]:
+        for rate, noise, steps in (phase for run in runs for ledger in run for phase in ledger):
+            if not (0 < rate <= 1 and noise > 0 and 1 <= steps <= MAX_STEPS):
+                raise ValueError("each phase is a sample rate, a noise multiplier and its steps")
+        return runs
+
+    @property
+    def is_switched_off(self) -> bool:
+        """By `epsilon = inf`, as opposed to an ε that was forgotten."""
+        return "epsilon" in self.model_fields_set and not (self.epsilon or self.noise_multiplier)
 
     @property
     def unit(self) -> str:

@@ -1,5 +1,6 @@
 """The config as a whole, and its small tables."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -67,8 +68,13 @@ class GpusConfig(Settings):
 class FederationConfig(Settings):
     """[Sites, and secure sums](deployment.md)."""
 
+    SITUATIONAL = ("shared_noise",)
+
     secure_aggregation: bool = False
     """The server sees sums of replies, and no single one."""
+    shared_noise: bool = True
+    """Under secure aggregation, each client adds only [its share](privacy.md#shared-noise) of the
+    noise in a sum."""
     secure_range: Annotated[float, Field(gt=0, le=1e6)] = 64.0
     """The largest size of a value in such a sum; each is rounded to 2⁻²⁹ of it."""
     join_timeout: Positive = 600.0
@@ -110,7 +116,7 @@ class Config(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`cuda` is an error where there is none."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 on GPUs that have it, else float32."""
+    """`auto` is bfloat16 on GPUs that have it, else float32. Private clients take float32."""
     strategy: StrategyConfig = StrategyConfig()
     data: DataConfig
     partition: PartitionConfig = PartitionConfig()
@@ -144,6 +150,23 @@ class Config(Settings):
         """[privacy], if training is clipped and noised."""
         privacy = self.privacy
         return privacy if privacy and (privacy.epsilon or privacy.noise_multiplier) else None
+
+    @property
+    def protects_own_rows(self) -> bool:
+        """A built-in task's rows are public, and a run on them only shows what privacy costs."""
+        return bool(self.guarantee and self.data.is_own)
+
+    @property
+    def partitions_by_hash(self) -> bool:
+        """An audit plants rows by their positions, and its figures are outside ε."""
+        privacy = self.guarantee
+        return bool(privacy and self.data.is_own and not (privacy.public_partition or self.audit))
+
+    def as_table(self) -> dict[str, Any]:
+        table = super().as_table()
+        if self.privacy and self.privacy.is_switched_off:
+            table["privacy"]["epsilon"] = math.inf
+        return table
 
 
 # Where a run takes place, and how it saves memory, may change between attempts.

@@ -18,6 +18,7 @@ from fedsyn.plugins import load_plugin
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 SAMPLED = 64  # pictures that stand for a set which is too large to hash
+NAMING_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,14 @@ class Source:
     classes: list[str]
     digest: str  # changes when the pictures do
     notes: list[str] = field(default_factory=list)
+    files: list[Path] | None = None
+
+    def name_by_content(self, row: int) -> str:
+        """A file's start tells it from others, without the cost of decoding it."""
+        if self.files is None:
+            return hashlib.sha256(self.picture(row).tobytes()).hexdigest()
+        with self.files[row].open("rb") as file:
+            return hashlib.sha256(file.read(NAMING_BYTES)).hexdigest()
 
 
 def picture_files(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -66,7 +75,8 @@ def from_folders(folder: Path) -> Source:
     def picture(row: int) -> Image.Image:
         return open_picture(pictures[row])
 
-    return Source(str(folder), picture, labels, sorted(set(labels)), _digest(stamps), notes)
+    classes = sorted(set(labels))
+    return Source(str(folder), picture, labels, classes, _digest(stamps), notes, pictures)
 
 
 def from_builtin(task: BuiltinImages, split: str) -> Source:

@@ -25,8 +25,11 @@ def has_images(data: DataConfig) -> bool:
     return data.name in BUILTIN_IMAGES or is_plugin(data.name or "")
 
 
-def read_image_task(data: DataConfig) -> Task:
-    """With every row, and only the test sets that were given."""
+def read_image_task(data: DataConfig, by_content: bool = False) -> Task:
+    """With every row, and only the test sets that were given.
+
+    `by_content`, a picture's name does not change with the others, and its copies share it.
+    """
     builtin = None if data.train else BUILTIN_IMAGES.get(data.name or "")
 
     def source(folder: Path | None, split: str) -> Source:
@@ -57,7 +60,8 @@ def read_image_task(data: DataConfig) -> Task:
         rows = np.arange(len(source.labels))
         images = Images(Decoder(source.picture, len(rows), format, data.workers), rows)
         labels = np.array([ids[label] for label in source.labels], dtype=np.int64)
-        return Examples([(f"{source.digest}/{row}",) for row in rows], labels, images=images)
+        name = source.name_by_content if by_content else lambda row: f"{source.digest}/{row}"
+        return Examples([(name(row),) for row in rows.tolist()], labels, images=images)
 
     notes = [note for source in (train, *tests.values()) for note in source.notes]
     held_out = {suffix: examples(source) for suffix, source in tests.items()}

@@ -1,0 +1,63 @@
+"""What a site must set aside for a run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from uuid import uuid4
+
+from fedsyn.config.schema import Config
+from fedsyn.deployment.account import Reservation
+from fedsyn.privacy.accounting import MIN_DELTA, Phase, epsilon_of, round_up
+from fedsyn.privacy.sizes import size_phase
+from fedsyn.runs.budgets import budget_of, most_epsilon, releases_size, shares_noise
+from fedsyn.strategy import find_strategy
+
+ANY_SIZE = 1000  # the noise of shared sums is the same at all
+
+
+def cost_of(run: str, config: Config, site: int, size: int) -> Reservation:
+    cost, privacy = _unbounded(run, config), config.guarantee
+    if not (privacy and _gives_guarantee(config)):
+        return cost
+    budget, epsilon = budget_of(config, site, size), most_epsilon(config, site, size)
+    cost = replace(cost, epsilon=epsilon, delta=privacy.delta, unit=privacy.unit)
+    if not shares_noise(config):
+        return cost
+    return _with_own_noise(cost, budget.epsilon(privacy.delta, config.clients.count))
+
+
+def least_cost(run: str, config: Config, site: int) -> Reservation:
+    """All of it that does not follow from the site's size."""
+    cost, privacy = _unbounded(run, config), config.guarantee
+    if not (privacy and _gives_guarantee(config)):
+        return cost
+    for_size = size_cost(config, [size_phase(privacy)]).epsilon if releases_size(config) else 1e-9
+    cost = replace(
+        cost, epsilon=privacy.epsilon or for_size, delta=privacy.delta, unit=privacy.unit
+    )
+    if not (privacy.epsilon and shares_noise(config)):
+        return cost
+    sums = replace(budget_of(config, site, ANY_SIZE), trainings=0)
+    return _with_own_noise(cost, sums.epsilon(privacy.delta, config.clients.count))
+
+
+def size_cost(config: Config, phases: Sequence[Phase]) -> Reservation:
+    """Of a run that it has declined once it had drawn its noisy size."""
+    assert config.guarantee
+    epsilon = float(round_up(epsilon_of(phases, MIN_DELTA)))
+    return Reservation(uuid4().hex, "its size alone", epsilon, MIN_DELTA, config.guarantee.unit)
+
+
+def _gives_guarantee(config: Config) -> bool:
+    by_server = find_strategy(config.strategy.name).protects_whole_clients
+    return bool(config.guarantee and not (by_server or config.guarantee.reproducible))
+
+
+def _unbounded(run: str, config: Config) -> Reservation:
+    return Reservation(run, config.strategy.name, None, None, None)
+
+
+def _with_own_noise(cost: Reservation, own_noise: float) -> Reservation:
+    """`own_noise` is for the smallest share that the server can ask for."""
+    alone = max(float(round_up(own_noise)), cost.epsilon or 0) if own_noise < math.inf else None
+    return replace(cost, epsilon=alone, shared_epsilon=cost.epsilon)

@@ -1,0 +1,35 @@
+"""Which clients were in each sum of noise shares.
+
+A resumed run asks for its sums again, and clients replay their shares. Two sums that differed by
+one client would give away that client's share, with only its own noise.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedsyn.files import durably, read_versioned
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Summed:
+    clients: list[int]
+    shares: int  # into which the noise was divided
+
+
+def summed_before(file: Path, request: str) -> Summed | None:
+    earlier = _sums(file).get(request)
+    return Summed(**earlier) if earlier else None
+
+
+def record_summed(file: Path, request: str, summed: Summed) -> None:
+    """Before the sum is unmasked."""
+    content = {"format": FORMAT, "sums": _sums(file) | {request: vars(summed)}}
+    with durably(file) as draft:
+        draft.write_text(json.dumps(content), encoding="utf-8")
+
+
+def _sums(file: Path) -> dict[str, dict]:
+    return read_versioned(file, FORMAT, "a run folder")["sums"] if file.exists() else {}

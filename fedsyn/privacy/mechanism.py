@@ -1,0 +1,98 @@
+"""The Gaussian mechanism, through which every noisy release passes.
+
+It writes the ledger, samples the units, bounds what each adds, adds the noise and rounds, so that
+these always agree.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsyn.errors import RunError
+from fedsyn.privacy.accounting import Phase
+from fedsyn.privacy.randomness import CHUNK, SecretStream
+
+STABILITY = 0.01  # of normalising, as a share of C
+GRID_BITS = 10  # a release is rounded to about 2⁻¹⁰ of its noise's standard deviation
+
+
+@dataclass(frozen=True)
+class Bound:
+    """Scales a unit's vector to a norm of at most C: only if it is longer, or always."""
+
+    norm: float
+    normalize: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 < self.norm < math.inf:
+            raise RunError("The bound of a private sum must be a number above 0.")
+
+    def factors(self, norms: Tensor) -> Tensor:
+        if self.normalize:
+            return self.norm / (norms + STABILITY * self.norm)
+        return self.norm / norms.clamp(min=self.norm)
+
+
+@dataclass(frozen=True)
+class Share:
+    """A holder's sum with a share of the noise. It may leave only inside a secure sum."""
+
+    multiples: Tensor  # of the grid, as whole numbers
+    grid: float
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    bound: Bound
+    charge: Callable[[Phase], object]  # writes the ledger, or refuses
+    secret: SecretStream
+
+    def steps(
+        self, phase: Phase, population: int, add_up: Callable[[np.ndarray, Bound], Sequence[Tensor]]
+    ) -> Iterator[Sequence[Tensor]]:
+        """For each step, the noisy sum over a Poisson sample. Its tensors count as one vector."""
+        self.charge(phase)
+        for _ in range(phase.steps):
+            totals = add_up(self.secret.poisson_sample(population, phase.sample_rate), self.bound)
+            yield [self._noised(total, phase.noise * self.bound.norm) for total in totals]
+
+    def sum(self, phase: Phase, add_up: Callable[[Bound], Tensor]) -> Tensor:
+        """The noisy sum over all units, at the cost of the whole phase."""
+        self.charge(phase)
+        return self._noised(add_up(self.bound), self._deviation(phase)).float()
+
+    def share(self, phase: Phase, add_up: Callable[[Bound], Tensor], holders: int) -> Share:
+        """The same with a share of the noise, so that the shares of `holders` hold all of it.
+
+        This is the distributed discrete Gaussian (Kairouz et al., 2021). The sum is not rounded
+        before the noise, which would raise its sensitivity; the noise is centred on it instead.
+        A total of shares then follows from the total of continuous Gaussians by post-processing
+        (Peikert, 2010), so the ledger's phase covers it.
+        """
+        self.charge(phase)
+        total, deviation = add_up(self.bound), self._deviation(phase)
+        noise, grid = torch.empty(total.shape), grid_for(deviation)
+        self.secret.fill_normal(noise, deviation / grid / math.sqrt(holders))
+        return Share(self.secret.discrete_normal(total.double() / grid + noise), grid)
+
+    def _deviation(self, phase: Phase) -> float:
+        """k releases at a noise of σ compose to exactly one at σ/√k."""
+        return phase.noise * self.bound.norm / math.sqrt(phase.steps)
+
+    def _noised(self, total: Tensor, deviation: float) -> Tensor:
+        """In place. Unrounded, the last digits would tell of the sum beneath the noise."""
+        grid = grid_for(deviation)
+        for part in total.view(-1).split(CHUNK if total.is_cpu else max(total.numel(), 1)):
+            noise = torch.empty(part.shape, device=part.device)
+            self.secret.fill_normal(noise, deviation / grid)
+            part.div_(grid).add_(noise).round_().mul_(grid).add_(0.0)  # which turns −0 into 0
+        return total
+
+
+def grid_for(deviation: float) -> float:
+    """A power of two, so that scaling by it changes no digit."""
+    return 2.0 ** (math.floor(math.log2(deviation)) - GRID_BITS)

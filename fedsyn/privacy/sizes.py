@@ -1,0 +1,40 @@
+"""A holder's number of units, released inside ε.
+
+The size sets the sampling rate, the steps and the noise. The exact one would tell any two
+neighbouring data sets apart.
+"""
+
+from functools import cache
+
+import torch
+
+from fedsyn.config.schema import PrivacyConfig
+from fedsyn.privacy.accounting import Phase, calibrate
+from fedsyn.privacy.mechanism import Bound, Gaussian
+from fedsyn.privacy.randomness import SecretStream
+
+TIMES_THE_NOISE = 10  # of one release at the whole ε, which raises all other noise by 0.5%
+TIMES_THE_MULTIPLIER = 20  # for a run without a target
+USUAL_DELTA = 1e-5  # the run's own may follow from the size
+
+
+def size_phase(privacy: PrivacyConfig) -> Phase:
+    if privacy.epsilon:
+        return Phase(1.0, _noise_at(privacy.epsilon), 1)
+    assert privacy.noise_multiplier, "a private config has one or the other"
+    return Phase(1.0, TIMES_THE_MULTIPLIER * privacy.noise_multiplier, 1)
+
+
+def noisy_size(units: int, privacy: PrivacyConfig, seed: int) -> tuple[int, list[Phase]]:
+    """With what it has cost, which must be in the holder's ledger before the size is told."""
+    cost: list[Phase] = []
+    mechanism = Gaussian(
+        Bound(1.0), cost.append, SecretStream(seed if privacy.reproducible else None)
+    )
+    size = mechanism.sum(size_phase(privacy), lambda _: torch.tensor([units], dtype=torch.float64))
+    return max(round(size.item()), 1), cost
+
+
+@cache
+def _noise_at(epsilon: float) -> float:
+    return float(f"{TIMES_THE_NOISE * calibrate([Phase(1.0, 1.0, 1)], epsilon, USUAL_DELTA):.2g}")

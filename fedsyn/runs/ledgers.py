@@ -1,0 +1,38 @@
+"""Starting a private run's ledgers. Only this does, so a lost one never passes for a new one."""
+
+from collections.abc import Iterable
+
+from fedsyn.privacy.budget import terms_of
+from fedsyn.privacy.ledger import Ledger
+from fedsyn.privacy.sizes import noisy_size
+from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.guarantee import unit_of
+from fedsyn.runs.plan import Plan
+from fedsyn.seeds import derive_seed
+
+
+def open_ledgers(plan: Plan, folder: RunFolder, run: str) -> Plan:
+    """Simulated clients release their sizes. Return the plan, with all that follows from those."""
+    privacy, seed = plan.config.guarantee, plan.config.seed
+    if not (privacy and plan.awaits_sizes):
+        open_empty_ledgers(plan, folder, range(len(plan.partition)))
+        return plan
+    units = enumerate(plan.holdings.units)
+    released = [noisy_size(count, privacy, derive_seed(seed, id, "size")) for id, count in units]
+    plan = plan.with_sizes(sizes := [size for size, _ in released])
+    assert plan.config.guarantee
+    for client, (_, cost) in enumerate(released):
+        Ledger(folder.ledger(client)).open(terms_of(plan.config.guarantee, privacy.unit), run, cost)
+    folder.write_sizes(sizes)
+    return plan
+
+
+def open_empty_ledgers(plan: Plan, folder: RunFolder, clients: Iterable[int]) -> None:
+    """Of those simulated clients, or the server's where it protects whole clients."""
+    if not (privacy := plan.config.guarantee):
+        return
+    holders: list[int | None] = [None] if plan.strategy.protects_whole_clients else []
+    if plan.lists_clients and not plan.deployed and not plan.config.generator.from_run:
+        holders = [client for client in clients if plan.holdings.sizes[client]]
+    for holder in holders:
+        Ledger(folder.ledger(holder)).open(terms_of(privacy, unit_of(plan.config, privacy)))

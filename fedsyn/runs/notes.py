@@ -1,0 +1,118 @@
+"""What the user is told of a plan before it runs."""
+
+import os
+import sys
+from collections.abc import Iterable
+
+import numpy as np
+
+from fedsyn.config.schema import PartitionConfig
+from fedsyn.data.examples import Examples
+from fedsyn.data.labels import is_number
+from fedsyn.data.splits import subsample
+from fedsyn.errors import listing, printable
+from fedsyn.privacy.accounting import round_up
+from fedsyn.runs.plan import Plan
+
+IN_A_STUDY = "FEDSYN_IN_A_STUDY"  # set for a run whose output goes into a log beside its results
+SAMPLED_TEXTS = 1000
+MANY_CUT = 0.1
+LARGEST_CLIENT_NOISE = 0.02  # of the clipping norm, in each weight of a mean update
+
+
+def notes_on(plan: Plan) -> list[str]:
+    """What the user should know before trusting the result."""
+    privacy, sizes = plan.config.guarantee, plan.holdings.sizes
+    # The task's own notes count private rows.
+    notes = [] if privacy else list(plan.task.notes)
+    notes += [*plan.public[1], *_on_length(plan), *_on_client_noise(plan)]
+    if run := plan.reference:
+        notes.append(
+            "A simulation, NOT PRIVATE: use it to rank settings, and do not release its model. "
+            f"The reference run ({run['steps']:,} steps of {run['batch_size']:,} at σ = "
+            f"{run['noise_multiplier']:.4g}) would spend ε = {round_up(run['epsilon'])} at "
+            f"δ = {run['delta']:g}."
+        )
+    if planting := plan.holdings.planting:
+        notes.append(
+            f"An audit: client {planting.client} holds mislabelled rows, which cost accuracy."
+        )
+    if plan.config.data.score_on == "validation":
+        notes.append("Scores are on validation rows, for choosing settings; none is a result.")
+    partition = plan.config.partition
+    if partition.kind == "iid" and partition.alpha != PartitionConfig().alpha:
+        notes.append('partition.alpha has no effect, since partition.kind is "iid".')
+    empty = [client for client, size in enumerate(sizes) if not size]
+    if empty and plan.lists_clients and not plan.deployed:
+        notes.append(
+            f"The partition leaves {len(empty)} client(s) without rows ({listing(empty)}). "
+            "They take no part and have no score."
+        )
+    if plan.uses_generator and all(map(is_number, plan.prompts.labels)):
+        notes.append(
+            "The labels are numbers, which tell the generator nothing. Say what each means in "
+            f'[prompt.labels], as in: "{plan.task.label_names[0]}" = "a complaint".'
+        )
+    if plan.uses_generator and plan.config.generator.backend == "openai":
+        notes.append(
+            "OpenAI's protocol has no top-k and no ban on repeated n-grams, so the server's "
+            "defaults stand in for generator.top-k and generator.no-repeat-ngram-size."
+        )
+    return notes
+
+
+def notes_for_holder(plan: Plan) -> list[str]:
+    """On a private file. They are outside ε, and so never enter the run folder."""
+    return [*plan.task.left_out, *on_persons(plan)] if plan.config.protects_own_rows else []
+
+
+def tell_holder(notes: Iterable[str]) -> None:
+    for note in () if IN_A_STUDY in os.environ else notes:
+        print(f"Note, for the data's holder alone: {printable(note)}", file=sys.stderr)
+
+
+def on_persons(plan: Plan) -> list[str]:
+    privacy, columns = plan.config.guarantee, plan.task.person_columns
+    if not (privacy and columns and plan.lists_clients) or privacy.unit_column:
+        return []
+    return [
+        f"ε is per row. If a column such as {columns[0]!r} names persons who have several rows, "
+        "set privacy.unit-column to it, to protect each person as a whole."
+    ]
+
+
+def share_cut(plan: Plan, examples: Examples, most_texts: int) -> float | None:
+    """Of a sample of those texts, by the tokenizer that cuts the most."""
+    from fedsyn.models.hub import load_tokenizer  # transformers is slow to import
+    from fedsyn.models.tokens import tokenize
+
+    names, most = plan.classifiers + plan.embedders, plan.config.data.max_length
+    if plan.task.format or not names:
+        return None
+    texts, shares = subsample(examples, most_texts, seed=0).texts, []
+    for tokenizer in map(load_tokenizer, dict.fromkeys(names)):
+        tokenizer.model_max_length = most + 1
+        shares.append(float(np.mean(tokenize(tokenizer, texts).lengths > most)))
+    return max(shares)
+
+
+def _on_length(plan: Plan) -> list[str]:
+    """Measured on the test rows, which are public."""
+    is_at_hand = len(plan.task.test) and not plan.deployed
+    share = share_cut(plan, plan.task.test, SAMPLED_TEXTS) if is_at_hand else None
+    if not (share and share > MANY_CUT):
+        return []
+    limit = plan.config.data.max_length
+    return [f"{share:.0%} of the scored texts are cut at data.max-length, {limit} tokens."]
+
+
+def _on_client_noise(plan: Plan) -> list[str]:
+    phase = plan.client_level_phase()
+    sampled = plan.config.clients.fraction * plan.config.clients.count
+    if not phase or phase.noise / sampled <= LARGEST_CLIENT_NOISE:
+        return []
+    return [
+        f"With {sampled:g} clients in a round, each weight of the mean update gets noise of "
+        f"{phase.noise / sampled:.2g} times the clipping norm, which will drown it. Use far more "
+        "clients, or protect rows instead of whole clients, as fedavg does."
+    ]

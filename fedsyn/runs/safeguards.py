@@ -1,0 +1,87 @@
+"""Refusing the private runs whose guarantee could not be kept."""
+
+import os
+from collections.abc import Sequence
+
+from fedsyn.config.schema import Config, PrivacyConfig
+from fedsyn.errors import InputError
+from fedsyn.strategy import find_strategy
+
+PUBLISHED_DELTA = PrivacyConfig().delta  # which papers use on public tasks of any size
+
+
+def check_public_inputs(config: Config) -> None:
+    """The label set and the test rows are outside ε, so neither may come from private rows."""
+    data = config.data
+    if not config.protects_own_rows:
+        return
+    if data.test in (data.sites or ()):
+        raise InputError("Test scores are outside ε, so data.test cannot be a site's file.")
+    if data.public and data.public in (data.train, *(data.sites or ())):
+        raise InputError("data.public is sent to every client, so it cannot be the private file.")
+    if not data.labels:
+        raise InputError(
+            "A private run cannot read the label set from private rows. List every label in "
+            "data.labels."
+        )
+    is_cut = data.train is not None and data.test is None
+    if is_cut and not data.public_test:
+        raise InputError(
+            "Test scores are outside ε, so a private run cannot take its test rows from "
+            "data.train unasked. Give public rows in data.test, or set data.public-test = true."
+        )
+    if is_cut and data.train and data.train.is_dir() and not (data.channels and data.image_size):
+        raise InputError(
+            "A private run cannot measure private pictures. Set data.channels and "
+            "data.image-size, or give public ones in data.test."
+        )
+    if data.score_on == "validation" and not (data.validation or data.public_test):
+        raise InputError(
+            "Validation scores are outside ε, so a private run cannot take those rows from "
+            "data.train unasked. Give public rows in data.validation, or set "
+            "data.public-test = true."
+        )
+
+
+def check_new_run(config: Config) -> None:
+    """A run that has begun goes on by the rules under which it began."""
+    if config.privacy and not (config.noise or config.privacy.is_switched_off):
+        raise InputError(
+            "[privacy] has no epsilon, so the run would protect nothing. Set privacy.epsilon, or "
+            "write epsilon = inf for a run without privacy."
+        )
+    data, partition = config.data, config.partition
+    if not config.protects_own_rows:
+        return
+    if data.train and data.train == data.test:
+        raise InputError(
+            "data.test is the private file, and test scores are outside ε. Give other rows, or "
+            "leave data.test out and set data.public-test = true to give up a part of the file."
+        )
+    files = [os.path.realpath(file) for file in data.sites or ()]
+    if len(set(files)) < len(files):
+        raise InputError("data.sites lists a file twice, whose rows would pay ε twice; remove one.")
+    whole_clients = find_strategy(config.strategy.name).protects_whole_clients
+    if config.partitions_by_hash and whole_clients and data.limit:
+        raise InputError(
+            "Where whole clients are protected, data.limit would let one client's rows decide "
+            "another's. Leave it out."
+        )
+    if config.partitions_by_hash and partition.column and not (partition.values or whole_clients):
+        raise InputError(
+            "A private run cannot read its clients from private rows. List every value of "
+            f"{partition.column!r} in partition.values."
+        )
+
+
+def check_delta(config: Config, units: Sequence[int]) -> None:
+    """At δ = 1/N, a mechanism that publishes one whole row would meet the guarantee."""
+    privacy = config.guarantee
+    if not privacy or (privacy.delta <= PUBLISHED_DELTA and not config.data.is_own):
+        return
+    whole_clients = find_strategy(config.strategy.name).protects_whole_clients
+    if privacy.delta * (count := len(units) if whole_clients else sum(units)) >= 1:
+        raise InputError(
+            f"privacy.delta = {privacy.delta:g} is not below one in {count:,}, the number of "
+            f"protected units, so it would allow a whole one to leak. Set it to {0.1 / count:.0e}."
+        )
