@@ -57,7 +57,8 @@ def load_task(
         has_phrases = task.builtin in BUILTINS and BUILTINS[task.builtin].has_phrases
         if key == VALIDATION and has_phrases and rows.persons is None:
             return split_phrases(rows, fraction, seed)
-        return stratified_split(rows, fraction, seed, key)
+        is_fixed = key == "test" and data.test_seed is not None
+        return stratified_split(rows, fraction, data.test_seed or 0 if is_fixed else seed, key)
 
     if "" not in tests:
         train, tests[""] = split(train, data.test_fraction, "test")

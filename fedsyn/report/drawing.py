@@ -27,6 +27,8 @@ COLOURS = [
     *("#222222", "#882255", "#999933", "#332288", "#888888"),
 ]
 MARKERS = "osD^vPX<>*hp"  # one more than the colours, so that the pairs do not soon repeat
+# The time at which a private run ended would tell how long it took.
+WITHOUT_TIME = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 STYLE: Any = {
     "font.size": 9.5,
     "axes.titlesize": 10,
@@ -109,7 +111,7 @@ def render(chart: Chart, looks: Looks, formats: Sequence[str]) -> dict[str, byte
         warnings.filterwarnings("ignore", "Glyph")
         figure = _figure(chart, looks)
         for format, file in files.items():
-            figure.savefig(file, format=format, dpi=150)
+            figure.savefig(file, format=format, dpi=150, metadata=WITHOUT_TIME.get(format))
             figure.set_layout_engine("none")  # it is slow, and once is enough
     return {format: file.getvalue() for format, file in files.items()}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedsyn.config.tables import Table
+from fedsyn.config.tables import Table, merge
 from fedsyn.data.builtin import BUILTINS
 from fedsyn.errors import InputError, RunError, listing, printable
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
@@ -26,8 +26,8 @@ from fedsyn.studies.workspace import alone_in, check_is_ours
 
 class Sweep:
     def __init__(self, table: Table, out: Path) -> None:
-        self.table, self.out = table, out.expanduser().resolve()
-        self.settings, self.searches = read_sweep(table)
+        self.table, self.out = _with_one_test_set(table), out.expanduser().resolve()
+        self.settings, self.searches = read_sweep(self.table)
         self.sizes = {search.name: trials_of(search, self.settings) for search in self.searches}
         check_is_ours(self.out, RECORD)
         self.configs = [search.config(next(search.extremes())) for search in self.searches]
@@ -74,16 +74,7 @@ class Sweep:
         return range(self.configs[0].seed, self.configs[0].seed + self.settings.seeds)
 
     def _notes(self) -> list[str]:
-        notes = [OUTSIDE_EPSILON, *(note for note in self.jobs.notes if "validation texts" in note)]
-        data = self.configs[0].data
-        task = BUILTINS.get(data.name or "")
-        is_seeded = not self.configs[0].partitions_by_hash and not (data.validation or data.test)
-        if is_seeded and (data.train or (task and not task.tests)):
-            notes.append(
-                "Test rows are drawn anew for each seed, so another seed's may be among these "
-                "validation rows. Give data.test or data.validation to rule that out."
-            )
-        return notes
+        return [OUTSIDE_EPSILON, *(note for note in self.jobs.notes if "validation texts" in note)]
 
     def _jobs(self, history: History) -> Iterator[Job]:
         """The searches take turns, so that each knows more scores when it proposes."""
@@ -125,3 +116,13 @@ class Sweep:
         outcome = f"failed. {trial.error}" if trial.error else f"{trial.score:.4f}"
         line = f"{count} {trial.search.name}, {describe(trial.point)}: {outcome}"
         print(printable(line), flush=True)
+
+
+def _with_one_test_set(table: Table) -> Table:
+    """Else the rows that chose the winners would be test rows of a later comparison's seeds."""
+    data = table.get("data")
+    if not isinstance(data, dict) or data.get("test"):
+        return table
+    task = BUILTINS.get(str(data.get("name")))
+    is_cut = data.get("train") or (task and not task.tests)
+    return merge({"data": {"test-seed": table.get("seed", 0)}}, table) if is_cut else table
