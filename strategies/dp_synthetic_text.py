@@ -61,7 +61,7 @@ class DpSyntheticText(Strategy):
         }
         config = config.model_copy(update=changes)
         if generator.from_run:
-            check_earlier_run(config, RunFolder(generator.from_run), settings.first)
+            return check_earlier_run(config, RunFolder(generator.from_run), settings.first)
         return config
 
     @classmethod

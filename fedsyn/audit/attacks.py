@@ -111,7 +111,7 @@ class Attack:
             what = "DP-SGD's steps, rerun on gradient canaries"
             yield view("gradients", what, budget.all_phases(), scores)
         if budget.release.steps:
-            seed, holders = derive_seed(config.seed, "sums"), config.clients.count
+            seed, holders = derive_seed(config.seed, "sums"), config.clients.count - 1
             scores = release_scores(privacy, budget, included, seed, holders * shares_noise(config))
             what = "the client's noisy sums, rerun on canaries"
             yield view("sums", what, [budget.release], scores)

@@ -2,8 +2,10 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from statistics import mode
 
@@ -23,6 +25,7 @@ from fedsyn.data.table import MAX_CELL_CHARACTERS, Table
 from fedsyn.errors import InputError
 
 DELIMITERS = ",\t;|"
+QUOTED = re.compile('"(?:[^"]|"")*+"')
 
 
 def read_delimited(source: str, content: str, wanted: Sequence[str], likely: str) -> Table:
@@ -62,6 +65,17 @@ def read_delimited(source: str, content: str, wanted: Sequence[str], likely: str
             "enclose line breaks, save it as CSV."
         )
     return table
+
+
+def unquoted(table: Table) -> Table:
+    """One row can decide whether a TSV's quotes are text, and must not change the others by it."""
+
+    def cell(text: str) -> str:
+        return text[1:-1].replace('""', '"') if QUOTED.fullmatch(text) else text
+
+    if not table.keeps_quotes:
+        return table
+    return replace(table, rows=[list(map(cell, row)) for row in table.rows])
 
 
 def _split(line: str, delimiter: str) -> Cells:
@@ -126,4 +140,6 @@ def _parse(
         f"Put quotes around a text that holds {delimiter!r} or a line break, and give every row "
         "all its fields."
     )
-    return table_of(source, header or next(rows)[1], top, rows, advice)
+    return replace(
+        table_of(source, header or next(rows)[1], top, rows, advice), keeps_quotes=not quoted
+    )

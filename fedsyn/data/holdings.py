@@ -33,7 +33,9 @@ class Holdings:
         if train.owners is not None:
             rows = rows_by_owner(train.owners, len(task.holders))
         elif train.sites is not None and count > 1:
-            rows = _by_site(train, train.sites, config)
+            if count != (sites := len(config.data.sites or ())):
+                raise InputError(f"Set clients.count to {sites}, the number of data.sites.")
+            rows = rows_by_owner(train.sites, count)
         elif by_hash:
             rows = hashed_partition(train, len(task.label_names), count, partition, config.seed)
         else:
@@ -75,16 +77,3 @@ class Holdings:
     def _sized(self, config: Config, sizes: Sequence[int]) -> "Holdings":
         public = config.noise and config.noise.public_size
         return replace(self, sizes=[public or size for size in sizes])
-
-
-def _by_site(train: Examples, sites: np.ndarray, config: Config) -> list[np.ndarray]:
-    if config.clients.count != (count := len(config.data.sites or ())):
-        raise InputError(f"Set clients.count to {count}, the number of data.sites.")
-    if config.partitions_by_hash and train.persons is not None:
-        places = np.unique(np.column_stack([train.persons, sites]), axis=0)[:, 0]
-        if shared := np.count_nonzero(np.bincount(places) > 1):
-            raise InputError(
-                f"{shared:,} person(s) have rows in several of data.sites, and would pay ε at "
-                "each. Keep each person in one file, or give different persons different names."
-            )
-    return rows_by_owner(sites, count)

@@ -36,6 +36,7 @@ class Table:
     lines: Sequence[int]  # where each row stands in the source, for messages
     class_names: dict[str, list[str]] = field(default_factory=dict)  # of numbered labels, by column
     notes: list[str] = field(default_factory=list)
+    keeps_quotes: bool = False  # a TSV whose quotes were read as text
 
     def position(self, name: str) -> int:
         exact = [i for i, column in enumerate(self.columns) if column == name]

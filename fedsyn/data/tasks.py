@@ -8,6 +8,7 @@ import numpy as np
 
 from fedsyn.config.schema import NO_ROWS, DataConfig, PartitionConfig
 from fedsyn.data.builtin import BUILTINS, Builtin
+from fedsyn.data.delimited import unquoted
 from fedsyn.data.examples import VALIDATION, Examples, Task, Text
 from fedsyn.data.hashing import hashed_split
 from fedsyn.data.images.builtin import BUILTIN_IMAGES
@@ -38,16 +39,16 @@ def load_task(
     if not (data.name or data.is_own):
         raise InputError(f"data: {NO_ROWS}. Only a run with --federation needs neither.")
     if data.sites:
-        task = _read_sites(data, unit_column)
+        task = _read_sites(data, unit_column, by_hash)
     elif not has_images(data):
-        task = read_text_task(data, unit_column, partition)
+        task = read_text_task(data, unit_column, partition, by_hash)
     elif unit_column:
         raise InputError("Pictures have no column that names a person; leave out unit-column.")
     else:
         task = read_image_task(data, by_content=by_hash)
     train, tests, notes = task.train, dict(task.tests), list(task.notes)
     if by_hash:
-        train, shared_rows = without_public_rows(train, _public_texts(data, task), data.public_test)
+        train, shared_rows = without_public_rows(train, public_texts(data, task), data.public_test)
         notes += shared_rows
     left_out = [note.partition(AT_LINE)[0].removesuffix(".") + "." for note in notes]
 
@@ -79,7 +80,7 @@ def load_task(
     return replace(task, train=train, tests=tests, notes=notes, left_out=left_out)
 
 
-def _public_texts(data: DataConfig, task: Task) -> dict[str, list[Text]]:
+def public_texts(data: DataConfig, task: Task) -> dict[str, list[Text]]:
     """By the key that names their file."""
     texts = {f"data.{suffix or 'test'}": rows.texts for suffix, rows in task.tests.items()}
     if data.public and not task.format:
@@ -87,10 +88,10 @@ def _public_texts(data: DataConfig, task: Task) -> dict[str, list[Text]]:
     return texts
 
 
-def _read_sites(data: DataConfig, unit_column: str | None) -> Task:
+def _read_sites(data: DataConfig, unit_column: str | None, private: bool) -> Task:
     """Each file as its site would read it, one after the other. A name is one person in all."""
     alone = (data.model_copy(update={"train": file}) for file in data.sites or ())
-    tasks = [read_text_task(own, unit_column) for own in alone]
+    tasks = [read_text_task(own, unit_column, private=private) for own in alone]
     parts = [task.train for task in tasks]
     attributes = [part.attributes for part in parts if part.attributes is not None]
     train = Examples(
@@ -107,7 +108,10 @@ def _read_sites(data: DataConfig, unit_column: str | None) -> Task:
 
 
 def read_text_task(
-    data: DataConfig, unit_column: str | None, partition: PartitionConfig | None = None
+    data: DataConfig,
+    unit_column: str | None,
+    partition: PartitionConfig | None = None,
+    private: bool = False,
 ) -> Task:
     """With every row, and only the test sets that were given."""
     builtin = BUILTINS.get(data.name or "")
@@ -122,6 +126,7 @@ def read_text_task(
     if label in text:
         raise InputError(f"The column {label!r} is both data.text and data.label; change one.")
     train_table, test_tables = _read_tables(data, builtin, [*text, label, *data.attributes])
+    train_table = unquoted(train_table) if private else train_table
     notes: list[str] = []
     rows = _Rows.of(train_table, text, label, notes)
 

@@ -23,7 +23,7 @@ def cost_of(run: str, config: Config, site: int, size: int) -> Reservation:
     cost = replace(cost, epsilon=epsilon, delta=privacy.delta, unit=privacy.unit)
     if not shares_noise(config):
         return cost
-    return _with_own_noise(cost, budget.epsilon(privacy.delta, config.clients.count))
+    return _with_own_noise(cost, budget.epsilon(privacy.delta, _most_shares(config)))
 
 
 def least_cost(run: str, config: Config, site: int) -> Reservation:
@@ -38,7 +38,7 @@ def least_cost(run: str, config: Config, site: int) -> Reservation:
     if not (privacy.epsilon and shares_noise(config)):
         return cost
     sums = replace(budget_of(config, site, ANY_SIZE), trainings=0)
-    return _with_own_noise(cost, sums.epsilon(privacy.delta, config.clients.count))
+    return _with_own_noise(cost, sums.epsilon(privacy.delta, _most_shares(config)))
 
 
 def size_cost(config: Config, phases: Sequence[Phase]) -> Reservation:
@@ -61,3 +61,7 @@ def _with_own_noise(cost: Reservation, own_noise: float) -> Reservation:
     """`own_noise` is for the smallest share that the server can ask for."""
     alone = max(float(round_up(own_noise)), cost.epsilon or 0) if own_noise < math.inf else None
     return replace(cost, epsilon=alone, shared_epsilon=cost.epsilon)
+
+
+def _most_shares(config: Config) -> int:
+    return max(config.clients.count - 1, 1)

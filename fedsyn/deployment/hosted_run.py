@@ -37,7 +37,7 @@ from fedsyn.runs.budgets import releases_size
 from fedsyn.runs.cards import score_table, write_card
 from fedsyn.runs.defaults import settled
 from fedsyn.runs.folder import Record, RunFolder
-from fedsyn.runs.provenance import mark_models
+from fedsyn.runs.provenance import earlier_runs, mark_models
 from fedsyn.seeds import derive_seed
 from fedsyn.strategy import find_strategy, with_strategy_settings
 from fedsyn.training.metrics import Evaluator
@@ -110,7 +110,9 @@ class HostedRun:
         config = self.config
         try:
             task = read_text_task(
-                config.data, config.privacy.unit_column if config.privacy else None
+                config.data,
+                config.privacy.unit_column if config.privacy else None,
+                private=config.partitions_by_hash,
             )
             if self.privacy and not self.account.has_reserved(self.run):
                 check_held_out(self.site, task)
@@ -162,6 +164,8 @@ class HostedRun:
             check_embedder(place, config.data.max_length)
         if self.opens_global_model:
             check_model(config.server.model, task, config, config.server, False)
+        if self.privacy and not (self.site.public_start or self.account.has_reserved(self.run)):
+            self._check_provenance()
 
     def foresee(self) -> Reservation:
         """What joining would cost, by its true size. It is for the site's own eyes."""
@@ -187,6 +191,20 @@ class HostedRun:
                 self._save(version, outcome)
         remove(self.folder.working_states(self.config, self.run))
         return self.folder.read_result()["held_out"]
+
+    def _check_provenance(self) -> None:
+        """The server counts the ε of the models that it names, and a limit does not rely on it."""
+        config, names = self.config, [*self.worker.embedder_places.values()]
+        names += [config.server.model] * self.opens_global_model
+        own = [config.clients.models[0].name] * self.strategy.trains_clients
+        paid = {run.run for run in self.account.reservations() if run.epsilon}
+        unpaid = [run for run in earlier_runs(names + own) if run["run"] not in paid]
+        unknown = earlier_runs(own) if self.model.name == self.site.model else []
+        if found := [run for run in unknown + unpaid * self.site.has_limit if not run["task"]]:
+            raise Declined(
+                "A model that it would start from may have learnt from its rows, outside this ε.",
+                f"If {found[0]['model']} has seen none of them, set public-start = true here.",
+            )
 
     def _reserve(self) -> None:
         privacy, paid = self.config.guarantee if self.privacy else None, list[Phase]()

@@ -3,6 +3,7 @@
 from fedsyn.config.schema import Config
 from fedsyn.deployment.settings import SiteSettings
 from fedsyn.errors import Declined, Misconfigured
+from fedsyn.runs.budgets import reads_rows
 from fedsyn.strategy import builtin_strategies, find_strategy
 
 
@@ -11,6 +12,8 @@ def check_new_run(site: SiteSettings, config: Config) -> None:
     privacy = config.guarantee
     if not privacy or find_strategy(config.strategy.name).protects_whole_clients:
         return
+    if not reads_rows(config):
+        raise Declined("The run has no use for its rows.")
     if site.unit_column and not privacy.unit_column:
         raise Declined("It protects persons, and the run's ε is per row; set privacy.unit-column.")
     is_exact = privacy.public_partition and not (site.public_size or privacy.public_size)

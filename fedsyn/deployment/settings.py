@@ -46,6 +46,7 @@ class SiteSettings(Settings):
     max_epsilon: Positive | None = None
     max_delta: Annotated[float, Field(gt=0, lt=1)] | None = None
     limit_applies_to: Literal["own-noise", "shared-noise"] = "own-noise"
+    public_start: bool = False
     plugins: Listed | None = None
     own_code: bool | None = None  # unset: if it has any rule, which other code could ignore
     send_weights: bool = True

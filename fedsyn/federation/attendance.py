@@ -27,6 +27,10 @@ class Attendance:
         """The threshold of a secure sum among so many: with fewer, nothing is unmasked."""
         return max(min(self.minimum or count, count), count // 2 + 1)
 
+    def shares_among(self, count: int) -> int:
+        """One client may see the result and know its own noise, so the others must add it all."""
+        return self.fewest_of(count) - 1
+
     def miss(self, id: int, report: str) -> None:
         if self.minimum is None:
             raise RunError(report)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar
+from uuid import uuid4
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from fedsyn.data.examples import Examples
 from fedsyn.data.units import units_of
 from fedsyn.errors import Declined, RunError
-from fedsyn.federation.messages import GRIDS, SHARES, Payload
+from fedsyn.federation.messages import DRAW, GRIDS, SHARES, Payload
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.mechanism import Bound, Gaussian, Share
@@ -111,7 +112,8 @@ class Holder:
                 "With shares_noise = True, a step must answer with its private sums as they are."
             )
         named = dict(zip(answer.tensors, shares, strict=True))
-        values = {SHARES: self._holders, GRIDS: {name: own.grid for name, own in named.items()}}
+        grids = {name: own.grid for name, own in named.items()}
+        values = {SHARES: self._holders, GRIDS: grids, DRAW: uuid4().hex}
         return Payload(values, {name: own.multiples for name, own in named.items()})
 
     def _sum(self, vectors: Iterator[Tensor], size: int, bound: float) -> Tensor:
@@ -127,8 +129,8 @@ class Holder:
             raise RunError("Where whole clients are protected, none may release a sum of its own.")
         phase = Phase(1.0, site.budget().release.noise, releases)
         secret = SecretStream(next(self._seeds) if site.privacy.reproducible else None)
-        mechanism = Gaussian(bound, partial(site.charge, shares=self._holders), secret)
-        if site.ledger.is_used_up([phase], site.address.request):
+        mechanism = Gaussian(bound, partial(site.charge, kind="sum", shares=self._holders), secret)
+        if site.ledger.is_used_up({"sum": [phase]}, site.address.request):
             # It reads no row, but the others' guarantee counts on its share of the noise.
             site.used_up, zeros = True, torch.zeros(tuple(shape))
             mechanism, add_up = replace(mechanism, charge=lambda phase: None), lambda bound: zeros
@@ -158,7 +160,7 @@ def run_step(site: "Site", request: Payload, built_in: Mapping[str, Step]) -> Pa
     if step is built_in.get("accuracy_alone") and not config.federation.score_sites:
         raise Declined("The run does not score its sites.")
     holders = request.values.get(SHARES, 0)
-    is_allowed = type(holders) is int and 2 <= holders <= config.clients.count
+    is_allowed = type(holders) is int and 1 <= holders < config.clients.count
     if holders != 0 and not (is_allowed and shares_noise(config)):
         raise Declined("The run's terms do not allow that share of the noise.")
     answer = step(

@@ -20,7 +20,7 @@ from flwr.common.secure_aggregation.secaggplus_constants import (
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 
 from fedsyn.errors import Declined
-from fedsyn.federation.messages import GRIDS, SHARES, Payload, Reply
+from fedsyn.federation.messages import DRAW, GRIDS, SHARES, Payload, Reply
 
 FACTOR, RANGE = "fedsyn-factor", "fedsyn-range"  # beside Flower's keys, in the stage that sums
 OUT_OF_RANGE = "out_of_range"
@@ -39,8 +39,8 @@ def take_part(message: Message, context: Context, stage: Any, work: Callable[[],
     def vector(request: Message, context: Context) -> Message:
         done.append(work())
         own, shares = done[0].payload.tensors, done[0].payload.values.get(SHARES, 0)
-        if shares > context.state[RECORD_KEY_STATE][Key.THRESHOLD]:
-            raise Declined("The sum could be unmasked with fewer clients than share its noise.")
+        if shares >= context.state[RECORD_KEY_STATE][Key.THRESHOLD]:
+            raise Declined("The sum could be unmasked with too few of the shares of its noise.")
         flat = np.concatenate([own[name].double().numpy().ravel() for name in sorted(own)])
         if not (shares or (np.abs(flat) <= stage[RANGE]).all()):
             raise _OutOfRange
@@ -65,8 +65,9 @@ def take_part(message: Message, context: Context, stage: Any, work: Callable[[],
     ]
     shapes = {name: list(own.shape) for name, own in done[0].payload.tensors.items()}
     tensors = dict(zip(("weight", "vector"), parts, strict=True))
-    grids = {GRIDS: values[GRIDS]} if GRIDS in (values := done[0].payload.values) else {}
-    return Reply(Payload({"shapes": shapes, **grids}, tensors), done[0].usage)
+    values = done[0].payload.values
+    told = {key: values[key] for key in (GRIDS, DRAW) if SHARES in values}
+    return Reply(Payload({"shapes": shapes, **told}, tensors), done[0].usage)
 
 
 def as_fit_result(arrays: list[np.ndarray]) -> RecordDict:

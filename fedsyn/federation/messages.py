@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 PRETRAINED = ""  # the version of a model that no request has changed
 MASKING = "masking"  # the record in which a stage of secure aggregation travels
-# Of a sum with shared noise: among how many it is shared, and each tensor's unit.
-SHARES, GRIDS = "shares", "grids"
+# Of a sum with shared noise: the number of shares, each tensor's unit, and a name for the noise.
+SHARES, GRIDS, DRAW = "shares", "grids", "draw"
 DECLINED = ErrorCode.MOD_FAILED_PRECONDITION  # the code of an error reply that is a refusal
 
 

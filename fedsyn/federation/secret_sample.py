@@ -40,7 +40,7 @@ class SecretSample:
             mechanism.secret = SecretStream(derive_seed(self.config.seed, "mean", round))
         try:
             with ledger.spending():
-                if not ledger.is_used_up([mechanism.phase], mean_request(round)):
+                if not ledger.is_used_up({"training": [mechanism.phase]}, mean_request(round)):
                     return mechanism(self.weights, self._updates)
         finally:  # a client in this process seeds the generator by its id, and checkpoints keep it
             torch.manual_seed(derive_seed(self.config.seed, "after the mean", round))

@@ -26,6 +26,7 @@ from fedsyn.federation.masking import (
     strong_masks,
 )
 from fedsyn.federation.messages import (
+    DRAW,
     GRIDS,
     SHARES,
     Body,
@@ -64,6 +65,7 @@ class SecureSum:
         )
         self.grids: dict[str, float] = {}  # of a sum with shared noise, whose values are whole
         self.earlier: Summed | None = None
+        self.draws: list[str] = []
         self.sizes = {name: math.prod(question.shapes[name]) for name in sorted(question.shapes)}
         self.counted: list[Client] = []
         self.mean: np.ndarray | None = None
@@ -92,13 +94,25 @@ class SecureSum:
                 report = f"{client.name} was missing from this sum before the run was resumed."
                 self.clients.attendance.missing[client.id] = report
 
+    def _record_clients(self) -> None:
+        replayed = len(set(self.draws).intersection(self.earlier.draws if self.earlier else ()))
+        if 0 < replayed < len(self.draws):
+            raise RunError(
+                "A client has lost the share of noise that it sent before the run was resumed, and "
+                "a second sum would weaken the others' guarantee. Restore its state, or start a "
+                "new run."
+            )
+        summed = Summed([client.id for client in self.counted], self.shares, self.draws)
+        record_summed(self.clients.folder.secure_sums, self.phase.id, summed)
+
     def _attempt(self, members: list["Client"], phase: Phase) -> bool:
         if (count := len(members)) < 2:
             raise RunError(f"Secure aggregation needs two clients in each sum, and has {count}.")
         transport, self.phase = self.clients.transport, phase
         pool = [] if transport.deployed else transport.simulated_nodes(len(self.clients.all))
         self.by_node = {client.node or pool[client.id]: client for client in members}
-        self.shares = threshold = self.clients.attendance.fewest_of(count)
+        threshold = self.clients.attendance.fewest_of(count)
+        self.shares = self.clients.attendance.shares_among(count)
         if self.earlier:
             self.shares, threshold = self.earlier.shares, len(self.earlier.clients)
         if count < threshold:
@@ -142,8 +156,7 @@ class SecureSum:
         records: list[Any] = [asked[client.id].content[RECORD_KEY_CONFIGS] for client in members]
         stage = records[0][Key.STAGE]
         if stage == Stage.UNMASK and self.question.shares_noise:
-            summed = Summed([client.id for client in self.counted], self.shares)
-            record_summed(self.clients.folder.secure_sums, self.phase.id, summed)
+            self._record_clients()
         collects = stage == Stage.COLLECT_MASKED_VECTORS
         parcels = [
             replace(
@@ -159,6 +172,7 @@ class SecureSum:
         replies = list(self.clients.deliver(members, parcels, self.phase.heartbeat, flaw))
         if collects:
             self.counted = [client for client, _ in replies]
+            self.draws = [str(reply.payload.values.get(DRAW)) for _, reply in replies]
         elif stage != Stage.UNMASK and len(replies) < len(members):
             raise _StartAgain
         return [Message(self._for_flower(c, reply), reply_to=asked[c.id]) for c, reply in replies]

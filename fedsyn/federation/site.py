@@ -24,7 +24,7 @@ from fedsyn.models.sentence_classifier import SentenceClassifier
 from fedsyn.models.tokens import Inputs
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
-from fedsyn.privacy.ledger import Ledger
+from fedsyn.privacy.ledger import Kind, Ledger
 from fedsyn.runs.budgets import budget_of
 from fedsyn.seeds import derive_seed, random_stream
 from fedsyn.team import Team
@@ -226,8 +226,8 @@ class Site:
         head = [classifier.weights()[name] for name in classifier.frozen()]
         self.team.add_up(head if self.team.leads else [tensor.zero_() for tensor in head])
 
-    def _planned(self) -> list[Phase]:
-        return [*(budget := self.budget()).all_phases(), budget.release]
+    def _planned(self, kind: Kind) -> list[Phase]:
+        return [self.budget().release] if kind == "sum" else self.budget().all_phases()
 
     def _accounts(self) -> dict[str, int]:
         """Stored with a result, so that an older copy of the ledger is noticed."""
@@ -242,10 +242,10 @@ class Site:
         """Not if repeated work has left too little ε for this, and for the sums still to come."""
         if self.privacy and self.team.leads:
             budget = self.budget()
-            made = self.ledger.steps_like(budget.release)
+            made = self.ledger.steps_like(budget.release, "sum")
             to_come = replace(budget.release, steps=max(budget.release.steps - made, 0))
-            phases = [*budget.phases(self.address.round), to_come]
-            self.used_up = self.ledger.is_used_up(phases, self.address.request)
+            training, request = budget.phases(self.address.round), self.address.request
+            self.used_up = self.ledger.is_used_up({"training": training, "sum": [to_come]}, request)
         return not self.used_up
 
     def _fit_own_rows(self, trainer: Trainer, borrowed: Sequence[Text] = ()) -> None:

@@ -1,7 +1,8 @@
 """Which clients were in each sum of noise shares.
 
 A resumed run asks for its sums again, and clients replay their shares. Two sums that differed by
-one client would give away that client's share, with only its own noise.
+one client would give away that client's share, with only its own noise. So would two in which
+one client had lost its share and drawn it anew.
 """
 
 import json
@@ -17,6 +18,7 @@ FORMAT = 1
 class Summed:
     clients: list[int]
     shares: int  # into which the noise was divided
+    draws: list[str]  # which name the clients' noise
 
 
 def summed_before(file: Path, request: str) -> Summed | None:

@@ -38,7 +38,7 @@ class Summing:
         largest = max(present, key=lambda client: client.examples)
         noise = budget_of(config, largest.id, largest.examples).release.noise
         clients = self.cohort.clients
-        shares = clients.attendance.fewest_of(len(present)) if clients.shares_noise else 1
+        shares = max(clients.attendance.shares_among(len(present)) * clients.shares_noise, 1)
         return noise * math.sqrt(len(present) / shares / releases)
 
     def tensors(self, step: Step, request: Payload, shapes: Shapes) -> dict[str, Tensor]:

@@ -2,19 +2,21 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fedsyn.errors import NotStored, RunError
 from fedsyn.files import durably, locked
 from fedsyn.privacy.accounting import EarlierRun, Phase, epsilon_of
 
-FORMAT = 2  # 1 lacked `inherited` and `shares`
+FORMAT = 2  # 1 lacked `inherited`, `kind` and `shares`
 
 Entry = dict[str, Any]
+Kind = Literal["size", "training", "sum"]
 
 
 @dataclass(frozen=True)
@@ -33,19 +35,22 @@ class Terms:
 
 @dataclass(frozen=True)
 class Ledger:
-    """With a limit, it also holds a holder to the steps that were `planned`, at each noise.
+    """With a limit, it also holds a holder to the steps that were `planned`, of each kind.
 
     ε is proven for steps that were fixed beforehand, and not for a server's choice among them.
     """
 
     file: Path
-    planned: Callable[[], Sequence[Phase]] | None = None
+    planned: Callable[[Kind], Sequence[Phase]] | None = None
 
     def open(self, terms: Terms, run: str = "", size: Sequence[Phase] = ()) -> None:
         """Start the ledger, unless there is one. `size` is what the holder's size has cost."""
         with self._locked():
             if not self.file.exists():
-                self._write(terms, [{"run": run, "request": "size", **asdict(p)} for p in size])
+                self._write(
+                    terms,
+                    [{"run": run, "request": "size", "kind": "size", **asdict(p)} for p in size],
+                )
 
     def check_not_older(self, entries: int) -> None:
         if len(self.phases()) < entries:
@@ -89,19 +94,25 @@ class Ledger:
                 raise
             self._resolve_pending(keep=lambda key: True)
 
-    def is_used_up(self, phases: Sequence[Phase], request: str) -> bool:
+    def is_used_up(self, phases: Mapping[Kind, Sequence[Phase]], request: str) -> bool:
         """Whether work that was done twice has left no room for these steps."""
         terms, entries = self._read()
         paid = [(entry["request"], entry["noise"]) for entry in entries]
         has_repeats = len(set(paid)) < len(paid) or any(name == request for name, _ in paid)
         return has_repeats and not self._has_room(terms, entries, phases)
 
-    def steps_like(self, phase: Phase) -> int:
-        """How many steps it has recorded at that phase's sample rate and noise."""
-        return _steps_like(phase, self.phases())
+    def steps_like(self, phase: Phase, kind: Kind) -> int:
+        """How many steps of that kind it has recorded at that phase's sample rate and noise."""
+        return _steps_like(phase, _of_kind(kind, self._read()[1]))
 
     def charge(
-        self, phase: Phase, run: str, request: str, pending: str = "", shares: int = 0
+        self,
+        phase: Phase,
+        run: str,
+        request: str,
+        pending: str = "",
+        kind: Kind = "training",
+        shares: int = 0,
     ) -> None:
         """Record steps before they are taken. Steps that would pass the limit are refused.
 
@@ -110,7 +121,7 @@ class Ledger:
         """
         with self._locked():
             terms, entries = self._read()
-            if not self._has_room(terms, entries, [phase]):
+            if not self._has_room(terms, entries, {kind: [phase]}):
                 raise RunError(
                     f"It refuses to use its rows again, which would go past {terms.limit:g}, its "
                     "limit on ε, or past the steps that were planned within it. A strategy must "
@@ -118,16 +129,21 @@ class Ledger:
                 )
             more = {key: own for key, own in (("pending", pending), ("shares", shares)) if own}
             self._write(
-                terms, [*entries, {"run": run, "request": request, **asdict(phase), **more}]
+                terms,
+                [*entries, {"run": run, "request": request, "kind": kind, **asdict(phase), **more}],
             )
 
-    def _has_room(self, terms: Terms, entries: list[Entry], new: Sequence[Phase]) -> bool:
+    def _has_room(
+        self, terms: Terms, entries: list[Entry], new: Mapping[Kind, Sequence[Phase]]
+    ) -> bool:
         if terms.limit is None:
             return True
-        after = [*map(_phase, entries), *new]
-        planned = self.planned() if self.planned else after
-        is_planned = all(_steps_like(own, after) <= _steps_like(own, planned) for own in new)
-        return is_planned and terms.epsilon(after) <= terms.limit
+        for kind, phases in new.items():
+            after = [*_of_kind(kind, entries), *phases]
+            planned = self.planned(kind) if self.planned else after
+            if any(_steps_like(own, after) > _steps_like(own, planned) for own in phases):
+                return False
+        return terms.epsilon([*map(_phase, entries), *chain(*new.values())]) <= terms.limit
 
     def _resolve_pending(self, keep: Callable[[str], bool]) -> None:
         with self._locked():
@@ -164,6 +180,10 @@ class Ledger:
 
 def _phase(entry: Entry) -> Phase:
     return Phase(entry["sample_rate"], entry["noise"], entry["steps"])
+
+
+def _of_kind(kind: Kind, entries: Iterable[Entry]) -> list[Phase]:
+    return [_phase(entry) for entry in entries if entry.get("kind", kind) == kind]
 
 
 def _steps_like(phase: Phase, phases: Iterable[Phase]) -> int:

@@ -27,7 +27,11 @@ def releases_size(config: Config) -> bool:
     if not privacy or privacy.public_partition or strategy.protects_whole_clients:
         return False
     is_needed = not privacy.public_size or (config.partitions_by_hash and config.data.limit)
-    return bool(is_needed) and strategy.uses_clients and any(_uses(config))
+    return bool(is_needed) and reads_rows(config)
+
+
+def reads_rows(config: Config) -> bool:
+    return find_strategy(config.strategy.name).uses_clients and any(_uses(config))
 
 
 def shares_noise(config: Config) -> bool:

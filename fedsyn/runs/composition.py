@@ -41,8 +41,9 @@ def spent_total(folders: Iterable[RunFolder]) -> Iterator[str]:
             yield _voided(source, len(own))
             continue
         privacies = [privacy for folder in own if (privacy := folder.read_config().guarantee)]
-        earlier = {EarlierRun.of(run) for privacy in privacies for run in privacy.inherited}
-        runs = [*earlier, *(EarlierRun.of(chain[-1]["ledgers"]) for chain in chains)]
+        inherited = [ledgers for privacy in privacies for ledgers in privacy.inherited]
+        counted = [r for c in chains for r in c if r is c[-1] or r["ledgers"] in inherited]
+        runs = {run["run"]: EarlierRun.of(run["ledgers"]) for run in counted}.values()
         delta = max(privacy.delta for privacy in privacies)
         yield (
             f"The {len(own)} runs on {source} have together spent ε = "

@@ -11,7 +11,7 @@ from fedsyn.strategy import find_strategy
 # What the words add, for each field under `privacy` that is true.
 CONDITIONS = {
     "trusts_server": "the server is trusted, and the number of clients is public",
-    "shared_noise": "the noise is shared, so clients must not collude with the server",
+    "shared_noise": "the noise is shared, so clients must not pool what they know",
     "sizes_disclosed": "sizes are disclosed",
     "partition_disclosed": "it holds for each client's rows as they were partitioned",
     "public_test": "test rows from the training file are not protected",
@@ -44,7 +44,8 @@ def guarantee_record(config: Config, spent: Iterable[float | None]) -> Record:
             "shared_noise": shares_noise(config),
             "earlier_runs": len(privacy.inherited),
             "reproducible": privacy.reproducible,
-        },
+        }
+        | {key: True for key in privacy.inherited_conditions if key != "earlier_runs"},
     }
 
 

@@ -23,10 +23,10 @@ from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.placement import Placement
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget, inherited, noises_for
-from fedsyn.runs.budgets import budget_of, reference_of, releases_size
+from fedsyn.runs.budgets import budget_of, reads_rows, reference_of, releases_size
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.provenance import earlier_runs, inheriting_epsilon
-from fedsyn.runs.safeguards import check_delta, check_new_run, check_public_inputs
+from fedsyn.runs.safeguards import check_new_run, check_public_inputs, check_rows
 from fedsyn.runs.tracking import check_trackers
 from fedsyn.strategy import Strategy, find_strategy, strategy_settings, with_strategy_settings
 
@@ -101,14 +101,16 @@ class Plan:
         plan = replace(plan, config=inheriting_epsilon(plan.config, plan.earlier_runs))
         plan = replace(plan, awaits_sizes=releases_size(config) and not deployed)
         foreseen = plan.foreseen() if plan.awaits_sizes else plan.with_sizes(None)
-        check_delta(foreseen.config, foreseen.holdings.units)
+        check_rows(foreseen.config, foreseen.holdings)
         return plan._without_sizes() if plan.awaits_sizes else foreseen
 
     def with_sizes(self, released: Sequence[int] | None) -> "Plan":
         """With the sizes that clients have released, if they do, and all that follows from them."""
         holdings = self.holdings.with_sizes(self.config, released) if released else self.holdings
         plan = replace(self, holdings=holdings, awaits_sizes=False)
-        plan = plan._without_sizes() if self.strategy.protects_whole_clients else plan
+        is_unread = self.config.partitions_by_hash and not reads_rows(self.config)
+        if self.strategy.protects_whole_clients or is_unread:
+            plan = plan._without_sizes()
         plan = replace(plan, config=plan._with_defaults())
         plan._check_budgets()
         return plan

@@ -12,7 +12,7 @@ from fedsyn.privacy.accounting import EarlierRun, Phase, epsilon_of, round_up
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.runs.budgets import budget_of
 from fedsyn.runs.folder import Record, RunFolder
-from fedsyn.runs.guarantee import unit_of
+from fedsyn.runs.guarantee import CONDITIONS, unit_of
 
 KEY, FORMAT = "fedsyn_provenance", 1
 SAVED_MODELS = ("model", "clients/*/model", "attributes/*")  # within a run folder
@@ -23,11 +23,14 @@ def provenance_of(folder: RunFolder, result: Record | None = None) -> list[Recor
     """The runs that its models started from, and last the run itself."""
     result = result or folder.read_result()
     data = result["data"]
+    # Format 1 did not record it, and always partitioned by the seed.
+    terms = {"partition_disclosed": not data.get("train_sha256")} | (result.get("privacy") or {})
     own = {
         "run": result["run_id"],
         "task": data["task"] if data.get("train_sha256") else None,  # if its rows are public
         "unit": result["privacy_unit"],
-        "reproducible": (result.get("privacy") or {}).get("reproducible", False),
+        "reproducible": terms.get("reproducible", False),
+        "conditions": [key for key in CONDITIONS if terms.get(key)],
         "ledgers": _ledgers(folder, result) if result["privacy_unit"] else [],
     }
     return [*result.get("started_from", []), own]
@@ -70,7 +73,10 @@ def inheriting_epsilon(config: Config, earlier: Sequence[Record]) -> Config:
             f"The model {related[0]['model']!r} has already cost ε = {round_up(spent)}, and "
             f"privacy.epsilon = {privacy.epsilon:g} is for both runs together; raise it. {remedy}"
         )
-    inherited = {"inherited": [run["ledgers"] for run in related]}
+    inherited = {
+        "inherited": [run["ledgers"] for run in related],
+        "inherited_conditions": sorted({key for run in related for key in run["conditions"]}),
+    }
     return config.model_copy(update={"privacy": privacy.model_copy(update=inherited)})
 
 

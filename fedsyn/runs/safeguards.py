@@ -3,8 +3,14 @@
 import os
 from collections.abc import Sequence
 
+import numpy as np
+
 from fedsyn.config.schema import Config, PrivacyConfig
+from fedsyn.data.holdings import Holdings
+from fedsyn.data.overlap import without_public_rows
+from fedsyn.data.tasks import public_texts
 from fedsyn.errors import InputError
+from fedsyn.runs.budgets import reads_rows
 from fedsyn.strategy import find_strategy
 
 PUBLISHED_DELTA = PrivacyConfig().delta  # which papers use on public tasks of any size
@@ -74,14 +80,32 @@ def check_new_run(config: Config) -> None:
         )
 
 
-def check_delta(config: Config, units: Sequence[int]) -> None:
+def check_rows(config: Config, holdings: Holdings) -> None:
+    """What a new run's rows must be like. The errors are for their holder."""
+    if config.guarantee and reads_rows(config):
+        _check_delta(config, holdings.units)
+    if not config.protects_own_rows:
+        return
+    task, train = holdings.task, holdings.task.train
+    if not config.partitions_by_hash:  # else it has been done, on every test row
+        without_public_rows(train, public_texts(config.data, task), config.data.public_test)
+    if train.persons is not None and train.sites is not None and config.clients.count > 1:
+        places = np.unique(np.column_stack([train.persons, train.sites]), axis=0)[:, 0]
+        if shared := np.count_nonzero(np.bincount(places) > 1):
+            raise InputError(
+                f"{shared:,} person(s) have rows in several of data.sites, and would pay ε at "
+                "each. Keep each person in one file, or give different persons different names."
+            )
+
+
+def _check_delta(config: Config, units: Sequence[int]) -> None:
     """At δ = 1/N, a mechanism that publishes one whole row would meet the guarantee."""
     privacy = config.guarantee
     if not privacy or (privacy.delta <= PUBLISHED_DELTA and not config.data.is_own):
         return
     whole_clients = find_strategy(config.strategy.name).protects_whole_clients
-    if privacy.delta * (count := len(units) if whole_clients else sum(units)) >= 1:
+    if privacy.delta * (len(units) if whole_clients else sum(units)) >= 1:
         raise InputError(
-            f"privacy.delta = {privacy.delta:g} is not below one in {count:,}, the number of "
-            f"protected units, so it would allow a whole one to leak. Set it to {0.1 / count:.0e}."
+            f"privacy.delta = {privacy.delta:g} is not below one over the number of protected "
+            "units, so it would allow a whole one to leak. Lower it, or leave it out."
         )

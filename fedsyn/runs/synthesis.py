@@ -37,7 +37,7 @@ def code_prompts(codes: Codes) -> Prompts:
     return Prompts("", "{label}", requests, {}, [""], [])
 
 
-def check_earlier_run(config: Config, earlier: RunFolder, stage: str) -> None:
+def check_earlier_run(config: Config, earlier: RunFolder, stage: str) -> Config:
     """A later stage inherits its ε, so it must be of the same rows under the same terms."""
     needed = earlier.path / (HISTOGRAM if stage == "generate" else TEXTS)
     if not needed.is_file():
@@ -53,6 +53,7 @@ def check_earlier_run(config: Config, earlier: RunFolder, stage: str) -> None:
                 f"{earlier.path} had another `{table}`. Run its own config.toml, and change only "
                 "what the later stages read."
             )
+    return config.model_copy(update={"privacy": stored.privacy})
 
 
 def write_synthetic_set(

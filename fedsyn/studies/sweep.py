@@ -103,6 +103,8 @@ class Sweep:
         except InputError as error:
             trial.error = str(error)
             self._announce(trial)
+            if self.configs[0].protects_own_rows:  # its words may follow from the exact sizes
+                trial.error = "Its settings were refused."
         return trial
 
     def _conclude(self) -> None:

@@ -2,20 +2,25 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
-from fedsyn import InputError
+from fedsyn import InputError, RunError, load_config
+from fedsyn.deployment.hosted_run import HostedRun
+from fedsyn.deployment.planning import terms_for_sites, without_rows
+from fedsyn.deployment.settings import SiteSettings
 from fedsyn.deployment.writing import Deployment
 from tests import toy
 from tests.deployment.test_sites import LIMIT, SHORT, books, kept_at
+from tests.sites import LABELS
 
 SHARED = ["strategy.name=fedridge", "privacy.epsilon=2", "federation.secure-aggregation=true"]
 
 
 def test_a_limit_applies_to_a_sites_own_noise_unless_it_trusts_the_others(deploy, nodes):
     for node in nodes:
-        node |= LIMIT
+        node |= LIMIT | {"max-epsilon": 2.5}
     with pytest.raises(InputError, match="budget does not cover the run"):
         deploy(*SHARED)
     assert books(nodes[0])["runs"] == []
@@ -26,9 +31,9 @@ def test_a_limit_applies_to_a_sites_own_noise_unless_it_trusts_the_others(deploy
     run = deploy(*SHARED)
     (reserved,), own = books(nodes[0])["runs"], kept_at(nodes[0], run).read_result()["clients"][0]
     assert reserved["shared_epsilon"] == 2 and 1.99 < own["epsilon"] <= 2
-    assert 3.5 < own["epsilon_own_noise"] <= reserved["epsilon"] < own["epsilon_own_noise"] + 0.01
+    assert 2.9 < own["epsilon_own_noise"] <= reserved["epsilon"] < own["epsilon_own_noise"] + 0.01
     left = [books(node)["remaining"]["epsilon"] for node in nodes[:2]]
-    assert left == pytest.approx([5 - reserved["epsilon"], 1])
+    assert left == pytest.approx([5 - reserved["epsilon"], 0.5])
 
 
 def test_a_refusal_that_follows_from_the_size_is_paid_for_and_quotes_nothing(
@@ -72,3 +77,18 @@ def test_the_written_limit_has_room_for_more_than_one_run(tmp_path):
     Deployment(1, "127.0.0.1:8000", "sites").write(tmp_path / "d")
     written = re.search(r"max-delta = (\S+)", (tmp_path / "d/site-0/site.toml").read_text())
     assert float(written[1]) >= 8 * 1e-5
+
+
+def test_a_site_tells_no_size_to_a_run_that_would_not_pay_for_it(nodes, toy_config):
+    config = load_config(toy_config, [LABELS, "strategy.name=zero-shot", "privacy.epsilon=0.05"])
+    terms = terms_for_sites(config, without_rows(config)[1].task)
+    with pytest.raises(RunError, match="no use for its rows"):
+        HostedRun(SiteSettings.of(nodes[0], Path()), "0" * 32, terms).join()
+
+
+def test_a_site_does_not_start_from_its_own_model_of_a_run_without_privacy(deploy, nodes, toy_run):
+    settings = [*SHORT, "privacy.epsilon=1", "clients.steps=1"]
+    nodes[0]["model"] = str(toy_run.model())
+    assert "may have learnt from its rows" in str(deploy(*settings).read_result()["notes"])
+    nodes[0]["public-start"] = True
+    assert deploy(*settings).read_result()["clients"][0]["examples"]

@@ -66,12 +66,13 @@ def test_a_damaged_ledger_is_never_taken_for_an_empty_one(tmp_path, damage):
         ledger.charge(PHASE, "run", "second")
 
 
-def test_a_server_cannot_swap_planned_steps_for_others_of_the_same_cost(tmp_path):
-    training, release = Phase(0.1, 3.0, 30), Phase(1.0, 9.0, 2)
-    ledger = Ledger(tmp_path / "ledger.json", planned=lambda: [training, release])
-    ledger.open(TERMS)
-    ledger.charge(release, "run", "a sum")
-    assert epsilon_of([release, release], 1e-5) < TERMS.limit
+def test_a_server_cannot_spend_planned_training_on_sums(tmp_path):
+    """A sum may have only a share of the noise, even where the two look alike."""
+    phase = Phase(1.0, 9.0, 2)
+    ledger = Ledger(tmp_path / "ledger.json", planned=lambda kind: [phase])
+    ledger.open(TERMS, "run", size=[phase])
+    ledger.charge(phase, "run", "a sum", kind="sum")
+    assert epsilon_of([phase] * 4, 1e-5) < TERMS.limit
     with pytest.raises(RunError, match="past the steps that were planned"):
-        ledger.charge(release, "run", "one more sum, in place of the training")
-    ledger.charge(training, "run", "the training")
+        ledger.charge(phase, "run", "one more sum, in place of the training", kind="sum")
+    ledger.charge(phase, "run", "the training")

@@ -174,7 +174,11 @@ SHORT = ["rounds=1", "clients.steps=2", "generator.texts-per-round=12", "clients
     ],
     ids=lambda own: own[0].partition("=")[2],
 )
-@settings(max_examples=2, phases=[Phase.generate], suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    max_examples=2,
+    phases=[Phase.generate],
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 @given(place=st.sampled_from([-1, 0, 17, 41]), by_person=st.booleans())
 def test_nothing_but_a_noisy_release_tells_of_a_unit(
     fedsyn, toy_config, classifier_folder, tmp_path, capsys, own, place, by_person
@@ -200,3 +204,16 @@ def test_nothing_but_a_noisy_release_tells_of_a_unit(
     # Where whole clients are protected, the trusted server gets their updates without noise.
     assert whole[0] == fewer[0] or "dp-fedavg" in own[0]
     assert whole[1:] == fewer[1:]
+
+
+def test_a_stray_quote_in_a_tsv_changes_no_other_row(tmp_path):
+    (tmp_path / "empty.toml").write_text("")
+    lines = ["text\tlabel", *(f'"a ""good"" film {n}"\tpositive' for n in range(40))]
+
+    def texts(lines):
+        (tmp_path / "rows.tsv").write_text("\n".join(lines))
+        own = [f"data.train={tmp_path}/rows.tsv", "data.public-test=true", "clients.count=1"]
+        task = Holdings.of(load_config(tmp_path / "empty.toml", [*PRIVATE, *own])).task
+        return {*task.train.texts, *task.test.texts}
+
+    assert texts([*lines, '"Great" film\tpositive']) == {*texts(lines), ('"Great" film',)}

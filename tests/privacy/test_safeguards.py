@@ -65,6 +65,8 @@ def test_a_public_file_that_copies_private_rows_is_refused(plan, tmp_path, key):
     settings = [f"data.{key}={copied}", *["data.score-on=validation"] * (key == "validation")]
     with pytest.raises(InputError, match=rf"60 texts of data\.{key} are also private rows"):
         plan(*settings)
+    with pytest.raises(InputError, match="are also private rows"):
+        plan(*settings, "privacy.public-partition=true")
     assert len(plan(*settings, "data.public-test=true").task.train) == 400
 
 
@@ -126,8 +128,8 @@ def test_init_writes_no_rare_label_and_no_count_of_private_rows(fedsyn, tmp_path
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["privacy.delta=0.5"], "not below one in 400"),
-        (["privacy.delta=0.0025"], "not below one in 400"),
+        (["privacy.delta=0.5"], "not below one over"),
+        (["privacy.delta=0.0025"], "not below one over"),
         (["partition.column=patient_id"], r"List every value of 'patient_id' in partition\.values"),
         (
             ["partition.column=patient_id", "partition.values=['p0']"],

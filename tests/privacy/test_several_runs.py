@@ -8,7 +8,8 @@ import dp_accounting
 import pytest
 
 from fedsyn import InputError, load_config
-from fedsyn.privacy.accounting import EarlierRun, Phase, epsilon_of
+from fedsyn.privacy.accounting import EarlierRun, Phase, epsilon_of, round_up
+from fedsyn.runs.composition import spent_total
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.provenance import KEY
 from tests.sites import LABELS
@@ -58,7 +59,7 @@ def test_a_model_from_a_run_without_privacy_starts_no_private_run(
 
 
 def test_a_run_carries_the_epsilon_of_the_model_that_it_starts_from(run_locally, toy_config):
-    first = run_locally(*CENTRAL, "privacy.epsilon=2")
+    first = run_locally(*CENTRAL, "privacy.epsilon=2", "privacy.public-partition=true")
     with pytest.raises(InputError, match=r"already cost ε = (1\.99|2\.00)"):
         run_locally(*CENTRAL, *starting_from(first.model()), "privacy.epsilon=2")
     second = run_locally(*CENTRAL, *starting_from(first.model()), "privacy.epsilon=3")
@@ -69,6 +70,9 @@ def test_a_run_carries_the_epsilon_of_the_model_that_it_starts_from(run_locally,
         assert runs[count - 1].read_result()["epsilon"] == pytest.approx(expected, rel=2e-3)
     assert 2.99 < second.read_result()["epsilon"] <= 3
     assert "includes the earlier runs" in (second.model() / "README.md").read_text()
+    assert third.read_result()["privacy"]["sizes_disclosed"]
+    (total,) = spent_total(runs)
+    assert f"ε = {round_up(third.read_result()['epsilon'], 2)}" in total
     by_client = ["privacy.epsilon=9", "strategy.name=dp-fedavg"]
     with pytest.raises(InputError, match="without a guarantee per client"):
         Plan.of(load_config(toy_config, [*CENTRAL, *starting_from(first.model()), *by_client]))

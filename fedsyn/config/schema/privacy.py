@@ -22,7 +22,13 @@ from fedsyn.privacy.accounting import MAX_NOISE, MAX_STEPS, MIN_DELTA, MIN_NOISE
 class PrivacyConfig(Settings):
     """[Differential privacy](privacy.md)."""
 
-    SITUATIONAL = ("delta", "max_grad_norm", "public_partition", "inherited")
+    SITUATIONAL = (
+        "delta",
+        "max_grad_norm",
+        "public_partition",
+        "inherited",
+        "inherited_conditions",
+    )
 
     epsilon: Annotated[float, Field(gt=0, allow_inf_nan=True)] | None = None
     """The target for the whole run, or `inf` for no privacy."""
@@ -61,6 +67,8 @@ class PrivacyConfig(Settings):
     learnt from none of its rows."""
     inherited: list[list[list[list[float]]]] = []
     """Written by fedsyn: the ledgers of the earlier runs that those models come from."""
+    inherited_conditions: list[str] = []
+    """Written by fedsyn: the conditions on which the guarantees of those runs hold."""
     reproducible: bool = False
     """Derive noise and batches from `seed`, for experiments on public data. **This protects
     nobody**, and the result says so."""
