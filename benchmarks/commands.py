@@ -15,8 +15,8 @@ from fedsyn import load_config
 from fedsyn.computing import TRACE
 from fedsyn.federation.staging import run_config_of, scratch_folder, stage_app
 from fedsyn.federation.superlink import private_environment
-from fedsyn.guard import guarded
-from fedsyn.network import free_port
+from fedsyn.utils.network import free_port
+from fedsyn.utils.supervisor import guarded
 
 FEDSYN = [sys.executable, "-P", "-m", "fedsyn"]
 

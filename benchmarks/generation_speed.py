@@ -13,7 +13,7 @@ from fedsyn import load_config
 from fedsyn.generation.chat import encode_chat
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.runs.plan import Plan
-from fedsyn.seeds import random_stream
+from fedsyn.utils.seeds import random_stream
 
 
 def with_generate(backend, chats):

@@ -14,7 +14,7 @@ from own_files import TASKS, exported, initialised
 from timing import seconds
 
 from fedsyn import load_config
-from fedsyn.files import remove
+from fedsyn.utils.files import remove
 
 EMBEDDING = """
 import csv, sys

@@ -25,9 +25,9 @@ import safetensors.torch
 import torch
 
 import fedsyn
-from fedsyn.files import atomically, remove
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.tokens import Tokens
+from fedsyn.utils.files import atomically, remove
 
 # The split that is scored, the names of numbered labels, and what the texts are.
 TASKS = {

@@ -23,10 +23,10 @@ from fedsyn.devices import Compute
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.step import DpSgd
-from fedsyn.seeds import random_stream
 from fedsyn.training.batching import batches_by_length
 from fedsyn.training.objectives import Supervised
 from fedsyn.training.trainer import Trainer
+from fedsyn.utils.seeds import random_stream
 
 PRIVACY = PrivacyConfig(noise_multiplier=1.0, reproducible=True)  # the same batches in every turn
 MAX_HOOK_BYTES = 8e9

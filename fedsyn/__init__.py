@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from fedsyn.api import Result, open_run, run
     from fedsyn.config.load import load_config
     from fedsyn.config.schema import Config, Settings
-    from fedsyn.errors import InputError, RunError
     from fedsyn.federation.holder import Holder, client_step
     from fedsyn.federation.messages import Payload
     from fedsyn.runs.server import Server
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
         SquaredError,
         Supervised,
     )
+    from fedsyn.utils.errors import InputError, RunError
 
 # Large CPU tensors come and go at every step, and touching fresh small pages can take a fifth of
 # the time. This asks PyTorch for huge pages; it must be set before its first allocation.
@@ -50,8 +50,8 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(["Result", "open_run", "run"], "api"),
     "Config": "config.schema",
-    "InputError": "errors",
-    "RunError": "errors",
+    "InputError": "utils.errors",
+    "RunError": "utils.errors",
     "Server": "runs.server",
     "Settings": "config.schema",
     "Strategy": "strategy",

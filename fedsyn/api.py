@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from fedsyn.config.load import load_config
 from fedsyn.config.schema import METRICS, Config
-from fedsyn.errors import InputError
-from fedsyn.network import NO_TELEMETRY
 from fedsyn.runs.folder import RunFolder
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.network import NO_TELEMETRY
 
 Texts = Sequence[str] | Sequence[tuple[str, str]]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fedsyn.errors import InputError, RunError
+from fedsyn.utils.errors import InputError, RunError
 
 GPU_FOR_CLIENTS = (
     "Under `flwr run`, clients see a GPU only with "

@@ -10,7 +10,7 @@ import torch
 from fedsyn.computing import lanes_on
 from fedsyn.config.schema import Config
 from fedsyn.devices import Compute
-from fedsyn.errors import InputError, listing
+from fedsyn.utils.errors import InputError, listing
 
 # Ray hands out the first GPUs that it sees, so an engine lists the clients' first. This variable
 # keeps the order in which the user saw them, to which the config's numbers refer.

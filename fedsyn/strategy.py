@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from fedsyn.config.schema import Config, Settings, StrategyConfig
 from fedsyn.config.validate import validate
-from fedsyn.errors import InputError, suggest
-from fedsyn.plugins import load_plugin
+from fedsyn.utils.errors import InputError, suggest
+from fedsyn.utils.plugins import load_plugin
 
 if TYPE_CHECKING:
     from fedsyn.runs.server import Server

@@ -10,8 +10,8 @@ from flwr.superlink.grid import HttpGrid
 
 from fedsyn import InputError, load_config
 from fedsyn.config.load import config_of
-from fedsyn.errors import BAD_INPUT
-from fedsyn.importing import heavy_imports
+from fedsyn.utils.errors import BAD_INPUT
+from fedsyn.utils.importing import heavy_imports
 
 with heavy_imports():
     from fedsyn.federation.transport import is_deployed

@@ -13,7 +13,6 @@ from safetensors import SafetensorError
 from fedsyn import Payload, Server, Strategy
 from fedsyn.deployment.roster import Roster
 from fedsyn.devices import explaining_memory
-from fedsyn.errors import RunError, cause_of, listing, printable
 from fedsyn.federation.cluster import check_nodes, cluster_address
 from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.runs.cards import write_cards
@@ -28,6 +27,7 @@ from fedsyn.runs.summary import closing_summary, round_summary
 from fedsyn.runs.tracking import tracking
 from fedsyn.runs.yardstick import shortfalls
 from fedsyn.training.metrics import Evaluator
+from fedsyn.utils.errors import RunError, cause_of, listing, printable
 
 MEMORY_ADVICE = "Lower gpus.generator-memory or clients.at-once, or give gpus.server a freer GPU"
 

@@ -5,7 +5,7 @@ from typing import Any
 from fedsyn import Config, InputError, Strategy
 from fedsyn.config.schema import ServerConfig, TrainingConfig
 from fedsyn.config.validate import validate
-from fedsyn.errors import listing
+from fedsyn.utils.errors import listing
 
 
 class FedAvg(Strategy):

@@ -10,10 +10,10 @@ from flwr.serverapp import Grid
 from pydantic import ConfigDict
 
 from fedsyn import Config, InputError, RunError, Server, Settings
-from fedsyn.errors import cause_of
 from fedsyn.federation.cohort import Cohort
-from fedsyn.seeds import derive_seed
 from fedsyn.training.averaging import Weights
+from fedsyn.utils.errors import cause_of
+from fedsyn.utils.seeds import derive_seed
 from strategies.fedavg import FedAvg
 
 FIRST_NODE = 2  # Flower keeps the lower ids for itself

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedsyn import Config, Holder, InputError, Payload, client_step
 from fedsyn.config.schema import Positive
 from fedsyn.generation.generator import Sample, labels_of
-from fedsyn.seeds import random_stream
+from fedsyn.utils.seeds import random_stream
 from strategies.feedback import FeedbackSettings, FeedbackStrategy
 
 

@@ -11,7 +11,7 @@ from fedsyn.config.schema import Share
 from fedsyn.data.examples import Text
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.generator import QUOTES
-from fedsyn.seeds import random_stream
+from fedsyn.utils.seeds import random_stream
 from strategies.feedback import FeedbackSettings, FeedbackStrategy
 
 

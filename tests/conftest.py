@@ -6,7 +6,7 @@ import sysconfig
 from functools import cache
 from pathlib import Path
 
-from fedsyn.network import NO_TELEMETRY, free_port
+from fedsyn.utils.network import NO_TELEMETRY, free_port
 
 os.environ.update(NO_TELEMETRY)  # before any library reads its switch
 
@@ -19,8 +19,8 @@ from fedsyn.cli.main import main
 from fedsyn.devices import Compute
 from fedsyn.federation.engines import run_plan
 from fedsyn.federation.superlink import private_environment
-from fedsyn.guard import guarded
 from fedsyn.runs.plan import Plan
+from fedsyn.utils.supervisor import guarded
 from tests import toy
 from tests.finished import FinishedRun
 from tests.watched import Watched

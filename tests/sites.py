@@ -12,7 +12,7 @@ import psutil
 import tomli_w
 
 from fedsyn.deployment.writing import Deployment
-from fedsyn.network import NO_TELEMETRY, free_port
+from fedsyn.utils.network import NO_TELEMETRY, free_port
 from tests import toy
 
 LABELS = 'data.labels=["negative", "positive"]'

@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from fedsyn.guard import guarded
+from fedsyn.utils.supervisor import guarded
 
 # Leaves behind an orphan in its own session that ignores SIGTERM, and prints its id.
 STUBBORN = """
@@ -22,7 +22,7 @@ time.sleep(60)
 """
 OWNER = """
 import os, pathlib, sys, time
-from fedsyn.guard import guarded
+from fedsyn.utils.supervisor import guarded
 with guarded([sys.executable, "-c", sys.argv[1]], os.environ, pathlib.Path(sys.argv[2])):
     time.sleep(60)
 """

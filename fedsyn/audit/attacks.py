@@ -13,9 +13,7 @@ from fedsyn.audit.findings import FORMAT, describe, is_contradicted
 from fedsyn.audit.gradients import gradient_scores, release_scores
 from fedsyn.config.schema import AuditConfig, Config
 from fedsyn.data.examples import Examples
-from fedsyn.errors import InputError, RunError
 from fedsyn.federation.engines import Engine, run_plan
-from fedsyn.files import write_json
 from fedsyn.models.building import new_classifier, saved_classifier
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.accounting import Phase
@@ -24,9 +22,11 @@ from fedsyn.runs.budgets import shares_noise
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.resuming import begun_in, changed_settings, folder_for
-from fedsyn.seeds import derive_seed
 from fedsyn.training.objectives import SquaredError
 from fedsyn.training.trainer import Trainer
+from fedsyn.utils.errors import InputError, RunError
+from fedsyn.utils.files import write_json
+from fedsyn.utils.seeds import derive_seed
 
 STUDENTS_PASSES = 3
 MECHANISM_CANARIES = 10_000

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from fedsyn.errors import InputError
 from fedsyn.privacy.accounting import (
     MAX_NOISE,
     MAX_STEPS,
@@ -15,6 +14,7 @@ from fedsyn.privacy.accounting import (
     epsilon_of,
     round_up,
 )
+from fedsyn.utils.errors import InputError
 
 
 def answer(

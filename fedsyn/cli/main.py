@@ -19,9 +19,9 @@ from fedsyn.cli.options import (
     Overrides,
     TextOption,
 )
-from fedsyn.errors import InputError, RunError
-from fedsyn.importing import heavy_imports
-from fedsyn.network import NO_TELEMETRY
+from fedsyn.utils.errors import InputError, RunError
+from fedsyn.utils.importing import heavy_imports
+from fedsyn.utils.network import NO_TELEMETRY
 
 app = typer.Typer(
     help="Private federated learning on text.",

@@ -12,8 +12,8 @@ import tomli_w
 from fedsyn.config.schema import Config, StrategyConfig
 from fedsyn.config.tables import Table, merge, spell, without
 from fedsyn.config.validate import check_keys, validate
-from fedsyn.errors import InputError, suggest
-from fedsyn.files import write_text
+from fedsyn.utils.errors import InputError, suggest
+from fedsyn.utils.files import write_text
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout and a Flower bundle, beside it.

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from fedsyn.config.schema import Settings
-from fedsyn.errors import InputError, suggest
+from fedsyn.utils.errors import InputError, suggest
 
 S = TypeVar("S", bound=Settings)
 

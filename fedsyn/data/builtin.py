@@ -7,7 +7,7 @@ from pathlib import Path
 from fedsyn.data.readers import from_arrow, read_table
 from fedsyn.data.stores import DATA_FOLDER, hub_split, local_split
 from fedsyn.data.table import Table
-from fedsyn.errors import InputError
+from fedsyn.utils.errors import InputError
 
 GLUE = "nyu-mll/glue"
 

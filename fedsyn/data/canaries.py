@@ -6,8 +6,8 @@ import numpy as np
 
 from fedsyn.config.schema import AuditConfig
 from fedsyn.data.examples import Examples, Task
-from fedsyn.errors import InputError
-from fedsyn.seeds import random_stream
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.seeds import random_stream
 
 MOST_MEMBERS, FEWEST_ROWS = 1000, 8
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from fedsyn.data.table import Table, fold, missing_column
-from fedsyn.errors import InputError
+from fedsyn.utils.errors import InputError
 
 MAX_LINES_ABOVE_HEADER = 20
 SAMPLE_LINES = 200  # that show a file's layout

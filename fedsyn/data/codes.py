@@ -8,7 +8,7 @@ import numpy as np
 
 from fedsyn.config.schema import DataConfig
 from fedsyn.data.examples import Examples
-from fedsyn.errors import InputError
+from fedsyn.utils.errors import InputError
 
 MAX_CELLS = 10_000
 

@@ -22,7 +22,7 @@ from fedsyn.data.cells import (
     usual_width,
 )
 from fedsyn.data.table import MAX_CELL_CHARACTERS, Table
-from fedsyn.errors import InputError
+from fedsyn.utils.errors import InputError
 
 DELIMITERS = ",\t;|"
 QUOTED = re.compile('"(?:[^"]|"")*+"')

@@ -12,8 +12,8 @@ from fedsyn.data.examples import Examples, Text
 from fedsyn.data.partition import rows_by_owner
 from fedsyn.data.table import fold
 from fedsyn.data.units import unit_labels
-from fedsyn.errors import InputError
-from fedsyn.seeds import derive_seed, random_stream
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.seeds import derive_seed, random_stream
 
 
 def text_key(text: Text) -> str:

@@ -13,7 +13,7 @@ from fedsyn.data.examples import Examples, Task
 from fedsyn.data.hashing import draws, hashed_partition
 from fedsyn.data.partition import partition_units, rows_by_owner
 from fedsyn.data.tasks import load_task
-from fedsyn.errors import InputError
+from fedsyn.utils.errors import InputError
 
 
 @dataclass(frozen=True)

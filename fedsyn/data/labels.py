@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 
 from fedsyn.data.table import fold
-from fedsyn.errors import InputError, listing
+from fedsyn.utils.errors import InputError, listing
 
 MAX_CLASSES = 1000
 _NUMBER = re.compile(r"-?\d{1,15}(\.\d+)?")

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedsyn.data.examples import Examples, Text
 from fedsyn.data.hashing import text_key
-from fedsyn.errors import InputError
+from fedsyn.utils.errors import InputError
 
 BY_CHANCE = 0.1  # the most that two separate collections are taken to have in common
 

@@ -5,8 +5,8 @@ import numpy as np
 from fedsyn.config.schema import PartitionConfig
 from fedsyn.data.examples import Examples
 from fedsyn.data.units import unit_labels, units_of
-from fedsyn.errors import InputError
-from fedsyn.seeds import random_stream
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.seeds import random_stream
 
 
 def partition_units(

@@ -12,7 +12,7 @@ import pyarrow.parquet
 
 from fedsyn.data.delimited import read_delimited
 from fedsyn.data.table import Table, as_cell
-from fedsyn.errors import InputError
+from fedsyn.utils.errors import InputError
 
 MAX_FILE_BYTES = 2 * 2**30  # a table is held in memory
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from fedsyn.data.examples import Examples
 from fedsyn.data.units import unit_labels
-from fedsyn.errors import InputError
-from fedsyn.seeds import random_stream
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.seeds import random_stream
 
 SENTENCE_WORDS = 12  # a row this long is taken for a sentence
 SHARED_WORDS = 6  # rows that share a run this long were cut from one sentence

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fedsyn.errors import InputError, cause_of
+from fedsyn.utils.errors import InputError, cause_of
 
 DATA_FOLDER = "FEDSYN_DATA_DIR"
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedsyn.errors import InputError, suggest
+from fedsyn.utils.errors import InputError, suggest
 
 MAX_CELL_CHARACTERS = 1_000_000
 

@@ -19,7 +19,7 @@ from fedsyn.data.readers import read_table
 from fedsyn.data.splits import split_phrases, stratified_split, subsample
 from fedsyn.data.table import Table
 from fedsyn.data.units import numbered, owners_in, person_columns, person_numbers
-from fedsyn.errors import InputError, listing, suggest
+from fedsyn.utils.errors import InputError, listing, suggest
 
 DEFAULT_TEXT = ["text"]
 UNLABELLED = "-1"

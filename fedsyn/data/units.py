@@ -9,7 +9,7 @@ from fedsyn.config.schema import MAX_CLIENTS, PartitionConfig
 from fedsyn.data.examples import Examples
 from fedsyn.data.labels import label_key
 from fedsyn.data.table import Table, fold
-from fedsyn.errors import InputError, listing, suggest
+from fedsyn.utils.errors import InputError, listing, suggest
 
 PERSON_WORDS = {
     *("patient", "person", "user", "username", "customer", "author", "member", "employee"),

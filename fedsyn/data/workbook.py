@@ -26,7 +26,7 @@ from fedsyn.data.cells import (
     width_of,
 )
 from fedsyn.data.table import Table, as_cell
-from fedsyn.errors import InputError, listing
+from fedsyn.utils.errors import InputError, listing
 
 MAX_UNPACKED_BYTES = 512 * 2**20
 MAX_ROWS, MAX_COLUMNS = 2**20, 1000  # the first is Excel's own

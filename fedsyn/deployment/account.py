@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from fedsyn.deployment.settings import SiteSettings
-from fedsyn.errors import Declined, InputError
-from fedsyn.files import durably, locked
+from fedsyn.utils.errors import Declined, InputError
+from fedsyn.utils.files import durably, locked
 
 FORMAT = 2  # 1 lacked `shared_epsilon`
 RELEASES_FORMAT = 1

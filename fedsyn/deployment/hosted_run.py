@@ -21,10 +21,8 @@ from fedsyn.deployment.costs import cost_of, least_cost, size_cost
 from fedsyn.deployment.rules import check_new_run, check_rules
 from fedsyn.deployment.settings import SiteSettings
 from fedsyn.devices import torch_threads
-from fedsyn.errors import Declined, InputError, Misconfigured, listing
 from fedsyn.federation.messages import Payload
 from fedsyn.federation.worker import Worker
-from fedsyn.files import durably, flush, read_versioned, remove
 from fedsyn.models.building import check_model, new_classifier
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import check_embedder
@@ -38,9 +36,11 @@ from fedsyn.runs.cards import score_table, write_card
 from fedsyn.runs.defaults import settled
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.provenance import earlier_runs, mark_models
-from fedsyn.seeds import derive_seed
 from fedsyn.strategy import find_strategy, with_strategy_settings
 from fedsyn.training.metrics import Evaluator
+from fedsyn.utils.errors import Declined, InputError, Misconfigured, listing
+from fedsyn.utils.files import durably, flush, read_versioned, remove
+from fedsyn.utils.seeds import derive_seed
 
 FORMAT = 2  # in 1, the size was exact
 AGREEMENT = "agreement.json"

@@ -8,9 +8,9 @@ from fedsyn.config.schema import Config, DataConfig
 from fedsyn.deployment.account import Account
 from fedsyn.deployment.settings import SiteSettings
 from fedsyn.deployment.starting import check_credentials
-from fedsyn.errors import Declined, InputError, printable
 from fedsyn.runs.folder import Record
 from fedsyn.runs.summary import plain_table
+from fedsyn.utils.errors import Declined, InputError, printable
 
 
 def check_site(folder: Path, run: Config | None) -> str:

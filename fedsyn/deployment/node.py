@@ -10,9 +10,9 @@ from flwr.app import RecordDict
 
 from fedsyn.deployment.account import Account
 from fedsyn.deployment.settings import SiteSettings
-from fedsyn.errors import Declined, InputError, Misconfigured
 from fedsyn.federation.messages import MASKING, Address, Body, Parcel, Payload
-from fedsyn.files import locked
+from fedsyn.utils.errors import Declined, InputError, Misconfigured
+from fedsyn.utils.files import locked
 
 if TYPE_CHECKING:
     from fedsyn.deployment.hosted_run import HostedRun

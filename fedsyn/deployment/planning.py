@@ -12,9 +12,9 @@ from fedsyn.data.images.tasks import has_images
 from fedsyn.data.splits import subsample
 from fedsyn.data.tasks import DEFAULT_TEXT, load_task, read_text_task
 from fedsyn.deployment.node import PROTOCOL
-from fedsyn.errors import InputError
 from fedsyn.runs.folder import Record
 from fedsyn.strategy import find_strategy
+from fedsyn.utils.errors import InputError
 
 MAX_SECURE_CLIENTS = 256  # each agrees on a key with every other, and is a node of its own
 MAX_WEIGHT_RANGE = 1024  # then a step is 2e-6, a tenth of a usual learning rate

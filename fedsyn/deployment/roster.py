@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fedsyn.deployment.planning import terms_for_sites
-from fedsyn.errors import InputError, listing, printable
 from fedsyn.federation.clients import Clients
 from fedsyn.federation.flaws import Flaw, are_scores
 from fedsyn.federation.messages import Body, Parcel, Payload, Reply, Request
@@ -15,6 +14,7 @@ from fedsyn.runs.folder import Record
 from fedsyn.runs.guarantee import guarantee_record
 from fedsyn.runs.plan import Plan
 from fedsyn.training.averaging import Weights
+from fedsyn.utils.errors import InputError, listing, printable
 
 MAX_SIZE = 10**10
 

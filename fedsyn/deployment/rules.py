@@ -2,9 +2,9 @@
 
 from fedsyn.config.schema import Config
 from fedsyn.deployment.settings import SiteSettings
-from fedsyn.errors import Declined, Misconfigured
 from fedsyn.runs.budgets import reads_rows
 from fedsyn.strategy import builtin_strategies, find_strategy
+from fedsyn.utils.errors import Declined, Misconfigured
 
 
 def check_new_run(site: SiteSettings, config: Config) -> None:

@@ -20,10 +20,10 @@ from fedsyn.config.load import read_toml
 from fedsyn.config.schema import Name, Settings
 from fedsyn.config.validate import validate
 from fedsyn.deployment.gate import SUBMITTERS
-from fedsyn.errors import InputError, RunError
 from fedsyn.federation.superlink import flower_environment, listens, wait_for
-from fedsyn.files import write_text
-from fedsyn.guard import guarded
+from fedsyn.utils.errors import InputError, RunError
+from fedsyn.utils.files import write_text
+from fedsyn.utils.supervisor import guarded
 
 
 class ServerSettings(Settings):

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from fedsyn.config.load import read_toml
 from fedsyn.config.schema import Count, DataConfig, File, Name, Names, Positive, Settings, Whole
 from fedsyn.config.validate import validate
-from fedsyn.errors import InputError, Misconfigured
+from fedsyn.utils.errors import InputError, Misconfigured
 
 FILE = "site.toml"
 PATHS = ("data", "test", "models", "state_folder")

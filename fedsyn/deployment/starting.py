@@ -10,10 +10,10 @@ import tomli_w
 from flwr.supercore.constant import TASK_TYPE_TO_COMMAND
 
 from fedsyn.deployment.settings import FILE, SiteSettings
-from fedsyn.errors import InputError
 from fedsyn.federation.superlink import flower_environment
-from fedsyn.files import write_text
-from fedsyn.network import free_port
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.files import write_text
+from fedsyn.utils.network import free_port
 
 KEY, AUTHORITY = "site.key", "ca.crt"
 

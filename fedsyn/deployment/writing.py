@@ -7,8 +7,8 @@ from pathlib import Path
 from fedsyn.deployment.account import start_ledger
 from fedsyn.deployment.keys import ServerIdentity, new_site_keys
 from fedsyn.deployment.settings import SiteSettings
-from fedsyn.errors import InputError
-from fedsyn.files import atomically
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.files import atomically
 
 MAX_SITES = 1000
 LOOPBACK = ("localhost", "127.0.0.1")

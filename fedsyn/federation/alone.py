@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fedsyn.data.examples import Examples
-from fedsyn.errors import Declined
 from fedsyn.federation.site import Site
 from fedsyn.models.building import new_classifier
 from fedsyn.models.classifier import Classifier
 from fedsyn.training.metrics import Evaluator
 from fedsyn.training.trainer import Trainer
+from fedsyn.utils.errors import Declined
 
 Rounds = Mapping[str, Sequence[int]]  # those that each client is sampled in, by its id
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from fedsyn.errors import RunError
 from fedsyn.runs.folder import Record
+from fedsyn.utils.errors import RunError
 
 
 class Attendance:

@@ -10,7 +10,6 @@ from flwr.serverapp import Grid
 
 from fedsyn.data.stores import data_folder
 from fedsyn.devices import GPU_FOR_CLIENTS
-from fedsyn.errors import RunError
 from fedsyn.federation.attendance import Attendance
 from fedsyn.federation.cluster import cluster_address
 from fedsyn.federation.cohort import Cohort
@@ -37,9 +36,10 @@ from fedsyn.runs.budgets import most_epsilon, opening_epsilon, shares_noise
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress
-from fedsyn.seeds import random_stream
 from fedsyn.training.averaging import Weights
 from fedsyn.training.metrics import Scores
+from fedsyn.utils.errors import RunError
+from fedsyn.utils.seeds import random_stream
 
 Work = Callable[["Client"], int]  # a client's share of an exchange's progress
 

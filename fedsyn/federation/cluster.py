@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedsyn.errors import InputError, RunError, cause_of
+from fedsyn.utils.errors import InputError, RunError, cause_of
 
 CONNECT_SECONDS = 5
 CHECK_SECONDS = 300  # a first import of PyTorch from shared storage is slow

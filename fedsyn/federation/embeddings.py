@@ -14,7 +14,7 @@ import safetensors.torch
 from cryptography.fernet import Fernet, InvalidToken
 from torch import Tensor
 
-from fedsyn.files import atomically
+from fedsyn.utils.files import atomically
 
 
 def new_key() -> str:

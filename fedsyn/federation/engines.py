@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Literal
 
 from fedsyn.config.schema import Config
-from fedsyn.errors import InputError, RunError
 from fedsyn.federation.cluster import Cluster, cluster_address
 from fedsyn.federation.local_grid import LocalGrid, context_with
 from fedsyn.federation.staging import (
@@ -22,10 +21,11 @@ from fedsyn.federation.staging import (
 )
 from fedsyn.federation.superlink import CONNECTION, private_environment, private_superlink
 from fedsyn.federation.worker import worker_for
-from fedsyn.guard import guarded
 from fedsyn.placement import Workers, usable_cores
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
+from fedsyn.utils.errors import InputError, RunError
+from fedsyn.utils.supervisor import guarded
 
 Engine = Literal["ray", "local"]
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from flwr.common.constant import ErrorCode
 
-from fedsyn.errors import printable
+from fedsyn.utils.errors import printable
 
 if TYPE_CHECKING:
     from torch import Tensor

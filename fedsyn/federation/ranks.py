@@ -18,12 +18,12 @@ import torch.distributed as dist
 
 from fedsyn.config.schema import Config
 from fedsyn.devices import torch_threads
-from fedsyn.errors import InputError, RunError
 from fedsyn.federation.messages import Address
 from fedsyn.federation.router import report_failure
 from fedsyn.federation.site import Site
 from fedsyn.strategy import find_strategy
 from fedsyn.team import Team
+from fedsyn.utils.errors import InputError, RunError
 
 
 @dataclass(frozen=True)

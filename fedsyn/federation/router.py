@@ -13,9 +13,9 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
 from fedsyn.deployment.node import Node, is_site
-from fedsyn.errors import Declined, ForServer, InputError, RunError, cause_of
 from fedsyn.federation.messages import DECLINED, Address, Parcel, Payload, Reply
-from fedsyn.importing import heavy_imports
+from fedsyn.utils.errors import Declined, ForServer, InputError, RunError, cause_of
+from fedsyn.utils.importing import heavy_imports
 
 if TYPE_CHECKING:
     from fedsyn.federation.site import Site

@@ -15,7 +15,6 @@ from flwr.server.compat.legacy_context import LegacyContext
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD
 from flwr.server.workflow.constant import Key as WorkflowKey
 
-from fedsyn.errors import RunError
 from fedsyn.federation.local_grid import context_with
 from fedsyn.federation.masking import (
     FACTOR,
@@ -39,6 +38,7 @@ from fedsyn.federation.messages import (
 from fedsyn.federation.summed_clients import Summed, record_summed, summed_before
 from fedsyn.runs.progress import Phase
 from fedsyn.training.averaging import Weights
+from fedsyn.utils.errors import RunError
 
 if TYPE_CHECKING:
     from fedsyn.federation.clients import Client, Clients

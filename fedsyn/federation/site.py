@@ -14,7 +14,6 @@ from fedsyn.config.schema import ClientsConfig, PrivacyConfig
 from fedsyn.data.examples import Examples, Text
 from fedsyn.data.units import units_of
 from fedsyn.devices import explaining_memory, torch_threads
-from fedsyn.errors import Declined
 from fedsyn.federation.embeddings import kept_embeddings, scratch_of
 from fedsyn.federation.messages import PRETRAINED, Address, Payload, Usage
 from fedsyn.federation.store import Outcome
@@ -26,7 +25,6 @@ from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.ledger import Kind, Ledger
 from fedsyn.runs.budgets import budget_of
-from fedsyn.seeds import derive_seed, random_stream
 from fedsyn.team import Team
 from fedsyn.training.averaging import Weights
 from fedsyn.training.borrowing import topped_up
@@ -34,6 +32,8 @@ from fedsyn.training.metrics import Scores
 from fedsyn.training.objectives import Lesson, balanced_mean, objective_of
 from fedsyn.training.schedules import schedule_of
 from fedsyn.training.trainer import Trainer
+from fedsyn.utils.errors import Declined
+from fedsyn.utils.seeds import derive_seed, random_stream
 
 if TYPE_CHECKING:
     from fedsyn.privacy.step import DpSgd

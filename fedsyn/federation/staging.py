@@ -11,7 +11,7 @@ from pathlib import Path
 import tomli_w
 
 from fedsyn.config.schema import Config
-from fedsyn.plugins import is_plugin
+from fedsyn.utils.plugins import is_plugin
 
 SERVER_APP, CLIENT_APP = "server_app", "client_app"
 

@@ -13,9 +13,9 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from fedsyn.errors import NotStored, RunError
 from fedsyn.federation.messages import Address
-from fedsyn.files import durably, locked, remove_drafts
+from fedsyn.utils.errors import NotStored, RunError
+from fedsyn.utils.files import durably, locked, remove_drafts
 
 FORMAT = "2"  # 1 belonged to runs that could not be resumed, and that removed it at their end
 

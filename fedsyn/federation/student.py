@@ -14,9 +14,9 @@ from fedsyn.federation.messages import Payload
 from fedsyn.federation.site import Site
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.sentence_classifier import Head
-from fedsyn.seeds import random_stream
 from fedsyn.training.objectives import Imitation, SquaredError
 from fedsyn.training.trainer import Trainer
+from fedsyn.utils.seeds import random_stream
 
 TEXTS_WORTH = 2  # rows, in a label's estimated recall
 

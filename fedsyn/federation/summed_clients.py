@@ -9,7 +9,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedsyn.files import durably, read_versioned
+from fedsyn.utils.files import durably, read_versioned
 
 FORMAT = 1
 

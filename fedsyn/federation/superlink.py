@@ -13,9 +13,9 @@ from subprocess import Popen
 
 import tomli_w
 
-from fedsyn.errors import RunError
-from fedsyn.guard import guarded
-from fedsyn.network import NO_TELEMETRY, free_port
+from fedsyn.utils.errors import RunError
+from fedsyn.utils.network import NO_TELEMETRY, free_port
+from fedsyn.utils.supervisor import guarded
 
 CONNECTION = "private"
 START_SECONDS = 120

@@ -10,9 +10,9 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from flwr.superlink.grid import HttpGrid
 
-from fedsyn.errors import RunError, printable
 from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.federation.messages import DECLINED, Body, Parcel, Reply
+from fedsyn.utils.errors import RunError, printable
 
 MAX_IN_FLIGHT = 64  # also bounds the replies held back to keep their order
 MAX_BYTES_IN_FLIGHT = 4 * 2**30

@@ -14,7 +14,6 @@ from fedsyn.config.schema import Config
 from fedsyn.data.examples import Examples, Text
 from fedsyn.data.holdings import Holdings
 from fedsyn.data.stores import DATA_FOLDER
-from fedsyn.errors import RunError
 from fedsyn.federation.messages import PRETRAINED, Address
 from fedsyn.federation.store import ClientStore
 from fedsyn.models.building import new_classifier, new_embedder, new_language_model
@@ -28,6 +27,7 @@ from fedsyn.runs.stamps import ROWS, rows_stamp, saved_inputs
 from fedsyn.strategy import find_strategy, strategy_settings
 from fedsyn.training.averaging import Weights
 from fedsyn.training.metrics import Evaluator, Scores
+from fedsyn.utils.errors import RunError
 
 MAX_NETWORKS = 3
 CHANGED = "Its training data is not what the server partitioned. Did a file change?"

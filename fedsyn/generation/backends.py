@@ -8,7 +8,6 @@ from pathlib import Path
 
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.devices import Compute
-from fedsyn.errors import InputError, RunError, Unavailable
 from fedsyn.generation.backend import Backend
 from fedsyn.generation.cache import CachingBackend
 from fedsyn.generation.causal_model import check_causal_model, context_for, load_causal_model
@@ -23,7 +22,8 @@ from fedsyn.generation.served.vllm import VllmBackend
 from fedsyn.generation.served.watchdog import Watchdog
 from fedsyn.models.hub import version_of
 from fedsyn.placement import Placement
-from fedsyn.seeds import derive_seed
+from fedsyn.utils.errors import InputError, RunError, Unavailable
+from fedsyn.utils.seeds import derive_seed
 
 MIN_CONTEXT = 256  # room for the probes
 DECIDES_TEXTS = {

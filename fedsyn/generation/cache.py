@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fedsyn.files import locked, write_json
 from fedsyn.generation.backend import Backend, Chat, Completion, Preference, Trace
+from fedsyn.utils.files import locked, write_json
 
 FORMAT = 1  # part of each file's name, so a file of another is never read
 

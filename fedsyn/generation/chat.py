@@ -4,8 +4,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from fedsyn.errors import InputError
 from fedsyn.generation.backend import Chat
+from fedsyn.utils.errors import InputError
 
 # Llama 3.2's template writes today's date into the prompt, which would change a run's texts by
 # the day. This is the date that Llama 3.1's template always writes.

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.errors import RunError
 from fedsyn.generation.prefix_tree import additive_mask, plant_trees
 from fedsyn.generation.sampling import PADDING, candidates, draw
+from fedsyn.utils.errors import RunError
 
 ROWS_IN_CACHE = 16  # of logits; a whole batch's would need a fresh block of memory at every step
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.data.examples import Text
-from fedsyn.errors import RunError
 from fedsyn.generation.backend import Backend, Chat, Completion, Trace
 from fedsyn.generation.prompts import Prompts
-from fedsyn.seeds import derive_seed, random_stream
+from fedsyn.utils.errors import RunError
+from fedsyn.utils.seeds import derive_seed, random_stream
 
 QUOTES = '"“”'
 FEWEST_DISTINCT = 4

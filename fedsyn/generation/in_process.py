@@ -18,7 +18,7 @@ from fedsyn.generation.chat import continuation, encode_chat, ending_tokens
 from fedsyn.generation.decoding import decode
 from fedsyn.generation.reward import RewardTrainer
 from fedsyn.models.hub import load_tokenizer
-from fedsyn.seeds import derive_seed, random_stream
+from fedsyn.utils.seeds import derive_seed, random_stream
 
 
 class InProcessBackend:

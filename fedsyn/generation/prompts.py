@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedsyn.config.schema import PromptConfig
-from fedsyn.errors import InputError, listing, suggest
 from fedsyn.generation.backend import Chat
+from fedsyn.utils.errors import InputError, listing, suggest
 
 PLACEHOLDER = re.compile(r"\{([\w-]+)\}")
 EXAMPLES_SHOWN = 2

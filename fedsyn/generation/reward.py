@@ -15,10 +15,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fedsyn.computing import computing
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.errors import InputError
-from fedsyn.files import atomically
 from fedsyn.generation.backend import Completion, Preference, Trace
 from fedsyn.generation.prefix_tree import plant_trees
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.files import atomically
 
 
 def policy_loss(new: Tensor, old: Tensor, rewards: Tensor, clip_range: float) -> Tensor:

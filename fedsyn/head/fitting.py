@@ -15,8 +15,8 @@ from fedsyn.head.private import ORDINARY_TEXTS, noisy_head
 from fedsyn.head.ridge import Sums, random_projection
 from fedsyn.head.sums import Summing
 from fedsyn.models.sentence_classifier import Head, SentenceClassifier
-from fedsyn.seeds import derive_seed
 from fedsyn.strategy import HEAD_RELEASES
+from fedsyn.utils.seeds import derive_seed
 
 TEACHER_WEIGHTS = [0.1, 0.2, 0.35, 0.5, 0.75]
 CORRECTION_PENALTY = 1.0

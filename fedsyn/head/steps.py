@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsyn.errors import RunError
 from fedsyn.federation.holder import Holder
 from fedsyn.federation.messages import Payload
 from fedsyn.head.calibration import left_out, overconfidence
 from fedsyn.head.ridge import Sums
 from fedsyn.models.sentence_classifier import Head
 from fedsyn.privacy.sums import ROWS_AT_ONCE
+from fedsyn.utils.errors import RunError
 
 BIAS_FEATURE = 0.15  # beside the features in a gradient, which together have a length of 1
 OFFSET_SCALES = (0.93, 0.33)  # so that a row is clipped only beyond a distance of 1.1

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fedsyn.errors import BudgetUsedUp, RunError
 from fedsyn.federation.cohort import Cohort
 from fedsyn.federation.flaws import Shapes
 from fedsyn.federation.holder import Step
 from fedsyn.federation.messages import Payload
 from fedsyn.runs.budgets import budget_of
+from fedsyn.utils.errors import BudgetUsedUp, RunError
 
 LARGEST_SENT = 16  # a quarter of the default federation.secure-range
 DEVIATIONS = 10  # that noise stays within

@@ -9,7 +9,6 @@ from fedsyn.config.schema import ClientsConfig, Config, TrainingConfig
 from fedsyn.data.codes import Codes
 from fedsyn.data.examples import Task
 from fedsyn.devices import Compute
-from fedsyn.errors import InputError
 from fedsyn.models.classifier import Classifier, check_classifier
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.hub import load_model_config, load_tokenizer
@@ -25,7 +24,8 @@ from fedsyn.models.tokens import KEEPS_TAIL
 from fedsyn.models.tuning import check_tuning
 from fedsyn.models.vision.catalogue import build_network, has_batch_norm
 from fedsyn.models.vision.classifier import DESCRIPTION, ImageClassifier
-from fedsyn.seeds import derive_seed
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.seeds import derive_seed
 
 MAX_RANDOM_FEATURES, FEATURES_PER_WIDTH = 4096, 12
 MAX_GRAM_BYTES = 2 * 10**9  # from all clients together

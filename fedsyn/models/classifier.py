@@ -18,12 +18,12 @@ from fedsyn.config.schema import TrainingConfig
 from fedsyn.data.examples import Examples
 from fedsyn.data.labels import label_key
 from fedsyn.devices import Compute
-from fedsyn.errors import InputError, RunError
-from fedsyn.files import atomically
 from fedsyn.models.encoders import logits_of, quicken_dropout
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
 from fedsyn.models.tokens import Inputs, tokenize
 from fedsyn.models.tuning import check_tuning, load_tuned, save_tuned, tune
+from fedsyn.utils.errors import InputError, RunError
+from fedsyn.utils.files import atomically
 
 # Inference keeps no activations, so it can take far larger batches than training.
 TOKENS_PER_INFERENCE_BATCH = 2048

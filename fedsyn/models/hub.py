@@ -15,7 +15,7 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
 )
 
-from fedsyn.errors import InputError, Unavailable, listing
+from fedsyn.utils.errors import InputError, Unavailable, listing
 
 # A new classification head is expected, and its warning would bury the progress lines.
 transformers.logging.set_verbosity_error()

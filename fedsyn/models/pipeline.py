@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fedsyn.errors import InputError, listing
-from fedsyn.files import write_json
 from fedsyn.models.hub import find_file
+from fedsyn.utils.errors import InputError, listing
+from fedsyn.utils.files import write_json
 
 POOLINGS = {
     "mean": "pooling_mode_mean_tokens",

@@ -13,8 +13,6 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.devices import Compute
-from fedsyn.errors import InputError, RunError, listing
-from fedsyn.files import atomically
 from fedsyn.models.classifier import Classifier, saved_label_rows
 from fedsyn.models.embedder import HEAD_LAYERS, Embedder, SentenceEncoder, check_embedder
 from fedsyn.models.encoders import quicken_dropout
@@ -22,6 +20,8 @@ from fedsyn.models.hub import load_model_config, load_tokenizer
 from fedsyn.models.pipeline import Dense, Normalize
 from fedsyn.models.tokens import Inputs, Tokens
 from fedsyn.models.tuning import check_tuning, merged, tune
+from fedsyn.utils.errors import InputError, RunError, listing
+from fedsyn.utils.files import atomically
 
 ACTIVATIONS = {"centre": "Identity", "expand": "ReLU", "output": "Identity"}
 

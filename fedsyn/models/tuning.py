@@ -10,10 +10,10 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from fedsyn.config.schema import TrainingConfig
-from fedsyn.errors import InputError, listing
 from fedsyn.models.hub import load_weights
 from fedsyn.models.prompted import BASE, Prompted, as_bert
 from fedsyn.models.scaling import ScaledLinear
+from fedsyn.utils.errors import InputError, listing
 
 # The families whose layers we know by name. Any other can train fully, its last layer, or LoRA.
 ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")

@@ -16,10 +16,10 @@ from fedsyn.data.examples import Task
 from fedsyn.data.labels import is_number
 from fedsyn.data.readers import read_table
 from fedsyn.data.tasks import load_task
-from fedsyn.errors import InputError, listing, printable
-from fedsyn.files import write_text
 from fedsyn.onboarding import recipes
 from fedsyn.onboarding.guessing import Guess, guess_columns
+from fedsyn.utils.errors import InputError, listing, printable
+from fedsyn.utils.files import write_text
 
 CLIENTS, FEWEST_ROWS = 4, 16  # for each of them
 FEW, FEW_IF_PRIVATE = 5, 20  # rows, under which a label's very name could give one away

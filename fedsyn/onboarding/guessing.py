@@ -15,7 +15,7 @@ from fedsyn.data.cells import LABEL_NAMES, TEXT_NAMES, by_position
 from fedsyn.data.labels import MAX_CLASSES, label_key
 from fedsyn.data.readers import read_table
 from fedsyn.data.table import Table, fold
-from fedsyn.errors import InputError, listing
+from fedsyn.utils.errors import InputError, listing
 
 CLIENT_NAMES = ("site", "hospital", "client", "branch", "clinic", "region", "user", "store")
 PERSON_NAMES = ("patient", "name", "author", "mail", "customer", "agent", "person")

@@ -9,12 +9,12 @@ from fedsyn.data.builtin import BUILTINS
 from fedsyn.data.examples import NO_EXAMPLES, Task
 from fedsyn.data.images.tasks import has_images
 from fedsyn.data.tasks import DEFAULT_TEXT
-from fedsyn.errors import InputError, printable, suggest
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.placement import Placement
-from fedsyn.seeds import random_stream
 from fedsyn.strategy import find_strategy
+from fedsyn.utils.errors import InputError, printable, suggest
+from fedsyn.utils.seeds import random_stream
 
 MAX_LABELS = 20
 

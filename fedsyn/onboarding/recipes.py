@@ -6,8 +6,8 @@ What a recipe leaves out follows the situation (`runs/defaults.py`).
 from dataclasses import dataclass
 
 from fedsyn.config.tables import Table, merge
-from fedsyn.errors import InputError, suggest
 from fedsyn.strategy import DEFAULT_EMBEDDER, builtin_strategies
+from fedsyn.utils.errors import InputError, suggest
 
 CLASSIFIER = "sentence-transformers/all-MiniLM-L6-v2"
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsyn.errors import InputError
+from fedsyn.utils.errors import InputError
 
 MIN_NOISE, MAX_NOISE = 0.1, 10_000.0
 MIN_DELTA = 1e-9  # below it, the rounding errors of many compositions can make ε too small

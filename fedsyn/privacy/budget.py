@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig
-from fedsyn.errors import InputError
 from fedsyn.privacy.accounting import MAX_STEPS, Cost, EarlierRun, Phase, calibrate, epsilon_of
 from fedsyn.privacy.ledger import Terms
 from fedsyn.privacy.sizes import size_phase
+from fedsyn.utils.errors import InputError
 
 NO_RELEASE = Phase(sample_rate=1.0, noise=1.0, steps=0)
 MAX_NOISES = 200  # each has a privacy loss distribution of its own

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedsyn.errors import InputError, cause_of
 from fedsyn.privacy.clipping import (
     InOnePass,
     Losses,
@@ -15,6 +14,7 @@ from fedsyn.privacy.clipping import (
 )
 from fedsyn.privacy.layers import has_rule
 from fedsyn.privacy.mechanism import Bound
+from fedsyn.utils.errors import InputError, cause_of
 
 PROBE_UNITS = [np.array([0]), np.array([1]), np.array([2])]
 TOLERANCE = 1e-3

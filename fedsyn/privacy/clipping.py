@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from fedsyn.errors import RunError
 from fedsyn.privacy.layers import Gradients, Grouping, Whole, gradients_of
 from fedsyn.privacy.mechanism import Bound
 from fedsyn.privacy.projection import Projection
+from fedsyn.utils.errors import RunError
 
 Losses = Callable[[np.ndarray], Tensor]  # runs the network on those rows: a loss for each
 Unit = np.ndarray  # the rows of one example or person, whose loss is their mean

@@ -9,9 +9,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
-from fedsyn.errors import NotStored, RunError
-from fedsyn.files import durably, locked
 from fedsyn.privacy.accounting import EarlierRun, Phase, epsilon_of
+from fedsyn.utils.errors import NotStored, RunError
+from fedsyn.utils.files import durably, locked
 
 FORMAT = 2  # 1 lacked `inherited`, `kind` and `shares`
 

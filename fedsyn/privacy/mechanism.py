@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsyn.errors import RunError
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.randomness import CHUNK, SecretStream
+from fedsyn.utils.errors import RunError
 
 STABILITY = 0.01  # of normalising, as a share of C
 GRID_BITS = 10  # a release is rounded to about 2⁻¹⁰ of its noise's standard deviation

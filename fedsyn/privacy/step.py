@@ -22,8 +22,8 @@ from fedsyn.privacy.clipping import (
 from fedsyn.privacy.mechanism import Bound, Gaussian
 from fedsyn.privacy.projection import Projection
 from fedsyn.privacy.randomness import SecretStream
-from fedsyn.seeds import derive_seed
 from fedsyn.team import ALONE, Team
+from fedsyn.utils.seeds import derive_seed
 
 
 @dataclass(frozen=True)

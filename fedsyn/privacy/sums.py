@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from fedsyn.errors import RunError
 from fedsyn.privacy.mechanism import Bound
+from fedsyn.utils.errors import RunError
 
 Factors = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # of embeddings and labels, row by row
 

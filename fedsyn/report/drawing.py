@@ -16,8 +16,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FixedLocator, MaxNLocator
 
-from fedsyn.errors import printable
 from fedsyn.report.statistics import Spread
+from fedsyn.utils.errors import printable
 
 MAX_PANELS = 24
 MAX_MARKED_ROUNDS = 20

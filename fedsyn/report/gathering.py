@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedsyn.config.schema import METHODS_DATA_KEYS
-from fedsyn.errors import InputError
 from fedsyn.report.rows import Row, Run, Setting, written
 from fedsyn.runs.comparison import RECORD, read_cells
 from fedsyn.runs.folder import RunFolder
+from fedsyn.utils.errors import InputError
 
 # Runs that differ in these were set different problems, and are never ranked together.
 PROBLEM = ("data.", "partition.", "clients.count", "audit")

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from fedsyn.config.schema import METRICS
-from fedsyn.errors import listing
 from fedsyn.report.gathering import own_settings
 from fedsyn.report.rows import Row, Run, Setting, spelt
 from fedsyn.report.verdict import metric_of
 from fedsyn.runs.composition import spent_total
+from fedsyn.utils.errors import listing
 
 
 def reading_notes(rows: Sequence[Row]) -> list[str]:

@@ -7,7 +7,6 @@ from pathlib import Path
 import jinja2
 
 from fedsyn.audit import findings
-from fedsyn.files import read_versioned
 from fedsyn.privacy.accounting import round_up
 from fedsyn.report.classes import Classes
 from fedsyn.report.drawing import Chart
@@ -15,6 +14,7 @@ from fedsyn.report.rows import Row, Run, spelt
 from fedsyn.report.tables import Verdict
 from fedsyn.report.texts import Writing, text_of
 from fedsyn.runs.folder import RunFolder
+from fedsyn.utils.files import read_versioned
 
 MAX_CLIENTS = 50
 

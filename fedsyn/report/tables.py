@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from fedsyn.errors import printable
 from fedsyn.privacy.accounting import round_up
 from fedsyn.report.gathering import own_settings
 from fedsyn.report.rows import Row, spelt
@@ -24,6 +23,7 @@ from fedsyn.runs.folder import Record
 from fedsyn.runs.guarantee import in_words
 from fedsyn.runs.progress import duration
 from fedsyn.runs.summary import plain_table, size_in_words
+from fedsyn.utils.errors import printable
 
 HEADER = [
     *("Strategy", "Seeds", GLOBAL.title, "Gap", CLIENTS.title, "Gap", WORST.title),

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fedsyn.errors import InputError
-from fedsyn.files import atomically, write_json, write_text
 from fedsyn.report.curves import curves_of
 from fedsyn.report.drawing import looks_of, render
 from fedsyn.report.figures import charts_of
@@ -15,7 +13,9 @@ from fedsyn.report.tables import Verdict, pair_records, run_records, summary_rec
 from fedsyn.report.texts import Writing
 from fedsyn.report.verdict import blocks_of
 from fedsyn.runs.folder import Record
-from fedsyn.spreadsheets import write_csv
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.files import atomically, write_json, write_text
+from fedsyn.utils.spreadsheets import write_csv
 
 PAGE = "report.html"
 FIGURES = (

@@ -4,14 +4,14 @@ import re
 from pathlib import Path
 
 from fedsyn.config.schema import METRICS, DataConfig
-from fedsyn.errors import printable
-from fedsyn.files import write_text
 from fedsyn.models.pipeline import MODULES
 from fedsyn.models.prompted import BASE
 from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import in_words
 from fedsyn.runs.yardstick import shortfalls
+from fedsyn.utils.errors import printable
+from fedsyn.utils.files import write_text
 
 SCORES = METRICS | {"calibration_error": "expected calibration error"}
 

@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fedsyn.errors import InputError
-from fedsyn.files import durably
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.files import durably
 
 FORMAT = 1
 OUTLINE = "outline"  # JSON, in which each tensor stands as its name

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedsyn.files import read_versioned, write_json
+from fedsyn.utils.files import read_versioned, write_json
 
 FORMAT = 1
 RECORD = "comparison.json"

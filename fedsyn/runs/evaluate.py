@@ -6,7 +6,6 @@ from pathlib import Path
 from fedsyn.config.schema import DataConfig
 from fedsyn.data.tasks import read_text_task
 from fedsyn.devices import Compute
-from fedsyn.errors import InputError, printable
 from fedsyn.models.building import saved_classifier
 from fedsyn.runs.cards import SCORES
 from fedsyn.runs.folder import Record, RunFolder
@@ -14,6 +13,7 @@ from fedsyn.runs.predict import check_model, columns_for
 from fedsyn.runs.summary import plain_table
 from fedsyn.runs.yardstick import commonest_label
 from fedsyn.training.metrics import confusion_of, scores_of
+from fedsyn.utils.errors import InputError, printable
 
 
 def evaluate(

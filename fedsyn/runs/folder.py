@@ -14,9 +14,9 @@ from typing import Any
 from fedsyn.config.load import load_config, save_config
 from fedsyn.config.migration import migrated
 from fedsyn.config.schema import Config
-from fedsyn.errors import InputError
-from fedsyn.files import durably, flush, locked, read_versioned, remove_drafts, write_json
-from fedsyn.spreadsheets import write_rows
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.files import durably, flush, locked, read_versioned, remove_drafts, write_json
+from fedsyn.utils.spreadsheets import write_rows
 
 FORMAT = 2  # of the folder as a whole; recorded in result.json
 LOG, ENGINE_LOG = "progress.log", "flower.log"  # an engine opens both before the ServerApp starts

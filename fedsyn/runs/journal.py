@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedsyn.files import flush, remove
 from fedsyn.runs.checkpoint import Checkpoint, Unsavable, write_checkpoint
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.ledgers import open_empty_ledgers
@@ -17,6 +16,7 @@ from fedsyn.runs.progress import Progress
 from fedsyn.runs.server import Server
 from fedsyn.runs.stamps import saved_inputs
 from fedsyn.strategy import Strategy
+from fedsyn.utils.files import flush, remove
 
 GLOBAL_STREAMS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [  # a plug-in may use them
     (torch.get_rng_state, torch.set_rng_state),

@@ -8,7 +8,7 @@ from fedsyn.privacy.sizes import noisy_size
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.guarantee import unit_of
 from fedsyn.runs.plan import Plan
-from fedsyn.seeds import derive_seed
+from fedsyn.utils.seeds import derive_seed
 
 
 def open_ledgers(plan: Plan, folder: RunFolder, run: str) -> Plan:

@@ -10,9 +10,9 @@ from fedsyn.config.schema import PartitionConfig
 from fedsyn.data.examples import Examples
 from fedsyn.data.labels import is_number
 from fedsyn.data.splits import subsample
-from fedsyn.errors import listing, printable
 from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.plan import Plan
+from fedsyn.utils.errors import listing, printable
 
 IN_A_STUDY = "FEDSYN_IN_A_STUDY"  # set for a run whose output goes into a log beside its results
 SAMPLED_TEXTS = 1000

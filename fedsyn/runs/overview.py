@@ -4,7 +4,6 @@ import numpy as np
 
 from fedsyn.config.schema import Config
 from fedsyn.data.examples import Examples
-from fedsyn.errors import listing, printable
 from fedsyn.generation.generator import replacement_cap
 from fedsyn.privacy.accounting import epsilon_of, round_up
 from fedsyn.privacy.budget import Budget, inherited
@@ -16,7 +15,8 @@ from fedsyn.runs.notes import notes_on, on_persons, share_cut
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import MAX_CLIENT_ROWS, plain_table
 from fedsyn.runs.synthesis import ledger_of
-from fedsyn.seeds import random_stream
+from fedsyn.utils.errors import listing, printable
+from fedsyn.utils.seeds import random_stream
 
 MAX_LABEL_COLUMNS = 8
 SAMPLED_TEXTS = 10_000

@@ -17,7 +17,6 @@ from fedsyn.data.stores import data_folder
 from fedsyn.data.tasks import load_public_texts
 from fedsyn.deployment.planning import check_federation, without_rows
 from fedsyn.devices import Compute
-from fedsyn.errors import InputError, suggest
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.placement import Placement
@@ -29,6 +28,7 @@ from fedsyn.runs.provenance import earlier_runs, inheriting_epsilon
 from fedsyn.runs.safeguards import check_new_run, check_public_inputs, check_rows
 from fedsyn.runs.tracking import check_trackers
 from fedsyn.strategy import Strategy, find_strategy, strategy_settings, with_strategy_settings
+from fedsyn.utils.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from fedsyn.generation.backends import GeneratorSpec

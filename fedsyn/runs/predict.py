@@ -12,10 +12,10 @@ from fedsyn.data.images.sources import open_picture, picture_files
 from fedsyn.data.readers import read_table
 from fedsyn.data.table import Table
 from fedsyn.devices import Compute
-from fedsyn.errors import InputError, listing
 from fedsyn.models.building import saved_classifier
 from fedsyn.runs.folder import Record, RunFolder
-from fedsyn.spreadsheets import as_text
+from fedsyn.utils.errors import InputError, listing
+from fedsyn.utils.spreadsheets import as_text
 
 
 def predict(

@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedsyn.config.schema import Config
-from fedsyn.errors import InputError
-from fedsyn.files import write_json
 from fedsyn.privacy.accounting import EarlierRun, Phase, epsilon_of, round_up
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.runs.budgets import budget_of
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import CONDITIONS, unit_of
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.files import write_json
 
 KEY, FORMAT = "fedsyn_provenance", 1
 SAVED_MODELS = ("model", "clients/*/model", "attributes/*")  # within a run folder

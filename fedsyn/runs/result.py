@@ -9,7 +9,6 @@ from uuid import uuid4
 import numpy as np
 import torch
 
-from fedsyn.errors import InputError
 from fedsyn.models.hub import revision_of
 from fedsyn.runs.checkpoint import write_checkpoint
 from fedsyn.runs.folder import Record, RunFolder
@@ -22,6 +21,7 @@ from fedsyn.runs.summary import mean_scores
 from fedsyn.runs.yardstick import commonest_label
 from fedsyn.team import Team
 from fedsyn.training.metrics import Scores
+from fedsyn.utils.errors import InputError
 
 PACKAGES = (
     "fedsyn",

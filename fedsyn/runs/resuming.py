@@ -6,14 +6,14 @@ from pathlib import Path
 
 from fedsyn.config.schema import LOGISTICS, Config
 from fedsyn.config.tables import dotted
-from fedsyn.errors import InputError, listing
-from fedsyn.files import remove, remove_drafts
 from fedsyn.models.hub import version_of
 from fedsyn.runs.checkpoint import Checkpoint
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.stamps import ROWS, rows_stamp, saved_inputs
 from fedsyn.strategy import with_strategy_settings
+from fedsyn.utils.errors import InputError, listing
+from fedsyn.utils.files import remove, remove_drafts
 
 
 def begun_in(out: Path | None) -> RunFolder | None:

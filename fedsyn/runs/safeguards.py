@@ -9,9 +9,9 @@ from fedsyn.config.schema import Config, PrivacyConfig
 from fedsyn.data.holdings import Holdings
 from fedsyn.data.overlap import without_public_rows
 from fedsyn.data.tasks import public_texts
-from fedsyn.errors import InputError
 from fedsyn.runs.budgets import reads_rows
 from fedsyn.strategy import find_strategy
+from fedsyn.utils.errors import InputError
 
 PUBLISHED_DELTA = PrivacyConfig().delta  # which papers use on public tasks of any size
 

@@ -12,11 +12,9 @@ from torch import Tensor
 
 from fedsyn.data.examples import Text
 from fedsyn.devices import explaining_memory
-from fedsyn.errors import BudgetUsedUp, RunError, printable
 from fedsyn.federation.clients import Clients
 from fedsyn.federation.embeddings import scratch_of
 from fedsyn.federation.secret_sample import mean_request
-from fedsyn.files import remove
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.backends import GeneratorSpec
 from fedsyn.generation.cache import CachingBackend
@@ -35,9 +33,11 @@ from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Phase, Progress
 from fedsyn.runs.synthesis import Synthesis, write_synthetic_set
-from fedsyn.seeds import derive_seed, random_stream
 from fedsyn.training.objectives import Objective
 from fedsyn.training.trainer import Trainer
+from fedsyn.utils.errors import BudgetUsedUp, RunError, printable
+from fedsyn.utils.files import remove
+from fedsyn.utils.seeds import derive_seed, random_stream
 
 
 class Server:

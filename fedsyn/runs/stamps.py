@@ -2,9 +2,9 @@
 
 from fedsyn.config.schema import Config
 from fedsyn.data.holdings import Holdings
-from fedsyn.files import last_written
 from fedsyn.runs.checkpoint import Checkpoint
 from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.utils.files import last_written
 
 ROWS = "training rows (of a private file, its time of change)"
 

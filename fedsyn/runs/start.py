@@ -4,7 +4,6 @@ import shlex
 from pathlib import Path
 
 from fedsyn.config.schema import Config
-from fedsyn.errors import RunError
 from fedsyn.federation.engines import Engine, run_plan
 from fedsyn.federation.ranks import Launch, follow
 from fedsyn.runs.folder import RunFolder
@@ -12,6 +11,7 @@ from fedsyn.runs.notes import notes_for_holder, tell_holder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.resuming import begun_in, folder_for
 from fedsyn.team import Team
+from fedsyn.utils.errors import RunError
 
 
 def start(config: Config, out: Path | None, engine: Engine, resume: bool = False) -> None:

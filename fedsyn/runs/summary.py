@@ -9,12 +9,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from fedsyn.errors import printable
 from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import in_words
 from fedsyn.runs.progress import duration
 from fedsyn.runs.yardstick import shortfalls
+from fedsyn.utils.errors import printable
 
 MAX_CLIENT_ROWS = 20
 SHOWN_TEXTS = 4

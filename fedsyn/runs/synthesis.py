@@ -12,16 +12,16 @@ import torch
 
 from fedsyn.config.schema import Config
 from fedsyn.data.codes import Codes, allocate
-from fedsyn.errors import InputError
-from fedsyn.files import read_versioned, write_json
 from fedsyn.generation.generator import Sample
 from fedsyn.generation.prompts import Prompts
 from fedsyn.runs.defaults import inheriting
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record, in_words
-from fedsyn.spreadsheets import write_csv
 from fedsyn.team import Team
 from fedsyn.training.objectives import Supervised
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.files import read_versioned, write_json
+from fedsyn.utils.spreadsheets import write_csv
 
 if TYPE_CHECKING:
     from fedsyn.runs.plan import Plan

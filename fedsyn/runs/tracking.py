@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
 from fedsyn.config.schema import Config, TrackingConfig
-from fedsyn.errors import InputError, RunError
 from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.utils.errors import InputError, RunError
 
 Tracker = Callable[[int, dict[str, float]], None]
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from fedsyn.data.examples import Task
-from fedsyn.errors import listing
 from fedsyn.runs.folder import Record
+from fedsyn.utils.errors import listing
 
 LOSS = 0.005  # of accuracy, beyond which a client has ended worse than alone
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fedsyn.config.schema import Config
-from fedsyn.errors import InputError, RunError, cause_of, listing
 from fedsyn.federation.engines import Engine, run_plan
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
 from fedsyn.runs.folder import RunFolder
@@ -13,6 +12,7 @@ from fedsyn.runs.plan import Plan
 from fedsyn.runs.resuming import changed_settings
 from fedsyn.runs.summary import plain_table
 from fedsyn.studies.workspace import alone_in, set_aside
+from fedsyn.utils.errors import InputError, RunError, cause_of, listing
 
 
 def run_batch(configs: Mapping[str, Config], out: Path, engine: Engine) -> None:

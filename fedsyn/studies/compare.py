@@ -5,7 +5,6 @@ from pathlib import Path
 
 from fedsyn.config.schema import Config
 from fedsyn.config.tables import dotted
-from fedsyn.errors import InputError, RunError, printable
 from fedsyn.report.writing import write_report
 from fedsyn.runs.comparison import RECORD, Cell, write_cells
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
@@ -16,6 +15,7 @@ from fedsyn.studies.identity import DATA_FILES
 from fedsyn.studies.jobs import Job, Jobs
 from fedsyn.studies.pools import open_pool
 from fedsyn.studies.workspace import alone_in, check_is_ours
+from fedsyn.utils.errors import InputError, RunError, printable
 
 
 def compare(

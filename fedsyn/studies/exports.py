@@ -12,11 +12,11 @@ import yaml
 
 from fedsyn.config.load import PER_STRATEGY, SWEEP, overridden
 from fedsyn.config.tables import Table, as_override
-from fedsyn.files import write_text
 from fedsyn.runs.summary import plain_table
-from fedsyn.spreadsheets import write_csv
 from fedsyn.studies.space import Point, Range, Search, SweepSettings, nested
 from fedsyn.studies.trials import Trial
+from fedsyn.utils.files import write_text
+from fedsyn.utils.spreadsheets import write_csv
 
 TRIALS, WINNERS = "trials.csv", "winners.toml"
 OUTSIDE_EPSILON = (

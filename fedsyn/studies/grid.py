@@ -8,7 +8,7 @@ from itertools import product
 
 from fedsyn.config.load import load_config
 from fedsyn.config.schema import LOGISTICS, Config
-from fedsyn.errors import InputError
+from fedsyn.utils.errors import InputError
 
 MAX_CELLS = 10_000
 # A list, a table or a string in quotes keeps its commas.

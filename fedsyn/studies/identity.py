@@ -11,12 +11,12 @@ from typing import Any
 
 from fedsyn.config.schema import LOGISTICS, Config, PartitionConfig
 from fedsyn.data.tasks import load_task
-from fedsyn.files import last_written
 from fedsyn.models.hub import version_of
-from fedsyn.plugins import is_plugin
 from fedsyn.runs.folder import Record
 from fedsyn.runs.plan import Plan
 from fedsyn.strategy import Strategy
+from fedsyn.utils.files import last_written
+from fedsyn.utils.plugins import is_plugin
 
 DATA_FILES = ("train", "sites", "test", "validation", "public")
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from fedsyn.config.load import save_config
 from fedsyn.config.schema import Config
 from fedsyn.data.stores import DATA_FOLDER, data_folder
-from fedsyn.guard import guarded
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.notes import IN_A_STUDY, notes_for_holder
 from fedsyn.runs.plan import Plan
 from fedsyn.studies.identity import Identities, last_written, source_files
 from fedsyn.studies.workspace import set_aside
+from fedsyn.utils.supervisor import guarded
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from optuna.distributions import (
 from optuna.samplers import RandomSampler, TPESampler
 from optuna.trial import TrialState, create_trial
 
-from fedsyn.errors import InputError
-from fedsyn.seeds import derive_seed
 from fedsyn.studies.space import MAX_TRIALS, Point, Range, Search, SweepSettings
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.seeds import derive_seed
 
 RANDOM_START = 5  # trials before the Bayesian search trusts its model
 DRAWS = 20  # of each sampler, for a point that has not been tried

@@ -10,8 +10,8 @@ from fedsyn.config.load import PER_STRATEGY, SWEEP, config_of, overridden
 from fedsyn.config.schema import METHODS_DATA_KEYS, Config, Count, Names, Settings, Tuning
 from fedsyn.config.tables import Table
 from fedsyn.config.validate import validate
-from fedsyn.errors import InputError, suggest
 from fedsyn.strategy import strategy_settings
+from fedsyn.utils.errors import InputError, suggest
 
 MAX_TRIALS = 1000
 # Trials that differed in these would not be scored on the same rows, or under the same guarantee.

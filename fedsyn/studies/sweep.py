@@ -5,7 +5,6 @@ from pathlib import Path
 
 from fedsyn.config.tables import Table, merge
 from fedsyn.data.builtin import BUILTINS
-from fedsyn.errors import InputError, RunError, listing, printable
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
 from fedsyn.runs.notes import tell_holder
 from fedsyn.studies.exports import (
@@ -22,6 +21,7 @@ from fedsyn.studies.proposals import propose, trials_of
 from fedsyn.studies.space import Point, Search, read_sweep
 from fedsyn.studies.trials import RECORD, History, Trial
 from fedsyn.studies.workspace import alone_in, check_is_ours
+from fedsyn.utils.errors import InputError, RunError, listing, printable
 
 
 class Sweep:

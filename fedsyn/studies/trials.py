@@ -5,9 +5,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fedsyn.files import read_versioned, write_json
 from fedsyn.studies.jobs import Job
 from fedsyn.studies.space import Point, Search
+from fedsyn.utils.files import read_versioned, write_json
 
 FORMAT = 1
 RECORD = "sweep.json"

@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from fedsyn.errors import InputError
-from fedsyn.files import locked, remove
 from fedsyn.runs.folder import RunFolder
+from fedsyn.utils.errors import InputError
+from fedsyn.utils.files import locked, remove
 
 
 @contextmanager

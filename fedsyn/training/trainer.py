@@ -12,15 +12,15 @@ from torch import Tensor
 
 from fedsyn.computing import computing
 from fedsyn.config.schema import TrainingConfig
-from fedsyn.errors import RunError
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.tokens import Inputs
-from fedsyn.seeds import random_stream
 from fedsyn.team import ALONE
 from fedsyn.training.batching import batches_by_length
 from fedsyn.training.moving_average import MovingAverage, load_put_by
 from fedsyn.training.objectives import Objective, OwnLoss, Supervised
 from fedsyn.training.word_table import only_words_in, reusing_gradient
+from fedsyn.utils.errors import RunError
+from fedsyn.utils.seeds import random_stream
 
 if TYPE_CHECKING:
     from fedsyn.privacy.step import DpSgd

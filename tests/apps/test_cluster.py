@@ -17,8 +17,8 @@ import fedsyn
 from fedsyn import InputError
 from fedsyn.federation.cluster import Cluster
 from fedsyn.federation.superlink import private_environment
-from fedsyn.guard import guarded
-from fedsyn.network import free_port
+from fedsyn.utils.network import free_port
+from fedsyn.utils.supervisor import guarded
 from tests.watched import LOOPBACK, WATCHMAN
 
 # Ray's own `ray start` refuses to join a cluster that is bound to loopback.

@@ -9,7 +9,7 @@ import pytest
 from fedsyn.deployment.account import Account, Reservation
 from fedsyn.deployment.gate import SUBMITTERS, is_let_through
 from fedsyn.deployment.settings import SiteSettings
-from fedsyn.errors import Declined, InputError
+from fedsyn.utils.errors import Declined, InputError
 
 LIMIT = ["--max-epsilon", 0.3, "--max-delta", 1e-4]
 

@@ -12,9 +12,9 @@ from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.federation.site import Site
 from fedsyn.federation.store import ClientStore
 from fedsyn.models.classifier import Classifier
-from fedsyn.seeds import derive_seed
 from fedsyn.training.objectives import Distillation
 from fedsyn.training.trainer import Trainer
+from fedsyn.utils.seeds import derive_seed
 from tests import toy
 
 TEXTS = [("the film is good",), ("the plot is very dull",), ("bad",)]

@@ -10,7 +10,7 @@ from fedsyn.generation.backends import GeneratorSpec
 from fedsyn.generation.chat import encode_chat, ending_tokens
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
-from fedsyn.seeds import random_stream
+from fedsyn.utils.seeds import random_stream
 
 
 def prompts_for(names=("spam", "not_spam"), columns=("message",), builtin=None, **given):

@@ -18,7 +18,7 @@ from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.privacy.mechanism import Gaussian
 from fedsyn.runs.checkpoint import Checkpoint
 from fedsyn.runs.journal import Journal
-from fedsyn.seeds import random_stream
+from fedsyn.utils.seeds import random_stream
 from tests import toy
 
 LABELS = 'data.labels=["negative", "positive", "rare"]'

@@ -7,8 +7,8 @@ from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.served.launch import Hosting, arguments
 from fedsyn.generation.served.openai import sentence_in
-from fedsyn.network import free_port
 from fedsyn.runs.plan import Plan
+from fedsyn.utils.network import free_port
 
 
 @pytest.mark.parametrize(

@@ -20,11 +20,11 @@ from fedsyn import InputError, RunError
 from fedsyn.config.schema import ServerConfig
 from fedsyn.devices import Compute
 from fedsyn.models.classifier import Classifier
-from fedsyn.seeds import random_stream
 from fedsyn.training.batching import batches_by_length
 from fedsyn.training.metrics import confusion_of, log_odds, ranking_scores, score
 from fedsyn.training.objectives import Distillation, Supervised, objective_of
 from fedsyn.training.trainer import Trainer
+from fedsyn.utils.seeds import random_stream
 from tests import toy
 
 NAMES = list(toy.WORDS)

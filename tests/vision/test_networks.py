@@ -16,7 +16,7 @@ from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.choice import obstacle_to_one_pass
 from fedsyn.privacy.projection import Projection
 from fedsyn.privacy.step import DpSgd
-from fedsyn.seeds import derive_seed
+from fedsyn.utils.seeds import derive_seed
 
 PIXELS = torch.randn(6, 3, 20, 20, generator=torch.Generator().manual_seed(0))
 NAMES = [*NETWORKS, "wide-resnet-16-4", "wide-resnet-10-1+head", "densenet3-40"]

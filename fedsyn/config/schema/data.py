@@ -10,7 +10,7 @@ from pydantic import (
 )
 
 from fedsyn.config.schema.base import Count, File, Name, Names, Positive, Settings, Whole
-from fedsyn.plugins import is_plugin
+from fedsyn.utils.plugins import is_plugin
 
 NO_ROWS = "set data.name to a built-in task, or data.train to your own file"
 # These belong to a method. Runs that differ in another key of [data] were set different problems.

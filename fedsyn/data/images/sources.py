@@ -13,8 +13,8 @@ from PIL import Image
 
 from fedsyn.data.images.builtin import BuiltinImages
 from fedsyn.data.stores import hub_split, local_split
-from fedsyn.errors import InputError, listing
-from fedsyn.plugins import load_plugin
+from fedsyn.utils.errors import InputError, listing
+from fedsyn.utils.plugins import load_plugin
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 SAMPLED = 64  # pictures that stand for a set which is too large to hash

@@ -12,8 +12,8 @@ from fedsyn.data.images.builtin import BUILTIN_IMAGES
 from fedsyn.data.images.pixels import Decoder, ImageFormat, Images
 from fedsyn.data.images.sources import Source, from_builtin, from_folders, from_function
 from fedsyn.data.labels import MAX_CLASSES
-from fedsyn.errors import InputError, listing
-from fedsyn.plugins import is_plugin
+from fedsyn.utils.errors import InputError, listing
+from fedsyn.utils.plugins import is_plugin
 
 INSPECTED = 32  # test pictures, for the channels and the size
 MIN_SIZE, LARGEST_DEFAULT = 8, 224

@@ -12,8 +12,8 @@ from pathlib import Path, PurePosixPath
 from uuid import uuid4
 
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.errors import InputError, RunError
 from fedsyn.generation.served.endpoint import Endpoint, Refused
+from fedsyn.utils.errors import InputError, RunError
 
 
 def published(settings: GeneratorConfig, run: str, run_folder: Path) -> list[Path]:

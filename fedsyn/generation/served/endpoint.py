@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.errors import InputError, RunError
+from fedsyn.utils.errors import InputError, RunError
 
 Json = dict[str, Any]
 

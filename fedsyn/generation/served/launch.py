@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.errors import InputError, RunError, Unavailable
 from fedsyn.generation.served.endpoint import Endpoint
-from fedsyn.guard import guarded
 from fedsyn.models.hub import revision_of
-from fedsyn.network import NO_TELEMETRY, free_port
+from fedsyn.utils.errors import InputError, RunError, Unavailable
+from fedsyn.utils.network import NO_TELEMETRY, free_port
+from fedsyn.utils.supervisor import guarded
 
 PLUGIN_FOLDER = Path(__file__).parent / "plugin"
 PLUGIN = "fedsyn_ngram:NoRepeatNGram"

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fedsyn.errors import InputError, RunError
 from fedsyn.generation.backend import Chat, Completion, Preference, Trace
 from fedsyn.generation.served.endpoint import Endpoint, Json, Refused
-from fedsyn.seeds import derive_seed
+from fedsyn.utils.errors import InputError, RunError
+from fedsyn.utils.seeds import derive_seed
 
 SEEDS = 2**31  # the most that every server takes
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from fedsyn.errors import InputError, listing
 from fedsyn.generation.backend import Completion
 from fedsyn.generation.reward import token_log_probs
 from fedsyn.generation.served.endpoint import Endpoint, Json
 from fedsyn.generation.served.launch import PLUGIN, PLUGIN_FOLDER
+from fedsyn.utils.errors import InputError, listing
 
 PROBE = "The 1,204 naïve critics didn't agree:\n“so what?”"
 # Nats per token. Rounding to bfloat16 stays below this; other weights differ by more.

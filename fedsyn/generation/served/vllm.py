@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from fedsyn.errors import RunError
 from fedsyn.generation.backend import Chat, Completion, Preference, Trace
 from fedsyn.generation.chat import continuation, encode_chat, end_of_turn_tokens
 from fedsyn.generation.reward import RewardTrainer
@@ -14,7 +13,8 @@ from fedsyn.generation.served import probes
 from fedsyn.generation.served.adapters import Adapters
 from fedsyn.generation.served.endpoint import Endpoint, Json, Refused
 from fedsyn.models.hub import load_generation_config, load_tokenizer
-from fedsyn.seeds import derive_seed
+from fedsyn.utils.errors import RunError
+from fedsyn.utils.seeds import derive_seed
 
 # One line that says something. We write the names of a pair's parts, and this does the rest.
 SENTENCE = r"[^\n]*[^\x00-/:-@\[-`{-\x7f][^\n]*\n*"

@@ -3,8 +3,8 @@
 import time
 from threading import Event, Thread
 
-from fedsyn.errors import RunError
 from fedsyn.generation.served.endpoint import Endpoint
+from fedsyn.utils.errors import RunError
 
 POLL_SECONDS = 2
 

@@ -8,11 +8,11 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedsyn.data.images.pixels import ImageFormat
-from fedsyn.errors import InputError, cause_of, suggest
 from fedsyn.models.vision import small
 from fedsyn.models.vision.normalizer_free import nf_resnet50
 from fedsyn.models.vision.residual import densenet3, group_norm, resnet20, resnet50, wide_resnet
-from fedsyn.plugins import is_plugin, load_plugin
+from fedsyn.utils.errors import InputError, cause_of, suggest
+from fedsyn.utils.plugins import is_plugin, load_plugin
 
 Builder = Callable[[int, int, int], nn.Module]  # from channels, size and classes
 

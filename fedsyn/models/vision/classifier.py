@@ -13,11 +13,11 @@ from torch import Tensor
 
 from fedsyn.data.images.pixels import Decoder, ImageFormat, Images
 from fedsyn.devices import Compute
-from fedsyn.errors import RunError
-from fedsyn.files import atomically, read_versioned, write_json
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.vision.augment import augmented
 from fedsyn.models.vision.catalogue import build_network
+from fedsyn.utils.errors import RunError
+from fedsyn.utils.files import atomically, read_versioned, write_json
 
 FORMAT = 1
 DESCRIPTION = "image-model.json"

@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from fedsyn.errors import InputError, cause_of
+from fedsyn.utils.errors import InputError, cause_of
 
 
 def is_plugin(name: str) -> bool:

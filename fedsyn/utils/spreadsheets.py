@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedsyn.files import write_text
+from fedsyn.utils.files import write_text
 
 # A spreadsheet would run a cell that starts like this, unless all of it is a number.
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fedsyn.errors import InputError
+from fedsyn.utils.errors import InputError
 
 
 @contextmanager
