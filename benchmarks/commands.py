@@ -12,9 +12,9 @@ import psutil
 import tomli_w
 
 from fedsyn import load_config
-from fedsyn.computing import TRACE
 from fedsyn.federation.staging import run_config_of, scratch_folder, stage_app
 from fedsyn.federation.superlink import private_environment
+from fedsyn.runtime.arithmetic import TRACE
 from fedsyn.utils.network import free_port
 from fedsyn.utils.supervisor import guarded
 

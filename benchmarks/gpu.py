@@ -11,8 +11,8 @@ from shapes import LLAMA_8B, random_llama, random_traces
 from timing import hardware, median_ratio
 
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.devices import Compute
 from fedsyn.generation.reward import RewardTrainer
+from fedsyn.runtime.devices import Compute
 
 TEXTS = 16
 SMALL = LLAMA_8B | {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64}

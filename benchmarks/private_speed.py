@@ -19,10 +19,10 @@ from timing import hardware, seconds
 from fedsyn.config.schema import ClientsConfig, DataConfig, PrivacyConfig
 from fedsyn.data.tasks import load_task
 from fedsyn.data.units import units_of
-from fedsyn.devices import Compute
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.step import DpSgd
+from fedsyn.runtime.devices import Compute
 from fedsyn.training.batching import batches_by_length
 from fedsyn.training.objectives import Supervised
 from fedsyn.training.trainer import Trainer

@@ -11,8 +11,8 @@ from timing import hardware, median_ratio
 
 from fedsyn.config.schema import ClientsConfig, DataConfig
 from fedsyn.data.tasks import load_task
-from fedsyn.devices import Compute
 from fedsyn.models.classifier import Classifier
+from fedsyn.runtime.devices import Compute
 from fedsyn.training.objectives import Supervised
 from fedsyn.training.trainer import Trainer
 

@@ -12,8 +12,6 @@ from safetensors import SafetensorError
 
 from fedsyn import Payload, Server, Strategy
 from fedsyn.deployment.roster import Roster
-from fedsyn.devices import explaining_memory
-from fedsyn.federation.cluster import check_nodes, cluster_address
 from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.runs.cards import write_cards
 from fedsyn.runs.folder import Record, RunFolder
@@ -26,6 +24,8 @@ from fedsyn.runs.result import headline, open_run
 from fedsyn.runs.summary import closing_summary, round_summary
 from fedsyn.runs.tracking import tracking
 from fedsyn.runs.yardstick import shortfalls
+from fedsyn.runtime.cluster import check_nodes, cluster_address
+from fedsyn.runtime.devices import explaining_memory
 from fedsyn.training.metrics import Evaluator
 from fedsyn.utils.errors import RunError, cause_of, listing, printable
 

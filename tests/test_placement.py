@@ -12,8 +12,8 @@ from fedsyn import InputError, RunError, load_config
 from fedsyn.federation.engines import ray_resources
 from fedsyn.federation.superlink import private_environment
 from fedsyn.models.classifier import Classifier
-from fedsyn.placement import Placement, Workers, client_compute
 from fedsyn.runs.plan import Plan
+from fedsyn.runtime.placement import Placement, Workers, client_compute
 
 PAPER = "fedstg/sst2-homogeneous-alpha1"
 

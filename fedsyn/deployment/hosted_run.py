@@ -20,13 +20,11 @@ from fedsyn.deployment.account import Account, Reservation
 from fedsyn.deployment.costs import cost_of, least_cost, size_cost
 from fedsyn.deployment.rules import check_new_run, check_rules
 from fedsyn.deployment.settings import SiteSettings
-from fedsyn.devices import torch_threads
 from fedsyn.federation.messages import Payload
 from fedsyn.federation.worker import Worker
 from fedsyn.models.building import check_model, new_classifier
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import check_embedder
-from fedsyn.placement import usable_threads
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import terms_of
 from fedsyn.privacy.ledger import Ledger
@@ -36,6 +34,8 @@ from fedsyn.runs.cards import score_table, write_card
 from fedsyn.runs.defaults import settled
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.provenance import earlier_runs, mark_models
+from fedsyn.runtime.devices import torch_threads
+from fedsyn.runtime.placement import usable_threads
 from fedsyn.strategy import find_strategy, with_strategy_settings
 from fedsyn.training.metrics import Evaluator
 from fedsyn.utils.errors import Declined, InputError, Misconfigured, listing

@@ -17,8 +17,8 @@ def check_site(folder: Path, run: Config | None) -> str:
     """With `run`, also all that the site would check when asked to join it."""
     from fedsyn.data.tasks import labels_in, read_text_task
     from fedsyn.deployment.hosted_run import check_held_out
-    from fedsyn.devices import Compute
     from fedsyn.models.classifier import check_classifier
+    from fedsyn.runtime.devices import Compute
 
     site = SiteSettings.read(folder)
     check_credentials(site, folder)

@@ -9,9 +9,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedsyn.data.stores import data_folder
-from fedsyn.devices import GPU_FOR_CLIENTS
 from fedsyn.federation.attendance import Attendance
-from fedsyn.federation.cluster import cluster_address
 from fedsyn.federation.cohort import Cohort
 from fedsyn.federation.embeddings import new_key
 from fedsyn.federation.flaws import Flaw, no_flaw, unlike_an_accuracy, unlike_scores
@@ -30,12 +28,14 @@ from fedsyn.federation.messages import (
 )
 from fedsyn.federation.secret_sample import SecretSample
 from fedsyn.federation.transport import Failure, Transport, Watch
-from fedsyn.placement import generates_apart
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.runs.budgets import most_epsilon, opening_epsilon, shares_noise
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress
+from fedsyn.runtime.cluster import cluster_address
+from fedsyn.runtime.devices import GPU_FOR_CLIENTS
+from fedsyn.runtime.placement import generates_apart
 from fedsyn.training.averaging import Weights
 from fedsyn.training.metrics import Scores
 from fedsyn.utils.errors import RunError

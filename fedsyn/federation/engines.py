@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Literal
 
 from fedsyn.config.schema import Config
-from fedsyn.federation.cluster import Cluster, cluster_address
 from fedsyn.federation.local_grid import LocalGrid, context_with
 from fedsyn.federation.staging import (
     CLIENT_APP,
@@ -21,9 +20,10 @@ from fedsyn.federation.staging import (
 )
 from fedsyn.federation.superlink import CONNECTION, private_environment, private_superlink
 from fedsyn.federation.worker import worker_for
-from fedsyn.placement import Workers, usable_cores
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
+from fedsyn.runtime.cluster import Cluster, cluster_address
+from fedsyn.runtime.placement import Workers, usable_cores
 from fedsyn.utils.errors import InputError, RunError
 from fedsyn.utils.supervisor import guarded
 

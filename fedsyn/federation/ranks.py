@@ -17,12 +17,12 @@ import torch
 import torch.distributed as dist
 
 from fedsyn.config.schema import Config
-from fedsyn.devices import torch_threads
 from fedsyn.federation.messages import Address
 from fedsyn.federation.router import report_failure
 from fedsyn.federation.site import Site
+from fedsyn.runtime.devices import torch_threads
+from fedsyn.runtime.distributed import Team
 from fedsyn.strategy import find_strategy
-from fedsyn.team import Team
 from fedsyn.utils.errors import InputError, RunError
 
 

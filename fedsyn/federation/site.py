@@ -13,7 +13,6 @@ import torch
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig
 from fedsyn.data.examples import Examples, Text
 from fedsyn.data.units import units_of
-from fedsyn.devices import explaining_memory, torch_threads
 from fedsyn.federation.embeddings import kept_embeddings, scratch_of
 from fedsyn.federation.messages import PRETRAINED, Address, Payload, Usage
 from fedsyn.federation.store import Outcome
@@ -25,7 +24,8 @@ from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.ledger import Kind, Ledger
 from fedsyn.runs.budgets import budget_of
-from fedsyn.team import Team
+from fedsyn.runtime.devices import explaining_memory, torch_threads
+from fedsyn.runtime.distributed import Team
 from fedsyn.training.averaging import Weights
 from fedsyn.training.borrowing import topped_up
 from fedsyn.training.metrics import Scores

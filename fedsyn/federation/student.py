@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsyn.computing import moved
 from fedsyn.data.examples import Examples, Text
 from fedsyn.federation.alone import Rounds, trained_alone
 from fedsyn.federation.messages import Payload
 from fedsyn.federation.site import Site
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.sentence_classifier import Head
+from fedsyn.runtime.arithmetic import moved
 from fedsyn.training.objectives import Imitation, SquaredError
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.seeds import random_stream

@@ -20,10 +20,10 @@ from fedsyn.models.building import new_classifier, new_embedder, new_language_mo
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.tokens import Inputs
-from fedsyn.placement import client_compute
 from fedsyn.runs.budgets import releases_size
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.stamps import ROWS, rows_stamp, saved_inputs
+from fedsyn.runtime.placement import client_compute
 from fedsyn.strategy import find_strategy, strategy_settings
 from fedsyn.training.averaging import Weights
 from fedsyn.training.metrics import Evaluator, Scores

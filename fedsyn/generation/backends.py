@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.devices import Compute
 from fedsyn.generation.backend import Backend
 from fedsyn.generation.cache import CachingBackend
 from fedsyn.generation.causal_model import check_causal_model, context_for, load_causal_model
@@ -21,7 +20,8 @@ from fedsyn.generation.served.openai import OpenAIBackend
 from fedsyn.generation.served.vllm import VllmBackend
 from fedsyn.generation.served.watchdog import Watchdog
 from fedsyn.models.hub import version_of
-from fedsyn.placement import Placement
+from fedsyn.runtime.devices import Compute
+from fedsyn.runtime.placement import Placement
 from fedsyn.utils.errors import InputError, RunError, Unavailable
 from fedsyn.utils.seeds import derive_seed
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers.masking_utils import eager_mask
 
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.devices import Compute, explaining_memory
 from fedsyn.generation.chat import encode_chat
 from fedsyn.generation.prompts import Prompts
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
+from fedsyn.runtime.devices import Compute, explaining_memory
 from fedsyn.utils.errors import InputError
 
 # A sentence can take more tokens as part of a prompt than it was written in.

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsyn.computing import computing, lanes_on, side_by_side
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.devices import Compute
 from fedsyn.generation.backend import Chat, Completion, Preference, Trace
 from fedsyn.generation.causal_model import load_causal_model
 from fedsyn.generation.chat import continuation, encode_chat, ending_tokens
 from fedsyn.generation.decoding import decode
 from fedsyn.generation.reward import RewardTrainer
 from fedsyn.models.hub import load_tokenizer
+from fedsyn.runtime.arithmetic import computing, lanes_on, side_by_side
+from fedsyn.runtime.devices import Compute
 from fedsyn.utils.seeds import derive_seed, random_stream
 
 

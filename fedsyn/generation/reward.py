@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from fedsyn.computing import computing
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.backend import Completion, Preference, Trace
 from fedsyn.generation.prefix_tree import plant_trees
+from fedsyn.runtime.arithmetic import computing
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.files import atomically
 

@@ -8,7 +8,6 @@ import torch
 from fedsyn.config.schema import ClientsConfig, Config, TrainingConfig
 from fedsyn.data.codes import Codes
 from fedsyn.data.examples import Task
-from fedsyn.devices import Compute
 from fedsyn.models.classifier import Classifier, check_classifier
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.hub import load_model_config, load_tokenizer
@@ -24,6 +23,7 @@ from fedsyn.models.tokens import KEEPS_TAIL
 from fedsyn.models.tuning import check_tuning
 from fedsyn.models.vision.catalogue import build_network, has_batch_norm
 from fedsyn.models.vision.classifier import DESCRIPTION, ImageClassifier
+from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.seeds import derive_seed
 

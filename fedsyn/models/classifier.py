@@ -13,15 +13,15 @@ import transformers
 from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
-from fedsyn.computing import computing, moved
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.data.examples import Examples
 from fedsyn.data.labels import label_key
-from fedsyn.devices import Compute
 from fedsyn.models.encoders import logits_of, quicken_dropout
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
 from fedsyn.models.tokens import Inputs, tokenize
 from fedsyn.models.tuning import check_tuning, load_tuned, save_tuned, tune
+from fedsyn.runtime.arithmetic import computing, moved
+from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError, RunError
 from fedsyn.utils.files import atomically
 

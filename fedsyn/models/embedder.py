@@ -10,13 +10,13 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from fedsyn.computing import computing, lanes_on, moved, side_by_side
 from fedsyn.data.examples import Text
-from fedsyn.devices import Compute
 from fedsyn.models.classifier import TOKENS_PER_INFERENCE_BATCH, check_length, fit_tokenizer
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
 from fedsyn.models.pipeline import Dense, Pipeline
 from fedsyn.models.tokens import Tokens, tokenize
+from fedsyn.runtime.arithmetic import computing, lanes_on, moved, side_by_side
+from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError
 
 HEAD_LAYERS = "fedsyn_head_layers"  # in a saved classifier's config: how many layers are its head

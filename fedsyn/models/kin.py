@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fedsyn.computing import computing
 from fedsyn.models.classifier import Classifier
+from fedsyn.runtime.arithmetic import computing
 
 MIN_LETTERS = 3
 WORDS_AT_ONCE = 256

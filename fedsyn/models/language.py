@@ -14,11 +14,11 @@ from torch import Tensor
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.data.codes import Codes
 from fedsyn.data.examples import Examples
-from fedsyn.devices import Compute
 from fedsyn.models.classifier import MADE_UP, Classifier
 from fedsyn.models.hub import load_tokenizer, load_weights
 from fedsyn.models.tokens import TEXTS_PER_CALL, Tokens
 from fedsyn.models.tuning import tune
+from fedsyn.runtime.devices import Compute
 
 
 @dataclass

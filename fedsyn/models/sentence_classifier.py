@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from fedsyn.config.schema import TrainingConfig
-from fedsyn.devices import Compute
 from fedsyn.models.classifier import Classifier, saved_label_rows
 from fedsyn.models.embedder import HEAD_LAYERS, Embedder, SentenceEncoder, check_embedder
 from fedsyn.models.encoders import quicken_dropout
@@ -20,6 +19,7 @@ from fedsyn.models.hub import load_model_config, load_tokenizer
 from fedsyn.models.pipeline import Dense, Normalize
 from fedsyn.models.tokens import Inputs, Tokens
 from fedsyn.models.tuning import check_tuning, merged, tune
+from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError, RunError, listing
 from fedsyn.utils.files import atomically
 

@@ -11,7 +11,7 @@ from fedsyn.data.images.tasks import has_images
 from fedsyn.data.tasks import DEFAULT_TEXT
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
-from fedsyn.placement import Placement
+from fedsyn.runtime.placement import Placement
 from fedsyn.strategy import find_strategy
 from fedsyn.utils.errors import InputError, printable, suggest
 from fedsyn.utils.seeds import random_stream

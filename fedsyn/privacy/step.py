@@ -22,7 +22,7 @@ from fedsyn.privacy.clipping import (
 from fedsyn.privacy.mechanism import Bound, Gaussian
 from fedsyn.privacy.projection import Projection
 from fedsyn.privacy.randomness import SecretStream
-from fedsyn.team import ALONE, Team
+from fedsyn.runtime.distributed import ALONE, Team
 from fedsyn.utils.seeds import derive_seed
 
 

@@ -9,9 +9,9 @@ from statistics import fmean, median
 from typing import Any, TypeVar
 
 from fedsyn.config.schema import ClientsConfig, Config, Settings, TrainingConfig
-from fedsyn.federation.cluster import cluster_address
 from fedsyn.models.hub import load_model_config
-from fedsyn.placement import usable_threads
+from fedsyn.runtime.cluster import cluster_address
+from fedsyn.runtime.placement import usable_threads
 
 S = TypeVar("S", bound=Settings)
 

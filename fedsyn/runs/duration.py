@@ -8,12 +8,12 @@ from functools import cache
 import numpy as np
 import torch
 
-from fedsyn.computing import computing
 from fedsyn.data.splits import subsample
 from fedsyn.models.building import random_features
 from fedsyn.models.hub import load_model_config, load_tokenizer
 from fedsyn.models.tokens import tokenize
 from fedsyn.runs.plan import Plan
+from fedsyn.runtime.arithmetic import computing
 
 START_SECONDS = 25  # imports, Flower and Ray
 EFFICIENCY = 0.65  # of a model's layers, against one large product of matrices

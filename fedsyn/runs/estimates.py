@@ -9,12 +9,12 @@ from fedsyn.head.private import STEPS
 from fedsyn.models.building import random_features
 from fedsyn.models.hub import load_model_config
 from fedsyn.models.shapes import FLOAT, Shape, shape_of, shape_of_generator
-from fedsyn.placement import Workers, usable_cores
 from fedsyn.runs.duration import estimated_seconds
 from fedsyn.runs.folder import Record
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import duration
 from fedsyn.runs.summary import size_in_words
+from fedsyn.runtime.placement import Workers, usable_cores
 from fedsyn.strategy import Sizes
 
 PROCESS_BYTES = 900_000_000  # Python with PyTorch, transformers and Flower; or a CUDA context

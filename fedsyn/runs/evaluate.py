@@ -5,13 +5,13 @@ from pathlib import Path
 
 from fedsyn.config.schema import DataConfig
 from fedsyn.data.tasks import read_text_task
-from fedsyn.devices import Compute
 from fedsyn.models.building import saved_classifier
 from fedsyn.runs.cards import SCORES
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.predict import check_model, columns_for
 from fedsyn.runs.summary import plain_table
 from fedsyn.runs.yardstick import commonest_label
+from fedsyn.runtime.devices import Compute
 from fedsyn.training.metrics import confusion_of, scores_of
 from fedsyn.utils.errors import InputError, printable
 

@@ -11,9 +11,9 @@ from fedsyn.data.images.pixels import Decoder, ImageFormat, Images
 from fedsyn.data.images.sources import open_picture, picture_files
 from fedsyn.data.readers import read_table
 from fedsyn.data.table import Table
-from fedsyn.devices import Compute
 from fedsyn.models.building import saved_classifier
 from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError, listing
 from fedsyn.utils.spreadsheets import as_text
 

@@ -19,7 +19,7 @@ from fedsyn.runs.plan import Plan
 from fedsyn.runs.resuming import inputs_of
 from fedsyn.runs.summary import mean_scores
 from fedsyn.runs.yardstick import commonest_label
-from fedsyn.team import Team
+from fedsyn.runtime.distributed import Team
 from fedsyn.training.metrics import Scores
 from fedsyn.utils.errors import InputError
 

@@ -11,7 +11,6 @@ from flwr.serverapp import Grid
 from torch import Tensor
 
 from fedsyn.data.examples import Text
-from fedsyn.devices import explaining_memory
 from fedsyn.federation.clients import Clients
 from fedsyn.federation.embeddings import scratch_of
 from fedsyn.federation.secret_sample import mean_request
@@ -33,6 +32,7 @@ from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Phase, Progress
 from fedsyn.runs.synthesis import Synthesis, write_synthetic_set
+from fedsyn.runtime.devices import explaining_memory
 from fedsyn.training.objectives import Objective
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.errors import BudgetUsedUp, RunError, printable

@@ -10,7 +10,7 @@ from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.notes import notes_for_holder, tell_holder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.resuming import begun_in, folder_for
-from fedsyn.team import Team
+from fedsyn.runtime.distributed import Team
 from fedsyn.utils.errors import RunError
 
 

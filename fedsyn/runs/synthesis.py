@@ -17,7 +17,7 @@ from fedsyn.generation.prompts import Prompts
 from fedsyn.runs.defaults import inheriting
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record, in_words
-from fedsyn.team import Team
+from fedsyn.runtime.distributed import Team
 from fedsyn.training.objectives import Supervised
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.files import read_versioned, write_json

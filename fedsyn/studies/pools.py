@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fedsyn.config.schema import Config
-from fedsyn.federation.cluster import Cluster, check_nodes, cluster_address, joined
-from fedsyn.placement import usable_cores, users_gpus
+from fedsyn.runtime.cluster import Cluster, check_nodes, cluster_address, joined
+from fedsyn.runtime.placement import usable_cores, users_gpus
 from fedsyn.studies.jobs import Job, Jobs, data_environment
 from fedsyn.utils.errors import InputError
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsyn.computing import moved
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.language import LanguageModel
+from fedsyn.runtime.arithmetic import moved
 
 
 def agreement(logits: Tensor) -> Tensor:

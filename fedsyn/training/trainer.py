@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsyn.computing import computing
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.tokens import Inputs
-from fedsyn.team import ALONE
+from fedsyn.runtime.arithmetic import computing
+from fedsyn.runtime.distributed import ALONE
 from fedsyn.training.batching import batches_by_length
 from fedsyn.training.moving_average import MovingAverage, load_put_by
 from fedsyn.training.objectives import Objective, OwnLoss, Supervised

@@ -15,8 +15,8 @@ import pytest
 
 import fedsyn
 from fedsyn import InputError
-from fedsyn.federation.cluster import Cluster
 from fedsyn.federation.superlink import private_environment
+from fedsyn.runtime.cluster import Cluster
 from fedsyn.utils.network import free_port
 from fedsyn.utils.supervisor import guarded
 from tests.watched import LOOPBACK, WATCHMAN
@@ -101,7 +101,7 @@ def test_a_node_that_lacks_the_folder_a_file_or_the_code_is_named(cluster, tmp_p
     script = f"""
 import ray
 from pathlib import Path
-from fedsyn.federation.cluster import check_nodes
+from fedsyn.runtime.cluster import check_nodes
 own = Path("/proc/self/cwd")
 for path, written, read in [("", [own], []), ("", [], [own / "older"]),
                             ("{tmp_path}/broken", [], []), ("{tmp_path}/older", [], [])]:

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from fedsyn import RunError
-from fedsyn.devices import torch_threads
 from fedsyn.federation import transport, worker
 from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.federation.site import Site
 from fedsyn.federation.store import ClientStore
 from fedsyn.models.classifier import Classifier
+from fedsyn.runtime.devices import torch_threads
 from fedsyn.training.objectives import Distillation
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.seeds import derive_seed

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from scipy.stats import chi2_contingency
 
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.devices import torch_threads
 from fedsyn.generation import prefix_tree
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.causal_model import PLAIN_ATTENTION, load_causal_model
 from fedsyn.generation.decoding import decode
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.generation.sampling import PADDING, candidates, draw
+from fedsyn.runtime.devices import torch_threads
 
 VOCABULARY = 24
 END = 1

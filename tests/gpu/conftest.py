@@ -6,7 +6,7 @@ python -m pytest tests/gpu --confcutdir tests/gpu
 import pytest
 import torch
 
-from fedsyn.devices import Compute
+from fedsyn.runtime.devices import Compute
 from tests import toy
 
 

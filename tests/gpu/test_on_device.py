@@ -5,11 +5,11 @@ import torch
 from shapes import LLAMA_8B, random_llama, random_traces
 
 from fedsyn.config.schema import GeneratorConfig, ServerConfig
-from fedsyn.devices import Compute, explaining_memory
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.generation.reward import RewardTrainer, log_probs
 from fedsyn.models.classifier import Classifier
+from fedsyn.runtime.devices import Compute, explaining_memory
 from fedsyn.training.objectives import Supervised
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.errors import RunError

@@ -8,7 +8,6 @@ pytest.importorskip("opacus")
 pytest.importorskip("cryptography")
 
 from fedsyn.config.schema import PrivacyConfig, TrainingConfig
-from fedsyn.devices import Compute
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.vision.augment import augmented
 from fedsyn.models.vision.residual import wide_resnet
@@ -16,6 +15,7 @@ from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.clipping import trainable
 from fedsyn.privacy.step import DpSgd
+from fedsyn.runtime.devices import Compute
 from fedsyn.training.objectives import Supervised
 from fedsyn.training.private import clips_in_one_pass
 from tests import toy

@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-from fedsyn.computing import computing
 from fedsyn.models.encoders import QuickDropout, logits_of, quicken_dropout
+from fedsyn.runtime.arithmetic import computing
 
 SIZES = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 4}
 

@@ -14,9 +14,7 @@ from fedsyn import InputError, load_config
 from fedsyn.config.load import config_of, overridden, save_config
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig, TrainingConfig
 from fedsyn.data.holdings import Holdings
-from fedsyn.devices import Compute
 from fedsyn.models.tuning import tune
-from fedsyn.placement import client_compute
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.clipping import InOnePass
 from fedsyn.privacy.mechanism import Bound
@@ -25,6 +23,8 @@ from fedsyn.runs.checkpoint import Checkpoint
 from fedsyn.runs.journal import Journal
 from fedsyn.runs.notes import notes_for_holder, notes_on
 from fedsyn.runs.plan import Plan
+from fedsyn.runtime.devices import Compute
+from fedsyn.runtime.placement import client_compute
 from tests.runs.test_resume import dying
 from tests.sites import LABELS
 

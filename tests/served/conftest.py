@@ -3,10 +3,10 @@ from dataclasses import dataclass
 import pytest
 
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.devices import Compute
 from fedsyn.generation.causal_model import load_causal_model
 from fedsyn.generation.served.launch import Hosting, own_server
 from fedsyn.models.hub import load_tokenizer
+from fedsyn.runtime.devices import Compute
 from tests.served import vllm_build
 from tests.watched import WATCHMAN
 

@@ -16,7 +16,7 @@ from fedsyn.generation.backend import Chat
 from fedsyn.generation.backends import GeneratorSpec
 from fedsyn.generation.generator import Generator
 from fedsyn.generation.prompts import Prompts
-from fedsyn.placement import Placement
+from fedsyn.runtime.placement import Placement
 from tests.served.faults import HANG_UP, faulty_server
 
 pytestmark = pytest.mark.full

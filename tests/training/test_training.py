@@ -18,8 +18,8 @@ from sklearn.utils.class_weight import compute_sample_weight
 
 from fedsyn import InputError, RunError
 from fedsyn.config.schema import ServerConfig
-from fedsyn.devices import Compute
 from fedsyn.models.classifier import Classifier
+from fedsyn.runtime.devices import Compute
 from fedsyn.training.batching import batches_by_length
 from fedsyn.training.metrics import confusion_of, log_odds, ranking_scores, score
 from fedsyn.training.objectives import Distillation, Supervised, objective_of

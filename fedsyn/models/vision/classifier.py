@@ -12,10 +12,10 @@ from PIL import Image
 from torch import Tensor
 
 from fedsyn.data.images.pixels import Decoder, ImageFormat, Images
-from fedsyn.devices import Compute
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.vision.augment import augmented
 from fedsyn.models.vision.catalogue import build_network
+from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import RunError
 from fedsyn.utils.files import atomically, read_versioned, write_json
 

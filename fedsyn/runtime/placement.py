@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fedsyn.computing import lanes_on
 from fedsyn.config.schema import Config
-from fedsyn.devices import Compute
+from fedsyn.runtime.arithmetic import lanes_on
+from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError, listing
 
 # Ray hands out the first GPUs that it sees, so an engine lists the clients' first. This variable

@@ -134,7 +134,7 @@ def _inspection() -> Callable[..., Any]:
                 return f"cannot read {path}. Put it on shared storage, under that path."
         try:
             import_module("client_app")
-            theirs = import_module("fedsyn.federation.cluster").source_fingerprint()
+            theirs = import_module("fedsyn.runtime.cluster").source_fingerprint()
         except Exception as error:
             return f"cannot import the app ({error!r}). Install fedsyn in Ray's environment there."
         return None if theirs == fingerprint else "has another version of fedsyn. Install this one."

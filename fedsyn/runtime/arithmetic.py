@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fedsyn.devices import torch_threads
+from fedsyn.runtime.devices import torch_threads
 
 MAX_LANES = 4  # more would wait for Python's lock
 TRACE = "FEDSYN_TRACE"  # names a file that gets the start and the end of each computation
