@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from flwr.clientapp import ClientApp
 
 from fedsyn.deployment.node import Node
-from fedsyn.federation.messages import Payload
 from fedsyn.federation.router import Router
+from fedsyn.protocol.messages import Payload
 
 if TYPE_CHECKING:
     from fedsyn.federation.site import Site

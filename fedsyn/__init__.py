@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from fedsyn.config.load import load_config
     from fedsyn.config.schema import Config, Settings
     from fedsyn.federation.holder import Holder, client_step
-    from fedsyn.federation.messages import Payload
+    from fedsyn.protocol.messages import Payload
     from fedsyn.runs.server import Server
     from fedsyn.strategy import Strategy
     from fedsyn.training.objectives import (
@@ -57,7 +57,7 @@ _HOMES = {
     "Strategy": "strategy",
     "load_config": "config.load",
     **dict.fromkeys(["Holder", "client_step"], "federation.holder"),
-    "Payload": "federation.messages",
+    "Payload": "protocol.messages",
     **dict.fromkeys(
         ["AbsoluteError", "Distillation", "Imitation", "SquaredError", "Supervised"],
         "training.objectives",

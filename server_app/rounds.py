@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from fedsyn import Payload, Server, Strategy
 from fedsyn.deployment.roster import Roster
-from fedsyn.federation.local_grid import LocalGrid
+from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runs.cards import write_cards
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.journal import Journal

@@ -20,7 +20,6 @@ from fedsyn.deployment.account import Account, Reservation
 from fedsyn.deployment.costs import cost_of, least_cost, size_cost
 from fedsyn.deployment.rules import check_new_run, check_rules
 from fedsyn.deployment.settings import SiteSettings
-from fedsyn.federation.messages import Payload
 from fedsyn.federation.worker import Worker
 from fedsyn.models.building import check_model, new_classifier
 from fedsyn.models.classifier import Classifier
@@ -29,6 +28,7 @@ from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import terms_of
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.privacy.sizes import noisy_size
+from fedsyn.protocol.messages import Payload
 from fedsyn.runs.budgets import releases_size
 from fedsyn.runs.cards import score_table, write_card
 from fedsyn.runs.defaults import settled

@@ -10,7 +10,7 @@ from flwr.app import RecordDict
 
 from fedsyn.deployment.account import Account
 from fedsyn.deployment.settings import SiteSettings
-from fedsyn.federation.messages import MASKING, Address, Body, Parcel, Payload
+from fedsyn.protocol.messages import MASKING, Address, Body, Parcel, Payload
 from fedsyn.utils.errors import Declined, InputError, Misconfigured
 from fedsyn.utils.files import locked
 

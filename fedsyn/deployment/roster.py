@@ -8,8 +8,8 @@ from dataclasses import replace
 from fedsyn.deployment.planning import terms_for_sites
 from fedsyn.federation.clients import Clients
 from fedsyn.federation.flaws import Flaw, are_scores
-from fedsyn.federation.messages import Body, Parcel, Payload, Reply, Request
 from fedsyn.federation.transport import Failure, Transport, Watch
+from fedsyn.protocol.messages import Body, Parcel, Payload, Reply, Request
 from fedsyn.runs.folder import Record
 from fedsyn.runs.guarantee import guarantee_record
 from fedsyn.runs.plan import Plan

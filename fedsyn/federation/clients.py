@@ -13,8 +13,11 @@ from fedsyn.federation.attendance import Attendance
 from fedsyn.federation.cohort import Cohort
 from fedsyn.federation.embeddings import new_key
 from fedsyn.federation.flaws import Flaw, no_flaw, unlike_an_accuracy, unlike_scores
-from fedsyn.federation.local_grid import LocalGrid
-from fedsyn.federation.messages import (
+from fedsyn.federation.secret_sample import SecretSample
+from fedsyn.federation.transport import Failure, Transport, Watch
+from fedsyn.privacy.client_level import PrivateMean
+from fedsyn.protocol.local_grid import LocalGrid
+from fedsyn.protocol.messages import (
     PRETRAINED,
     Address,
     Body,
@@ -26,9 +29,6 @@ from fedsyn.federation.messages import (
     action_of,
     key_of,
 )
-from fedsyn.federation.secret_sample import SecretSample
-from fedsyn.federation.transport import Failure, Transport, Watch
-from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.runs.budgets import most_epsilon, opening_epsilon, shares_noise
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan

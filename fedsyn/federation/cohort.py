@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedsyn.data.examples import Text
 from fedsyn.federation.flaws import Flaw, Shapes, not_finite, unlike
-from fedsyn.federation.messages import Payload
+from fedsyn.protocol.messages import Payload
 from fedsyn.training.averaging import Weights, weighted_sum
 from fedsyn.training.objectives import Lesson, agreement, encode_lesson
 from fedsyn.utils.errors import RunError

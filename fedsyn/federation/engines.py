@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Literal
 
 from fedsyn.config.schema import Config
-from fedsyn.federation.local_grid import LocalGrid, context_with
 from fedsyn.federation.staging import (
     CLIENT_APP,
     SERVER_APP,
@@ -20,6 +19,7 @@ from fedsyn.federation.staging import (
 )
 from fedsyn.federation.superlink import CONNECTION, private_environment, private_superlink
 from fedsyn.federation.worker import worker_for
+from fedsyn.protocol.local_grid import LocalGrid, context_with
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runtime.cluster import Cluster, cluster_address

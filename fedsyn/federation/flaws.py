@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from fedsyn.config.schema import METRICS
-from fedsyn.federation.messages import Reply
+from fedsyn.protocol.messages import Reply
 
 Flaw = Callable[[Reply], str | None]
 Shapes = Mapping[str, Sequence[int]]

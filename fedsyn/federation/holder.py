@@ -12,12 +12,12 @@ from torch import Tensor
 
 from fedsyn.data.examples import Examples
 from fedsyn.data.units import units_of
-from fedsyn.federation.messages import DRAW, GRIDS, SHARES, Payload
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.mechanism import Bound, Gaussian, Share
 from fedsyn.privacy.randomness import SecretStream
 from fedsyn.privacy.sums import Factors, bounded_products, bounded_sum, products
+from fedsyn.protocol.messages import DRAW, GRIDS, SHARES, Payload
 from fedsyn.runs.budgets import shares_noise
 from fedsyn.utils.errors import Declined, RunError
 

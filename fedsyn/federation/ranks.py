@@ -17,9 +17,9 @@ import torch
 import torch.distributed as dist
 
 from fedsyn.config.schema import Config
-from fedsyn.federation.messages import Address
 from fedsyn.federation.router import report_failure
 from fedsyn.federation.site import Site
+from fedsyn.protocol.messages import Address
 from fedsyn.runtime.devices import torch_threads
 from fedsyn.runtime.distributed import Team
 from fedsyn.strategy import find_strategy

@@ -13,7 +13,7 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
 from fedsyn.deployment.node import Node, is_site
-from fedsyn.federation.messages import DECLINED, Address, Parcel, Payload, Reply
+from fedsyn.protocol.messages import DECLINED, Address, Parcel, Payload, Reply
 from fedsyn.utils.errors import Declined, ForServer, InputError, RunError, cause_of
 from fedsyn.utils.importing import heavy_imports
 
@@ -74,7 +74,7 @@ class Router:
                 raise InputError("It has no site settings. Start it with `fedsyn site start`.")
             return Reply(formality(node, parcel.address, parcel.requests[-1].body.decode()))
         if parcel.masking:
-            from fedsyn.federation.masking import take_part
+            from fedsyn.protocol.masking import take_part
 
             return take_part(message, context, parcel.masking, partial(self._work, parcel, node))
         return self._work(parcel, node)

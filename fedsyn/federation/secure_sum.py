@@ -15,8 +15,9 @@ from flwr.server.compat.legacy_context import LegacyContext
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD
 from flwr.server.workflow.constant import Key as WorkflowKey
 
-from fedsyn.federation.local_grid import context_with
-from fedsyn.federation.masking import (
+from fedsyn.federation.summed_clients import Summed, record_summed, summed_before
+from fedsyn.protocol.local_grid import context_with
+from fedsyn.protocol.masking import (
     FACTOR,
     OUT_OF_RANGE,
     RANGE,
@@ -24,7 +25,7 @@ from fedsyn.federation.masking import (
     as_fit_result,
     strong_masks,
 )
-from fedsyn.federation.messages import (
+from fedsyn.protocol.messages import (
     DRAW,
     GRIDS,
     SHARES,
@@ -35,7 +36,6 @@ from fedsyn.federation.messages import (
     Request,
     action_of,
 )
-from fedsyn.federation.summed_clients import Summed, record_summed, summed_before
 from fedsyn.runs.progress import Phase
 from fedsyn.training.averaging import Weights
 from fedsyn.utils.errors import RunError

@@ -14,7 +14,6 @@ from fedsyn.config.schema import ClientsConfig, PrivacyConfig
 from fedsyn.data.examples import Examples, Text
 from fedsyn.data.units import units_of
 from fedsyn.federation.embeddings import kept_embeddings, scratch_of
-from fedsyn.federation.messages import PRETRAINED, Address, Payload, Usage
 from fedsyn.federation.store import Outcome
 from fedsyn.federation.worker import Worker, simulated_worker
 from fedsyn.models.classifier import Classifier
@@ -23,6 +22,7 @@ from fedsyn.models.tokens import Inputs
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.ledger import Kind, Ledger
+from fedsyn.protocol.messages import PRETRAINED, Address, Payload, Usage
 from fedsyn.runs.budgets import budget_of
 from fedsyn.runtime.devices import explaining_memory, torch_threads
 from fedsyn.runtime.distributed import Team

@@ -13,7 +13,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from fedsyn.federation.messages import Address
+from fedsyn.protocol.messages import Address
 from fedsyn.utils.errors import NotStored, RunError
 from fedsyn.utils.files import durably, locked, remove_drafts
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fedsyn.data.examples import Examples, Text
 from fedsyn.federation.alone import Rounds, trained_alone
-from fedsyn.federation.messages import Payload
 from fedsyn.federation.site import Site
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.sentence_classifier import Head
+from fedsyn.protocol.messages import Payload
 from fedsyn.runtime.arithmetic import moved
 from fedsyn.training.objectives import Imitation, SquaredError
 from fedsyn.training.trainer import Trainer

@@ -10,8 +10,8 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from flwr.superlink.grid import HttpGrid
 
-from fedsyn.federation.local_grid import LocalGrid
-from fedsyn.federation.messages import DECLINED, Body, Parcel, Reply
+from fedsyn.protocol.local_grid import LocalGrid
+from fedsyn.protocol.messages import DECLINED, Body, Parcel, Reply
 from fedsyn.utils.errors import RunError, printable
 
 MAX_IN_FLIGHT = 64  # also bounds the replies held back to keep their order

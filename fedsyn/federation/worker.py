@@ -14,12 +14,12 @@ from fedsyn.config.schema import Config
 from fedsyn.data.examples import Examples, Text
 from fedsyn.data.holdings import Holdings
 from fedsyn.data.stores import DATA_FOLDER
-from fedsyn.federation.messages import PRETRAINED, Address
 from fedsyn.federation.store import ClientStore
 from fedsyn.models.building import new_classifier, new_embedder, new_language_model
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.tokens import Inputs
+from fedsyn.protocol.messages import PRETRAINED, Address
 from fedsyn.runs.budgets import releases_size
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.stamps import ROWS, rows_stamp, saved_inputs

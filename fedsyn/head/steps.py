@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsyn.federation.holder import Holder
-from fedsyn.federation.messages import Payload
 from fedsyn.head.calibration import left_out, overconfidence
 from fedsyn.head.ridge import Sums
 from fedsyn.models.sentence_classifier import Head
 from fedsyn.privacy.sums import ROWS_AT_ONCE
+from fedsyn.protocol.messages import Payload
 from fedsyn.utils.errors import RunError
 
 BIAS_FEATURE = 0.15  # beside the features in a gradient, which together have a length of 1

@@ -9,7 +9,7 @@ from torch import Tensor
 from fedsyn.federation.cohort import Cohort
 from fedsyn.federation.flaws import Shapes
 from fedsyn.federation.holder import Step
-from fedsyn.federation.messages import Payload
+from fedsyn.protocol.messages import Payload
 from fedsyn.runs.budgets import budget_of
 from fedsyn.utils.errors import BudgetUsedUp, RunError
 

@@ -118,5 +118,5 @@ def test_an_unknown_federation_is_refused(fedsyn, toy_config, tmp_path, monkeypa
 
 
 def test_the_client_app_starts_without_pytorch():
-    code = "import sys, client_app, fedsyn.federation.masking; sys.exit('torch' in sys.modules)"
+    code = "import sys, client_app, fedsyn.protocol.masking; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

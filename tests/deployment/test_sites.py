@@ -11,9 +11,9 @@ from fedsyn import InputError, RunError, load_config
 from fedsyn.deployment.hosted_run import HostedRun
 from fedsyn.deployment.inspection import status
 from fedsyn.deployment.settings import SiteSettings
-from fedsyn.federation.local_grid import LocalGrid
-from fedsyn.federation.messages import Address
 from fedsyn.models.classifier import Classifier
+from fedsyn.protocol.local_grid import LocalGrid
+from fedsyn.protocol.messages import Address
 from fedsyn.report.writing import write_report
 from fedsyn.runs.folder import RunFolder
 from tests import sites, toy

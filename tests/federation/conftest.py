@@ -3,7 +3,7 @@ import pytest
 from client_app import app
 from fedsyn import load_config
 from fedsyn.federation.clients import Clients
-from fedsyn.federation.local_grid import LocalGrid
+from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.progress import Progress

@@ -7,10 +7,10 @@ import torch
 
 from fedsyn import RunError
 from fedsyn.federation import transport, worker
-from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.federation.site import Site
 from fedsyn.federation.store import ClientStore
 from fedsyn.models.classifier import Classifier
+from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runtime.devices import torch_threads
 from fedsyn.training.objectives import Distillation
 from fedsyn.training.trainer import Trainer

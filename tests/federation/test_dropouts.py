@@ -11,11 +11,12 @@ from flwr.common.constant import ErrorCode
 from scipy.stats import kstest
 
 from fedsyn import InputError, Payload, RunError, Strategy, client_step, load_config
-from fedsyn.federation import engines, masking
-from fedsyn.federation.local_grid import LocalGrid
-from fedsyn.federation.messages import Reply
+from fedsyn.federation import engines
 from fedsyn.federation.secure_sum import MODULUS
 from fedsyn.federation.site import Site
+from fedsyn.protocol import masking
+from fedsyn.protocol.local_grid import LocalGrid
+from fedsyn.protocol.messages import Reply
 from fedsyn.report.writing import write_report
 from fedsyn.runs.plan import Plan
 from fedsyn.training.averaging import weighted_sum

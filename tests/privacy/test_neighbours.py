@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from fedsyn import load_config
 from fedsyn.data.holdings import Holdings
 from fedsyn.federation import engines
-from fedsyn.federation.local_grid import LocalGrid
 from fedsyn.privacy.mechanism import Gaussian
+from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runs.checkpoint import Checkpoint
 from fedsyn.runs.journal import Journal
 from fedsyn.utils.seeds import random_stream

@@ -19,7 +19,7 @@ from flwr.common.secure_aggregation.secaggplus_constants import (
 )
 from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 
-from fedsyn.federation.messages import DRAW, GRIDS, SHARES, Payload, Reply
+from fedsyn.protocol.messages import DRAW, GRIDS, SHARES, Payload, Reply
 from fedsyn.utils.errors import Declined
 
 FACTOR, RANGE = "fedsyn-factor", "fedsyn-range"  # beside Flower's keys, in the stage that sums

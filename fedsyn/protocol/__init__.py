@@ -1,0 +1,1 @@
+"""What server and clients both speak: messages, masking, and the in-process grid."""
