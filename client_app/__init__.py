@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from flwr.clientapp import ClientApp
 
-from fedsyn.deployment.node import Node
-from fedsyn.federation.router import Router
+from fedsyn.client.router import Router
+from fedsyn.client.site import Node
 from fedsyn.protocol.messages import Payload
 
 if TYPE_CHECKING:
-    from fedsyn.federation.site import Site
+    from fedsyn.client.handler import Site
 
 app = ClientApp()
 router = Router(app)
@@ -50,7 +50,7 @@ def distil(site: "Site", request: Payload) -> None:
     from fedsyn.training.objectives import decode_lesson
 
     if "lesson" not in request.values:
-        from fedsyn.federation.student import Student
+        from fedsyn.client.student import Student
 
         site.distil_by(Student.of(site, request).learn)
         return
@@ -60,7 +60,7 @@ def distil(site: "Site", request: Payload) -> None:
 
 @router.on("query.step")
 def step(site: "Site", request: Payload) -> Payload:
-    from fedsyn.federation.holder import run_step
+    from fedsyn.client.holder import run_step
     from fedsyn.head.steps import STEPS
 
     return site.once(lambda: run_step(site, request, STEPS))
@@ -68,7 +68,7 @@ def step(site: "Site", request: Payload) -> Payload:
 
 @router.on("query.alone")
 def alone(site: "Site", request: Payload) -> Payload:
-    from fedsyn.federation.alone import accuracy_alone
+    from fedsyn.client.local_baseline import accuracy_alone
 
     return Payload({"accuracy": accuracy_alone(site, request.values["rounds"])})
 

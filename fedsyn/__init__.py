@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedsyn.api import Result, open_run, run
+    from fedsyn.client.holder import Holder, client_step
     from fedsyn.config.load import load_config
     from fedsyn.config.schema import Config, Settings
-    from fedsyn.federation.holder import Holder, client_step
     from fedsyn.protocol.messages import Payload
     from fedsyn.runs.server import Server
     from fedsyn.strategy import Strategy
@@ -56,7 +56,7 @@ _HOMES = {
     "Settings": "config.schema",
     "Strategy": "strategy",
     "load_config": "config.load",
-    **dict.fromkeys(["Holder", "client_step"], "federation.holder"),
+    **dict.fromkeys(["Holder", "client_step"], "client.holder"),
     "Payload": "protocol.messages",
     **dict.fromkeys(
         ["AbsoluteError", "Distillation", "Imitation", "SquaredError", "Supervised"],

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from fedsyn import Holder, Payload
+from fedsyn.client.holder import Step
 from fedsyn.federation.cohort import Cohort
-from fedsyn.federation.holder import Step
 
 ROUNDING = 1e-6  # of a secure sum
 

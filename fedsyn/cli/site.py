@@ -39,8 +39,8 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show the remaining budget, each run, and everything that has left the site."""
+    from fedsyn.client.site_settings import SiteSettings
     from fedsyn.deployment import inspection
-    from fedsyn.deployment.settings import SiteSettings
 
     facts = inspection.status(SiteSettings.read(folder))
     print(json.dumps(facts, indent=2) if as_json else inspection.describe(facts))
@@ -49,8 +49,8 @@ def status(
 @app.command()
 def init(folder: Folder = Path()) -> None:
     """Start the ledger in a new state folder. `fedsyn deploy` has done so for its sites."""
-    from fedsyn.deployment.account import start_ledger
-    from fedsyn.deployment.settings import SiteSettings
+    from fedsyn.client.site_ledger import start_ledger
+    from fedsyn.client.site_settings import SiteSettings
 
     start_ledger(state := SiteSettings.read(folder).state_folder)
     print(f"Started an empty ledger in {state}")

@@ -4,9 +4,9 @@ from collections import Counter
 from pathlib import Path
 from uuid import uuid4
 
+from fedsyn.client.site_ledger import Account
+from fedsyn.client.site_settings import SiteSettings
 from fedsyn.config.schema import Config, DataConfig
-from fedsyn.deployment.account import Account
-from fedsyn.deployment.settings import SiteSettings
 from fedsyn.deployment.starting import check_credentials
 from fedsyn.runs.folder import Record
 from fedsyn.runs.summary import plain_table
@@ -15,8 +15,8 @@ from fedsyn.utils.errors import Declined, InputError, printable
 
 def check_site(folder: Path, run: Config | None) -> str:
     """With `run`, also all that the site would check when asked to join it."""
+    from fedsyn.client.site_run import check_held_out
     from fedsyn.data.tasks import labels_in, read_text_task
-    from fedsyn.deployment.hosted_run import check_held_out
     from fedsyn.models.classifier import check_classifier
     from fedsyn.runtime.devices import Compute
 
@@ -92,7 +92,7 @@ def describe(facts: Record) -> str:
 
 
 def _verdict(site: SiteSettings, config: Config) -> str:
-    from fedsyn.deployment.hosted_run import HostedRun
+    from fedsyn.client.site_run import HostedRun
     from fedsyn.deployment.planning import check_federation, terms_for_sites, without_rows
     from fedsyn.strategy import find_strategy, strategy_settings
 

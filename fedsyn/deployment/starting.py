@@ -9,7 +9,7 @@ from typing import NoReturn
 import tomli_w
 from flwr.supercore.constant import TASK_TYPE_TO_COMMAND
 
-from fedsyn.deployment.settings import FILE, SiteSettings
+from fedsyn.client.site_settings import FILE, SiteSettings
 from fedsyn.federation.superlink import flower_environment
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.files import write_text

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedsyn.deployment.account import start_ledger
+from fedsyn.client.site_ledger import start_ledger
+from fedsyn.client.site_settings import SiteSettings
 from fedsyn.deployment.keys import ServerIdentity, new_site_keys
-from fedsyn.deployment.settings import SiteSettings
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.files import atomically
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
+from fedsyn.client.embedding_cache import new_key
 from fedsyn.data.stores import data_folder
 from fedsyn.federation.attendance import Attendance
 from fedsyn.federation.cohort import Cohort
-from fedsyn.federation.embeddings import new_key
 from fedsyn.federation.flaws import Flaw, no_flaw, unlike_an_accuracy, unlike_scores
 from fedsyn.federation.secret_sample import SecretSample
 from fedsyn.federation.transport import Failure, Transport, Watch

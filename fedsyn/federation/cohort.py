@@ -17,8 +17,8 @@ from fedsyn.training.objectives import Lesson, agreement, encode_lesson
 from fedsyn.utils.errors import RunError
 
 if TYPE_CHECKING:
+    from fedsyn.client.holder import Step
     from fedsyn.federation.clients import Client, Clients, Work
-    from fedsyn.federation.holder import Step
 
 T = TypeVar("T")
 
@@ -130,7 +130,7 @@ class Cohort:
     def teach(
         self, texts: Sequence[Text], teacher: Tensor, head: Weights, checks: int, **terms: Any
     ) -> None:
-        """The last distillation, as `federation/student.py` does it."""
+        """The last distillation, as `client/student.py` does it."""
         values = {"texts": texts, "checks": checks, "rounds": self.clients.rounds_drawn(), **terms}
         request = Payload(values, {"teacher": teacher, **head})
         self.clients.tell("train.distil", self.members, request, lambda c: len(texts), "texts")

@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Literal
 
+from fedsyn.client.worker import worker_for
 from fedsyn.config.schema import Config
 from fedsyn.federation.staging import (
     CLIENT_APP,
@@ -18,7 +19,6 @@ from fedsyn.federation.staging import (
     stage_app,
 )
 from fedsyn.federation.superlink import CONNECTION, private_environment, private_superlink
-from fedsyn.federation.worker import worker_for
 from fedsyn.protocol.local_grid import LocalGrid, context_with
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan

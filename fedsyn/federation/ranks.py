@@ -16,9 +16,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from fedsyn.client.handler import Site
+from fedsyn.client.router import report_failure
 from fedsyn.config.schema import Config
-from fedsyn.federation.router import report_failure
-from fedsyn.federation.site import Site
 from fedsyn.protocol.messages import Address
 from fedsyn.runtime.devices import torch_threads
 from fedsyn.runtime.distributed import Team

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsyn.federation.holder import Holder
+from fedsyn.client.holder import Holder
 from fedsyn.head.calibration import left_out, overconfidence
 from fedsyn.head.ridge import Sums
 from fedsyn.models.sentence_classifier import Head

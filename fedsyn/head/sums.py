@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from fedsyn.client.holder import Step
 from fedsyn.federation.cohort import Cohort
 from fedsyn.federation.flaws import Shapes
-from fedsyn.federation.holder import Step
 from fedsyn.protocol.messages import Payload
 from fedsyn.runs.budgets import budget_of
 from fedsyn.utils.errors import BudgetUsedUp, RunError

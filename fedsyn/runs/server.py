@@ -10,9 +10,9 @@ from typing import Any
 from flwr.serverapp import Grid
 from torch import Tensor
 
+from fedsyn.client.embedding_cache import scratch_of
 from fedsyn.data.examples import Text
 from fedsyn.federation.clients import Clients
-from fedsyn.federation.embeddings import scratch_of
 from fedsyn.federation.secret_sample import mean_request
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.backends import GeneratorSpec

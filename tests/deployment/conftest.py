@@ -9,7 +9,7 @@ import tomli_w
 import client_app
 import server_app
 from fedsyn import load_config
-from fedsyn.deployment.account import start_ledger
+from fedsyn.client.site_ledger import start_ledger
 from fedsyn.federation.staging import run_config_of
 from fedsyn.protocol.local_grid import LocalGrid, context_with
 from tests import sites

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from fedsyn.deployment.account import Account, Reservation
+from fedsyn.client.site_ledger import Account, Reservation
+from fedsyn.client.site_settings import SiteSettings
 from fedsyn.deployment.gate import SUBMITTERS, is_let_through
-from fedsyn.deployment.settings import SiteSettings
 from fedsyn.utils.errors import Declined, InputError
 
 LIMIT = ["--max-epsilon", 0.3, "--max-delta", 1e-4]

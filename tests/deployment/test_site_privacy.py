@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from fedsyn import InputError, RunError, load_config
-from fedsyn.deployment.hosted_run import HostedRun
+from fedsyn.client.site_run import HostedRun
+from fedsyn.client.site_settings import SiteSettings
 from fedsyn.deployment.planning import terms_for_sites, without_rows
-from fedsyn.deployment.settings import SiteSettings
 from fedsyn.deployment.writing import Deployment
 from tests import toy
 from tests.deployment.test_sites import LIMIT, SHORT, books, kept_at

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from fedsyn import InputError, RunError, load_config
-from fedsyn.deployment.hosted_run import HostedRun
+from fedsyn.client.site_run import HostedRun
+from fedsyn.client.site_settings import SiteSettings
 from fedsyn.deployment.inspection import status
-from fedsyn.deployment.settings import SiteSettings
 from fedsyn.models.classifier import Classifier
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import Address

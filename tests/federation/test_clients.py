@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from fedsyn import RunError
-from fedsyn.federation import transport, worker
-from fedsyn.federation.site import Site
-from fedsyn.federation.store import ClientStore
+from fedsyn.client import worker
+from fedsyn.client.handler import Site
+from fedsyn.client.store import ClientStore
+from fedsyn.federation import transport
 from fedsyn.models.classifier import Classifier
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runtime.devices import torch_threads

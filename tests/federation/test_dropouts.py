@@ -11,9 +11,9 @@ from flwr.common.constant import ErrorCode
 from scipy.stats import kstest
 
 from fedsyn import InputError, Payload, RunError, Strategy, client_step, load_config
+from fedsyn.client.handler import Site
 from fedsyn.federation import engines
 from fedsyn.federation.secure_sum import MODULUS
-from fedsyn.federation.site import Site
 from fedsyn.protocol import masking
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import Reply

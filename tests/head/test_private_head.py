@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsyn import Payload, RunError
-from fedsyn.federation import holder
+from fedsyn.client import holder
 from fedsyn.federation.cohort import Cohort
 from fedsyn.head import fitting, private, steps
 from fedsyn.models.embedder import Embedder

@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from fedsyn.federation.site import Site
+from fedsyn.client.handler import Site
 from fedsyn.privacy.accounting import Phase, epsilon_of
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.privacy.randomness import SecretStream

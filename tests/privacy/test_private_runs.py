@@ -6,9 +6,9 @@ import pytest
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fedsyn import InputError, RunError, Strategy, load_config
+from fedsyn.client import worker
+from fedsyn.client.handler import Site
 from fedsyn.config.schema import TUNINGS
-from fedsyn.federation import worker
-from fedsyn.federation.site import Site
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.accounting import Phase, epsilon_of
 from fedsyn.runs.plan import Plan

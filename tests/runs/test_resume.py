@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsyn import InputError, RunError, Strategy
-from fedsyn.federation import store
-from fedsyn.federation.site import Site
-from fedsyn.federation.store import ClientStore
+from fedsyn.client import store
+from fedsyn.client.handler import Site
+from fedsyn.client.store import ClientStore
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.privacy.step import DpSgd
 from fedsyn.runs.checkpoint import Checkpoint, write_checkpoint

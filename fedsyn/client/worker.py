@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fedsyn.client.store import ClientStore
 from fedsyn.config.schema import Config
 from fedsyn.data.examples import Examples, Text
 from fedsyn.data.holdings import Holdings
 from fedsyn.data.stores import DATA_FOLDER
-from fedsyn.federation.store import ClientStore
 from fedsyn.models.building import new_classifier, new_embedder, new_language_model
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import Embedder

@@ -10,7 +10,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from fedsyn.deployment.settings import SiteSettings
+from fedsyn.client.site_settings import SiteSettings
 from fedsyn.utils.errors import Declined, InputError
 from fedsyn.utils.files import durably, locked
 

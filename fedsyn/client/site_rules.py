@@ -1,7 +1,7 @@
 """The runs that a site declines, whatever budget it has left."""
 
+from fedsyn.client.site_settings import SiteSettings
 from fedsyn.config.schema import Config
-from fedsyn.deployment.settings import SiteSettings
 from fedsyn.runs.budgets import reads_rows
 from fedsyn.strategy import builtin_strategies, find_strategy
 from fedsyn.utils.errors import Declined, Misconfigured

@@ -22,7 +22,7 @@ from fedsyn.runs.budgets import shares_noise
 from fedsyn.utils.errors import Declined, RunError
 
 if TYPE_CHECKING:
-    from fedsyn.federation.site import Site
+    from fedsyn.client.handler import Site
 
 Step = Callable[["Holder", Payload], Payload]
 S = TypeVar("S", bound=Step)

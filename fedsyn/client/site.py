@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from flwr.app import RecordDict
 
-from fedsyn.deployment.account import Account
-from fedsyn.deployment.settings import SiteSettings
+from fedsyn.client.site_ledger import Account
+from fedsyn.client.site_settings import SiteSettings
 from fedsyn.protocol.messages import MASKING, Address, Body, Parcel, Payload
 from fedsyn.utils.errors import Declined, InputError, Misconfigured
 from fedsyn.utils.files import locked
 
 if TYPE_CHECKING:
-    from fedsyn.deployment.hosted_run import HostedRun
-    from fedsyn.federation.worker import Worker
+    from fedsyn.client.site_run import HostedRun
+    from fedsyn.client.worker import Worker
 
 PROTOCOL = 2
 SIMULATIONS_KEYS = {"partition-id", "num-partitions"}
@@ -110,6 +110,6 @@ class Node:
             self.account.record_release(run, "refusal or error", len(reason.encode()))
 
     def _hosted(self, run: str, terms: dict[str, Any] | None = None) -> "HostedRun":
-        from fedsyn.deployment.hosted_run import HostedRun  # PyTorch is slow to import
+        from fedsyn.client.site_run import HostedRun  # PyTorch is slow to import
 
         return HostedRun(self.settings, run, terms)

@@ -12,13 +12,13 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
-from fedsyn.deployment.node import Node, is_site
+from fedsyn.client.site import Node, is_site
 from fedsyn.protocol.messages import DECLINED, Address, Parcel, Payload, Reply
 from fedsyn.utils.errors import Declined, ForServer, InputError, RunError, cause_of
 from fedsyn.utils.importing import heavy_imports
 
 if TYPE_CHECKING:
-    from fedsyn.federation.site import Site
+    from fedsyn.client.handler import Site
 
 Step = Callable[["Site", Payload], Payload | None]
 Formality = Callable[[Node, Address, Payload], Payload]
@@ -81,7 +81,7 @@ class Router:
 
     def _work(self, parcel: Parcel, node: Node | None) -> Reply:
         with heavy_imports():
-            from fedsyn.federation.site import Site
+            from fedsyn.client.handler import Site
 
         if not all(request.address.key for request in parcel.requests):
             raise RunError("The request has no key.")

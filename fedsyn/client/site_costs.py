@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from uuid import uuid4
 
+from fedsyn.client.site_ledger import Reservation
 from fedsyn.config.schema import Config
-from fedsyn.deployment.account import Reservation
 from fedsyn.privacy.accounting import MIN_DELTA, Phase, epsilon_of, round_up
 from fedsyn.privacy.sizes import size_phase
 from fedsyn.runs.budgets import budget_of, most_epsilon, releases_size, shares_noise

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 import torch
 
+from fedsyn.client.embedding_cache import kept_embeddings, scratch_of
+from fedsyn.client.store import Outcome
+from fedsyn.client.worker import Worker, simulated_worker
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig
 from fedsyn.data.examples import Examples, Text
 from fedsyn.data.units import units_of
-from fedsyn.federation.embeddings import kept_embeddings, scratch_of
-from fedsyn.federation.store import Outcome
-from fedsyn.federation.worker import Worker, simulated_worker
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.sentence_classifier import SentenceClassifier
 from fedsyn.models.tokens import Inputs

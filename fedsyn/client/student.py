@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsyn.client.handler import Site
+from fedsyn.client.local_baseline import Rounds, trained_alone
 from fedsyn.data.examples import Examples, Text
-from fedsyn.federation.alone import Rounds, trained_alone
-from fedsyn.federation.site import Site
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.sentence_classifier import Head
 from fedsyn.protocol.messages import Payload

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from fedsyn.client.handler import Site
 from fedsyn.data.examples import Examples
-from fedsyn.federation.site import Site
 from fedsyn.models.building import new_classifier
 from fedsyn.models.classifier import Classifier
 from fedsyn.training.metrics import Evaluator

@@ -8,6 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from fedsyn.client.site_costs import cost_of, least_cost, size_cost
+from fedsyn.client.site_ledger import Account, Reservation
+from fedsyn.client.site_rules import check_new_run, check_rules
+from fedsyn.client.site_settings import SiteSettings
+from fedsyn.client.worker import Worker
 from fedsyn.config.migration import migrated
 from fedsyn.config.schema import ClientModel, Config
 from fedsyn.config.validate import validate
@@ -16,11 +21,6 @@ from fedsyn.data.holdings import Holdings
 from fedsyn.data.labels import label_ids, label_key
 from fedsyn.data.overlap import BY_CHANCE, share_in_common
 from fedsyn.data.tasks import read_text_task
-from fedsyn.deployment.account import Account, Reservation
-from fedsyn.deployment.costs import cost_of, least_cost, size_cost
-from fedsyn.deployment.rules import check_new_run, check_rules
-from fedsyn.deployment.settings import SiteSettings
-from fedsyn.federation.worker import Worker
 from fedsyn.models.building import check_model, new_classifier
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import check_embedder
