@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fedsyn.config.load import load_config
     from fedsyn.config.schema import Config, Settings
     from fedsyn.protocol.messages import Payload
-    from fedsyn.runs.server import Server
+    from fedsyn.server.server import Server
     from fedsyn.strategy import Strategy
     from fedsyn.training.objectives import (
         AbsoluteError,
@@ -52,7 +52,7 @@ _HOMES = {
     "Config": "config.schema",
     "InputError": "utils.errors",
     "RunError": "utils.errors",
-    "Server": "runs.server",
+    "Server": "server.server",
     "Settings": "config.schema",
     "Strategy": "strategy",
     "load_config": "config.load",

@@ -13,7 +13,7 @@ from fedsyn.utils.errors import InputError, suggest
 from fedsyn.utils.plugins import load_plugin
 
 if TYPE_CHECKING:
-    from fedsyn.runs.server import Server
+    from fedsyn.server.server import Server
 
 FLOWERS = "flwr.serverapp.strategy"
 DEFAULT_EMBEDDER = "intfloat/e5-small-v2"

@@ -14,9 +14,9 @@ from fedsyn.utils.errors import BAD_INPUT
 from fedsyn.utils.importing import heavy_imports
 
 with heavy_imports():
-    from fedsyn.federation.transport import is_deployed
     from fedsyn.runs.plan import Plan
     from fedsyn.runs.resuming import begun_in, folder_for
+    from fedsyn.server.transport import is_deployed
     from server_app.rounds import Run
 
 app = ServerApp()

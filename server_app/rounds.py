@@ -11,21 +11,21 @@ from flwr.serverapp import Grid
 from safetensors import SafetensorError
 
 from fedsyn import Payload, Server, Strategy
-from fedsyn.deployment.roster import Roster
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runs.cards import write_cards
 from fedsyn.runs.folder import Record, RunFolder
-from fedsyn.runs.journal import Journal
 from fedsyn.runs.notes import notes_on
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.progress import Progress
 from fedsyn.runs.provenance import mark_models, provenance_of
-from fedsyn.runs.result import headline, open_run
 from fedsyn.runs.summary import closing_summary, round_summary
 from fedsyn.runs.tracking import tracking
 from fedsyn.runs.yardstick import shortfalls
 from fedsyn.runtime.cluster import check_nodes, cluster_address
 from fedsyn.runtime.devices import explaining_memory
+from fedsyn.server.checkpointer import Journal
+from fedsyn.server.enrollment import Roster
+from fedsyn.server.progress import Progress
+from fedsyn.server.result import headline, open_run
 from fedsyn.training.metrics import Evaluator
 from fedsyn.utils.errors import RunError, cause_of, listing, printable
 

@@ -9,7 +9,7 @@ from fedsyn.config.schema import ClientModel, Count, Share
 from fedsyn.data.codes import Codes
 from fedsyn.data.examples import Examples
 from fedsyn.runs.folder import RunFolder
-from fedsyn.runs.synthesis import check_earlier_run
+from fedsyn.server.synthesis import check_earlier_run
 
 Stage = Literal["tune", "generate", "classify"]
 STAGES: list[Stage] = ["tune", "generate", "classify"]

@@ -4,7 +4,7 @@ from typing import Any
 
 from fedsyn import Config, Settings, Strategy
 from fedsyn.config.schema import Count
-from fedsyn.federation.cohort import Cohort
+from fedsyn.server.cohort import Cohort
 from fedsyn.strategy import Sizes
 from fedsyn.training.objectives import AbsoluteError
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fedsyn import Config, Server, Settings, Strategy
 from fedsyn.config.schema import Count, Positive, Whole
-from fedsyn.federation.cohort import Cohort
 from fedsyn.generation.generator import Sample, labels_of
+from fedsyn.server.cohort import Cohort
 from fedsyn.strategy import Sizes
 from fedsyn.training.objectives import Distillation
 

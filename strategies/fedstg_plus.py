@@ -12,10 +12,10 @@ from torch import Tensor
 from fedsyn import Config, Holder, Payload, Server, Settings, SquaredError, Strategy, client_step
 from fedsyn.config.schema import Count, Share, Whole
 from fedsyn.data.examples import Text
-from fedsyn.federation.cohort import Cohort
 from fedsyn.generation.splices import jumbles, splices, swapped, with_words, words_of
-from fedsyn.head.fitting import CORRECTION_RELEASES
 from fedsyn.models.kin import kin_of
+from fedsyn.server.cohort import Cohort
+from fedsyn.server.head_fitter import CORRECTION_RELEASES
 from fedsyn.strategy import HEAD_RELEASES, Sizes, with_frozen_embedder
 from fedsyn.training.objectives import balanced_mean
 from fedsyn.utils.errors import BudgetUsedUp

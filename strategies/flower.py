@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from pydantic import ConfigDict
 
 from fedsyn import Config, InputError, RunError, Server, Settings
-from fedsyn.federation.cohort import Cohort
+from fedsyn.server.cohort import Cohort
 from fedsyn.training.averaging import Weights
 from fedsyn.utils.errors import cause_of
 from fedsyn.utils.seeds import derive_seed

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fedsyn import Holder, Payload
 from fedsyn.client.holder import Step
-from fedsyn.federation.cohort import Cohort
+from fedsyn.server.cohort import Cohort
 
 ROUNDING = 1e-6  # of a secure sum
 

@@ -93,7 +93,7 @@ def describe(facts: Record) -> str:
 
 def _verdict(site: SiteSettings, config: Config) -> str:
     from fedsyn.client.site_run import HostedRun
-    from fedsyn.deployment.planning import check_federation, terms_for_sites, without_rows
+    from fedsyn.runs.federation import check_federation, terms_for_sites, without_rows
     from fedsyn.strategy import find_strategy, strategy_settings
 
     settings = strategy_settings(config.strategy)

@@ -5,16 +5,16 @@ from collections import Counter
 from dataclasses import dataclass
 
 from fedsyn.config.schema import TrainingConfig
-from fedsyn.head.private import STEPS
 from fedsyn.models.building import random_features
 from fedsyn.models.hub import load_model_config
 from fedsyn.models.shapes import FLOAT, Shape, shape_of, shape_of_generator
 from fedsyn.runs.duration import estimated_seconds
 from fedsyn.runs.folder import Record
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.progress import duration
 from fedsyn.runs.summary import size_in_words
 from fedsyn.runtime.placement import Workers, usable_cores
+from fedsyn.server.private_head import STEPS
+from fedsyn.server.progress import duration
 from fedsyn.strategy import Sizes
 
 PROCESS_BYTES = 900_000_000  # Python with PyTorch, transformers and Flower; or a CUDA context

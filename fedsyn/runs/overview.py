@@ -14,7 +14,7 @@ from fedsyn.runs.guarantee import guarantee_record, in_words
 from fedsyn.runs.notes import notes_on, on_persons, share_cut
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import MAX_CLIENT_ROWS, plain_table
-from fedsyn.runs.synthesis import ledger_of
+from fedsyn.server.synthesis import ledger_of
 from fedsyn.utils.errors import listing, printable
 from fedsyn.utils.seeds import random_stream
 

@@ -15,12 +15,12 @@ from fedsyn.data.examples import Task, Text
 from fedsyn.data.holdings import Holdings
 from fedsyn.data.stores import data_folder
 from fedsyn.data.tasks import load_public_texts
-from fedsyn.deployment.planning import check_federation, without_rows
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget, inherited, noises_for
 from fedsyn.runs.budgets import budget_of, reads_rows, reference_of, releases_size
+from fedsyn.runs.federation import check_federation, without_rows
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.provenance import earlier_runs, inheriting_epsilon
 from fedsyn.runs.safeguards import check_new_run, check_public_inputs, check_rows

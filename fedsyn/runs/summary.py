@@ -12,8 +12,8 @@ from rich.table import Table
 from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import in_words
-from fedsyn.runs.progress import duration
 from fedsyn.runs.yardstick import shortfalls
+from fedsyn.server.progress import duration
 from fedsyn.utils.errors import printable
 
 MAX_CLIENT_ROWS = 20

@@ -10,8 +10,8 @@ import transformers
 
 from fedsyn import load_config
 from fedsyn.runs.folder import RunFolder
-from fedsyn.runs.progress import Phase
 from fedsyn.runs.summary import plain_table
+from fedsyn.server.progress import Phase
 
 
 def test_check_reports_the_data_and_the_partition_that_a_run_uses(

@@ -358,10 +358,10 @@ def test_a_marker_in_a_sites_rows_reaches_no_message_log_or_run_folder(
 def test_a_site_answers_no_request_meant_for_a_simulation(deploy, nodes, toy_config):
     from client_app import app
     from fedsyn import load_config
-    from fedsyn.federation.clients import Clients
     from fedsyn.runs.plan import Plan
-    from fedsyn.runs.progress import Progress
-    from fedsyn.runs.result import open_run
+    from fedsyn.server.clients import Clients
+    from fedsyn.server.progress import Progress
+    from fedsyn.server.result import open_run
 
     plan, folder = Plan.of(load_config(toy_config)), RunFolder(Path(nodes[0]["state-folder"]) / "x")
     open_run(plan, folder)

@@ -2,12 +2,12 @@ import pytest
 
 from client_app import app
 from fedsyn import load_config
-from fedsyn.federation.clients import Clients
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.progress import Progress
-from fedsyn.runs.result import open_run
+from fedsyn.server.clients import Clients
+from fedsyn.server.progress import Progress
+from fedsyn.server.result import open_run
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from fedsyn import RunError
 from fedsyn.client import worker
 from fedsyn.client.handler import Site
 from fedsyn.client.store import ClientStore
-from fedsyn.federation import transport
 from fedsyn.models.classifier import Classifier
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runtime.devices import torch_threads
+from fedsyn.server import transport
 from fedsyn.training.objectives import Distillation
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.seeds import derive_seed

@@ -13,12 +13,12 @@ from scipy.stats import kstest
 from fedsyn import InputError, Payload, RunError, Strategy, client_step, load_config
 from fedsyn.client.handler import Site
 from fedsyn.federation import engines
-from fedsyn.federation.secure_sum import MODULUS
 from fedsyn.protocol import masking
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import Reply
 from fedsyn.report.writing import write_report
 from fedsyn.runs.plan import Plan
+from fedsyn.server.secure_sum import MODULUS
 from fedsyn.training.averaging import weighted_sum
 from tests.sites import LABELS
 

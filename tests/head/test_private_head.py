@@ -13,13 +13,15 @@ from hypothesis import strategies as st
 
 from fedsyn import Payload, RunError
 from fedsyn.client import holder
-from fedsyn.federation.cohort import Cohort
-from fedsyn.head import fitting, private, steps
+from fedsyn.head import steps
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.sentence_classifier import Head
 from fedsyn.privacy.mechanism import Bound, Gaussian
 from fedsyn.privacy.sums import bounded_products, bounded_sum
-from fedsyn.runs.journal import Journal
+from fedsyn.server import head_fitter as fitting
+from fedsyn.server import private_head as private
+from fedsyn.server.checkpointer import Journal
+from fedsyn.server.cohort import Cohort
 from tests import toy
 from tests.runs.test_resume import dying
 from tests.sites import LABELS

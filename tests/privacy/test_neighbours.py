@@ -17,7 +17,7 @@ from fedsyn.federation import engines
 from fedsyn.privacy.mechanism import Gaussian
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runs.checkpoint import Checkpoint
-from fedsyn.runs.journal import Journal
+from fedsyn.server.checkpointer import Journal
 from fedsyn.utils.seeds import random_stream
 from tests import toy
 
@@ -138,8 +138,8 @@ class Watched:
         monkeypatch.setattr(Gaussian, "_noised", fixed)
         monkeypatch.setattr(Journal, "commit", committing)
         monkeypatch.setattr(engines, "LocalGrid", Recording)
-        monkeypatch.setattr("fedsyn.runs.result.uuid4", lambda: type("Id", (), {"hex": "0" * 32}))
-        monkeypatch.setattr("fedsyn.federation.clients.new_key", lambda: "A" * 43 + "=")
+        monkeypatch.setattr("fedsyn.server.result.uuid4", lambda: type("Id", (), {"hex": "0" * 32}))
+        monkeypatch.setattr("fedsyn.server.clients.new_key", lambda: "A" * 43 + "=")
 
     @staticmethod
     def fields(content):

@@ -20,11 +20,11 @@ from fedsyn.privacy.clipping import InOnePass
 from fedsyn.privacy.mechanism import Bound
 from fedsyn.privacy.sizes import noisy_size, size_phase
 from fedsyn.runs.checkpoint import Checkpoint
-from fedsyn.runs.journal import Journal
 from fedsyn.runs.notes import notes_for_holder, notes_on
 from fedsyn.runs.plan import Plan
 from fedsyn.runtime.devices import Compute
 from fedsyn.runtime.placement import client_compute
+from fedsyn.server.checkpointer import Journal
 from tests.runs.test_resume import dying
 from tests.sites import LABELS
 

@@ -11,11 +11,11 @@ import torch
 from fedsyn import Payload, RunError, Strategy, client_step
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig
 from fedsyn.federation import engines
-from fedsyn.federation.attendance import Attendance
-from fedsyn.federation.secure_sum import SecureSum
 from fedsyn.privacy.budget import Budget
 from fedsyn.runs.folder import RunFolder
-from fedsyn.runs.journal import Journal
+from fedsyn.server.checkpointer import Journal
+from fedsyn.server.dropouts import Attendance
+from fedsyn.server.secure_sum import SecureSum
 from tests.federation.test_dropouts import failing
 from tests.runs.test_resume import dying
 from tests.sites import LABELS

@@ -12,8 +12,8 @@ from fedsyn import load_config, run
 from fedsyn.config.load import config_of
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.runs.defaults import learning_rate
-from fedsyn.runs.journal import Journal
 from fedsyn.runs.plan import Plan
+from fedsyn.server.checkpointer import Journal
 from tests import toy
 from tests.runs.test_resume import dying
 from tests.sites import LABELS

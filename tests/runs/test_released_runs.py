@@ -22,7 +22,7 @@ BEGIN = """
 import json, sys
 import fedsyn
 from fedsyn.data.holdings import Holdings
-from fedsyn.runs.journal import Journal
+from fedsyn.server.checkpointer import Journal
 
 commit = Journal.commit
 def dying(journal, *arguments):

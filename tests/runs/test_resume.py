@@ -21,7 +21,7 @@ from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.privacy.step import DpSgd
 from fedsyn.runs.checkpoint import Checkpoint, write_checkpoint
 from fedsyn.runs.folder import RunFolder
-from fedsyn.runs.journal import Journal
+from fedsyn.server.checkpointer import Journal
 from tests import toy
 from tests.sites import LABELS
 

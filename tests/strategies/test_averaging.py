@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 
 from fedsyn import InputError, RunError, load_config
 from fedsyn.config.schema import TrainingConfig
-from fedsyn.federation import transport
-from fedsyn.federation.cohort import Cohort
 from fedsyn.models.classifier import Classifier
 from fedsyn.protocol.messages import Body
 from fedsyn.runs.plan import Plan
+from fedsyn.server import transport
+from fedsyn.server.cohort import Cohort
 from fedsyn.training.objectives import Supervised
 from fedsyn.training.trainer import Trainer
 

@@ -6,12 +6,12 @@ import torch
 
 from fedsyn import RunError
 from fedsyn.config.schema import GeneratorConfig, PromptConfig
-from fedsyn.federation.cohort import Cohort
 from fedsyn.generation.backend import Completion
 from fedsyn.generation.generator import REFUSAL, Generator
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.splices import with_words
-from fedsyn.head.fitting import HeadFitter
+from fedsyn.server.cohort import Cohort
+from fedsyn.server.head_fitter import HeadFitter
 from strategies.fedstg_plus import FedSTGPlus
 from tests import sites
 

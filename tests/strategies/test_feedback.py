@@ -9,13 +9,13 @@ import transformers
 
 from fedsyn import InputError, Payload, load_config
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.federation.cohort import Cohort
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.models.embedder import Embedder
 from fedsyn.privacy.accounting import Phase, epsilon_of
 from fedsyn.runs.overview import overview
 from fedsyn.runs.plan import Plan
+from fedsyn.server.cohort import Cohort
 from strategies.popri import Popri
 from strategies.private_evolution import PrivateEvolution
 from tests import toy

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from fedsyn import Payload, RunError, Server, Strategy, client_step
-from fedsyn.federation.cohort import Cohort
 from fedsyn.models.classifier import Classifier
+from fedsyn.server.cohort import Cohort
 from tests import toy
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/experts.py"

@@ -6,9 +6,9 @@ import transformers
 
 from fedsyn import RunError, Settings, Strategy
 from fedsyn.data.readers import read_table
-from fedsyn.federation.cohort import Cohort
 from fedsyn.models.classifier import Classifier
-from fedsyn.runs.server import Server
+from fedsyn.server.cohort import Cohort
+from fedsyn.server.server import Server
 from tests import toy
 
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedsyn.federation.cohort import Cohort
 from fedsyn.head import steps
 from fedsyn.head.calibration import COARSE_FACTORS, FINE_FACTORS, calibrating_factor
-from fedsyn.head.private import ORDINARY_TEXTS, noisy_head
 from fedsyn.head.ridge import Sums, random_projection
-from fedsyn.head.sums import Summing
 from fedsyn.models.sentence_classifier import Head, SentenceClassifier
 from fedsyn.protocol.messages import Payload
+from fedsyn.server.cohort import Cohort
+from fedsyn.server.head_sums import Summing
+from fedsyn.server.private_head import ORDINARY_TEXTS, noisy_head
 from fedsyn.strategy import HEAD_RELEASES
 from fedsyn.utils.seeds import derive_seed
 

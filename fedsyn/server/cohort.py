@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from fedsyn.data.examples import Text
-from fedsyn.federation.flaws import Flaw, Shapes, not_finite, unlike
 from fedsyn.protocol.messages import Payload
+from fedsyn.server.validation import Flaw, Shapes, not_finite, unlike
 from fedsyn.training.averaging import Weights, weighted_sum
 from fedsyn.training.objectives import Lesson, agreement, encode_lesson
 from fedsyn.utils.errors import RunError
 
 if TYPE_CHECKING:
     from fedsyn.client.holder import Step
-    from fedsyn.federation.clients import Client, Clients, Work
+    from fedsyn.server.clients import Client, Clients, Work
 
 T = TypeVar("T")
 
@@ -189,7 +189,7 @@ class Cohort:
     ) -> tuple[Weights, list["Client"]]:
         """Σ factor × reply, and the members that are in it."""
         if self._is_secure:
-            from fedsyn.federation.secure_sum import SecureSum  # Flower's workflows import slowly
+            from fedsyn.server.secure_sum import SecureSum  # Flower's workflows import slowly
 
             return SecureSum(self.clients, question, factor).over(self.present)
         total = weighted_sum((factor(c), reply.tensors) for c, reply in self._ask(question))

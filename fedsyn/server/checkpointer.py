@@ -10,11 +10,11 @@ import torch
 
 from fedsyn.runs.checkpoint import Checkpoint, Unsavable, write_checkpoint
 from fedsyn.runs.folder import Record, RunFolder
-from fedsyn.runs.ledgers import open_empty_ledgers
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.progress import Progress
-from fedsyn.runs.server import Server
 from fedsyn.runs.stamps import saved_inputs
+from fedsyn.server.ledgers import open_empty_ledgers
+from fedsyn.server.progress import Progress
+from fedsyn.server.server import Server
 from fedsyn.strategy import Strategy
 from fedsyn.utils.files import flush, remove
 

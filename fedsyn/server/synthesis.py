@@ -25,7 +25,7 @@ from fedsyn.utils.spreadsheets import write_csv
 
 if TYPE_CHECKING:
     from fedsyn.runs.plan import Plan
-    from fedsyn.runs.server import Server
+    from fedsyn.server.server import Server
 
 FORMAT = 1
 HISTOGRAM, TEXTS = "histogram.json", "synthetic.csv"

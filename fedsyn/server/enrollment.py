@@ -5,14 +5,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedsyn.deployment.planning import terms_for_sites
-from fedsyn.federation.clients import Clients
-from fedsyn.federation.flaws import Flaw, are_scores
-from fedsyn.federation.transport import Failure, Transport, Watch
 from fedsyn.protocol.messages import Body, Parcel, Payload, Reply, Request
+from fedsyn.runs.federation import terms_for_sites
 from fedsyn.runs.folder import Record
 from fedsyn.runs.guarantee import guarantee_record
 from fedsyn.runs.plan import Plan
+from fedsyn.server.clients import Clients
+from fedsyn.server.transport import Failure, Transport, Watch
+from fedsyn.server.validation import Flaw, are_scores
 from fedsyn.training.averaging import Weights
 from fedsyn.utils.errors import InputError, listing, printable
 

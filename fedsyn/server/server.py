@@ -12,14 +12,11 @@ from torch import Tensor
 
 from fedsyn.client.embedding_cache import scratch_of
 from fedsyn.data.examples import Text
-from fedsyn.federation.clients import Clients
-from fedsyn.federation.secret_sample import mean_request
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.backends import GeneratorSpec
 from fedsyn.generation.cache import CachingBackend
 from fedsyn.generation.generator import Generator, Sample
 from fedsyn.generation.prompts import Prompts
-from fedsyn.head.fitting import HeadFitter
 from fedsyn.models.building import new_classifier, new_embedder
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import Embedder
@@ -30,9 +27,12 @@ from fedsyn.privacy.ledger import Ledger
 from fedsyn.privacy.randomness import SecretStream
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.progress import Phase, Progress
-from fedsyn.runs.synthesis import Synthesis, write_synthetic_set
 from fedsyn.runtime.devices import explaining_memory
+from fedsyn.server.client_sampler import mean_request
+from fedsyn.server.clients import Clients
+from fedsyn.server.head_fitter import HeadFitter
+from fedsyn.server.progress import Phase, Progress
+from fedsyn.server.synthesis import Synthesis, write_synthetic_set
 from fedsyn.training.objectives import Objective
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.errors import BudgetUsedUp, RunError, printable

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fedsyn.federation.flaws import unlike
-from fedsyn.federation.transport import Failure, Transport, Watch
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.privacy.randomness import SecretStream
 from fedsyn.protocol.messages import Payload, Reply
+from fedsyn.server.transport import Failure, Transport, Watch
+from fedsyn.server.validation import unlike
 from fedsyn.training.averaging import Weights
 from fedsyn.utils.errors import RunError
 from fedsyn.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
-    from fedsyn.federation.clients import Clients
+    from fedsyn.server.clients import Clients
 
 
 def mean_request(round: int) -> str:

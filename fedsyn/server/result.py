@@ -13,13 +13,13 @@ from fedsyn.models.hub import revision_of
 from fedsyn.runs.checkpoint import write_checkpoint
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record
-from fedsyn.runs.ledgers import open_ledgers
 from fedsyn.runs.notes import notes_on
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.resuming import inputs_of
 from fedsyn.runs.summary import mean_scores
 from fedsyn.runs.yardstick import commonest_label
 from fedsyn.runtime.distributed import Team
+from fedsyn.server.ledgers import open_ledgers
 from fedsyn.training.metrics import Scores
 from fedsyn.utils.errors import InputError
 

@@ -15,7 +15,6 @@ from flwr.server.compat.legacy_context import LegacyContext
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD
 from flwr.server.workflow.constant import Key as WorkflowKey
 
-from fedsyn.federation.summed_clients import Summed, record_summed, summed_before
 from fedsyn.protocol.local_grid import context_with
 from fedsyn.protocol.masking import (
     FACTOR,
@@ -36,13 +35,14 @@ from fedsyn.protocol.messages import (
     Request,
     action_of,
 )
-from fedsyn.runs.progress import Phase
+from fedsyn.server.progress import Phase
+from fedsyn.server.summed_clients import Summed, record_summed, summed_before
 from fedsyn.training.averaging import Weights
 from fedsyn.utils.errors import RunError
 
 if TYPE_CHECKING:
-    from fedsyn.federation.clients import Client, Clients
-    from fedsyn.federation.cohort import Question
+    from fedsyn.server.clients import Client, Clients
+    from fedsyn.server.cohort import Question
 
 FLOWERS_WORKFLOW = "flwr.server.workflow.secure_aggregation.secaggplus_workflow"
 LEVELS, MODULUS = 2**30, 2**42  # Flower rounds to int32; the sum has room for 4,095 clients

@@ -10,11 +10,6 @@ from flwr.serverapp import Grid
 
 from fedsyn.client.embedding_cache import new_key
 from fedsyn.data.stores import data_folder
-from fedsyn.federation.attendance import Attendance
-from fedsyn.federation.cohort import Cohort
-from fedsyn.federation.flaws import Flaw, no_flaw, unlike_an_accuracy, unlike_scores
-from fedsyn.federation.secret_sample import SecretSample
-from fedsyn.federation.transport import Failure, Transport, Watch
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import (
@@ -32,10 +27,15 @@ from fedsyn.protocol.messages import (
 from fedsyn.runs.budgets import most_epsilon, opening_epsilon, shares_noise
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.progress import Progress
 from fedsyn.runtime.cluster import cluster_address
 from fedsyn.runtime.devices import GPU_FOR_CLIENTS
 from fedsyn.runtime.placement import generates_apart
+from fedsyn.server.client_sampler import SecretSample
+from fedsyn.server.cohort import Cohort
+from fedsyn.server.dropouts import Attendance
+from fedsyn.server.progress import Progress
+from fedsyn.server.transport import Failure, Transport, Watch
+from fedsyn.server.validation import Flaw, no_flaw, unlike_an_accuracy, unlike_scores
 from fedsyn.training.averaging import Weights
 from fedsyn.training.metrics import Scores
 from fedsyn.utils.errors import RunError

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsyn.head import steps
-from fedsyn.head.sums import Summing
 from fedsyn.models.sentence_classifier import Head
+from fedsyn.server.head_sums import Summing
 
 # The budget's split, in releases of equal noise. What is left over calibrates the head.
 FOR_MEAN, FOR_GRAM, FOR_STEP, STEPS = 1, 2, 2, 8

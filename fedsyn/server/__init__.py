@@ -1,0 +1,1 @@
+"""The server's side of a run: what a strategy calls, and how that reaches the clients."""
