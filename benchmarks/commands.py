@@ -12,8 +12,8 @@ import psutil
 import tomli_w
 
 from fedsyn import load_config
-from fedsyn.federation.staging import run_config_of, scratch_folder, stage_app
-from fedsyn.federation.superlink import private_environment
+from fedsyn.launch.staging import run_config_of, scratch_folder, stage_app
+from fedsyn.launch.superlink import private_environment
 from fedsyn.runtime.arithmetic import TRACE
 from fedsyn.utils.network import free_port
 from fedsyn.utils.supervisor import guarded

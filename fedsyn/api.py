@@ -66,7 +66,7 @@ def run(
         raise InputError(f'engine is {engine!r}, but should be "local" or "ray".')
     loaded = config if isinstance(config, Config) else load_config(config, overrides)
     os.environ.update(NO_TELEMETRY)
-    from fedsyn.runs.start import run_here
+    from fedsyn.launch.start import run_here
 
     return open_run(run_here(loaded, None if out is None else Path(out), engine, resume).path)
 

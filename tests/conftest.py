@@ -16,8 +16,8 @@ from hypothesis import settings
 
 from fedsyn import load_config
 from fedsyn.cli.main import main
-from fedsyn.federation.engines import run_plan
-from fedsyn.federation.superlink import private_environment
+from fedsyn.launch.engines import run_plan
+from fedsyn.launch.superlink import private_environment
 from fedsyn.runs.plan import Plan
 from fedsyn.runtime.devices import Compute
 from fedsyn.utils.supervisor import guarded

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsyn import InputError, RunError, load_config
-from fedsyn.federation.engines import ray_resources
-from fedsyn.federation.superlink import private_environment
+from fedsyn.launch.engines import ray_resources
+from fedsyn.launch.superlink import private_environment
 from fedsyn.models.classifier import Classifier
 from fedsyn.runs.plan import Plan
 from fedsyn.runtime.placement import Placement, Workers, client_compute

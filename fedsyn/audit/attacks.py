@@ -13,7 +13,7 @@ from fedsyn.audit.findings import FORMAT, describe, is_contradicted
 from fedsyn.audit.gradients import gradient_scores, release_scores
 from fedsyn.config.schema import AuditConfig, Config
 from fedsyn.data.examples import Examples
-from fedsyn.federation.engines import Engine, run_plan
+from fedsyn.launch.engines import Engine, run_plan
 from fedsyn.models.building import new_classifier, saved_classifier
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.accounting import Phase

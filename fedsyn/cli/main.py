@@ -109,7 +109,7 @@ def run(
         submit(loaded, federation, out, resume)
         return
     with heavy_imports():
-        from fedsyn.runs.start import start
+        from fedsyn.launch.start import start
 
     start(loaded, out, (engine or Engine.ray).value, resume)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from flwr.supernode.cli import flwr_clientapp
 
-from fedsyn.federation.staging import CLIENT_APP
+from fedsyn.launch.staging import CLIENT_APP
 
 if __name__ == "__main__":
     runtime: Any = import_module("flwr.supernode.runtime.run_clientapp")

@@ -20,7 +20,7 @@ from fedsyn.config.load import read_toml
 from fedsyn.config.schema import Name, Settings
 from fedsyn.config.validate import validate
 from fedsyn.deployment.gate import SUBMITTERS
-from fedsyn.federation.superlink import flower_environment, listens, wait_for
+from fedsyn.launch.superlink import flower_environment, listens, wait_for
 from fedsyn.utils.errors import InputError, RunError
 from fedsyn.utils.files import write_text
 from fedsyn.utils.supervisor import guarded

@@ -10,7 +10,7 @@ import tomli_w
 from flwr.supercore.constant import TASK_TYPE_TO_COMMAND
 
 from fedsyn.client.site_settings import FILE, SiteSettings
-from fedsyn.federation.superlink import flower_environment
+from fedsyn.launch.superlink import flower_environment
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.files import write_text
 from fedsyn.utils.network import free_port

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fedsyn.config.schema import Config
-from fedsyn.federation.staging import run_config_of, scratch_folder, stage_app, stage_plugin
-from fedsyn.federation.superlink import flower_environment
+from fedsyn.launch.staging import run_config_of, scratch_folder, stage_app, stage_plugin
+from fedsyn.launch.superlink import flower_environment
 from fedsyn.runs.federation import check_federation
 from fedsyn.strategy import strategy_settings
 from fedsyn.utils.errors import BAD_INPUT, InputError, RunError, printable

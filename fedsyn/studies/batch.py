@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fedsyn.config.schema import Config
-from fedsyn.federation.engines import Engine, run_plan
+from fedsyn.launch.engines import Engine, run_plan
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.notes import notes_for_holder, tell_holder

@@ -15,7 +15,7 @@ import pytest
 
 import fedsyn
 from fedsyn import InputError
-from fedsyn.federation.superlink import private_environment
+from fedsyn.launch.superlink import private_environment
 from fedsyn.runtime.cluster import Cluster
 from fedsyn.utils.network import free_port
 from fedsyn.utils.supervisor import guarded

@@ -10,7 +10,7 @@ import client_app
 import server_app
 from fedsyn import load_config
 from fedsyn.client.site_ledger import start_ledger
-from fedsyn.federation.staging import run_config_of
+from fedsyn.launch.staging import run_config_of
 from fedsyn.protocol.local_grid import LocalGrid, context_with
 from tests import sites
 from tests.finished import FinishedRun

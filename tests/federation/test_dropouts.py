@@ -12,7 +12,7 @@ from scipy.stats import kstest
 
 from fedsyn import InputError, Payload, RunError, Strategy, client_step, load_config
 from fedsyn.client.handler import Site
-from fedsyn.federation import engines
+from fedsyn.launch import engines
 from fedsyn.protocol import masking
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import Reply

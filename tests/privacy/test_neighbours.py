@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from fedsyn import load_config
 from fedsyn.data.holdings import Holdings
-from fedsyn.federation import engines
+from fedsyn.launch import engines
 from fedsyn.privacy.mechanism import Gaussian
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runs.checkpoint import Checkpoint

@@ -10,7 +10,7 @@ import torch
 
 from fedsyn import Payload, RunError, Strategy, client_step
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig
-from fedsyn.federation import engines
+from fedsyn.launch import engines
 from fedsyn.privacy.budget import Budget
 from fedsyn.runs.folder import RunFolder
 from fedsyn.server.checkpointer import Journal

@@ -10,7 +10,7 @@ from typing import Literal
 
 from fedsyn.client.worker import worker_for
 from fedsyn.config.schema import Config
-from fedsyn.federation.staging import (
+from fedsyn.launch.staging import (
     CLIENT_APP,
     SERVER_APP,
     RunConfig,
@@ -18,7 +18,7 @@ from fedsyn.federation.staging import (
     scratch_folder,
     stage_app,
 )
-from fedsyn.federation.superlink import CONNECTION, private_environment, private_superlink
+from fedsyn.launch.superlink import CONNECTION, private_environment, private_superlink
 from fedsyn.protocol.local_grid import LocalGrid, context_with
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan

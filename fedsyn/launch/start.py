@@ -4,8 +4,8 @@ import shlex
 from pathlib import Path
 
 from fedsyn.config.schema import Config
-from fedsyn.federation.engines import Engine, run_plan
-from fedsyn.federation.ranks import Launch, follow
+from fedsyn.launch.engines import Engine, run_plan
+from fedsyn.launch.ranks import Launch, follow
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.notes import notes_for_holder, tell_holder
 from fedsyn.runs.plan import Plan

@@ -1,1 +1,0 @@
-"""Messages, the server's handle on its clients, the client's side, and the engines."""

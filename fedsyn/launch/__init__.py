@@ -1,0 +1,1 @@
+"""Starting a simulated run: in this process, on Ray, or on the ranks of torchrun."""
