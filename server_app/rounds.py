@@ -64,7 +64,7 @@ class Run:
                 track()
         if self.plan.config.tracking.report and len(self.plan.task.test):
             with self._noting_failure("report.html was not written"):
-                from fedsyn.report.writing import Report  # Matplotlib is slow to import
+                from fedsyn.report.export import Report  # Matplotlib is slow to import
 
                 Report([self.folder.path]).write_page(self.folder.path)
         self.progress.say(closing_summary(self.folder))

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import tomli_w
 
-from fedsyn.deployment.writing import Deployment
+from fedsyn.deployment.scaffold import Deployment
 from fedsyn.utils.network import NO_TELEMETRY, free_port
 from tests import toy
 

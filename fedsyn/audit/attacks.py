@@ -9,7 +9,6 @@ import torch.nn.functional as F
 
 from fedsyn.audit.bound import auc, epsilon_lower_bound, right_guesses, true_positive_rate
 from fedsyn.audit.curve import empirical_epsilon
-from fedsyn.audit.findings import FORMAT, describe, is_contradicted
 from fedsyn.audit.gradients import gradient_scores, release_scores
 from fedsyn.config.schema import AuditConfig, Config
 from fedsyn.data.examples import Examples
@@ -17,7 +16,8 @@ from fedsyn.launch.engines import Engine, run_plan
 from fedsyn.models.building import new_classifier, saved_classifier
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.accounting import Phase
-from fedsyn.report.writing import Report
+from fedsyn.report.audit_findings import FORMAT, describe, is_contradicted
+from fedsyn.report.export import Report
 from fedsyn.runs.budgets import shares_noise
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan

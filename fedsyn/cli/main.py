@@ -143,7 +143,7 @@ def deploy(
     max_delta: Annotated[float | None, typer.Option(help="Likewise.")] = None,
 ) -> None:
     """Write a deployment: certificates, keys, and a folder for the server and for each site."""
-    from fedsyn.deployment.writing import Deployment
+    from fedsyn.deployment.scaffold import Deployment
 
     Deployment(sites, address, name, max_epsilon, max_delta).write(
         out := out.expanduser().resolve()
@@ -172,12 +172,12 @@ def check(
     from fedsyn.config.load import load_config
 
     loaded = load_config(config, overrides or [])
-    from fedsyn.runs import declared
+    from fedsyn.onboarding import check_declared as declared
 
     if facts := declared.overview(loaded):
         print(json.dumps(facts, indent=2) if as_json else declared.describe(facts))
         return
-    from fedsyn.runs.overview import describe, overview
+    from fedsyn.onboarding.check import describe, overview
     from fedsyn.runs.plan import Plan
 
     plan = Plan.draft(loaded).foreseen()

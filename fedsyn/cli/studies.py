@@ -98,6 +98,6 @@ def report(
     metric: MetricOption = Metric.accuracy,
 ) -> None:
     """Write report.html, with its tables as CSV, Markdown and LaTeX and figures as PNG and PDF."""
-    from fedsyn.report.writing import write_report
+    from fedsyn.report.export import write_report
 
     print(write_report(folders, out, metric.value))

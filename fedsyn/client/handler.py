@@ -27,10 +27,10 @@ from fedsyn.runs.budgets import budget_of
 from fedsyn.runtime.devices import explaining_memory, torch_threads
 from fedsyn.runtime.distributed import Team
 from fedsyn.training.averaging import Weights
-from fedsyn.training.borrowing import topped_up
 from fedsyn.training.metrics import Scores
 from fedsyn.training.objectives import Lesson, balanced_mean, objective_of
 from fedsyn.training.schedules import schedule_of
+from fedsyn.training.synthetic_negatives import topped_up
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.errors import Declined
 from fedsyn.utils.seeds import derive_seed, random_stream

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jinja2
 
-from fedsyn.audit import findings
 from fedsyn.privacy.accounting import round_up
+from fedsyn.report import audit_findings as findings
 from fedsyn.report.classes import Classes
 from fedsyn.report.drawing import Chart
 from fedsyn.report.rows import Row, Run, spelt

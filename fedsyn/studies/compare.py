@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedsyn.config.schema import Config
 from fedsyn.config.tables import dotted
-from fedsyn.report.writing import write_report
+from fedsyn.report.export import write_report
 from fedsyn.runs.comparison import RECORD, Cell, write_cells
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
 from fedsyn.runs.notes import tell_holder

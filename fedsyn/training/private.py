@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedsyn.config.schema import PrivacyConfig
 from fedsyn.models.classifier import Classifier
-from fedsyn.privacy.choice import obstacle_to_one_pass
+from fedsyn.privacy.validate_module import obstacle_to_one_pass
 from fedsyn.training.objectives import objective_of
 
 

@@ -16,9 +16,9 @@ from fedsyn.models.tokens import Inputs
 from fedsyn.runtime.arithmetic import computing
 from fedsyn.runtime.distributed import ALONE
 from fedsyn.training.batching import batches_by_length
+from fedsyn.training.embedding_updates import only_words_in, reusing_gradient
 from fedsyn.training.moving_average import MovingAverage, load_put_by
 from fedsyn.training.objectives import Objective, OwnLoss, Supervised
-from fedsyn.training.word_table import only_words_in, reusing_gradient
 from fedsyn.utils.errors import RunError
 from fedsyn.utils.seeds import random_stream
 

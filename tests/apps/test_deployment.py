@@ -13,7 +13,7 @@ import httpx
 import pytest
 import tomli_w
 
-from fedsyn.deployment.keys import new_site_keys
+from fedsyn.deployment.certificates import new_site_keys
 from tests import sites
 from tests.finished import FinishedRun
 from tests.watched import LOOPBACK, Watched

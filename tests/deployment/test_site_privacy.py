@@ -9,7 +9,7 @@ import pytest
 from fedsyn import InputError, RunError, load_config
 from fedsyn.client.site_run import HostedRun
 from fedsyn.client.site_settings import SiteSettings
-from fedsyn.deployment.writing import Deployment
+from fedsyn.deployment.scaffold import Deployment
 from fedsyn.runs.federation import terms_for_sites, without_rows
 from tests import toy
 from tests.deployment.test_sites import LIMIT, SHORT, books, kept_at

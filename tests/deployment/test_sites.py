@@ -14,7 +14,7 @@ from fedsyn.deployment.inspection import status
 from fedsyn.models.classifier import Classifier
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import Address
-from fedsyn.report.writing import write_report
+from fedsyn.report.export import write_report
 from fedsyn.runs.folder import RunFolder
 from tests import sites, toy
 

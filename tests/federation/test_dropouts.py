@@ -16,7 +16,7 @@ from fedsyn.launch import engines
 from fedsyn.protocol import masking
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import Reply
-from fedsyn.report.writing import write_report
+from fedsyn.report.export import write_report
 from fedsyn.runs.plan import Plan
 from fedsyn.server.secure_sum import MODULUS
 from fedsyn.training.averaging import weighted_sum

@@ -16,9 +16,9 @@ from fedsyn.models.classifier import Classifier
 from fedsyn.privacy import layers
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
-from fedsyn.privacy.choice import obstacle_to_one_pass
 from fedsyn.privacy.clipping import trainable
 from fedsyn.privacy.step import DpSgd, physical_batches
+from fedsyn.privacy.validate_module import obstacle_to_one_pass
 from fedsyn.training.objectives import Supervised
 from fedsyn.training.private import clips_in_one_pass
 from fedsyn.training.trainer import Trainer

@@ -7,11 +7,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy.stats import ttest_rel
 
+from fedsyn.report.export import Report
 from fedsyn.report.statistics import Difference
 from fedsyn.report.tables import Verdict, pair_records, summary_records
 from fedsyn.report.texts import distinct_pairs
 from fedsyn.report.verdict import GLOBAL
-from fedsyn.report.writing import Report
 from fedsyn.runs.comparison import Cell, write_cells
 
 SCORES = st.integers(0, 872).map(lambda right: right / 872)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fedsyn import RunError
 from fedsyn.data.examples import Examples
-from fedsyn.training.borrowing import topped_up
+from fedsyn.training.synthetic_negatives import topped_up
 from strategies.starvation import mixing_of
 from tests import sites, toy
 

@@ -12,8 +12,8 @@ from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.models.embedder import Embedder
+from fedsyn.onboarding.check import overview
 from fedsyn.privacy.accounting import Phase, epsilon_of
-from fedsyn.runs.overview import overview
 from fedsyn.runs.plan import Plan
 from fedsyn.server.cohort import Cohort
 from strategies.popri import Popri

@@ -16,11 +16,11 @@ from fedsyn.config.schema import PrivacyConfig, TrainingConfig
 from fedsyn.data.codes import Codes, allocate
 from fedsyn.data.examples import Examples
 from fedsyn.models.language import LanguageModel
+from fedsyn.onboarding.check import overview
 from fedsyn.privacy.accounting import Phase, epsilon_of
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.clipping import trainable
 from fedsyn.privacy.step import DpSgd
-from fedsyn.runs.overview import overview
 from fedsyn.runs.plan import Plan
 from fedsyn.training.private import clips_in_one_pass
 from tests import toy

@@ -9,7 +9,7 @@ import torch
 
 from fedsyn import InputError, load_config
 from fedsyn.privacy.accounting import Phase, epsilon_of
-from fedsyn.report.writing import Report
+from fedsyn.report.export import Report
 from fedsyn.runs.comparison import Cell, write_cells
 from fedsyn.training.schedules import schedule_of
 from fedsyn.training.trainer import Trainer

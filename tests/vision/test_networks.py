@@ -13,9 +13,9 @@ from fedsyn.models.vision.augment import crop_and_flip, jitter, turn_hue
 from fedsyn.models.vision.catalogue import NETWORKS, build_network
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
-from fedsyn.privacy.choice import obstacle_to_one_pass
 from fedsyn.privacy.projection import Projection
 from fedsyn.privacy.step import DpSgd
+from fedsyn.privacy.validate_module import obstacle_to_one_pass
 from fedsyn.utils.seeds import derive_seed
 
 PIXELS = torch.randn(6, 3, 20, 20, generator=torch.Generator().manual_seed(0))

@@ -5,10 +5,10 @@ import numpy as np
 from fedsyn.config.schema import Config
 from fedsyn.data.examples import Examples
 from fedsyn.generation.generator import replacement_cap
+from fedsyn.onboarding import estimates
 from fedsyn.privacy.accounting import epsilon_of, round_up
 from fedsyn.privacy.budget import Budget, inherited
 from fedsyn.privacy.ledger import Ledger
-from fedsyn.runs import estimates
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record, in_words
 from fedsyn.runs.notes import notes_on, on_persons, share_cut

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedsyn.client.site_ledger import start_ledger
 from fedsyn.client.site_settings import SiteSettings
-from fedsyn.deployment.keys import ServerIdentity, new_site_keys
+from fedsyn.deployment.certificates import ServerIdentity, new_site_keys
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.files import atomically
 

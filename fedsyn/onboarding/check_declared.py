@@ -4,11 +4,11 @@ from fedsyn.config.schema import Config
 from fedsyn.data.images.builtin import BUILTIN_IMAGES
 from fedsyn.data.stores import local_split
 from fedsyn.models.vision.catalogue import build_network
+from fedsyn.onboarding.check import budget_facts
 from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.budgets import budget_of, reference_of
 from fedsyn.runs.folder import Record
 from fedsyn.runs.guarantee import guarantee_record, in_words
-from fedsyn.runs.overview import budget_facts
 from fedsyn.strategy import find_strategy, strategy_settings
 
 

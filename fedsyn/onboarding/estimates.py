@@ -8,7 +8,7 @@ from fedsyn.config.schema import TrainingConfig
 from fedsyn.models.building import random_features
 from fedsyn.models.hub import load_model_config
 from fedsyn.models.shapes import FLOAT, Shape, shape_of, shape_of_generator
-from fedsyn.runs.duration import estimated_seconds
+from fedsyn.onboarding.duration import estimated_seconds
 from fedsyn.runs.folder import Record
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import size_in_words
