@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedsyn.api import Result, open_run, run
-    from fedsyn.client.holder import Holder, client_step
+    from fedsyn.client.holder import Holder
     from fedsyn.config.load import load_config
     from fedsyn.config.schema import Config, Settings
     from fedsyn.protocol.messages import Payload
     from fedsyn.server.server import Server
-    from fedsyn.strategy import Strategy
+    from fedsyn.strategy import Strategy, client_step
     from fedsyn.training.objectives import (
         AbsoluteError,
         Distillation,
@@ -56,7 +56,8 @@ _HOMES = {
     "Settings": "config.schema",
     "Strategy": "strategy",
     "load_config": "config.load",
-    **dict.fromkeys(["Holder", "client_step"], "client.holder"),
+    "Holder": "client.holder",
+    "client_step": "strategy",
     "Payload": "protocol.messages",
     **dict.fromkeys(
         ["AbsoluteError", "Distillation", "Imitation", "SquaredError", "Supervised"],

@@ -1,11 +1,12 @@
 """The base class of strategies, and finding one by name."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from inspect import isroutine
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from fedsyn.config.schema import Config, Settings, StrategyConfig
 from fedsyn.config.validate import validate
@@ -13,11 +14,21 @@ from fedsyn.utils.errors import InputError, suggest
 from fedsyn.utils.plugins import load_plugin
 
 if TYPE_CHECKING:
-    from fedsyn.server.server import Server
+    from fedsyn import Holder, Payload, Server
 
 FLOWERS = "flwr.serverapp.strategy"
 DEFAULT_EMBEDDER = "intfloat/e5-small-v2"
 HEAD_RELEASES = 20  # the equal parts into which a closed-form head divides its share of ε
+
+
+Step = Callable[["Holder", "Payload"], "Payload"]
+S = TypeVar("S", bound=Step)
+
+
+def client_step(step: S) -> S:
+    """Mark a function in a strategy's class as one that `Cohort.run` may have clients run."""
+    step.is_client_step = True  # type: ignore[attr-defined]
+    return staticmethod(step)  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from fedsyn.config.schema import Count, Name
 from fedsyn.data.examples import Text
 
 if TYPE_CHECKING:
-    from fedsyn.client.holder import Step
+    from fedsyn.strategy import Step
 
 COUNTS_RANGE = 1e6  # a secure sum of votes needs far more room than one of weights
 

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from fedsyn import Holder, Payload
-from fedsyn.client.holder import Step
 from fedsyn.server.cohort import Cohort
+from fedsyn.strategy import Step
 
 ROUNDING = 1e-6  # of a secure sum
 

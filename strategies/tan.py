@@ -5,8 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from fedsyn import Config, InputError
-from fedsyn.config.schema import Count, PrivacyConfig
-from fedsyn.privacy.accounting import MAX_NOISE, MIN_NOISE
+from fedsyn.config.schema import MAX_NOISE, MIN_NOISE, Count, PrivacyConfig
 from strategies.central import Central, CentralSettings
 
 

@@ -11,7 +11,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.stats import beta
 
-from fedsyn.privacy.accounting import MAX_NOISE, MIN_NOISE, Phase, epsilon_of, privacy_curve
+from fedsyn.config.schema import MAX_NOISE, MIN_NOISE
+from fedsyn.privacy.accounting import Phase, epsilon_of, privacy_curve
 
 SIGNIFICANCE = 1e-3  # the bound is nearly tight, so a usual 5% would raise false alarms
 FALSE_POSITIVES = (0.0, 0.003, 0.02, 0.1, 0.3)  # the rates at which it is tested

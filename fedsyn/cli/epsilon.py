@@ -4,16 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from fedsyn.privacy.accounting import (
-    MAX_NOISE,
-    MAX_STEPS,
-    MIN_DELTA,
-    MIN_NOISE,
-    Phase,
-    calibrate,
-    epsilon_of,
-    round_up,
-)
+from fedsyn.config.schema import MAX_NOISE, MAX_STEPS, MIN_DELTA, MIN_NOISE
+from fedsyn.privacy.accounting import Phase, calibrate, epsilon_of, round_up
 from fedsyn.utils.errors import InputError
 
 

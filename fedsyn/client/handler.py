@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 import torch
 
-from fedsyn.client.embedding_cache import kept_embeddings, scratch_of
 from fedsyn.client.store import Outcome
 from fedsyn.client.worker import Worker, simulated_worker
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig
@@ -24,6 +23,7 @@ from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.ledger import Kind, Ledger
 from fedsyn.protocol.messages import PRETRAINED, Address, Payload, Usage
 from fedsyn.runs.budgets import budget_of
+from fedsyn.runs.embedding_cache import kept_embeddings, scratch_of
 from fedsyn.runtime.devices import explaining_memory, torch_threads
 from fedsyn.runtime.distributed import Team
 from fedsyn.training.averaging import Weights

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 from uuid import uuid4
 
 import torch
@@ -19,19 +19,11 @@ from fedsyn.privacy.randomness import SecretStream
 from fedsyn.privacy.sums import Factors, bounded_products, bounded_sum, products
 from fedsyn.protocol.messages import DRAW, GRIDS, SHARES, Payload
 from fedsyn.runs.budgets import shares_noise
+from fedsyn.strategy import Step
 from fedsyn.utils.errors import Declined, RunError
 
 if TYPE_CHECKING:
     from fedsyn.client.handler import Site
-
-Step = Callable[["Holder", Payload], Payload]
-S = TypeVar("S", bound=Step)
-
-
-def client_step(step: S) -> S:
-    """Mark a function in a strategy's class as one that `Cohort.run` may have clients run."""
-    step.is_client_step = True  # type: ignore[attr-defined]
-    return staticmethod(step)  # type: ignore[return-value]
 
 
 class Holder:

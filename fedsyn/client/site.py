@@ -10,7 +10,7 @@ from flwr.app import RecordDict
 
 from fedsyn.client.site_ledger import Account
 from fedsyn.client.site_settings import SiteSettings
-from fedsyn.protocol.messages import MASKING, Address, Body, Parcel, Payload
+from fedsyn.protocol.messages import MASKING, PROTOCOL, Address, Body, Parcel, Payload
 from fedsyn.utils.errors import Declined, InputError, Misconfigured
 from fedsyn.utils.files import locked
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from fedsyn.client.site_run import HostedRun
     from fedsyn.client.worker import Worker
 
-PROTOCOL = 2
 SIMULATIONS_KEYS = {"partition-id", "num-partitions"}
 RELEASES = {
     "greet": "readiness",

@@ -6,8 +6,8 @@ from dataclasses import replace
 from uuid import uuid4
 
 from fedsyn.client.site_ledger import Reservation
-from fedsyn.config.schema import Config
-from fedsyn.privacy.accounting import MIN_DELTA, Phase, epsilon_of, round_up
+from fedsyn.config.schema import MIN_DELTA, Config
+from fedsyn.privacy.accounting import Phase, epsilon_of, round_up
 from fedsyn.privacy.sizes import size_phase
 from fedsyn.runs.budgets import budget_of, most_epsilon, releases_size, shares_noise
 from fedsyn.strategy import find_strategy

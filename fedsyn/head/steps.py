@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsyn.client.holder import Holder
 from fedsyn.head.calibration import left_out, overconfidence
 from fedsyn.head.ridge import Sums
 from fedsyn.models.sentence_classifier import Head
@@ -15,18 +15,21 @@ from fedsyn.privacy.sums import ROWS_AT_ONCE
 from fedsyn.protocol.messages import Payload
 from fedsyn.utils.errors import RunError
 
+if TYPE_CHECKING:
+    from fedsyn import Holder
+
 BIAS_FEATURE = 0.15  # beside the features in a gradient, which together have a length of 1
 OFFSET_SCALES = (0.93, 0.33)  # so that a row is clipped only beyond a distance of 1.1
 RESIDUAL_NORM = 0.3  # a longer residual is scaled to a length of 1, and a shorter one in proportion
 
 
-def ridge_sums(holder: Holder, request: Payload) -> Payload:
+def ridge_sums(holder: "Holder", request: Payload) -> Payload:
     """Of the features of the head that is sent or, without one, of the embeddings themselves."""
     features_of = Head.of(request.tensors).features if request.tensors else lambda own: own
     return _scaled(Sums.of(_batches(holder, features_of)).packed(), request)
 
 
-def accuracy_alone(holder: Holder, request: Payload) -> Payload:
+def accuracy_alone(holder: "Holder", request: Payload) -> Payload:
     """On the test rows that are sent, of a head on the same features from its own rows alone."""
     head = Head.of(request.tensors)
     own = Sums.of(_batches(holder, head.features)).solve(request.values["penalty"])
@@ -36,7 +39,7 @@ def accuracy_alone(holder: Holder, request: Payload) -> Payload:
     return Payload({"accuracy": right.double().mean().item()})
 
 
-def offset_sum(holder: Holder, request: Payload) -> Payload:
+def offset_sum(holder: "Holder", request: Payload) -> Payload:
     """Two columns: the embeddings' directions from an origin, and their offsets from it."""
 
     def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,12 +50,12 @@ def offset_sum(holder: Holder, request: Payload) -> Payload:
     return _summed(holder, request, factors)
 
 
-def gram_matrix(holder: Holder, request: Payload) -> Payload:
+def gram_matrix(holder: "Holder", request: Payload) -> Payload:
     head = Head.of(request.tensors)
     return _summed(holder, request, lambda rows, _: (own := head.features(rows), own))
 
 
-def gradient_sum(holder: Holder, request: Payload) -> Payload:
+def gradient_sum(holder: "Holder", request: Payload) -> Payload:
     """Downhill in the cross-entropy, for the output layer's weight and, last, for its bias."""
     head = _whole_head(holder, request)
 
@@ -66,7 +69,7 @@ def gradient_sum(holder: Holder, request: Payload) -> Payload:
     return _summed(holder, request, factors)
 
 
-def overconfidence_sum(holder: Holder, request: Payload) -> Payload:
+def overconfidence_sum(holder: "Holder", request: Payload) -> Payload:
     head, values = _whole_head(holder, request), request.values
 
     def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,7 +80,7 @@ def overconfidence_sum(holder: Holder, request: Payload) -> Payload:
     return _summed(holder, request, factors)
 
 
-def brier_gains(holder: Holder, request: Payload) -> Payload:
+def brier_gains(holder: "Holder", request: Payload) -> Payload:
     """How much the Brier score falls as each of `weights` of a correction is added to the head."""
     head, values, tensors = _whole_head(holder, request), request.values, request.tensors
 
@@ -106,7 +109,7 @@ STEPS = {
 }
 
 
-def _whole_head(holder: Holder, request: Payload) -> Head:
+def _whole_head(holder: "Holder", request: Payload) -> Head:
     """One with too few outputs would fail on a row of a later label, and so give that row away."""
     if len((head := Head.of(request.tensors)).output.weight) != len(holder.labels):
         raise RunError("The head that was sent must have one output for each label.")
@@ -114,7 +117,7 @@ def _whole_head(holder: Holder, request: Payload) -> Head:
 
 
 def _batches(
-    holder: Holder, features_of: Callable[[Tensor], Tensor]
+    holder: "Holder", features_of: Callable[[Tensor], Tensor]
 ) -> Iterator[tuple[Tensor, Tensor]]:
     labels = F.one_hot(torch.from_numpy(holder.rows.labels), len(holder.labels)).float()
     parts = holder.embeddings.split(ROWS_AT_ONCE)
@@ -122,7 +125,7 @@ def _batches(
 
 
 def _summed(
-    holder: Holder, request: Payload, factors: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    holder: "Holder", request: Payload, factors: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 ) -> Payload:
     return _scaled({"sum": holder.product_sum(factors, request.values["releases"])}, request)
 

@@ -11,10 +11,9 @@ from fedsyn.models.shapes import FLOAT, Shape, shape_of, shape_of_generator
 from fedsyn.onboarding.duration import estimated_seconds
 from fedsyn.runs.folder import Record
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.summary import size_in_words
+from fedsyn.runs.summary import duration, size_in_words
 from fedsyn.runtime.placement import Workers, usable_cores
 from fedsyn.server.private_head import STEPS
-from fedsyn.server.progress import duration
 from fedsyn.strategy import Sizes
 
 PROCESS_BYTES = 900_000_000  # Python with PyTorch, transformers and Flower; or a CUDA context

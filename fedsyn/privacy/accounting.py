@@ -13,11 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from fedsyn.config.schema import MAX_NOISE, MIN_DELTA, MIN_NOISE
 from fedsyn.utils.errors import InputError
 
-MIN_NOISE, MAX_NOISE = 0.1, 10_000.0
-MIN_DELTA = 1e-9  # below it, the rounding errors of many compositions can make ε too small
-MAX_STEPS = 10**6  # beyond it, composing takes minutes
 MAX_EPSILON = 1e6  # beyond it there is no guarantee to speak of, and no grid to find it on
 FINE_GRID = 1e-4
 MAX_POINTS, COARSE_POINTS = 100_000, 3000  # for one step's losses, and for ε

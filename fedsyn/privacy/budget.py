@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from fedsyn.config.schema import ClientsConfig, PrivacyConfig
-from fedsyn.privacy.accounting import MAX_STEPS, Cost, EarlierRun, Phase, calibrate, epsilon_of
+from fedsyn.config.schema import MAX_STEPS, ClientsConfig, PrivacyConfig
+from fedsyn.privacy.accounting import Cost, EarlierRun, Phase, calibrate, epsilon_of
 from fedsyn.privacy.ledger import Terms
 from fedsyn.privacy.sizes import size_phase
 from fedsyn.utils.errors import InputError

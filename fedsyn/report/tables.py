@@ -21,8 +21,7 @@ from fedsyn.report.verdict import (
 )
 from fedsyn.runs.folder import Record
 from fedsyn.runs.guarantee import in_words
-from fedsyn.runs.summary import plain_table, size_in_words
-from fedsyn.server.progress import duration
+from fedsyn.runs.summary import duration, plain_table, size_in_words
 from fedsyn.utils.errors import printable
 
 HEADER = [

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedsyn.client.site import PROTOCOL
 from fedsyn.config.schema import LOGISTICS, Config, DataConfig
 from fedsyn.data.builtin import BUILTINS
 from fedsyn.data.examples import NO_EXAMPLES, Task
@@ -12,6 +11,7 @@ from fedsyn.data.holdings import Holdings
 from fedsyn.data.images.tasks import has_images
 from fedsyn.data.splits import subsample
 from fedsyn.data.tasks import DEFAULT_TEXT, load_task, read_text_task
+from fedsyn.protocol.messages import PROTOCOL
 from fedsyn.runs.folder import Record
 from fedsyn.strategy import find_strategy
 from fedsyn.utils.errors import InputError

@@ -13,7 +13,6 @@ from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import in_words
 from fedsyn.runs.yardstick import shortfalls
-from fedsyn.server.progress import duration
 from fedsyn.utils.errors import printable
 
 MAX_CLIENT_ROWS = 20
@@ -117,6 +116,12 @@ def _texts(records: Iterable[Record], last_round: int) -> str:
         text = " | ".join(record[key] for key in ("text", "text_pair") if key in record)
         lines.append("  " + textwrap.shorten(printable(f"{record['label']}: {text}"), 160))
     return "\n".join(["Synthetic texts of the last round:", *lines]) if lines else ""
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def size_in_words(count: int) -> str:

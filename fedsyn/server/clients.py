@@ -8,7 +8,6 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from fedsyn.client.embedding_cache import new_key
 from fedsyn.data.stores import data_folder
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.protocol.local_grid import LocalGrid
@@ -25,6 +24,7 @@ from fedsyn.protocol.messages import (
     key_of,
 )
 from fedsyn.runs.budgets import most_epsilon, opening_epsilon, shares_noise
+from fedsyn.runs.embedding_cache import new_key
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runtime.cluster import cluster_address

@@ -17,8 +17,8 @@ from fedsyn.training.objectives import Lesson, agreement, encode_lesson
 from fedsyn.utils.errors import RunError
 
 if TYPE_CHECKING:
-    from fedsyn.client.holder import Step
     from fedsyn.server.clients import Client, Clients, Work
+    from fedsyn.strategy import Step
 
 T = TypeVar("T")
 

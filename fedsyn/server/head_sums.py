@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fedsyn.client.holder import Step
 from fedsyn.protocol.messages import Payload
 from fedsyn.runs.budgets import budget_of
 from fedsyn.server.cohort import Cohort
 from fedsyn.server.validation import Shapes
+from fedsyn.strategy import Step
 from fedsyn.utils.errors import BudgetUsedUp, RunError
 
 LARGEST_SENT = 16  # a quarter of the default federation.secure-range

@@ -7,15 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fedsyn.runs.summary import duration
+
 UPDATE_SECONDS = 10
 HEARTBEAT_SECONDS = 60
 PARTS = 4  # of a phase, after each of which a run that hides its times reports
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 @dataclass

@@ -10,7 +10,6 @@ from typing import Any
 from flwr.serverapp import Grid
 from torch import Tensor
 
-from fedsyn.client.embedding_cache import scratch_of
 from fedsyn.data.examples import Text
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.backends import GeneratorSpec
@@ -25,6 +24,7 @@ from fedsyn.privacy.accounting import Phase as Steps
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.privacy.randomness import SecretStream
+from fedsyn.runs.embedding_cache import scratch_of
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runtime.devices import explaining_memory

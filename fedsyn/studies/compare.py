@@ -9,7 +9,7 @@ from fedsyn.report.export import write_report
 from fedsyn.runs.comparison import RECORD, Cell, write_cells
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
 from fedsyn.runs.notes import tell_holder
-from fedsyn.server.progress import duration
+from fedsyn.runs.summary import duration
 from fedsyn.studies.grid import Variant
 from fedsyn.studies.identity import DATA_FILES
 from fedsyn.studies.jobs import Job, Jobs

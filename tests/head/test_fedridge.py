@@ -6,10 +6,10 @@ import torch
 
 import fedsyn as api
 from fedsyn import InputError
-from fedsyn.client.embedding_cache import kept_embeddings, new_key
 from fedsyn.client.worker import worker_for
 from fedsyn.models.building import saved_classifier
 from fedsyn.models.embedder import Embedder
+from fedsyn.runs.embedding_cache import kept_embeddings, new_key
 from tests import sites, toy
 
 

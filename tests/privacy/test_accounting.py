@@ -8,15 +8,8 @@ from scipy.optimize import brentq
 from scipy.stats import norm
 
 from fedsyn import InputError
-from fedsyn.privacy.accounting import (
-    MAX_STEPS,
-    MIN_DELTA,
-    MIN_NOISE,
-    Phase,
-    calibrate,
-    epsilon_of,
-    round_up,
-)
+from fedsyn.config.schema import MAX_STEPS, MIN_DELTA, MIN_NOISE
+from fedsyn.privacy.accounting import Phase, calibrate, epsilon_of, round_up
 
 
 def exact_gaussian_epsilon(mu, delta):

@@ -13,7 +13,14 @@ from fedsyn.config.schema.base import (
 )
 from fedsyn.config.schema.data import METHODS_DATA_KEYS, NO_ROWS, DataConfig, PartitionConfig
 from fedsyn.config.schema.generator import GeneratorConfig, PromptConfig
-from fedsyn.config.schema.privacy import AuditConfig, PrivacyConfig
+from fedsyn.config.schema.privacy import (
+    MAX_NOISE,
+    MAX_STEPS,
+    MIN_DELTA,
+    MIN_NOISE,
+    AuditConfig,
+    PrivacyConfig,
+)
 from fedsyn.config.schema.run import (
     LOGISTICS,
     METRICS,

@@ -16,7 +16,10 @@ from fedsyn.config.schema.base import (
     Share,
     Whole,
 )
-from fedsyn.privacy.accounting import MAX_NOISE, MAX_STEPS, MIN_DELTA, MIN_NOISE
+
+MIN_NOISE, MAX_NOISE = 0.1, 10_000.0
+MIN_DELTA = 1e-9  # below it, the rounding errors of many compositions can make ε too small
+MAX_STEPS = 10**6  # beyond it, composing takes minutes
 
 
 class PrivacyConfig(Settings):
