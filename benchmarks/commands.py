@@ -16,7 +16,7 @@ from fedsyn.launch.staging import run_config_of, scratch_folder, stage_app
 from fedsyn.launch.superlink import private_environment
 from fedsyn.runtime.arithmetic import TRACE
 from fedsyn.utils.network import free_port
-from fedsyn.utils.supervisor import guarded
+from fedsyn.utils.supervisor import supervised
 
 FEDSYN = [sys.executable, "-P", "-m", "fedsyn"]
 
@@ -36,7 +36,7 @@ def measure(command, watch_memory=False):
         trace.touch()
         port = {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()), TRACE: str(trace)}
         began = time.perf_counter()
-        with guarded(list(map(str, command)), private_environment(home) | port, log) as process:
+        with supervised(list(map(str, command)), private_environment(home) | port, log) as process:
             while process.poll() is None:
                 peak = max(peak, _memory_of(process.pid) if watch_memory else 0)
                 time.sleep(1.0 if watch_memory else 0.05)

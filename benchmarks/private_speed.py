@@ -46,7 +46,7 @@ class Race:
 
     def dp_sgd(self):
         budget = Budget.of(PRIVACY, self.settings, len(self.tokens), trainings=1)
-        return DpSgd(PRIVACY, budget, charge=lambda phase: None, one_pass=True)
+        return DpSgd(PRIVACY, budget, charge=lambda phase: None, ghost_clipping=True)
 
     def draw_batches(self):
         """Each private step's physical batches."""

@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 from fedsyn import load_config
-from fedsyn.data.holdings import Holdings
+from fedsyn.data.federated import FederatedDataset
 
 
 def accuracy(train, test, longest, inverse_penalty):
@@ -41,9 +41,9 @@ def main():
     given = parser.parse_args()
     for task in given.tasks:
         config = initialised(task, given.out.resolve())
-        by_seed = [Holdings.of(load_config(config, [f"seed={seed}"])) for seed in range(3)]
+        by_seed = [FederatedDataset.of(load_config(config, [f"seed={seed}"])) for seed in range(3)]
         pooled, test = by_seed[0].task.train, by_seed[0].task.test
-        sites = [holdings.examples(0) for holdings in by_seed]
+        sites = [dataset.examples(0) for dataset in by_seed]
         at_site = tuned(sites[0])
         alone = spread([accuracy(site, test, *at_site) for site in sites])
         print(f"{task}: pooled {accuracy(pooled, test, *tuned(pooled)):.3f}, one site {alone}")

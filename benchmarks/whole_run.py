@@ -29,7 +29,7 @@ def fedavg(folder, overrides):
     plan, rows = Plan.of(load_config(CONFIG, overrides)), folder / "plain"
     clients, config = plan.config.clients, plan.config
     rows.mkdir()
-    parts = {id: plan.holdings.examples(id) for id in range(clients.count)}
+    parts = {id: plan.dataset.examples(id) for id in range(clients.count)}
     for name, own in (parts | {"test": plan.task.test}).items():
         content = [[text for (text,) in own.texts], own.labels.tolist()]
         (rows / f"{name}.json").write_text(json.dumps(content))

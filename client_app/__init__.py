@@ -8,76 +8,76 @@ from typing import TYPE_CHECKING
 from flwr.clientapp import ClientApp
 
 from fedsyn.client.router import Router
-from fedsyn.client.site import Node
+from fedsyn.client.site import Site
 from fedsyn.protocol.messages import Payload
 
 if TYPE_CHECKING:
-    from fedsyn.client.handler import Site
+    from fedsyn.client.handler import RequestHandler
 
 app = ClientApp()
 router = Router(app)
-router.at_sites("query.greet", Node.greet)
-router.at_sites("query.join", Node.join)
-router.at_sites("query.finish", Node.finish)
+router.at_sites("query.greet", Site.greet)
+router.at_sites("query.join", Site.join)
+router.at_sites("query.finish", Site.finish)
 
 
 @router.on("train")
-def train(site: "Site", request: Payload) -> Payload | None:
+def train(handler: "RequestHandler", request: Payload) -> Payload | None:
     if "proximal" in request.values:
-        return Payload(tensors=site.train_from(request.tensors, request.values["proximal"]))
+        return Payload(tensors=handler.train_from(request.tensors, request.values["proximal"]))
     borrowed = request.values.get("borrowed", ())
-    site.train(request.values["keep_optimizer"], borrowed, request.tensors)
+    handler.train(request.values["keep_optimizer"], borrowed, request.tensors)
     return None
 
 
 @router.on("train.load")
-def load(site: "Site", request: Payload) -> None:
-    site.load(request.tensors)
+def load(handler: "RequestHandler", request: Payload) -> None:
+    handler.load(request.tensors)
 
 
 @router.on("query.score")
-def score(site: "Site", request: Payload) -> Payload:
+def score(handler: "RequestHandler", request: Payload) -> Payload:
     from fedsyn.training.objectives import agreement
 
-    logits = site.score(request.values["texts"], request.values.get("centred", False))
+    logits = handler.score(request.values["texts"], request.values.get("centred", False))
     # The server cannot work this out from a secure sum of logits.
     more = {"agreement": agreement(logits)} if request.values.get("agreement") else {}
     return Payload(tensors={"logits": logits, **more})
 
 
 @router.on("train.distil")
-def distil(site: "Site", request: Payload) -> None:
-    from fedsyn.training.objectives import decode_lesson
+def distil(handler: "RequestHandler", request: Payload) -> None:
+    from fedsyn.training.objectives import decode_loss
 
     if "lesson" not in request.values:
         from fedsyn.client.student import Student
 
-        site.distil_by(Student.of(site, request).learn)
+        handler.distil_by(Student.of(handler, request).learn)
         return
-    objective = decode_lesson(request.values["lesson"], request.tensors)
-    site.distil(request.values["texts"], objective, request.values["passes"])
+    objective = decode_loss(request.values["lesson"], request.tensors)
+    handler.distil(request.values["texts"], objective, request.values["passes"])
 
 
 @router.on("query.step")
-def step(site: "Site", request: Payload) -> Payload:
+def step(handler: "RequestHandler", request: Payload) -> Payload:
     from fedsyn.client.holder import run_step
     from fedsyn.head.steps import STEPS
 
-    return site.once(lambda: run_step(site, request, STEPS))
+    return handler.once(lambda: run_step(handler, request, STEPS))
 
 
 @router.on("query.alone")
-def alone(site: "Site", request: Payload) -> Payload:
+def alone(handler: "RequestHandler", request: Payload) -> Payload:
     from fedsyn.client.local_baseline import accuracy_alone
 
-    return Payload({"accuracy": accuracy_alone(site, request.values["rounds"])})
+    return Payload({"accuracy": accuracy_alone(handler, request.values["rounds"])})
 
 
 @router.on("evaluate")
-def evaluate(site: "Site", request: Payload) -> Payload:
-    return Payload(site.evaluate())
+def evaluate(handler: "RequestHandler", request: Payload) -> Payload:
+    return Payload(handler.evaluate())
 
 
 @router.on("query.export")
-def export(site: "Site", request: Payload) -> None:
-    site.export(request.values["as_global"])
+def export(handler: "RequestHandler", request: Payload) -> None:
+    handler.export(request.values["as_global"])

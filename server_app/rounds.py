@@ -22,10 +22,10 @@ from fedsyn.runs.tracking import tracking
 from fedsyn.runs.yardstick import shortfalls
 from fedsyn.runtime.cluster import check_nodes, cluster_address
 from fedsyn.runtime.devices import explaining_memory
-from fedsyn.server.checkpointer import Journal
-from fedsyn.server.enrollment import Roster
+from fedsyn.server.checkpointer import Checkpointer
+from fedsyn.server.enrollment import Enrollment
 from fedsyn.server.progress import Progress
-from fedsyn.server.result import headline, open_run
+from fedsyn.server.result import create_run, headline
 from fedsyn.training.metrics import Evaluator
 from fedsyn.utils.errors import RunError, cause_of, listing, printable
 
@@ -39,12 +39,12 @@ class Run:
             folder.write_config(plan.config)  # its logistics may have changed
             folder.mark_running()
         else:
-            plan = open_run(plan, folder)
+            plan = create_run(plan, folder)
         self.plan, self.folder = plan, folder
         self.progress = Progress(folder.log, plan.config.rounds, plan.hides_times)
         self.server = Server(grid, plan, folder, self.progress)
-        self.journal = Journal(plan, folder, self.server, self.progress)
-        self.roster = Roster(plan, self.server.clients) if plan.deployed else None
+        self.checkpointer = Checkpointer(plan, folder, self.server, self.progress)
+        self.enrollment = Enrollment(plan, self.server.clients) if plan.deployed else None
         self.on_cluster = cluster_address() and not (plan.deployed or isinstance(grid, LocalGrid))
         self.evaluator: Evaluator | None = None
 
@@ -58,7 +58,7 @@ class Run:
                 outcome = self._save_models(strategy)
             self._complete(outcome)
         with self._noting_failure("The working files were not removed"):
-            self.journal.discard()
+            self.checkpointer.discard()
         if secret_times:
             with self._noting_failure("The trackers were not told"), self._tracking() as track:
                 track()
@@ -102,8 +102,8 @@ class Run:
     def _open(self) -> Strategy:
         """Load the server's models now, so that a bad one is found before any client trains."""
         plan, task = self.plan, self.plan.task
-        self.journal.take_up()
-        rows = "private" if plan.config.guarantee else f"{len(task.train):,}"
+        self.checkpointer.load()
+        rows = "private" if plan.config.dp_guarantee else f"{len(task.train):,}"
         rows = "the sites'" if plan.deployed else rows
         self.progress.say(
             f"{plan.config.strategy.name} on {rows} training rows, scored on "
@@ -111,8 +111,8 @@ class Run:
         )
         for note in notes_on(plan):
             self.progress.say(f"Note: {printable(note)}")
-        if self.roster:
-            self.roster.call()
+        if self.enrollment:
+            self.enrollment.handshake()
         if self.on_cluster and plan.strategy.uses_clients:
             self._check_cluster()
         if plan.uses_generator:  # first, since vLLM measures the memory that is free
@@ -120,14 +120,14 @@ class Run:
         if plan.strategy.uses_global_model:
             self.evaluator = Evaluator(task.tests, self.server.model) if len(task.test) else None
             _ = self.server.model
-        if self.roster and not self.server.clients.active:
-            self.roster.enrol()  # last, since sites set their ε aside for good
-            self.journal.commit_roster()
+        if self.enrollment and not self.server.clients.active:
+            self.enrollment.enrol()  # last, since sites set their ε aside for good
+            self.checkpointer.commit_enrollment()
         turn = self.server.clients.turn
         strategy = plan.strategy(self.server, plan.settings)
         if self.server.clients.turn > turn:
-            self.journal.obstacle = "asks its clients in __init__, which would ask them again"
-        self.journal.restore(strategy)
+            self.checkpointer.obstacle = "asks its clients in __init__, which would ask them again"
+        self.checkpointer.restore(strategy)
         self.evaluator = self.evaluator if strategy.ends_with_model else None
         self.progress.seconds["load"] += time.monotonic() - self.started
         return strategy
@@ -152,12 +152,12 @@ class Run:
             record |= self._noise(number)
             if taken := figures.keys() & {*record, "delta", "privacy_unit", "missing"}:
                 raise RunError(f"A strategy cannot report {listing(sorted(taken))}; fedsyn does.")
-            record |= {"missing": absent} if (absent := clients.attendance.end_round()) else {}
+            record |= {"missing": absent} if (absent := clients.dropouts.end_round()) else {}
             left = (time.monotonic() - began) / done * (rounds - number)
             if self.plan.hides_times:
                 record["seconds"], left = None, 0
             self.folder.add_metrics(record | figures)
-            self.journal.commit(strategy, scores, self._seconds())
+            self.checkpointer.commit(strategy, scores, self._seconds())
             track()
             mean = "accuracy" if self.plan.strategy.pools_rows else "clients' mean"
             shown = {
@@ -197,7 +197,7 @@ class Run:
         if not self.server.has_generated:
             return {}
         tally = asdict(self.server.generator.end_round())
-        self.journal.texts.update(tally)
+        self.checkpointer.texts.update(tally)
         return tally
 
     def _unscored(self) -> Record:
@@ -231,7 +231,7 @@ class Run:
     def _seconds(self) -> Record:
         if self.plan.hides_times:
             return {"total": None}
-        total = self.journal.earlier_seconds + time.monotonic() - self.started
+        total = self.checkpointer.earlier_seconds + time.monotonic() - self.started
         return {
             phase: round(s, 3) for phase, s in {"total": total, **self.progress.seconds}.items()
         }
@@ -239,7 +239,9 @@ class Run:
     def _peak_memory(self) -> int | None:
         """Unless private rows have shared this process: it would tell of them."""
         is_shared = isinstance(self.server.clients.transport.grid, LocalGrid)
-        is_secret = (is_shared and self.plan.config.guarantee) or self.plan.config.protects_own_rows
+        is_secret = (
+            is_shared and self.plan.config.dp_guarantee
+        ) or self.plan.config.protects_own_rows
         return None if is_secret else self.plan.compute.peak_memory(ever=True)
 
     def _costs(self) -> Record:
@@ -258,10 +260,10 @@ class Run:
             self.folder.write_confusion(server.labels, counts.tolist())
         if plan.uses_generator:
             server.generator.save(self.folder.adapter)
-        if self.roster:
+        if self.enrollment:
             weights = server.model.trained() | server.model.frozen() if has_global else {}
-            runs = provenance_of(self.folder, self.folder.read_result() | self.journal.scores)
-            outcome["held_out"] = self.roster.finish(weights, server.epsilon, runs)
+            runs = provenance_of(self.folder, self.folder.read_result() | self.checkpointer.scores)
+            outcome["held_out"] = self.enrollment.finish(weights, server.epsilon, runs)
         elif plan.scores_clients and (plan.config.clients.keep_models or plan.strategy.pools_rows):
             server.clients.export(as_global=plan.strategy.pools_rows)
             if plan.strategy.pools_rows:
@@ -269,21 +271,21 @@ class Run:
         return outcome
 
     def _complete(self, outcome: Record) -> None:
-        result, journal = self.folder.read_result(), self.journal
+        result, checkpointer = self.folder.read_result(), self.checkpointer
         absences = Counter(
             c["id"] for r in self.folder.read_metrics() for c in r.get("missing", ())
         )
         for client, rounds in sorted(absences.items()):
             self.progress.note(f"Client {client} was missing from {rounds} round(s).")
-        for record in self.server.clients.attendance.end_round():
+        for record in self.server.clients.dropouts.end_round():
             self.progress.note(f"At the end, {record['reason']} It lacks the final models.")
         result |= {
             "status": "completed",
-            "texts": dict(journal.texts) or None,
+            "texts": dict(checkpointer.texts) or None,
             "peak_memory_bytes": self._peak_memory(),
             "seconds_saved": 0.0 if self.plan.hides_times else round(self.server.seconds_saved, 3),
         }
-        result |= outcome | journal.scores | self._costs()
+        result |= outcome | checkpointer.scores | self._costs()
         result["notes"] += [*shortfalls(result), *self.progress.notes]
         mark_models(self.folder, provenance_of(self.folder, result))
         write_cards(self.folder, result, self.plan.config.data)

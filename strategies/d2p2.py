@@ -26,7 +26,7 @@ class D2p2(Central):
             rate = settings.plain_learning_rate or config.clients.learning_rate
             clients = config.clients.model_copy(update={"learning_rate": rate})
             return config.model_copy(update={"privacy": None, "clients": clients})
-        if config.noise is None:
+        if config.dp_noise is None:
             raise InputError(
                 f"The mode {settings.mode!r} needs privacy.epsilon or privacy.noise-multiplier. "
                 'Without privacy, set strategy.d2p2.mode = "none".'
@@ -35,4 +35,4 @@ class D2p2(Central):
             "noise_decay": settings.decay if settings.mode in ("dynamic", "both") else 0.0,
             "projection": settings.kept if settings.mode in ("projection", "both") else None,
         }
-        return config.model_copy(update={"privacy": config.noise.model_copy(update=options)})
+        return config.model_copy(update={"privacy": config.dp_noise.model_copy(update=options)})

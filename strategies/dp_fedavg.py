@@ -22,7 +22,7 @@ class DpFedAvg(FedAvg):
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:
-        if not config.guarantee:
+        if not config.dp_guarantee:
             raise InputError("dp-fedavg needs privacy.epsilon; without privacy, choose fedavg.")
         return super().configure(config, settings)
 

@@ -48,8 +48,8 @@ class FedDF(Strategy):
 
     def run_round(self, number: int) -> dict[str, float]:
         cohort = self.server.clients.sample(number)
-        for name, kin in cohort.by_model().items():
-            self.models[name].load_trained(kin.average_from(self.models[name].trained()))
+        for name, neighbours in cohort.by_model().items():
+            self.models[name].load_trained(neighbours.average_from(self.models[name].trained()))
         if texts := self.server.shared_texts():
             objective = Imitation(cohort.mean_logits(texts))
             for model in self.models.values():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedsyn import Config, Server, Settings, Strategy
-from fedsyn.config.schema import Count, Positive, Whole
+from fedsyn.config.schema import Count, NonNegativeInt, Positive
 from fedsyn.generation.generator import Sample, labels_of
 from fedsyn.server.cohort import Cohort
 from fedsyn.strategy import Sizes
@@ -20,8 +20,8 @@ class FedSTGSettings(Settings):
     temperature: Positive = 1.0
     texts_per_exchange: Count = 4096  # the paper's is 16
     passes: Count = 1
-    client_passes: Whole | None = None  # unset: as many as the global model's
-    reward_texts: Whole | None = None  # of each exchange; unset: all of them
+    client_passes: NonNegativeInt | None = None  # unset: as many as the global model's
+    reward_texts: NonNegativeInt | None = None  # of each exchange; unset: all of them
 
 
 class FedSTG(Strategy):
@@ -38,8 +38,8 @@ class FedSTG(Strategy):
     @classmethod
     def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
         texts = config.rounds * config.generator.texts_per_round
-        lesson = 0 if settings.client_passes == 0 else sizes.text + 2 * sizes.logits
-        return texts * sizes.logits, texts * (sizes.text + lesson)
+        distillation = 0 if settings.client_passes == 0 else sizes.text + 2 * sizes.logits
+        return texts * sizes.logits, texts * (sizes.text + distillation)
 
     def run_round(self, number: int) -> dict[str, float]:
         server, size = self.server, self.settings.texts_per_exchange

@@ -10,10 +10,10 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsyn import Config, Holder, Payload, Server, Settings, SquaredError, Strategy, client_step
-from fedsyn.config.schema import Count, Share, Whole
+from fedsyn.config.schema import Count, NonNegativeInt, Share
 from fedsyn.data.examples import Text
 from fedsyn.generation.splices import jumbles, splices, swapped, with_words, words_of
-from fedsyn.models.kin import kin_of
+from fedsyn.models.kin import nearest_words
 from fedsyn.server.cohort import Cohort
 from fedsyn.server.head_fitter import CORRECTION_RELEASES
 from fedsyn.strategy import HEAD_RELEASES, Sizes, with_frozen_embedder
@@ -24,21 +24,21 @@ from strategies import starvation
 
 JUMBLES = 500
 CHECKED_TEXTS = 400  # on which a client compares its models
-KIN = 50  # that a word may be swapped for
+NEIGHBOURS = 50  # that a word may be swapped for
 SPLICE_BYTES = 45  # of English text
 
 
 class FedSTGPlusSettings(Settings):
     centre: Literal["rows", "texts", "jumbles", "none"] = "rows"
-    splices: Whole = 2000  # scored in a round, beside the generated texts
-    final_splices: Whole = 36_000  # in the last, whose ensemble knows the most
+    splices: NonNegativeInt = 2000  # scored in a round, beside the generated texts
+    final_splices: NonNegativeInt = 36_000  # in the last, whose ensemble knows the most
     rarity: Annotated[float, Field(ge=0, le=1)] = 0.7
     swaps: Annotated[float, Field(ge=0, le=1)] = 0.5  # the share of a splice's words
-    kept_texts: Whole = 4096  # of earlier rounds
+    kept_texts: NonNegativeInt = 4096  # of earlier rounds
     passes: Count = 2
-    client_texts: Whole = 4096
+    client_texts: NonNegativeInt = 4096
     held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.1  # of a client's rows, to choose its model
-    borrowed_texts: Whole = 0  # off, since clients must tell their labels' shares
+    borrowed_texts: NonNegativeInt = 0  # off, since clients must tell their labels' shares
     borrow_below: Share = 0.05
 
 
@@ -134,14 +134,14 @@ class FedSTGPlus(Strategy):
         server, settings, config = self.server, self.settings, self.server.config
         was_alone = (config.rounds == 1 or self.has_head) and not settings.borrowed_texts
         # A head has taken some of their ε, so they have not trained as they would alone.
-        if was_alone and not (self.has_head and config.noise):
+        if was_alone and not (self.has_head and config.dp_noise):
             server.score_clients_alone()
         taught = settings.client_texts
         if number < config.rounds or not (settings.held_out or self.has_head):
             cohort.distil(texts[:taught], SquaredError(teacher[:taught]), passes=1)
             return
         checks = min(CHECKED_TEXTS, len(texts) // 10) if settings.held_out else 0
-        head = server.head.model.head.state_dict() if self.has_head and not config.noise else {}
+        head = server.head.model.head.state_dict() if self.has_head and not config.dp_noise else {}
         terms = {"held_out": settings.held_out, "was_alone": was_alone}
         cohort.teach(texts[: taught + checks], teacher[: taught + checks], head, checks, **terms)
 
@@ -151,15 +151,17 @@ class FedSTGPlus(Strategy):
         return starvation.label_shares(holder, request)
 
     def _is_starved(self, cohort: Cohort) -> bool:
-        if not self.settings.borrowed_texts or self.server.config.noise:
+        if not self.settings.borrowed_texts or self.server.config.dp_noise:
             return False
         return starvation.mixing(cohort, self.label_shares) < self.settings.borrow_below
 
     def _splices(self, texts: list[Text], count: int, random: np.random.Generator) -> list[Text]:
         """Swaps let the clients speak of words that the generator never wrote."""
         made, share = splices(texts, count, random, self.settings.rarity), self.settings.swaps
-        kin = kin_of(words_of(made), self.server.model, KIN) if made and share else {}
-        return [swapped(text, kin, share, random) for text in made]
+        neighbours = (
+            nearest_words(words_of(made), self.server.model, NEIGHBOURS) if made and share else {}
+        )
+        return [swapped(text, neighbours, share, random) for text in made]
 
     def _with_label_words(self, texts: list[Text], random: np.random.Generator) -> list[Text]:
         """Of many labels a small generator covers few. Their own words bring out the rest."""
@@ -175,7 +177,7 @@ class FedSTGPlus(Strategy):
     ) -> Tensor:
         """The ensemble's logits less the clients' label priors. `labels` are the first texts'."""
         centre = self.settings.centre
-        if centre == "rows" and not (self.server.config.noise or self.is_borrowing):
+        if centre == "rows" and not (self.server.config.dp_noise or self.is_borrowing):
             return scaled(cohort.weighted_logits(texts, centred=True))
         blanks = jumbles(texts[: len(labels)], JUMBLES, random) if centre == "jumbles" else []
         logits, neutral = cohort.weighted_logits(texts + blanks).split([len(texts), len(blanks)])

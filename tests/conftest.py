@@ -20,7 +20,7 @@ from fedsyn.launch.engines import run_plan
 from fedsyn.launch.superlink import private_environment
 from fedsyn.runs.plan import Plan
 from fedsyn.runtime.devices import Compute
-from fedsyn.utils.supervisor import guarded
+from fedsyn.utils.supervisor import supervised
 from tests import toy
 from tests.finished import FinishedRun
 from tests.watched import Watched
@@ -100,7 +100,7 @@ def flwr_run(tmp_path_factory, tmp_path, finished_run):
         settings.write_text(tomli_w.dumps(run_config))
         checkout = Path(__file__).parents[1]
         command = ["flwr", "run", str(checkout), "--stream", "-c", str(settings), *options]
-        with guarded(command, env | extra_env, log) as flwr:
+        with supervised(command, env | extra_env, log) as flwr:
             flwr.wait(timeout=600)
         return finished_run(out), log.read_text()
 

@@ -119,11 +119,11 @@ def main():
         Model(config.server.model, classes, device),
     )
     server.start(config.server.learning_rate)
-    ids = [client for client, size in enumerate(plan.holdings.sizes) if size]
+    ids = [client for client, size in enumerate(plan.dataset.sizes) if size]
     clients = [Model(plan.model_name(client), classes, device) for client in ids]
-    shares = torch.tensor([plan.holdings.sizes[client] / len(task.train) for client in ids])
+    shares = torch.tensor([plan.dataset.sizes[client] / len(task.train) for client in ids])
     for id, client in zip(ids, clients, strict=True):
-        train_alone(client, plan.holdings.examples(id), config.clients)
+        train_alone(client, plan.dataset.examples(id), config.clients)
 
     texts, labels, teacher = [], [], []
     for done in range(0, config.generator.texts_per_round, EXCHANGE):

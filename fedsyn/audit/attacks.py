@@ -63,14 +63,14 @@ class Attack:
     """It guesses by the loss, and how often it guesses was fixed before the run."""
 
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
-        assert plan.holdings.planting and plan.config.audit
+        assert plan.dataset.canary_set and plan.config.audit
         self.plan, self.folder, self.result = plan, folder, folder.read_result()
-        self.planting, self.settings = plan.holdings.planting, plan.config.audit
+        self.canary_set, self.settings = plan.dataset.canary_set, plan.config.audit
 
     def findings(self) -> Record:
         views = [self._on_model(view, what, model) for view, what, model in self._models()]
         # Clients that train nothing show the server their sums alone.
-        mechanisms, client = list(self._on_mechanisms()), self.planting.client
+        mechanisms, client = list(self._on_mechanisms()), self.canary_set.client
         views = views + mechanisms if self.plan.strategy.trains_clients else mechanisms + views
         own = next((c for c in self.result["clients"] if c["id"] == client), self.result)
         return {
@@ -89,8 +89,8 @@ class Attack:
 
     def _on_mechanisms(self) -> Iterator[Record]:
         """Apart from the run, but on the client's real budget."""
-        config, privacy = self.plan.config, self.plan.config.guarantee
-        if not (privacy and (budget := self.plan.budget(self.planting.client))):
+        config, privacy = self.plan.config, self.plan.config.dp_guarantee
+        if not (privacy and (budget := self.plan.budget(self.canary_set.client))):
             return
         included = np.arange(MECHANISM_CANARIES) % 2 == 0
 
@@ -118,7 +118,7 @@ class Attack:
 
     def _models(self) -> Iterator[tuple[str, str, Classifier]]:
         """What the server sees comes first, if it sees anything."""
-        plan, folder, client = self.plan, self.folder, self.planting.client
+        plan, folder, client = self.plan, self.folder, self.canary_set.client
         is_secure = plan.config.federation.secure_aggregation
         weights = (
             folder.model(client) if plan.scores_clients and not plan.strategy.pools_rows else None
@@ -143,7 +143,7 @@ class Attack:
 
     def _student(self, heard: list[Record]) -> Classifier:
         """Of the client's own kind, and trained as the client is."""
-        plan, config, client = self.plan, self.plan.config, self.planting.client
+        plan, config, client = self.plan, self.plan.config, self.canary_set.client
         settings = config.clients.settings_of(client)
         name = config.clients.model_of(client).name
         student = new_classifier(name, plan.task, config, settings, plan.compute)
@@ -160,15 +160,15 @@ class Attack:
             logits, labels = model.logits(model.read(examples)), torch.from_numpy(examples.labels)
             return -F.cross_entropy(logits.double(), labels, reduction="none").numpy()
 
-        planting = self.planting
+        canary_set = self.canary_set
         return self._view(
-            view, what, *map(scores, (planting.canaries, planting.members, planting.others))
+            view, what, *map(scores, (canary_set.canaries, canary_set.members, canary_set.others))
         )
 
     def _view(
         self, view: str, what: str, canaries: np.ndarray, members: np.ndarray, others: np.ndarray
     ) -> Record:
-        right = right_guesses(canaries, self.planting.included, self.settings.guesses)
+        right = right_guesses(canaries, self.canary_set.included, self.settings.guesses)
         return {
             "view": view,
             "attacked": what,

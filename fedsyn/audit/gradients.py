@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fedsyn.config.schema import PrivacyConfig
 from fedsyn.privacy.budget import Budget
-from fedsyn.privacy.mechanism import Bound, Gaussian
-from fedsyn.privacy.randomness import SecretStream
+from fedsyn.privacy.mechanism import Clipper, Gaussian
+from fedsyn.privacy.randomness import SecureRng
 from fedsyn.privacy.step import DpSgd
 from fedsyn.privacy.sums import bounded_sum
 
@@ -30,7 +30,7 @@ def gradient_scores(
     scores = torch.zeros(len(included), dtype=torch.float64)
     privacy = privacy.model_copy(update={"physical_batch_size": len(included)})
     for training in range(1, budget.trainings + 1):
-        step = DpSgd(privacy, budget, lambda phase: None, one_pass=True, training=training)
+        step = DpSgd(privacy, budget, lambda phase: None, ghost_clipping=True, training=training)
         for _ in step.steps(table, losses, units, lengths, seed + training):
             assert table.weight.grad is not None
             scores += table.weight.grad[:, 0]
@@ -41,14 +41,14 @@ def release_scores(
     privacy: PrivacyConfig, budget: Budget, included: np.ndarray, seed: int, holders: int = 0
 ) -> np.ndarray:
     """The same for the noisy sums that a client sends, or for those of `holders` who share it."""
-    size, secret = len(included), SecretStream(seed if privacy.reproducible else None)
+    size, rng = len(included), SecureRng(seed if privacy.reproducible else None)
     mechanism, once = (
-        Gaussian(Bound(1.0), lambda phase: None, secret),
+        Gaussian(Clipper(1.0), lambda phase: None, rng),
         replace(budget.release, steps=1),
     )
 
     @cache
-    def planted(bound: Bound) -> Tensor:
+    def planted(bound: Clipper) -> Tensor:
         places = torch.from_numpy(np.flatnonzero(included))
         vectors = ((torch.arange(size) == place) * float(FAR_BEYOND_THE_BOUND) for place in places)
         return bounded_sum(vectors, size, bound)

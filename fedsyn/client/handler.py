@@ -21,16 +21,16 @@ from fedsyn.models.tokens import Inputs
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.ledger import Kind, Ledger
-from fedsyn.protocol.messages import PRETRAINED, Address, Payload, Usage
+from fedsyn.protocol.messages import PRETRAINED, Payload, RequestHeader, Usage
 from fedsyn.runs.budgets import budget_of
 from fedsyn.runs.embedding_cache import kept_embeddings, scratch_of
 from fedsyn.runtime.devices import explaining_memory, torch_threads
-from fedsyn.runtime.distributed import Team
+from fedsyn.runtime.distributed import ProcessGroup
 from fedsyn.training.averaging import Weights
 from fedsyn.training.metrics import Scores
-from fedsyn.training.objectives import Lesson, balanced_mean, objective_of
+from fedsyn.training.objectives import DistillationLoss, balanced_mean, objective_of
 from fedsyn.training.schedules import schedule_of
-from fedsyn.training.synthetic_negatives import topped_up
+from fedsyn.training.synthetic_negatives import fill_missing_classes
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.errors import Declined
 from fedsyn.utils.seeds import derive_seed, random_stream
@@ -42,22 +42,22 @@ CENTRING_ROWS = 1000
 MEMORY_ADVICE = "Lower {batch}, clients.at-once or data.max-length"
 
 
-class Site:
+class RequestHandler:
     """One client, for the length of one request. A real site brings its own worker."""
 
-    def __init__(self, address: Address, worker: Worker | None = None) -> None:
-        self.address = address
-        self.worker = worker or simulated_worker(address)
+    def __init__(self, header: RequestHeader, worker: Worker | None = None) -> None:
+        self.header = header
+        self.worker = worker or simulated_worker(header)
         by_server = self.worker.strategy.protects_whole_clients
-        self.privacy = None if by_server else self.worker.config.guarantee
-        self.ledger = Ledger(self.worker.folder.ledger(address.client), self._planned)
-        self.team = Team.current()
+        self.privacy = None if by_server else self.worker.config.dp_guarantee
+        self.ledger = Ledger(self.worker.folder.ledger(header.client), self._planned)
+        self.process_group = ProcessGroup.current()
         self.charge = partial(
-            self.ledger.charge, run=address.run, request=address.request, pending=address.key
+            self.ledger.charge, run=header.run, request=header.request, pending=header.key
         )
-        self.settings = self.worker.config.clients.settings_of(address.client)
-        self.store = self.worker.store(address.client)
-        self.seed = derive_seed(self.worker.config.seed, address.client, address.request)
+        self.settings = self.worker.config.clients.settings_of(header.client)
+        self.store = self.worker.store(header.client)
+        self.seed = derive_seed(self.worker.config.seed, header.client, header.request)
         self.used_up = False
 
     @contextmanager
@@ -71,14 +71,14 @@ class Site:
                 with self._spending():  # settles what a killed process stored, before any replay
                     if self.privacy:
                         self.ledger.check_not_older(self.store.ledger_entries())
-                    self.store.prune(self.address, private=self.privacy is not None)
+                    self.store.prune(self.header, private=self.privacy is not None)
             stack.enter_context(torch_threads(self.settings.threads))
             stack.enter_context(explaining_memory("at work", MEMORY_ADVICE.format(batch=batch)))
             yield
 
     def usage(self, used_up: bool) -> Usage:
         compute = self.worker.compute
-        memory = None if self.worker.config.guarantee else compute.peak_memory()
+        memory = None if self.worker.config.dp_guarantee else compute.peak_memory()
         if not self.privacy:
             return Usage(compute.name, memory)
         spent, own_noise = self.ledger.epsilon(), self.ledger.own_noise_epsilon()
@@ -86,7 +86,7 @@ class Site:
 
     @property
     def classifier(self) -> Classifier:
-        return self.worker.classifier(self.address.client, self.address.version)
+        return self.worker.classifier(self.header.client, self.header.version)
 
     def head_embeddings(self) -> torch.Tensor:
         """Of its rows, by the embedder beneath the run's closed-form head.
@@ -94,18 +94,18 @@ class Site:
         Where clients fine-tune that embedder, it is the one that this client holds now.
         """
         config = self.worker.config
-        version = self.address.version if config.clients.head == "ridge" else PRETRAINED
+        version = self.header.version if config.clients.head == "ridge" else PRETRAINED
 
         def embed() -> torch.Tensor:
             tuned = cast(SentenceClassifier, self.classifier) if version else None
             embedder = tuned.embedder if tuned else self.worker.embedder(config.server.model)
-            texts = self.worker.examples(self.address.client).texts
-            return embedder(texts, alone=bool(config.guarantee))
+            texts = self.worker.examples(self.header.client).texts
+            return embedder(texts, alone=bool(config.dp_guarantee))
 
-        is_shared = config.guarantee and self.address.folder  # a private, simulated run's folder
-        folder = scratch_of(self.address.run) if is_shared else self.store.folder
-        file = folder / f"embeddings-{self.address.client}-{version}"
-        return kept_embeddings(file, self.address.cache_key, embed)
+        is_shared = config.dp_guarantee and self.header.folder  # a private, simulated run's folder
+        folder = scratch_of(self.header.run) if is_shared else self.store.folder
+        file = folder / f"embeddings-{self.header.client}-{version}"
+        return kept_embeddings(file, self.header.cache_key, embed)
 
     def load(self, weights: Weights) -> None:
         """Make those the weights of its model."""
@@ -117,36 +117,36 @@ class Site:
         def overwrite(trainer: Trainer) -> None:
             trainer.classifier.load_weights(trainer.classifier.weights() | weights)
 
-        self._update(overwrite, self.settings, keep_moments=False)
+        self._update(overwrite, self.settings, keep_optimizer=False)
 
     def train(self, keep_optimizer: bool, borrowed: Sequence[Text], frozen: Weights) -> None:
         """`frozen` is the closed-form head, if its model has one."""
-        if borrowed and self.worker.config.noise:
+        if borrowed and self.worker.config.dp_noise:
             raise Declined("Borrowing counts its labels without noise, and the run is private.")
 
-        def with_the_team(trainer: Trainer) -> None:
+        def on_all_ranks(trainer: Trainer) -> None:
             head = {name: frozen[name] for name in frozen.keys() & trainer.classifier.frozen()}
             trainer.classifier.load_weights(trainer.classifier.weights() | head)
             if self._may_train():
-                if self.team.leads:
-                    request = [asdict(self.address), keep_optimizer, borrowed]
-                    self.team.leaders_text(json.dumps(request))
+                if self.process_group.is_main:
+                    request = [asdict(self.header), keep_optimizer, borrowed]
+                    self.process_group.broadcast_text(json.dumps(request))
                 self._share_head(trainer.classifier)
                 self._fit_own_rows(trainer, borrowed)
 
-        self._update(with_the_team, self.settings, keep_optimizer)
+        self._update(on_all_ranks, self.settings, keep_optimizer)
 
     def train_from(self, weights: Weights, proximal: float) -> Weights:
         def from_there(trainer: Trainer) -> None:
             trainer.classifier.load_trained(weights)
-            trainer.stay_near_here(proximal)
+            trainer.add_proximal_term(proximal)
             if self._may_train():
                 self._fit_own_rows(trainer)
 
-        client = self.address.client
+        client = self.header.client
         if not self.worker.strategy.protects_whole_clients:
-            self._update(from_there, self.settings, keep_moments=False, overwrites=True)
-            return self.worker.classifier(client, self.address.key).trained()
+            self._update(from_there, self.settings, keep_optimizer=False, overwrites=True)
+            return self.worker.classifier(client, self.header.key).trained()
         # A saved state would show that this client took part.
         if not len(self.worker.examples(client)):
             return {}
@@ -156,36 +156,36 @@ class Site:
         return trainer.classifier.trained()
 
     def score(self, texts: list[Text], centred: bool) -> torch.Tensor:
-        if centred and self.worker.config.guarantee:
+        if centred and self.worker.config.dp_guarantee:
             raise Declined("Centring reads its rows without noise, and the run is private.")
         model = self.classifier
-        logits = model.logits(self.worker.shared_tokens(self.address.client, model, texts))
+        logits = model.logits(self.worker.shared_tokens(self.header.client, model, texts))
         return logits - self._centre() if centred else logits
 
-    def distil(self, texts: list[Text], objective: Lesson, passes: int) -> None:
+    def distil(self, texts: list[Text], objective: DistillationLoss, passes: int) -> None:
         def on_shared_texts(trainer: Trainer) -> None:
-            tokens = self.worker.shared_tokens(self.address.client, trainer.classifier, texts)
+            tokens = self.worker.shared_tokens(self.header.client, trainer.classifier, texts)
             trainer.fit(tokens, objective, passes, self.seed)
 
         self.distil_by(on_shared_texts)
 
     def distil_by(self, change: Callable[[Trainer], None]) -> None:
         # A new optimizer for every exchange would turn Adam into sign descent.
-        self._update(change, self.settings.for_distilling(), keep_moments=True)
+        self._update(change, self.settings.for_distilling(), keep_optimizer=True)
 
     def once(self, answer: Callable[[], Payload]) -> Payload:
         """The stored reply to this request, which only its first delivery works out."""
-        if not self.store.has(self.address.key):
+        if not self.store.has(self.header.key):
             with self._spending():
                 reply = answer() or Payload()
                 values = {"reply": reply.values, **self._accounts()}
-                self.store.commit(self.address.key, Outcome(reply.tensors, values=values))
-        stored = self.store.read(self.address.key)
+                self.store.commit(self.header.key, Outcome(reply.tensors, values=values))
+        stored = self.store.read(self.header.key)
         self.used_up = stored.values["used_up"]
         return Payload(stored.values["reply"], stored.tensors)
 
     def evaluate(self) -> Scores:
-        client, version = self.address.client, self.address.version
+        client, version = self.header.client, self.header.version
         if version == PRETRAINED:
             return self.worker.untrained_scores(client)
         evaluator = self.worker.evaluator(client, self.classifier)
@@ -194,26 +194,26 @@ class Site:
         if averaged and (moments := self.store.read(version).moments):
             trainer = Trainer(self.classifier, self.settings)
             self.worker.mark(client, None)
-            trainer.restore_moments(moments)
+            trainer.load_optimizer_state(moments)
             trainer.undo_averaging()
             scores["accuracy_unaveraged"] = evaluator(trainer.classifier)["accuracy"]
         return scores
 
     def export(self, as_global: bool) -> None:
         """Save the working state as a model folder."""
-        client, folder, model = self.address.client, self.worker.folder, self.classifier
+        client, folder, model = self.header.client, self.worker.folder, self.classifier
         model.save(folder.model(None if as_global else client))
         if as_global:
             counts = self.worker.evaluator(client, model).confusion(model)
             folder.write_confusion(self.worker.task.label_names, counts.tolist())
 
     def budget(self) -> Budget:
-        client = self.address.client
-        return budget_of(self.worker.config, client, self.worker.holdings.sizes[client])
+        client = self.header.client
+        return budget_of(self.worker.config, client, self.worker.dataset.sizes[client])
 
     def _centre(self) -> torch.Tensor:
         """Its logits on a row that is as likely to have any of its labels: its label prior."""
-        own = self.worker.examples(self.address.client)
+        own = self.worker.examples(self.header.client)
         order = random_stream(self.seed).permutation(len(own))
         labels = np.unique(own.labels)
         each = max(CENTRING_ROWS // len(labels), 1)
@@ -224,36 +224,38 @@ class Site:
     def _share_head(self, classifier: Classifier) -> None:
         """Only the leading rank was sent it."""
         head = [classifier.weights()[name] for name in classifier.frozen()]
-        self.team.add_up(head if self.team.leads else [tensor.zero_() for tensor in head])
+        self.process_group.all_reduce(
+            head if self.process_group.is_main else [tensor.zero_() for tensor in head]
+        )
 
     def _planned(self, kind: Kind) -> list[Phase]:
         return [self.budget().release] if kind == "sum" else self.budget().all_phases()
 
     def _accounts(self) -> dict[str, int]:
         """Stored with a result, so that an older copy of the ledger is noticed."""
-        entries = len(self.ledger.phases()) if self.privacy and self.team.leads else 0
+        entries = len(self.ledger.phases()) if self.privacy and self.process_group.is_main else 0
         return {"used_up": self.used_up, "entries": entries}
 
     def _spending(self) -> AbstractContextManager[None]:
-        is_paying = self.privacy and self.team.leads
+        is_paying = self.privacy and self.process_group.is_main
         return self.ledger.spending(self.store.has) if is_paying else nullcontext()
 
     def _may_train(self) -> bool:
         """Not if repeated work has left too little ε for this, and for the sums still to come."""
-        if self.privacy and self.team.leads:
+        if self.privacy and self.process_group.is_main:
             budget = self.budget()
             made = self.ledger.steps_like(budget.release, "sum")
             to_come = replace(budget.release, steps=max(budget.release.steps - made, 0))
-            training, request = budget.phases(self.address.round), self.address.request
+            training, request = budget.phases(self.header.round), self.header.request
             self.used_up = self.ledger.is_used_up({"training": training, "sum": [to_come]}, request)
         return not self.used_up
 
     def _fit_own_rows(self, trainer: Trainer, borrowed: Sequence[Text] = ()) -> None:
-        client, model = self.address.client, trainer.classifier
+        client, model = self.header.client, trainer.classifier
         examples = self.worker.examples(client)
         if borrowed:
             random = random_stream(self.seed, "borrowed")
-            examples = topped_up(examples, borrowed, model.classes, random)
+            examples = fill_missing_classes(examples, borrowed, model.classes, random)
         self.fit(
             trainer,
             examples,
@@ -263,46 +265,48 @@ class Site:
     def fit(self, trainer: Trainer, examples: Examples, tokens: Inputs) -> None:
         """This round's training on labelled rows, by DP-SGD if the run has noise."""
         config, settings, names = self.worker.config, self.settings, self.worker.task.label_names
-        trainer.schedule = schedule_of(settings, self.address.round, config.rounds)
-        trainer.views, trainer.team = settings.views, self.team
+        trainer.schedule = schedule_of(settings, self.header.round, config.rounds)
+        trainer.views, trainer.process_group = settings.views, self.process_group
         labels = torch.from_numpy(examples.labels)
         objective = objective_of(trainer.classifier, labels, settings.class_weights, names)
         with trainer.averaging(settings.ema_decay):
-            if config.noise is None or self.worker.strategy.protects_whole_clients:
+            if config.dp_noise is None or self.worker.strategy.protects_whole_clients:
                 trainer.fit(tokens, objective, settings.epochs, self.seed, steps=settings.steps)
             else:
-                dp = self._dp_sgd(config.noise, trainer.classifier)
+                dp = self._dp_sgd(config.dp_noise, trainer.classifier)
                 trainer.fit_privately(tokens, objective, units_of(examples), dp, self.seed)
 
     def _dp_sgd(self, noise: PrivacyConfig, classifier: Classifier) -> "DpSgd":
         from fedsyn.privacy.step import DpSgd  # Opacus is slow to import
 
-        one_pass = self.worker.clips_in_one_pass(self.address.client, classifier)
+        ghost_clipping = self.worker.can_ghost_clip(self.header.client, classifier)
         # A simulation promises nothing, and so has no ledger.
         charge = self.charge if self.privacy else lambda phase: None
-        return DpSgd(noise, self.budget(), charge, one_pass, self.address.round, self.team)
+        return DpSgd(
+            noise, self.budget(), charge, ghost_clipping, self.header.round, self.process_group
+        )
 
     def _update(
         self,
         change: Callable[[Trainer], None],
         settings: ClientsConfig,
-        keep_moments: bool,
+        keep_optimizer: bool,
         overwrites: bool = False,
     ) -> None:
         """Take the model to its next version, once, however often the request is delivered."""
-        client, version, key = self.address.client, self.address.version, self.address.key
+        client, version, key = self.header.client, self.header.version, self.header.key
         if self.store.has(key):
             self.used_up = self.store.values(key)["used_up"]
             return
         start = self.worker.classifier(client, None if overwrites else version)
         trainer = Trainer(start, settings)
-        if keep_moments and version:
-            trainer.restore_moments(self.store.read(version).moments)
+        if keep_optimizer and version:
+            trainer.load_optimizer_state(self.store.read(version).moments)
         self.worker.mark(client, None)
         with self._spending():
             change(trainer)
-            moments = trainer.moments() if keep_moments else {}
+            moments = trainer.optimizer_state() if keep_optimizer else {}
             outcome = Outcome(trainer.classifier.weights(), moments, self._accounts())
-            if self.team.leads:
+            if self.process_group.is_main:
                 self.store.commit(key, outcome)
         self.worker.mark(client, key)

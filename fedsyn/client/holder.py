@@ -14,8 +14,8 @@ from fedsyn.data.examples import Examples
 from fedsyn.data.units import units_of
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.accounting import Phase
-from fedsyn.privacy.mechanism import Bound, Gaussian, Share
-from fedsyn.privacy.randomness import SecretStream
+from fedsyn.privacy.mechanism import Clipper, Gaussian, Share
+from fedsyn.privacy.randomness import SecureRng
 from fedsyn.privacy.sums import Factors, bounded_products, bounded_sum, products
 from fedsyn.protocol.messages import DRAW, GRIDS, SHARES, Payload
 from fedsyn.runs.budgets import shares_noise
@@ -23,23 +23,23 @@ from fedsyn.strategy import Step
 from fedsyn.utils.errors import Declined, RunError
 
 if TYPE_CHECKING:
-    from fedsyn.client.handler import Site
+    from fedsyn.client.handler import RequestHandler
 
 
 class Holder:
     """A client, as a step sees it. A step reads the model and must not change it."""
 
-    def __init__(self, site: "Site", holders: int = 0) -> None:
+    def __init__(self, handler: "RequestHandler", holders: int = 0) -> None:
         """With `holders`, the noise of its sums is shared among so many clients."""
-        self.labels = site.worker.task.label_names
-        self._site = site
-        self._seeds = count(site.seed)
+        self.labels = handler.worker.task.label_names
+        self._handler = handler
+        self._seeds = count(handler.seed)
         self._holders = holders
         self._shares: dict[int, tuple[Tensor, Share]] = {}  # by the tensor that stands for each
 
     @property
     def classifier(self) -> Classifier:
-        return self._site.classifier
+        return self._handler.classifier
 
     @property
     def rows(self) -> Examples:
@@ -50,7 +50,7 @@ class Holder:
     def embeddings(self) -> Tensor:
         """Of `rows`, by the embedder beneath the run's closed-form head."""
         self._refuse_if_private()
-        return self._site.head_embeddings()
+        return self._handler.head_embeddings()
 
     def private_sum(
         self, vector_of: Callable[[Examples], Tensor], size: int, bound: float
@@ -71,8 +71,8 @@ class Holder:
         """The same, of `vector_of(the embeddings of the unit's rows, their labels)`."""
 
         def vectors() -> Iterator[Tensor]:
-            examples, site = self._examples(), self._site
-            embedded = site.worker.embeddings(site.address.client, embedder)
+            examples, handler = self._examples(), self._handler
+            embedded = handler.worker.embeddings(handler.header.client, embedder)
             labels = torch.from_numpy(examples.labels)
             for unit in map(torch.from_numpy, units_of(examples)):
                 yield vector_of(embedded[unit], labels[unit])
@@ -87,9 +87,9 @@ class Holder:
         """
         if type(releases) is not int or releases < 1:
             raise RunError("A sum takes a whole number of releases, and at least one.")
-        examples, rows = self._examples(), self._site.head_embeddings()
+        examples, rows = self._examples(), self._handler.head_embeddings()
         labels, persons = torch.from_numpy(examples.labels), examples.persons
-        if not self._site.worker.config.guarantee:
+        if not self._handler.worker.config.dp_guarantee:
             return products(factors, rows, labels).float()
         units = torch.arange(len(labels)) if persons is None else torch.from_numpy(persons)
         add_up = partial(bounded_products, factors, rows, labels, units)
@@ -112,19 +112,19 @@ class Holder:
         return self._release(partial(bounded_sum, vectors, size), (size,), bound, 1)
 
     def _release(
-        self, add_up: Callable[[Bound], Tensor], shape: Sequence[int], norm: float, releases: int
+        self, add_up: Callable[[Clipper], Tensor], shape: Sequence[int], norm: float, releases: int
     ) -> Tensor:
-        site, bound = self._site, Bound(norm)
-        if not site.worker.config.guarantee:
+        handler, bound = self._handler, Clipper(norm)
+        if not handler.worker.config.dp_guarantee:
             return add_up(bound).float()
-        if site.privacy is None:
+        if handler.privacy is None:
             raise RunError("Where whole clients are protected, none may release a sum of its own.")
-        phase = Phase(1.0, site.budget().release.noise, releases)
-        secret = SecretStream(next(self._seeds) if site.privacy.reproducible else None)
-        mechanism = Gaussian(bound, partial(site.charge, kind="sum", shares=self._holders), secret)
-        if site.ledger.is_used_up({"sum": [phase]}, site.address.request):
+        phase = Phase(1.0, handler.budget().release.noise, releases)
+        rng = SecureRng(next(self._seeds) if handler.privacy.reproducible else None)
+        mechanism = Gaussian(bound, partial(handler.charge, kind="sum", shares=self._holders), rng)
+        if handler.ledger.is_used_up({"sum": [phase]}, handler.header.request):
             # It reads no row, but the others' guarantee counts on its share of the noise.
-            site.used_up, zeros = True, torch.zeros(tuple(shape))
+            handler.used_up, zeros = True, torch.zeros(tuple(shape))
             mechanism, add_up = replace(mechanism, charge=lambda phase: None), lambda bound: zeros
         if not self._holders:
             return mechanism.sum(phase, add_up)
@@ -134,17 +134,17 @@ class Holder:
         return stand_in
 
     def _refuse_if_private(self) -> None:
-        if self._site.worker.config.guarantee:
+        if self._handler.worker.config.dp_guarantee:
             raise RunError("In a private run a step reaches rows only through `private_sum`.")
 
     def _examples(self) -> Examples:
-        return self._site.worker.examples(self._site.address.client)
+        return self._handler.worker.examples(self._handler.header.client)
 
 
-def run_step(site: "Site", request: Payload, built_in: Mapping[str, Step]) -> Payload:
+def run_step(handler: "RequestHandler", request: Payload, built_in: Mapping[str, Step]) -> Payload:
     """One of its strategy's or, in a run with a closed-form head, one that is `built_in`."""
-    name, config = request.values["step"], site.worker.config
-    step = getattr(site.worker.strategy, name, None)
+    name, config = request.values["step"], handler.worker.config
+    step = getattr(handler.worker.strategy, name, None)
     if not getattr(step, "is_client_step", False):
         step = built_in.get(name) if config.server.head == "ridge" else None
     if step is None:
@@ -156,6 +156,6 @@ def run_step(site: "Site", request: Payload, built_in: Mapping[str, Step]) -> Pa
     if holders != 0 and not (is_allowed and shares_noise(config)):
         raise Declined("The run's terms do not allow that share of the noise.")
     answer = step(
-        holder := Holder(site, holders), Payload(request.values["values"], request.tensors)
+        holder := Holder(handler, holders), Payload(request.values["values"], request.tensors)
     )
     return holder.shares_in(answer) if holders else answer

@@ -12,94 +12,95 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
-from fedsyn.client.site import Node, is_site
-from fedsyn.protocol.messages import DECLINED, Address, Parcel, Payload, Reply
+from fedsyn.client.site import Site, is_site
+from fedsyn.protocol.messages import DECLINED, Payload, Reply, RequestBatch, RequestHeader
 from fedsyn.utils.errors import Declined, ForServer, InputError, RunError, cause_of
 from fedsyn.utils.importing import heavy_imports
 
 if TYPE_CHECKING:
-    from fedsyn.client.handler import Site
+    from fedsyn.client.handler import RequestHandler
 
-Step = Callable[["Site", Payload], Payload | None]
-Formality = Callable[[Node, Address, Payload], Payload]
+RequestFunction = Callable[["RequestHandler", Payload], Payload | None]
+ControlHandler = Callable[[Site, RequestHeader, Payload], Payload]
 
 
 class Router:
     def __init__(self, app: ClientApp) -> None:
         self._app = app
-        self._steps: dict[str, Step] = {}
-        self._formalities: dict[str, Formality] = {}
+        self._steps: dict[str, RequestFunction] = {}
+        self._control_handlers: dict[str, ControlHandler] = {}
         self._register("query.mask")
 
-    def on(self, kind: str) -> Callable[[Step], Step]:
+    def on(self, kind: str) -> Callable[[RequestFunction], RequestFunction]:
         """Have a step answer that message type. A failure becomes a reply naming its cause."""
         self._register(kind)
         return partial(self._steps.setdefault, kind)
 
-    def at_sites(self, kind: str, formality: Formality) -> None:
+    def at_sites(self, kind: str, control_handler: ControlHandler) -> None:
         """The same, for what only a site of a deployment is asked."""
         self._register(kind)
-        self._formalities[kind] = formality
+        self._control_handlers[kind] = control_handler
 
     def _register(self, kind: str) -> None:
         category, _, action = kind.partition(".")
         getattr(self._app, category)(action or "default")(self._handle)
 
     def _handle(self, message: Message, context: Context) -> Message:
-        node, parcel, at_site = None, None, is_site(context.node_config)
+        site, batch, at_site = None, None, is_site(context.node_config)
         try:
-            node = Node.of(context.node_config) if at_site else None
-            parcel = Parcel.read(message.content)
-            content = self._answer(parcel, node, message, context).content()
-            if node:
-                node.record(parcel, content)
+            site = Site.of(context.node_config) if at_site else None
+            batch = RequestBatch.read(message.content)
+            content = self._answer(batch, site, message, context).content()
+            if site:
+                site.record(batch, content)
             return Message(content, reply_to=message)
         except Exception as error:
             reason = report_failure(error, private=False, at_site=at_site)
             if at_site:
                 reason = f"Site {context.node_config.get('id', 'without an id')}: {reason}"
-            if node:
-                node.record_refusal(parcel, reason)
+            if site:
+                site.record_refusal(batch, reason)
             failed = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
             code = DECLINED if isinstance(error, Declined) else failed
             return Message(Error(code, reason), reply_to=message)
 
     def _answer(
-        self, parcel: Parcel, node: Node | None, message: Message, context: Context
+        self, batch: RequestBatch, site: Site | None, message: Message, context: Context
     ) -> Reply:
-        if node:
-            node.admit(parcel)
-        if formality := self._formalities.get(parcel.address.kind):
-            if node is None:
+        if site:
+            site.admit(batch)
+        if control_handler := self._control_handlers.get(batch.header.kind):
+            if site is None:
                 raise InputError("It has no site settings. Start it with `fedsyn site start`.")
-            return Reply(formality(node, parcel.address, parcel.requests[-1].body.decode()))
-        if parcel.masking:
+            return Reply(control_handler(site, batch.header, batch.requests[-1].body.decode()))
+        if batch.masking:
             from fedsyn.protocol.masking import take_part
 
-            return take_part(message, context, parcel.masking, partial(self._work, parcel, node))
-        return self._work(parcel, node)
+            return take_part(message, context, batch.masking, partial(self._work, batch, site))
+        return self._work(batch, site)
 
-    def _work(self, parcel: Parcel, node: Node | None) -> Reply:
+    def _work(self, batch: RequestBatch, site: Site | None) -> Reply:
         with heavy_imports():
-            from fedsyn.client.handler import Site
+            from fedsyn.client.handler import RequestHandler
 
-        if not all(request.address.key for request in parcel.requests):
+        if not all(request.header.key for request in batch.requests):
             raise RunError("The request has no key.")
-        worker = node.worker(parcel.address) if node else None
-        sites = [Site(request.address, worker) for request in parcel.requests]
-        config = sites[0].worker.config
+        worker = site.worker(batch.header) if site else None
+        handlers = [RequestHandler(request.header, worker) for request in batch.requests]
+        config = handlers[0].worker.config
         try:
-            with sites[0].at_work():
-                for site, request in zip(sites, parcel.requests, strict=True):
+            with handlers[0].at_work():
+                for handler, request in zip(handlers, batch.requests, strict=True):
                     answer = (
-                        self._steps[site.address.kind](site, request.body.decode()) or Payload()
+                        self._steps[handler.header.kind](handler, request.body.decode())
+                        or Payload()
                     )
-                usage = sites[0].usage(any(site.used_up for site in sites))
+                usage = handlers[0].usage(any(handler.used_up for handler in handlers))
         except Exception as error:
-            if node or not config.guarantee:
+            if site or not config.dp_guarantee:
                 raise
             raise RunError(report_failure(error, private=True)) from None
-        if answer.tensors and config.federation.secure_aggregation and not parcel.masking:
+        if answer.tensors and config.federation.secure_aggregation and not batch.masking:
             raise Declined("The run aggregates securely, so it sends nothing unmasked.")
         return Reply(answer, usage)
 

@@ -16,7 +16,7 @@ ANY_SIZE = 1000  # the noise of shared sums is the same at all
 
 
 def cost_of(run: str, config: Config, site: int, size: int) -> Reservation:
-    cost, privacy = _unbounded(run, config), config.guarantee
+    cost, privacy = _unbounded(run, config), config.dp_guarantee
     if not (privacy and _gives_guarantee(config)):
         return cost
     budget, epsilon = budget_of(config, site, size), most_epsilon(config, site, size)
@@ -28,7 +28,7 @@ def cost_of(run: str, config: Config, site: int, size: int) -> Reservation:
 
 def least_cost(run: str, config: Config, site: int) -> Reservation:
     """All of it that does not follow from the site's size."""
-    cost, privacy = _unbounded(run, config), config.guarantee
+    cost, privacy = _unbounded(run, config), config.dp_guarantee
     if not (privacy and _gives_guarantee(config)):
         return cost
     for_size = size_cost(config, [size_phase(privacy)]).epsilon if releases_size(config) else 1e-9
@@ -43,14 +43,14 @@ def least_cost(run: str, config: Config, site: int) -> Reservation:
 
 def size_cost(config: Config, phases: Sequence[Phase]) -> Reservation:
     """Of a run that it has declined once it had drawn its noisy size."""
-    assert config.guarantee
+    assert config.dp_guarantee
     epsilon = float(round_up(epsilon_of(phases, MIN_DELTA)))
-    return Reservation(uuid4().hex, "its size alone", epsilon, MIN_DELTA, config.guarantee.unit)
+    return Reservation(uuid4().hex, "its size alone", epsilon, MIN_DELTA, config.dp_guarantee.unit)
 
 
 def _gives_guarantee(config: Config) -> bool:
     by_server = find_strategy(config.strategy.name).protects_whole_clients
-    return bool(config.guarantee and not (by_server or config.guarantee.reproducible))
+    return bool(config.dp_guarantee and not (by_server or config.dp_guarantee.reproducible))
 
 
 def _unbounded(run: str, config: Config) -> Reservation:

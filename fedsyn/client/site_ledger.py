@@ -51,7 +51,7 @@ def start_ledger(state_folder: Path) -> None:
 
 
 @dataclass(frozen=True)
-class Account:
+class SiteLedger:
     settings: SiteSettings
 
     @property

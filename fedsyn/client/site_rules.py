@@ -9,7 +9,7 @@ from fedsyn.utils.errors import Declined, Misconfigured
 
 def check_new_run(site: SiteSettings, config: Config) -> None:
     """A run that it has joined goes on by the rules under which it began."""
-    privacy = config.guarantee
+    privacy = config.dp_guarantee
     if not privacy or find_strategy(config.strategy.name).protects_whole_clients:
         return
     if not reads_rows(config):
@@ -22,7 +22,7 @@ def check_new_run(site: SiteSettings, config: Config) -> None:
 
 
 def check_rules(site: SiteSettings, config: Config) -> None:
-    name, privacy = config.strategy.name, config.guarantee
+    name, privacy = config.strategy.name, config.dp_guarantee
     site.check_complete()
     if not config.data.labels:
         raise Declined("The run names no labels, and the site does not tell its own.")

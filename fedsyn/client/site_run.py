@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsyn.client.site_costs import cost_of, least_cost, size_cost
-from fedsyn.client.site_ledger import Account, Reservation
+from fedsyn.client.site_ledger import Reservation, SiteLedger
 from fedsyn.client.site_rules import check_new_run, check_rules
 from fedsyn.client.site_settings import SiteSettings
 from fedsyn.client.worker import Worker
@@ -17,7 +17,7 @@ from fedsyn.config.migration import migrated
 from fedsyn.config.schema import ClientModel, Config
 from fedsyn.config.validate import validate
 from fedsyn.data.examples import Examples, Task
-from fedsyn.data.holdings import Holdings
+from fedsyn.data.federated import FederatedDataset
 from fedsyn.data.labels import label_ids, label_key
 from fedsyn.data.overlap import BY_CHANCE, share_in_common
 from fedsyn.data.tasks import read_text_task
@@ -46,22 +46,22 @@ FORMAT = 2  # in 1, the size was exact
 AGREEMENT = "agreement.json"
 
 
-class HostedRun:
+class SiteRun:
     def __init__(self, site: SiteSettings, run: str, terms: Record | None = None) -> None:
         """Without `terms`, it goes by those on which it joined."""
-        self.site, self.run, self.account = site, run, Account(site)
+        self.site, self.run, self.site_ledger = site, run, SiteLedger(site)
         self.folder = RunFolder(site.state_folder / "runs" / run)
         self.ledger = Ledger(self.folder.ledger(site.id))
         self.agreed: Record | None = None
-        if (self.folder.path / AGREEMENT).exists() or self.account.has_reserved(run):
+        if (self.folder.path / AGREEMENT).exists() or self.site_ledger.has_reserved(run):
             self.agreed = read_versioned(self.folder.path / AGREEMENT, FORMAT, "a run's folder")
         self.terms: Record = terms or (self.agreed or {})["terms"]
         self.asked = _config_in(self.terms, is_stored=terms is None)
         check_rules(site, self.asked)
-        if not self.account.has_reserved(run):
+        if not self.site_ledger.has_reserved(run):
             check_new_run(site, self.asked)
         self.strategy = find_strategy(self.asked.strategy.name)
-        self.privacy = None if self.strategy.protects_whole_clients else self.asked.guarantee
+        self.privacy = None if self.strategy.protects_whole_clients else self.asked.dp_guarantee
 
     @cached_property
     def model(self) -> ClientModel:
@@ -114,7 +114,7 @@ class HostedRun:
                 config.privacy.unit_column if config.privacy else None,
                 private=config.partitions_by_hash,
             )
-            if self.privacy and not self.account.has_reserved(self.run):
+            if self.privacy and not self.site_ledger.has_reserved(self.run):
                 check_held_out(self.site, task)
         except Exception:
             traceback.print_exc()
@@ -132,9 +132,9 @@ class HostedRun:
         }
         task, clients = replace(self.own_task, tests=tests), range(self.asked.clients.count)
         rows = [np.arange(len(task.train) if id == self.site.id else 0) for id in clients]
-        holdings = Holdings.dealt(self.config, task, rows)
-        worker = Worker(self.run, self.folder, self.config, holdings, self.site.copy_of)
-        if self.agreed and self.account.has_reserved(self.run):
+        dataset = FederatedDataset.partitioned(self.config, task, rows)
+        worker = Worker(self.run, self.folder, self.config, dataset, self.site.copy_of)
+        if self.agreed and self.site_ledger.has_reserved(self.run):
             if self.agreed.get("has noisy size"):
                 self._take_size(worker, self.agreed["size"])
             now = self._agreement(worker)
@@ -146,25 +146,25 @@ class HostedRun:
 
     @property
     def size(self) -> int:
-        return self.worker.holdings.sizes[self.site.id]
+        return self.worker.dataset.sizes[self.site.id]
 
     def check(self) -> None:
         """Whether it could join. Nothing here follows from its size, which has no noise yet."""
         config, task = self.config, self.worker.task
-        if self.account.has_reserved(self.run):
+        if self.site_ledger.has_reserved(self.run):
             stored = _config_in((self.agreed or {})["terms"], is_stored=True)
             if _meaning(stored) != _meaning(self.asked):
                 raise Declined("It joined a run of this id on other terms.")
-            self.account.check_room()
+            self.site_ledger.check_room()
         else:
-            self.account.check_room(least_cost(self.run, config, self.site.id))
+            self.site_ledger.check_room(least_cost(self.run, config, self.site.id))
         if self.strategy.trains_clients:
             check_model(config.clients.models[0].name, task, config, config.clients, False)
         for place in self.worker.embedder_places.values():
             check_embedder(place, config.data.max_length)
         if self.opens_global_model:
             check_model(config.server.model, task, config, config.server, False)
-        if self.privacy and not (self.site.public_start or self.account.has_reserved(self.run)):
+        if self.privacy and not (self.site.public_start or self.site_ledger.has_reserved(self.run)):
             self._check_provenance()
 
     def foresee(self) -> Reservation:
@@ -174,9 +174,9 @@ class HostedRun:
 
     def join(self) -> Record:
         self.check()
-        if not self.account.has_reserved(self.run):
+        if not self.site_ledger.has_reserved(self.run):
             self._reserve()
-        cost = next(own for own in self.account.reservations() if own.run == self.run)
+        cost = next(own for own in self.site_ledger.reservations() if own.run == self.run)
         return {
             "examples": 1 if self.strategy.protects_whole_clients else self.size,
             "model": self._shown(self.model.name),
@@ -197,7 +197,7 @@ class HostedRun:
         config, names = self.config, [*self.worker.embedder_places.values()]
         names += [config.server.model] * self.opens_global_model
         own = [config.clients.models[0].name] * self.strategy.trains_clients
-        paid = {run.run for run in self.account.reservations() if run.epsilon}
+        paid = {run.run for run in self.site_ledger.reservations() if run.epsilon}
         unpaid = [run for run in earlier_runs(names + own) if run["run"] not in paid]
         unknown = earlier_runs(own) if self.model.name == self.site.model else []
         if found := [run for run in unknown + unpaid * self.site.has_limit if not run["task"]]:
@@ -207,16 +207,16 @@ class HostedRun:
             )
 
     def _reserve(self) -> None:
-        privacy, paid = self.config.guarantee if self.privacy else None, list[Phase]()
+        privacy, paid = self.config.dp_guarantee if self.privacy else None, list[Phase]()
         if privacy and releases_size(self.config):
             seed = derive_seed(self.config.seed, self.site.id, "size")
-            size, paid = noisy_size(self.worker.holdings.units[self.site.id], privacy, seed)
+            size, paid = noisy_size(self.worker.dataset.units[self.site.id], privacy, seed)
             self._take_size(self.worker, size)
         try:
             cost = self._affordable_cost()
         except (Declined, InputError):
             if paid:  # the refusal tells of the noisy size
-                self.account.reserve(size_cost(self.config, paid))
+                self.site_ledger.reserve(size_cost(self.config, paid))
             raise
         # In this order, so that no reservation lacks a ledger, and no ledger its terms.
         content = {"format": FORMAT, **self._agreement(self.worker), "terms": self.terms}
@@ -226,12 +226,12 @@ class HostedRun:
             remove(self.ledger.file)  # that of a kill before the reservation, when nothing had left
             limit = cost.shared_epsilon or cost.epsilon or privacy.epsilon
             self.ledger.open(replace(terms_of(privacy, privacy.unit), limit=limit), self.run, paid)
-        self.account.reserve(cost)
+        self.site_ledger.reserve(cost)
 
     def _affordable_cost(self) -> Reservation:
         if self.privacy and self.privacy.delta * self.size >= 1:
             raise Declined("The run's δ is not below one over its size; lower privacy.delta.")
-        self.account.check_room(cost := cost_of(self.run, self.config, self.site.id, self.size))
+        self.site_ledger.check_room(cost := cost_of(self.run, self.config, self.site.id, self.size))
         return cost
 
     def _save(self, version: str, outcome: Payload) -> None:
@@ -281,14 +281,14 @@ class HostedRun:
     def _agreement(self, worker: Worker) -> Record:
         return {
             "data file": worker.task.train.fingerprint(),
-            "size": worker.holdings.sizes[self.site.id],
+            "size": worker.dataset.sizes[self.site.id],
             "model": self.model.name,
             "has noisy size": releases_size(self.config),
         }
 
     def _take_size(self, worker: Worker, size: int) -> None:
-        sizes = [size * (id == self.site.id) for id in range(len(worker.holdings.sizes))]
-        worker.holdings = replace(worker.holdings, sizes=sizes)
+        sizes = [size * (id == self.site.id) for id in range(len(worker.dataset.sizes))]
+        worker.dataset = replace(worker.dataset, sizes=sizes)
 
     def _shown(self, name: str) -> str:
         """The server need not learn the site's paths."""

@@ -9,7 +9,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from fedsyn.config.load import read_toml
-from fedsyn.config.schema import Count, DataConfig, File, Name, Names, Positive, Settings, Whole
+from fedsyn.config.schema import (
+    Count,
+    DataConfig,
+    File,
+    Name,
+    Names,
+    NonNegativeInt,
+    Positive,
+    Settings,
+)
 from fedsyn.config.validate import validate
 from fedsyn.utils.errors import InputError, Misconfigured
 
@@ -27,7 +36,7 @@ Listed = Annotated[Names, BeforeValidator(_from_json)]
 
 
 class SiteSettings(Settings):
-    id: Whole
+    id: NonNegativeInt
     server: Name | None = None  # host:port, for `fedsyn site start`
     data: File
     test: File | None = None

@@ -13,7 +13,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from fedsyn.protocol.messages import Address
+from fedsyn.protocol.messages import RequestHeader
 from fedsyn.utils.errors import NotStored, RunError
 from fedsyn.utils.files import durably, locked, remove_drafts
 
@@ -74,21 +74,19 @@ class ClientStore:
                 f"It cannot write to {self.folder} ({error}). Is the disk full?"
             ) from error
 
-    def prune(self, address: Address, private: bool) -> None:
+    def prune(self, header: RequestHeader, private: bool) -> None:
         """Drop what came before this request, but for what a resumed server would ask for.
 
         That is the checkpoint's version, and whatever has cost ε since: the rest can be redone.
         """
         remove_drafts(self.folder)
-        now = int(address.key.partition("-")[0])
+        now = int(header.key.partition("-")[0])
         for file in self.folder.glob("[0-9]*.safetensors"):
             turn, action, _ = file.stem.split("-")
             is_paid_for = (
-                private and action not in ("distil", "load") and int(turn) > address.settled
+                private and action not in ("distil", "load") and int(turn) > header.settled
             )
-            if int(turn) < now and not (
-                is_paid_for or file.stem in (address.version, address.kept)
-            ):
+            if int(turn) < now and not (is_paid_for or file.stem in (header.version, header.kept)):
                 file.unlink()
 
     def _open(self, key: str) -> Any:

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsyn.client.handler import Site
+from fedsyn.client.handler import RequestHandler
 from fedsyn.client.local_baseline import Rounds, trained_alone
 from fedsyn.data.examples import Examples, Text
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.sentence_classifier import Head
 from fedsyn.protocol.messages import Payload
-from fedsyn.runtime.arithmetic import moved
+from fedsyn.runtime.arithmetic import to_device
 from fedsyn.training.objectives import Imitation, SquaredError
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.seeds import random_stream
@@ -23,7 +23,7 @@ TEXTS_WORTH = 2  # rows, in a label's estimated recall
 
 @dataclass
 class Student:
-    site: Site
+    handler: RequestHandler
     texts: list[Text]
     teacher: Tensor  # its logits on them
     head: Head | None  # the global model's, with which to label its own rows
@@ -33,19 +33,19 @@ class Student:
     was_alone: bool  # whether its model so far has learnt from nobody else
 
     @classmethod
-    def of(cls, site: Site, request: Payload) -> "Student":
+    def of(cls, handler: RequestHandler, request: Payload) -> "Student":
         head = Head.of(request.tensors) if "output.weight" in request.tensors else None
-        return cls(site, teacher=request.tensors["teacher"], head=head, **request.values)
+        return cls(handler, teacher=request.tensors["teacher"], head=head, **request.values)
 
     def learn(self, trainer: Trainer) -> None:
         """Leave the better model in `trainer`. In a private run no row is read."""
-        model, own = trainer.classifier, self.site.worker.examples(self.site.address.client)
-        size = 0 if self.site.worker.config.noise else len(own)
-        order = random_stream(self.site.seed, "held out").permutation(size)
+        model, own = trainer.classifier, self.handler.worker.examples(self.handler.header.client)
+        size = 0 if self.handler.worker.config.dp_noise else len(own)
+        order = random_stream(self.handler.seed, "held out").permutation(size)
         held, kept = map(np.sort, np.split(order, [int(self.held_out * size)]))
         if len(held):  # its model has seen those rows, so a new one starts without them
             trainer = Trainer(
-                trained_alone(self.site, self.rounds, own.take(kept)), trainer.settings
+                trained_alone(self.handler, self.rounds, own.take(kept)), trainer.settings
             )
         student, start = trainer.classifier, model.trained()
         before = self._estimate(student, own.take(held))
@@ -55,18 +55,18 @@ class Student:
         elif self.was_alone or not size:
             model.load_trained(start)
         else:
-            model.load_trained(trained_alone(self.site, self.rounds, own).trained())
+            model.load_trained(trained_alone(self.handler, self.rounds, own).trained())
 
     def _distil(self, trainer: Trainer, own: Examples, rows: np.ndarray) -> None:
         count = len(self.texts) - self.checks
-        texts, teacher, seed = self.texts[:count], self.teacher[:count], self.site.seed
-        if self.site.worker.config.server.head != "ridge":
+        texts, teacher, seed = self.texts[:count], self.teacher[:count], self.handler.seed
+        if self.handler.worker.config.server.head != "ridge":
             trainer.fit(trainer.classifier.tokenize(texts), SquaredError(teacher), 1, seed)
             return
         priors = torch.zeros_like(teacher)
         if self.head and len(rows):
             # Real text carries a teacher best. Half of each target is the row's own label.
-            taught = self.head(self.site.head_embeddings()[rows]).softmax(1)
+            taught = self.head(self.handler.head_embeddings()[rows]).softmax(1)
             truth = F.one_hot(torch.from_numpy(own.labels[rows]), taught.shape[1])
             texts = texts + own.take(rows).texts
             teacher = torch.cat([teacher, ((taught + truth) / 2).clamp(min=1e-12).log()])
@@ -76,10 +76,10 @@ class Student:
         imitation = Imitation(teacher + priors)
 
         def objective(logits: Tensor, rows: np.ndarray) -> Tensor:
-            return imitation(logits + moved(priors[rows], logits.device), rows)
+            return imitation(logits + to_device(priors[rows], logits.device), rows)
 
         trainer.schedule = lambda done: 1 - done
-        epochs = self.site.settings.distil_epochs or 1
+        epochs = self.handler.settings.distil_epochs or 1
         trainer.fit(trainer.classifier.tokenize(texts), objective, epochs, seed)
 
     def _estimate(self, model: Classifier, held: Examples) -> float:

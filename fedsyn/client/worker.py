@@ -13,13 +13,13 @@ from torch import Tensor
 from fedsyn.client.store import ClientStore
 from fedsyn.config.schema import Config
 from fedsyn.data.examples import Examples, Text
-from fedsyn.data.holdings import Holdings
+from fedsyn.data.federated import FederatedDataset
 from fedsyn.data.stores import DATA_FOLDER
 from fedsyn.models.building import new_classifier, new_embedder, new_language_model
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.tokens import Inputs
-from fedsyn.protocol.messages import PRETRAINED, Address
+from fedsyn.protocol.messages import PRETRAINED, RequestHeader
 from fedsyn.runs.budgets import releases_size
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.stamps import ROWS, rows_stamp, saved_inputs
@@ -61,18 +61,18 @@ class Worker:
         run: str,
         folder: RunFolder,
         config: Config,
-        holdings: Holdings,
+        dataset: FederatedDataset,
         locate: Callable[[str], str] = str,
     ) -> None:
         """`locate` gives the place of a model that a strategy's settings name."""
-        self.run, self.folder, self.config, self.holdings = run, folder, config, holdings
+        self.run, self.folder, self.config, self.dataset = run, folder, config, dataset
         self.strategy = find_strategy(config.strategy.name)
         self.compute = client_compute(config)
-        self.task = self.holdings.task
+        self.task = self.dataset.task
         self._networks: OrderedDict[str, _Network] = OrderedDict()
         self._evaluators: dict[str, Evaluator] = {}
         self._untrained: dict[str, Scores] = {}
-        self._one_pass: dict[str, bool] = {}
+        self._ghost_clipping: dict[str, bool] = {}
         names = self.strategy.embedders(strategy_settings(config.strategy))
         self.embedder_places = {name: locate(name) for name in names}
         self._embedders: dict[str, Embedder] = {}
@@ -84,7 +84,7 @@ class Worker:
         return ClientStore(self.folder.working_states(self.config, self.run) / str(client))
 
     def examples(self, client: int) -> Examples:
-        return self.holdings.examples(client)
+        return self.dataset.examples(client)
 
     def tokens(self, client: int, classifier: Classifier) -> Inputs:
         if client not in self._tokens:
@@ -103,7 +103,7 @@ class Worker:
             raise RunError(f"Its strategy does not list {name!r} among its `embedders`.")
         if (client, name) not in self._embeddings:
             embed, texts = self.embedder(self.embedder_places[name]), self.examples(client).texts
-            self._embeddings[client, name] = embed(texts, alone=bool(self.config.guarantee))
+            self._embeddings[client, name] = embed(texts, alone=bool(self.config.dp_guarantee))
         return self._embeddings[client, name]
 
     def embedder(self, place: str) -> Embedder:
@@ -139,13 +139,13 @@ class Worker:
         self._networks[name] = network
         return network.classifier
 
-    def clips_in_one_pass(self, client: int, classifier: Classifier) -> bool:
-        name, privacy = self._model(client), self.config.noise
-        if privacy and name not in self._one_pass:
-            from fedsyn.training.private import clips_in_one_pass  # Opacus is slow to import
+    def can_ghost_clip(self, client: int, classifier: Classifier) -> bool:
+        name, privacy = self._model(client), self.config.dp_noise
+        if privacy and name not in self._ghost_clipping:
+            from fedsyn.training.private import can_ghost_clip  # Opacus is slow to import
 
-            self._one_pass[name] = clips_in_one_pass(name, classifier, privacy)
-        return self._one_pass[name]
+            self._ghost_clipping[name] = can_ghost_clip(name, classifier, privacy)
+        return self._ghost_clipping[name]
 
     def mark(self, client: int, version: str | None) -> None:
         """Record which version the client's network now holds; None, while that is no version."""
@@ -165,9 +165,9 @@ class Worker:
         return _Network(model, start, holds=(client, PRETRAINED))
 
 
-def simulated_worker(address: Address) -> Worker:
-    worker = worker_for(address.run, address.folder, address.data_folder)
-    if address.fingerprint and address.fingerprint != worker.holdings.fingerprint:
+def simulated_worker(header: RequestHeader) -> Worker:
+    worker = worker_for(header.run, header.folder, header.data_folder)
+    if header.fingerprint and header.fingerprint != worker.dataset.fingerprint:
         raise RunError(CHANGED)
     return worker
 
@@ -178,9 +178,9 @@ def worker_for(run: str, folder: str, data_folder: str = "") -> Worker:
     if data_folder:
         os.environ[DATA_FOLDER] = data_folder
     own = RunFolder(Path(folder))
-    holdings = Holdings.of(config := own.read_config())
-    if config.protects_own_rows and rows_stamp(config, holdings) != saved_inputs(own)[ROWS]:
+    dataset = FederatedDataset.of(config := own.read_config())
+    if config.protects_own_rows and rows_stamp(config, dataset) != saved_inputs(own)[ROWS]:
         raise RunError(CHANGED)
     if releases_size(config):
-        holdings = holdings.with_sizes(config, own.read_sizes())
-    return Worker(run, own, config, holdings)
+        dataset = dataset.with_sizes(config, own.read_sizes())
+    return Worker(run, own, config, dataset)

@@ -10,7 +10,7 @@ from typing import Any
 import tomli_w
 
 from fedsyn.config.schema import Config, StrategyConfig
-from fedsyn.config.tables import Table, merge, spell, without
+from fedsyn.config.tables import TomlTable, merge, spell, without
 from fedsyn.config.validate import check_keys, validate
 from fedsyn.utils.errors import InputError, suggest
 from fedsyn.utils.files import write_text
@@ -28,13 +28,13 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
     return config_of(load_table(source, overrides))
 
 
-def load_table(source: str | Path, overrides: Iterable[str] = ()) -> Table:
+def load_table(source: str | Path, overrides: Iterable[str] = ()) -> TomlTable:
     """The same, before a strategy's own settings and the defaults are filled in."""
     written = _read_with_bases(find_config(source, Path.cwd()), ())
     return overridden(written, [_resolve(_parse_override(o), Path.cwd()) for o in overrides])
 
 
-def overridden(table: Table, overrides: Sequence[Table]) -> Table:
+def overridden(table: TomlTable, overrides: Sequence[TomlTable]) -> TomlTable:
     """An override beats the table's settings, even those that it holds for one strategy."""
     for override in overrides:
         own = {name: without(t, override) for name, t in table.get(PER_STRATEGY, {}).items()}
@@ -42,7 +42,7 @@ def overridden(table: Table, overrides: Sequence[Table]) -> Table:
     return table
 
 
-def config_of(table: Table) -> Config:
+def config_of(table: TomlTable) -> Config:
     general = {key: value for key, value in table.items() if key not in (PER_STRATEGY, SWEEP)}
     strategy = validate(StrategyConfig, general.get("strategy", {}), "strategy.").name
     own = table.get(PER_STRATEGY, {}).get(strategy, {})
@@ -77,7 +77,7 @@ def find_config(source: str | Path, folder: Path) -> Path:
     )
 
 
-def _resolve_per_strategy(tables: Any, folder: Path) -> Table:
+def _resolve_per_strategy(tables: Any, folder: Path) -> TomlTable:
     if not (isinstance(tables, dict) and all(isinstance(t, dict) for t in tables.values())):
         raise InputError(f"{PER_STRATEGY} holds a table for each, as in [{PER_STRATEGY}.fedavg].")
     builtin = import_module("strategies").BUILT_IN
@@ -96,7 +96,7 @@ def _within(folder: Path, name: str | Path) -> Path:
     return Path(os.path.realpath(folder / os.path.expanduser(name)))
 
 
-def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> Table:
+def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> TomlTable:
     if path in extended_by:
         raise InputError(
             f"{path} extends itself, by way of {extended_by[-1]}; remove one `extends`."
@@ -113,7 +113,7 @@ def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> Table:
     return overridden(inherited, [table])
 
 
-def _resolve(table: Table, folder: Path) -> Table:
+def _resolve(table: TomlTable, folder: Path) -> TomlTable:
     """A file's or an override's table, laid over the `placement` that it names."""
     if PER_STRATEGY in table:
         table[PER_STRATEGY] = _resolve_per_strategy(table[PER_STRATEGY], folder)
@@ -130,7 +130,7 @@ def _resolve(table: Table, folder: Path) -> Table:
     raise InputError(f"There is no placement {name!r}. {suggest(str(name), shipped)}")
 
 
-def read_toml(path: Path) -> Table:
+def read_toml(path: Path) -> TomlTable:
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise InputError(f"{path} is too large for a config. For data, use `fedsyn init`.")
@@ -146,7 +146,7 @@ def read_toml(path: Path) -> Table:
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
 
 
-def _parse_override(override: str) -> Table:
+def _parse_override(override: str) -> TomlTable:
     key, equals, value = override.partition("=")
     if equals:
         # The second form makes a bare word a string.
@@ -162,7 +162,7 @@ def _parse_override(override: str) -> Table:
     raise InputError(f"The override {override!r} is not of the form KEY=VALUE, as in rounds=2.")
 
 
-def _anchor_paths(table: Table, folder: Path) -> Table:
+def _anchor_paths(table: TomlTable, folder: Path) -> TomlTable:
     """Make files and local model folders absolute, so that the config runs from anywhere."""
 
     def file(name: Any) -> Any:

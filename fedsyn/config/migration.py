@@ -8,7 +8,7 @@ def migrated(stored: Config) -> Config:
 
     Later runs store every key, so the lack of one shows the format.
     """
-    privacy = stored.guarantee
+    privacy = stored.dp_guarantee
     if not privacy or "public_partition" in privacy.model_fields_set:
         return stored
     update = {

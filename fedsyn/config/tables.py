@@ -5,10 +5,10 @@ from typing import Any
 
 import tomli_w
 
-Table = dict[str, Any]
+TomlTable = dict[str, Any]
 
 
-def merge(base: Table, over: Table) -> Table:
+def merge(base: TomlTable, over: TomlTable) -> TomlTable:
     merged = dict(base)
     for key, value in over.items():
         both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
@@ -16,7 +16,7 @@ def merge(base: Table, over: Table) -> Table:
     return merged
 
 
-def without(table: Table, keys: Table) -> Table:
+def without(table: TomlTable, keys: TomlTable) -> TomlTable:
     return {
         key: without(value, keys[key]) if key in keys else value
         for key, value in table.items()
@@ -24,7 +24,7 @@ def without(table: Table, keys: Table) -> Table:
     }
 
 
-def dotted(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted(table: TomlTable, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value, with its whole key."""
     for key, value in table.items():
         if isinstance(value, dict):
@@ -33,7 +33,7 @@ def dotted(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", value
 
 
-def as_override(table: Table) -> str:
+def as_override(table: TomlTable) -> str:
     """KEY=VALUE, for a table that holds one value."""
     ((key, value),) = table.items()
     key = tomli_w.dumps({key: 0}).removesuffix(" = 0\n")

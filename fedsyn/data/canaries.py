@@ -13,7 +13,7 @@ MOST_MEMBERS, FEWEST_ROWS = 1000, 8
 
 
 @dataclass(frozen=True)
-class Planting:
+class CanarySet:
     client: int
     canaries: Examples  # rows taken from all clients, and given a wrong label
     included: np.ndarray  # by a fair coin each
@@ -23,7 +23,7 @@ class Planting:
 
 def plant(
     task: Task, rows: list[np.ndarray], audit: AuditConfig, seed: int
-) -> tuple[Task, list[np.ndarray], Planting]:
+) -> tuple[Task, list[np.ndarray], CanarySet]:
     train, count, random = task.train, audit.canaries, random_stream(seed, "audit")
     if train.persons is not None:
         raise InputError("Canaries are single rows, so audit without privacy.unit-column.")
@@ -44,7 +44,7 @@ def plant(
     members, others = random.permutation(rows[client])[: 2 * size].reshape(2, size)
     included = random.random(count) < 0.5
     rows[client] = np.union1d(np.setdiff1d(rows[client], others), taken[included])
-    planting = Planting(
+    canary_set = CanarySet(
         client, train.take(taken), included, train.take(members), train.take(others)
     )
-    return replace(task, train=train), rows, planting
+    return replace(task, train=train), rows, canary_set

@@ -16,8 +16,8 @@ def partition_units(
     if examples.persons is None:
         return partition(examples.labels, clients, config, seed)
     units, no_rows = units_of(examples), np.empty(0, dtype=np.int64)
-    dealt = partition(unit_labels(examples)[0], clients, config, seed)
-    return [np.sort(np.concatenate([no_rows, *(units[u] for u in own)])) for own in dealt]
+    partitioned = partition(unit_labels(examples)[0], clients, config, seed)
+    return [np.sort(np.concatenate([no_rows, *(units[u] for u in own)])) for own in partitioned]
 
 
 def partition(

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 from uuid import uuid4
 
-from fedsyn.client.site_ledger import Account
+from fedsyn.client.site_ledger import SiteLedger
 from fedsyn.client.site_settings import SiteSettings
 from fedsyn.config.schema import Config, DataConfig
 from fedsyn.deployment.starting import check_credentials
@@ -31,7 +31,7 @@ def check_site(folder: Path, run: Config | None) -> str:
     public = DataConfig.model_construct(labels=labels)
     task = read_text_task(site.data_for(public), site.unit_column)
     counts = Counter(task.label_names[label] for label in task.train.labels)
-    if site.has_limit or (run and run.guarantee):
+    if site.has_limit or (run and run.dp_guarantee):
         check_held_out(site, task)
     if site.models and not site.models.is_dir():
         raise InputError(f"site.models is {site.models}, which is no folder.")
@@ -53,9 +53,13 @@ def check_site(folder: Path, run: Config | None) -> str:
 
 
 def status(site: SiteSettings) -> Record:
-    account = Account(site)
+    site_ledger = SiteLedger(site)
     try:
-        reservations, spent, left = account.reservations(), account.spent(), account.remaining()
+        reservations, spent, left = (
+            site_ledger.reservations(),
+            site_ledger.spent(),
+            site_ledger.remaining(),
+        )
     except Declined as error:
         raise InputError(str(error)) from None
     return {
@@ -64,9 +68,12 @@ def status(site: SiteSettings) -> Record:
         "reserved": _pair(spent and (float(spent[0]), float(spent[1]))),
         "remaining": _pair(left and (max(left[0], 0.0), max(left[1], 0.0))),
         "runs": [
-            vars(own) | {"folder": str(account.folder / "runs" / own.run)} for own in reservations
+            vars(own) | {"folder": str(site_ledger.folder / "runs" / own.run)}
+            for own in reservations
         ],
-        "releases": [{k: v for k, v in own.items() if k != "format"} for own in account.releases()],
+        "releases": [
+            {k: v for k, v in own.items() if k != "format"} for own in site_ledger.releases()
+        ],
     }
 
 
@@ -92,7 +99,7 @@ def describe(facts: Record) -> str:
 
 
 def _verdict(site: SiteSettings, config: Config) -> str:
-    from fedsyn.client.site_run import HostedRun
+    from fedsyn.client.site_run import SiteRun
     from fedsyn.runs.federation import check_federation, terms_for_sites, without_rows
     from fedsyn.strategy import find_strategy, strategy_settings
 
@@ -106,9 +113,9 @@ def _verdict(site: SiteSettings, config: Config) -> str:
     if config.data.labels:  # the server's test file is not here
         data = config.data.model_copy(update={"test": None, "name": None})
         config = config.model_copy(update={"data": data})
-    config, holdings = without_rows(config)
+    config, dataset = without_rows(config)
     try:
-        cost = HostedRun(site, uuid4().hex, terms_for_sites(config, holdings.task)).foresee()
+        cost = SiteRun(site, uuid4().hex, terms_for_sites(config, dataset.task)).foresee()
     except Declined as refusal:
         raise InputError(f"The site would decline this run. {refusal}") from None
     if cost.epsilon is None:

@@ -23,7 +23,7 @@ from fedsyn.deployment.gate import SUBMITTERS
 from fedsyn.launch.superlink import flower_environment, listens, wait_for
 from fedsyn.utils.errors import InputError, RunError
 from fedsyn.utils.files import write_text
-from fedsyn.utils.supervisor import guarded
+from fedsyn.utils.supervisor import supervised
 
 
 class ServerSettings(Settings):
@@ -57,7 +57,7 @@ def serve(folder: Path) -> None:
         *("--ssl-keyfile", "server.key", "--disable-runtime-dependency-installation"),
     ]
     log = folder / "superlink.log"
-    with guarded(command, env, log) as superlink:
+    with supervised(command, env, log) as superlink:
         wait_for(superlink, settings.port, log)
         os.environ.update(no_proxy=env["no_proxy"], NO_PROXY=env["no_proxy"])
         _admit_only(keys, SuperLinkConnection(settings.name, address, authority))

@@ -38,7 +38,7 @@ class GeneratorSpec:
     prompts: Prompts
     trainable: bool
 
-    def obstacles(self) -> list[str]:
+    def missing_requirements(self) -> list[str]:
         """Raise for a wrong config; list what a served generator still lacks on this machine."""
         settings = self.settings
         if settings.backend == "transformers":
@@ -49,13 +49,13 @@ class GeneratorSpec:
                 'This strategy trains the generator, which generator.backend = "openai" cannot. '
                 'Use "vllm" or "transformers", or a strategy with a frozen one, such as zero-shot.'
             )
-        obstacles = []
+        missing_requirements = []
         for check in (self._check_model, self._check_server):
             try:
                 check()
             except Unavailable as obstacle:
-                obstacles.append(str(obstacle))
-        return obstacles
+                missing_requirements.append(str(obstacle))
+        return missing_requirements
 
     @contextmanager
     def open(

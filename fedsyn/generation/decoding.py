@@ -127,10 +127,10 @@ def _fill_gaps(finished: Tensor, layers: Sequence[_ReservedLayer]) -> Tensor:
     """Drop finished rows by moving the last live ones into their places; return the new order."""
     live = int((~finished).sum())
     gaps = finished[:live].nonzero()[:, 0]
-    moved = (~finished[live:]).nonzero()[:, 0] + live
+    to_device = (~finished[live:]).nonzero()[:, 0] + live
     for layer in layers:
         for reserved in layer.reserved:
-            reserved[gaps, :, : layer.length] = reserved[moved, :, : layer.length]
+            reserved[gaps, :, : layer.length] = reserved[to_device, :, : layer.length]
     order = torch.arange(live, device=finished.device)
-    order[gaps] = moved
+    order[gaps] = to_device
     return order

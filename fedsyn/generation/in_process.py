@@ -16,7 +16,7 @@ from fedsyn.generation.chat import continuation, encode_chat, ending_tokens
 from fedsyn.generation.decoding import decode
 from fedsyn.generation.reward import RewardTrainer
 from fedsyn.models.hub import load_tokenizer
-from fedsyn.runtime.arithmetic import computing, lanes_on, side_by_side
+from fedsyn.runtime.arithmetic import fast_arithmetic, parallel_map, shard_count
 from fedsyn.runtime.devices import Compute
 from fedsyn.utils.seeds import derive_seed, random_stream
 
@@ -46,16 +46,16 @@ class InProcessBackend:
         uniforms = torch.from_numpy(random_stream(seed).random(shape, dtype="float32"))
         # Sorted, the prompts of a batch share the most.
         order = sorted(range(len(chats)), key=prompts.__getitem__)
-        lanes = lanes_on(self.model.device)
-        size = math.ceil(min(self.settings.batch_size, len(chats)) / lanes) or 1
+        shards = shard_count(self.model.device)
+        size = math.ceil(min(self.settings.batch_size, len(chats)) / shards) or 1
         batches = [order[start : start + size] for start in range(0, len(order), size)]
 
         def write(rows: list[int]) -> list[tuple[list[int], float]]:
             batch = [prompts[row] for row in rows]
             return decode(self.model, batch, uniforms[rows], self.ends_text, self.settings, advance)
 
-        with computing(self.model.device):
-            samples = chain.from_iterable(side_by_side(write, batches, lanes))
+        with fast_arithmetic(self.model.device):
+            samples = chain.from_iterable(parallel_map(write, batches, shards))
         return [
             Completion(continuation(self.tokenizer, prompts[row], ids), prompts[row], ids, log_prob)
             for row, (ids, log_prob) in sorted(zip(order, samples, strict=True))

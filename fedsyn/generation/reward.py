@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.backend import Completion, Preference, Trace
 from fedsyn.generation.prefix_tree import plant_trees
-from fedsyn.runtime.arithmetic import computing
+from fedsyn.runtime.arithmetic import fast_arithmetic
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.files import atomically
 
@@ -170,7 +170,7 @@ class RewardTrainer:
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         try:
-            with computing(self.model.device):
+            with fast_arithmetic(self.model.device):
                 yield
         finally:
             for layer in layers:

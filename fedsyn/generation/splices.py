@@ -50,13 +50,13 @@ def words_of(texts: Sequence[Text]) -> list[str]:
 
 
 def swapped(
-    text: Text, kin: Mapping[str, list[str]], share: float, random: np.random.Generator
+    text: Text, neighbours: Mapping[str, list[str]], share: float, random: np.random.Generator
 ) -> Text:
-    """Each word gives way to one of its `kin` with that chance, and then wherever it stands."""
+    """Each word gives way to one of its `neighbours` with that chance, and then wherever it stands."""
     new = {
-        word: kin[word][random.integers(len(kin[word]))]
+        word: neighbours[word][random.integers(len(neighbours[word]))]
         for word in words_of([text])
-        if kin.get(word) and random.random() < share
+        if neighbours.get(word) and random.random() < share
     }
     return tuple(WORD.sub(lambda found: new.get(found[0], found[0]), own) for own in text)
 

@@ -25,7 +25,7 @@ from fedsyn.runs.plan import Plan
 from fedsyn.runtime.cluster import Cluster, cluster_address
 from fedsyn.runtime.placement import Workers, usable_cores
 from fedsyn.utils.errors import InputError, RunError
-from fedsyn.utils.supervisor import guarded
+from fedsyn.utils.supervisor import supervised
 
 Engine = Literal["ray", "local"]
 
@@ -69,7 +69,7 @@ def _run_on_ray(folder: RunFolder, app: Path, resources: str, env: dict[str, str
     log = folder.engine_log
     submit = ["flwr", "run", str(app), CONNECTION, "--stream", "--federation-config", resources]
     shown = folder.log.stat().st_size
-    with private_superlink(app.parent, env, log), guarded(submit, env, log) as flwr:
+    with private_superlink(app.parent, env, log), supervised(submit, env, log) as flwr:
         # After a failure Flower would wait for every client that is still training.
         while flwr.poll() is None and folder.status() != "failed":
             shown = _show_progress(folder, shown)

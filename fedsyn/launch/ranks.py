@@ -16,12 +16,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from fedsyn.client.handler import Site
+from fedsyn.client.handler import RequestHandler
 from fedsyn.client.router import report_failure
 from fedsyn.config.schema import Config
-from fedsyn.protocol.messages import Address
+from fedsyn.protocol.messages import RequestHeader
 from fedsyn.runtime.devices import torch_threads
-from fedsyn.runtime.distributed import Team
+from fedsyn.runtime.distributed import ProcessGroup
 from fedsyn.strategy import find_strategy
 from fedsyn.utils.errors import InputError, RunError
 
@@ -56,7 +56,7 @@ class Launch:
         return None
 
     @contextmanager
-    def joined(self, config: Config) -> Iterator[Team]:
+    def joined(self, config: Config) -> Iterator[ProcessGroup]:
         if config.gpus.clients:
             raise InputError("Each rank takes a GPU of its own, so leave out gpus.clients.")
         on_gpus = config.device != "cpu" and torch.cuda.is_available()
@@ -72,29 +72,31 @@ class Launch:
             self.rank,
         )
         try:
-            _check_agreement(Team.current(), config)
-            yield Team.current()
+            _check_agreement(ProcessGroup.current(), config)
+            yield ProcessGroup.current()
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()
 
 
-def follow(team: Team, config: Config) -> None:
+def follow(process_group: ProcessGroup, config: Config) -> None:
     """Until the leader dismisses the team."""
     try:
-        while request := team.leaders_text():
-            address, keep_optimizer, borrowed = json.loads(request)
-            site = Site(Address(**address))
-            with torch_threads(site.settings.threads):
-                site.train(keep_optimizer, [tuple(text) for text in borrowed], {})
+        while request := process_group.broadcast_text():
+            header, keep_optimizer, borrowed = json.loads(request)
+            handler = RequestHandler(RequestHeader(**header))
+            with torch_threads(handler.settings.threads):
+                handler.train(keep_optimizer, [tuple(text) for text in borrowed], {})
     except Exception as error:
-        cause = report_failure(error, private=config.noise is not None)
-        raise RunError(f"Rank {team.rank} stops: {cause} Rank 0 may say more.") from None
+        cause = report_failure(error, private=config.dp_noise is not None)
+        raise RunError(f"Rank {process_group.rank} stops: {cause} Rank 0 may say more.") from None
 
 
-def _check_agreement(team: Team, config: Config) -> None:
+def _check_agreement(process_group: ProcessGroup, config: Config) -> None:
     digest = hashlib.sha256(config.model_dump_json().encode()).hexdigest()
-    team.add_up([differing := torch.tensor([int(team.leaders_text(digest) != digest)])])
+    process_group.all_reduce(
+        [differing := torch.tensor([int(process_group.broadcast_text(digest) != digest)])]
+    )
     if differing:
         raise InputError(
             "These processes were started as one run, but with different configs. Give them the "

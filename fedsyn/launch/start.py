@@ -10,7 +10,7 @@ from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.notes import notes_for_holder, tell_holder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.resuming import begun_in, folder_for
-from fedsyn.runtime.distributed import Team
+from fedsyn.runtime.distributed import ProcessGroup
 from fedsyn.utils.errors import RunError
 
 
@@ -19,12 +19,12 @@ def start(config: Config, out: Path | None, engine: Engine, resume: bool = False
     if launch is None:
         run_here(config, out, engine, resume)
         return
-    with launch.joined(config) as team:
-        if team.leads:
+    with launch.joined(config) as process_group:
+        if process_group.is_main:
             run_here(config, out, "local", resume)
-            Team.current().dismiss()
+            ProcessGroup.current().shut_down()
         else:
-            follow(team, config)
+            follow(process_group, config)
 
 
 def run_here(config: Config, out: Path | None, engine: Engine, resume: bool = False) -> RunFolder:

@@ -15,7 +15,7 @@ import tomli_w
 
 from fedsyn.utils.errors import RunError
 from fedsyn.utils.network import NO_TELEMETRY, free_port
-from fedsyn.utils.supervisor import guarded
+from fedsyn.utils.supervisor import supervised
 
 CONNECTION = "private"
 START_SECONDS = 120
@@ -28,7 +28,7 @@ def private_superlink(home: Path, env: dict[str, str], log: Path) -> Iterator[No
     connection = {"address": f"127.0.0.1:{port}", "insecure": True}
     (home / "config.toml").write_text(tomli_w.dumps({"superlink": {CONNECTION: connection}}))
     command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
-    with guarded([*command, "--port", str(port)], env, log) as superlink:
+    with supervised([*command, "--port", str(port)], env, log) as superlink:
         wait_for(superlink, port, log)
         yield
 

@@ -101,7 +101,7 @@ def saved_classifier(folder: Path, compute: Compute) -> Classifier:
 
 def random_features(config: Config, width: int) -> int:
     """Of a closed-form head. With noise they are not worth their budget, and there are none."""
-    if config.noise:
+    if config.dp_noise:
         return 0
     # A client's Gram matrix is a triangle of 4-byte numbers.
     affordable = math.isqrt(MAX_GRAM_BYTES // (2 * config.clients.count))
@@ -134,7 +134,7 @@ def check_model(
     if settings.tuning != "full":
         raise InputError(f'An image network cannot tune by {settings.tuning}; use "full".')
     network = build_network(name, task.format, len(task.label_names), settings.replace_batch_norm)
-    if has_batch_norm(network) and (config.noise or averaged):
+    if has_batch_norm(network) and (config.dp_noise or averaged):
         raise InputError(
             f"The model {name!r} has BatchNorm, whose statistics can be neither noised nor "
             "averaged. Set clients.replace-batch-norm = true to use GroupNorm in its place."

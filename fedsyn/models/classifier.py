@@ -20,7 +20,7 @@ from fedsyn.models.encoders import logits_of, quicken_dropout
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
 from fedsyn.models.tokens import Inputs, tokenize
 from fedsyn.models.tuning import check_tuning, load_tuned, save_tuned, tune
-from fedsyn.runtime.arithmetic import computing, moved
+from fedsyn.runtime.arithmetic import fast_arithmetic, to_device
 from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError, RunError
 from fedsyn.utils.files import atomically
@@ -28,7 +28,7 @@ from fedsyn.utils.files import atomically
 # Inference keeps no activations, so it can take far larger batches than training.
 TOKENS_PER_INFERENCE_BATCH = 2048
 ALL_WEIGHTS = TrainingConfig()
-MADE_UP = [("the", "and"), ("the film is the film", "very good"), ("is", "the very dull plot")]
+PROBE_TEXTS = [("the", "and"), ("the film is the film", "very good"), ("is", "the very dull plot")]
 
 
 @dataclass
@@ -109,12 +109,12 @@ class Classifier:
     def read(self, examples: Examples) -> Inputs:
         return self.tokenize(examples.inputs)
 
-    def made_up(self) -> Inputs:
+    def probe_batch(self) -> Inputs:
         """Three rows that are nobody's, of unlike lengths."""
-        return self.tokenize(MADE_UP)
+        return self.tokenize(PROBE_TEXTS)
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        inputs = {name: moved(tensor, self.compute.device) for name, tensor in batch.items()}
+        inputs = {name: to_device(tensor, self.compute.device) for name, tensor in batch.items()}
         with self.compute.autocast():
             return logits_of(self.network, inputs).float()
 
@@ -123,7 +123,7 @@ class Classifier:
         """[texts, labels] on the CPU, in the texts' order, without dropout."""
         self.network.eval()
         logits = torch.empty(len(tokens), self.classes)
-        with computing(self.compute.device):
+        with fast_arithmetic(self.compute.device):
             # Fetched only at the end, so that a GPU never waits for the next batch.
             batches = [(r, self.forward(tokens.batch(r))) for r in self._inference_batches(tokens)]
             for rows, own in batches:

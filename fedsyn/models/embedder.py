@@ -15,7 +15,7 @@ from fedsyn.models.classifier import TOKENS_PER_INFERENCE_BATCH, check_length, f
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
 from fedsyn.models.pipeline import Dense, Pipeline
 from fedsyn.models.tokens import Tokens, tokenize
-from fedsyn.runtime.arithmetic import computing, lanes_on, moved, side_by_side
+from fedsyn.runtime.arithmetic import fast_arithmetic, parallel_map, shard_count, to_device
 from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError
 
@@ -81,14 +81,14 @@ class Embedder:
 
         @torch.no_grad()
         def of_batch(rows: np.ndarray) -> Tensor:
-            inputs = {name: moved(own, device) for name, own in tokens.batch(rows).items()}
+            inputs = {name: to_device(own, device) for name, own in tokens.batch(rows).items()}
             return self.network.embed(**inputs)
 
         self.network.eval()
         # Half the usual size, so that the last batches still keep every lane busy.
         batches = list(tokens.longest_first(1 if alone else TOKENS_PER_INFERENCE_BATCH // 2))
-        with computing(device):
-            embedded = side_by_side(of_batch, batches, lanes_on(device))
+        with fast_arithmetic(device):
+            embedded = parallel_map(of_batch, batches, shard_count(device))
             for rows, own in zip(batches, embedded, strict=True):
                 vectors[rows] = own.cpu()
         return vectors

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 
 from fedsyn.models.classifier import Classifier
-from fedsyn.runtime.arithmetic import computing
+from fedsyn.runtime.arithmetic import fast_arithmetic
 
 MIN_LETTERS = 3
 WORDS_AT_ONCE = 256
 
 
 @torch.no_grad()
-def kin_of(words: Sequence[str], model: Classifier, count: int) -> dict[str, list[str]]:
+def nearest_words(words: Sequence[str], model: Classifier, count: int) -> dict[str, list[str]]:
     """The `count` nearest by cosine, nearest first. Only a word of one token has or is kin."""
     tokenizer, table = model.tokenizer, model.network.get_input_embeddings().weight
     entries = [tokenizer.convert_tokens_to_string([token]) for token in tokenizer.get_vocab()]
@@ -24,7 +24,7 @@ def kin_of(words: Sequence[str], model: Classifier, count: int) -> dict[str, lis
     if not asked:
         return {}
     nearest = []
-    with computing(table.device):
+    with fast_arithmetic(table.device):
         vectors = table[list(known)].float()
         vectors = F.normalize(vectors - vectors.mean(0))
         for places in torch.tensor(list(asked.values()), device=table.device).split(WORDS_AT_ONCE):

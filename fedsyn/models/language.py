@@ -14,7 +14,7 @@ from torch import Tensor
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.data.codes import Codes
 from fedsyn.data.examples import Examples
-from fedsyn.models.classifier import MADE_UP, Classifier
+from fedsyn.models.classifier import PROBE_TEXTS, Classifier
 from fedsyn.models.hub import load_tokenizer, load_weights
 from fedsyn.models.tokens import TEXTS_PER_CALL, Tokens
 from fedsyn.models.tuning import tune
@@ -48,8 +48,8 @@ class LanguageModel(Classifier):
     def read(self, examples: Examples) -> Tokens:
         return self._encode(self.codes.cells_of(examples), [text for (text,) in examples.texts])
 
-    def made_up(self) -> Tokens:
-        return self._encode(np.zeros(len(MADE_UP), int), list(map(" ".join, MADE_UP)))
+    def probe_batch(self) -> Tokens:
+        return self._encode(np.zeros(len(PROBE_TEXTS), int), list(map(" ".join, PROBE_TEXTS)))
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         ids, mask = (batch[key].to(self.compute.device) for key in ("input_ids", "attention_mask"))

@@ -68,13 +68,13 @@ def overview(plan: Plan) -> Record:
         "settings": _settings(plan),
         "estimates": estimates.estimates(plan),
         "notes": list(dict.fromkeys([*task.notes, *notes_on(plan), *on_persons(plan)])),
-        "needed_to_run": list(plan.obstacles),
+        "needed_to_run": list(plan.missing_requirements),
     }
 
 
 def _settings(plan: Plan) -> Record:
     """By client model, those that follow the situation unless the config sets them."""
-    clients, privacy = plan.config.clients, plan.config.noise
+    clients, privacy = plan.config.clients, plan.config.dp_noise
     if not (plan.strategy.uses_clients and plan.strategy.trains_clients):
         return {}
     clipping = {"max-grad-norm": privacy.max_grad_norm} if privacy else {}
@@ -115,13 +115,13 @@ def budget_facts(config: Config, budget: Budget) -> Record:
         "sample_rate": phase.sample_rate,
         "steps": budget.phase.steps * budget.trainings or budget.release.steps,
         "noise_multiplier": phase.noise,
-        "epsilon": config.guarantee and budget.epsilon(config.guarantee.delta),
+        "epsilon": config.dp_guarantee and budget.epsilon(config.dp_guarantee.delta),
     }
 
 
 def _planned_epsilons(plan: Plan, shown: list[Record]) -> list[float | None]:
     """The most that clients will spend. A target bounds those whose noise is not worked out."""
-    privacy = plan.config.guarantee
+    privacy = plan.config.dp_guarantee
     if privacy and plan.strategy.tunes_generator and (earlier := plan.config.generator.from_run):
         return [Ledger(ledger_of(RunFolder(earlier))).epsilon()]
     if privacy and (phase := plan.client_level_phase()):
@@ -148,7 +148,7 @@ def describe(plan: Plan) -> str:
         chat = plan.prompts.ask_for_next(plan.prompts.draw(0, random_stream(plan.config.seed)), [])
         lines += [f"Prompt    {chat.system}", f"          {chat.user}", f"          {chat.reply}…"]
     lines += [f"Note      {note}" for note in facts["notes"]]
-    lines += [f"Not ready {obstacle}" for obstacle in plan.obstacles]
+    lines += [f"Not ready {obstacle}" for obstacle in plan.missing_requirements]
     return "\n\n".join(filter(None, ["\n".join(map(printable, lines)), _partition(facts)]))
 
 

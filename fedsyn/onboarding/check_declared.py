@@ -19,7 +19,7 @@ def overview(config: Config) -> Record | None:
     if not (task and strategy.pools_rows) or local_split(task.name, "train"):
         return None
     config = strategy.configure(config, strategy_settings(config.strategy))
-    if not (config.noise and (size := config.noise.public_size)):
+    if not (config.dp_noise and (size := config.dp_noise.public_size)):
         return None
     build_network(config.clients.models[0].name, task.format, task.classes)
     client = {"id": 0, "examples": size, **budget_facts(config, budget_of(config, 0, size))}
@@ -31,7 +31,7 @@ def overview(config: Config) -> Record | None:
         "labels": {},
         "clients": [client],
         **guarantee_record(config, [client["epsilon"]]),
-        **({} if config.guarantee else {"reference": reference_of(config, 0, size)}),
+        **({} if config.dp_guarantee else {"reference": reference_of(config, 0, size)}),
         "notes": [f"No data was read. A run downloads {task.repository} from the hub."],
     }
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsyn.config.schema import DataConfig
-from fedsyn.config.tables import Table, merge, spell
+from fedsyn.config.tables import TomlTable, merge, spell
 from fedsyn.config.validate import validate
 from fedsyn.data.examples import Task
 from fedsyn.data.labels import is_number
@@ -152,7 +152,7 @@ class _Draft:
             f"Wrote {self.out}. Next: {first}, then fedsyn run {config}",
         ]
 
-    def _own(self) -> Table:
+    def _own(self) -> TomlTable:
         """What follows from the file, whatever the strategy."""
         guess, counts, names = self.guess, self.counts, self.task.label_names
         # In a private run, nothing in the config may follow from how common a label is.
@@ -164,7 +164,7 @@ class _Draft:
             "text": guess.text if len(guess.text) > 1 else guess.text[0],
             "label": guess.label,
         }
-        table: Table = {
+        table: TomlTable = {
             "strategy": {"name": self.strategy},
             "data": {key: _seen_from(self.out, own) for key, own in files.items()},
             "partition": {"alpha": 10.0},
@@ -180,7 +180,7 @@ class _Draft:
             table["privacy"] = {"epsilon": self.wishes.epsilon}
         return table | ({"prompt": self._prompt(names)} if self.has_prompt else {})
 
-    def _prompt(self, names: Sequence[str]) -> Table:
+    def _prompt(self, names: Sequence[str]) -> TomlTable:
         """A small model writes what its own reply has announced, far more than what it is asked."""
         about = " ".join((self.wishes.about or "short texts").split()).rstrip(".").replace("{", "(")
         is_pair, examples = len(self.guess.text) == 2, self._examples()
@@ -235,7 +235,7 @@ class _Draft:
             yield 'Describe the texts in [prompt], or with --about "support tickets".'
 
 
-def _table(name: str, table: Table, aside: str | None = None) -> Iterator[str]:
+def _table(name: str, table: TomlTable, aside: str | None = None) -> Iterator[str]:
     def remarked(line: str, key: str) -> str:
         return f"{line}  # {REMARKS[key]}" if key in REMARKS else line
 

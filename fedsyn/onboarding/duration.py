@@ -13,7 +13,7 @@ from fedsyn.models.building import random_features
 from fedsyn.models.hub import load_model_config, load_tokenizer
 from fedsyn.models.tokens import tokenize
 from fedsyn.runs.plan import Plan
-from fedsyn.runtime.arithmetic import computing
+from fedsyn.runtime.arithmetic import fast_arithmetic
 
 START_SECONDS = 25  # imports, Flower and Ray
 EFFICIENCY = 0.65  # of a model's layers, against one large product of matrices
@@ -70,13 +70,13 @@ class _Work:
         trainings = plan.strategy.trainings(config.rounds, plan.settings) * config.clients.fraction
         own = trainings * settings.examples_read(rows) * (1 + plan.scores_alone)
         scored, distilled = (config.clients.fraction * count for count in self.synthetic)
-        lesson = (settings.distil_epochs or 1) * distilled * self._text(name)
-        if distilled and plan.has_head and not config.noise:
-            lesson += (settings.distil_epochs or 1) * rows * self.row(name)
+        distillation = (settings.distil_epochs or 1) * distilled * self._text(name)
+        if distilled and plan.has_head and not config.dp_noise:
+            distillation += (settings.distil_epochs or 1) * rows * self.row(name)
         scoring = scored * self._text(name) + (self._scorings + len(plan.task.test)) * self.row(
             name
         )
-        return (BACKWARD * (own * self.row(name) + lesson) + scoring) * bool(rows)
+        return (BACKWARD * (own * self.row(name) + distillation) + scoring) * bool(rows)
 
     @property
     def _scorings(self) -> int:
@@ -112,7 +112,7 @@ def _speed(plan: Plan) -> float:
     matrix, times = torch.ones(size, size, device=compute.device, dtype=compute.dtype), []
     for _ in range(5):
         began = time.perf_counter()
-        with computing(compute.device):
+        with fast_arithmetic(compute.device):
             (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - began)
     return 2 * size**3 / min(times)

@@ -48,7 +48,7 @@ class _Estimator:
     def __post_init__(self) -> None:
         plan, config = self.plan, self.plan.config
         has_models = plan.strategy.uses_clients and plan.strategy.trains_clients
-        active = [client for client, size in enumerate(plan.holdings.sizes) if size]
+        active = [client for client, size in enumerate(plan.dataset.sizes) if size]
         kinds = Counter(config.clients.model_of(client).name for client in active if has_models)
         self.clients = [(self._shape(name, config.clients), n) for name, n in kinds.items()]
         self.sampled = math.ceil(round(config.clients.fraction * len(active), 9))
@@ -76,7 +76,7 @@ class _Estimator:
         def at(device: object) -> str:
             return str(device).replace("cuda:", "GPU ")
 
-        length, noise = config.data.max_length, config.noise
+        length, noise = config.data.max_length, config.dp_noise
         memory[at(place.server.device)] += self.server.training(config.server.batch_size, length)
         batch = max(
             model.batch_size or config.clients.batch_size for model in config.clients.models
@@ -91,7 +91,9 @@ class _Estimator:
         for worker in range(workers):
             memory[gpus[worker % len(gpus)] if gpus else "cpu"] += step + PROCESS_BYTES * bool(gpus)
             memory["cpu"] += sum(FLOAT * shape.trained for shape in shapes)
-        if plan.generates and not (plan.obstacles or config.generator.backend == "openai"):
+        if plan.generates and not (
+            plan.missing_requirements or config.generator.backend == "openai"
+        ):
             model, settings = shape_of_generator(config.generator.model), config.generator
             width = place.generator.dtype.itemsize
             texts = min(settings.batch_size, settings.texts_per_round)
@@ -137,7 +139,7 @@ class _Estimator:
         )
         features = random_features(config, width)
         head = width * (width + features) + (features or width) * classes
-        if config.noise:
+        if config.dp_noise:
             up, down = width * (width + STEPS * classes), (STEPS + 2) * head
         else:
             up, down = (width**2 + features**2) // 2 + (width + features) * classes, 2 * head

@@ -35,8 +35,8 @@ def preview(config: Config, each: int, only: list[str]) -> str:
     # Without replacements, so that the user sees how many texts are of no use.
     settings = config.generator.model_copy(update={"max_replaced": 0.0})
     spec = GeneratorSpec(settings, prompts, trainable=False)
-    if obstacles := spec.obstacles():
-        raise InputError("\n".join(obstacles))
+    if missing_requirements := spec.missing_requirements():
+        raise InputError("\n".join(missing_requirements))
     with (
         tempfile.TemporaryDirectory() as folder,
         spec.open(Placement.of(config), config.seed, uuid4().hex, Path(folder)) as (backend, _),

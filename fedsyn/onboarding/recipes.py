@@ -5,7 +5,7 @@ What a recipe leaves out follows the situation (`runs/defaults.py`).
 
 from dataclasses import dataclass
 
-from fedsyn.config.tables import Table, merge
+from fedsyn.config.tables import TomlTable, merge
 from fedsyn.strategy import DEFAULT_EMBEDDER, builtin_strategies
 from fedsyn.utils.errors import InputError, suggest
 
@@ -52,12 +52,12 @@ def check_strategy(name: str, is_private: bool) -> None:
         raise InputError("dp-fedavg needs --epsilon; without privacy, choose fedavg.")
 
 
-def recipe(name: str, situation: Situation) -> Table:
+def recipe(name: str, situation: Situation) -> TomlTable:
     if name == "fedridge":
         return {"data": {"max-length": 512}, "server": {"model": DEFAULT_EMBEDDER}}
     if name == "dp-synthetic-text":
         return _tuned_generator(situation)
-    table: Table = {"rounds": 2, "data": {"max-length": 128}}
+    table: TomlTable = {"rounds": 2, "data": {"max-length": 128}}
     if name not in WITHOUT_LOSSES:
         table["clients"] = {"models": [CLASSIFIER], "schedule": "linear"}
         if situation.is_private:
@@ -76,7 +76,7 @@ def recipe(name: str, situation: Situation) -> Table:
     return merge(table, _particulars(name, situation))
 
 
-def _particulars(name: str, situation: Situation) -> Table:
+def _particulars(name: str, situation: Situation) -> TomlTable:
     if name == "fedstg-plus":
         splices = min(max(60 * situation.classes, 1500), 6000)
         return {
@@ -97,7 +97,7 @@ def _particulars(name: str, situation: Situation) -> Table:
     return {"generator": {"learning-rate": 1e-4}} if name == "popri" else {}
 
 
-def _tuned_generator(situation: Situation) -> Table:
+def _tuned_generator(situation: Situation) -> TomlTable:
     if situation.is_pair:
         raise InputError("dp-synthetic-text takes one text column; choose another strategy.")
     lora = {"tuning": "lora", "lora-rank": 4, "lora-alpha": 32, "dropout": 0.0}

@@ -18,7 +18,7 @@ MAX_NOISES = 200  # each has a privacy loss distribution of its own
 @dataclass(frozen=True)
 class Budget:
     phase: Phase  # of one training, at the first epoch's noise
-    divisor: int  # the expected batch size. The real one is private
+    expected_batch_size: int  # the expected batch size. The real one is private
     trainings: int
     release: Phase = NO_RELEASE  # all of its private sums
     decay: float = 0.0  # in epoch e of the run, the noise is divided by e to this power
@@ -37,16 +37,25 @@ class Budget:
         shares_noise: bool = False,
     ) -> "Budget":
         """For a holder of `size` units that trains, and releases a sum, at most so often."""
-        divisor = min(settings.batch_size, size)
-        steps = settings.steps or math.ceil(settings.epochs * size / divisor)
+        expected_batch_size = min(settings.batch_size, size)
+        steps = settings.steps or math.ceil(settings.epochs * size / expected_batch_size)
         if steps * trainings > MAX_STEPS:
             raise InputError(f"Over {MAX_STEPS:,} private steps; raise clients.batch-size.")
         if privacy.noise_decay and settings.stages * trainings > MAX_NOISES:
             raise InputError(f"Noise can decay over {MAX_NOISES} epochs at most; take fewer.")
-        phase, release = Phase(divisor / size, 1.0, steps), replace(NO_RELEASE, steps=releases)
+        phase, release = (
+            Phase(expected_batch_size / size, 1.0, steps),
+            replace(NO_RELEASE, steps=releases),
+        )
         beside: tuple[Cost, ...] = (*inherited(privacy), *[size_phase(privacy)] * releases_size)
         shape = cls(
-            phase, divisor, trainings, release, privacy.noise_decay, settings.stages, beside
+            phase,
+            expected_batch_size,
+            trainings,
+            release,
+            privacy.noise_decay,
+            settings.stages,
+            beside,
         )
         if shares_noise and releases and not privacy.noise_multiplier:
             noise, release_noise = _common_noises(privacy, shape)

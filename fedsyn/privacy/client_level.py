@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fedsyn.privacy.accounting import Phase
-from fedsyn.privacy.mechanism import Bound, Gaussian
-from fedsyn.privacy.randomness import SecretStream
+from fedsyn.privacy.mechanism import Clipper, Gaussian
+from fedsyn.privacy.randomness import SecureRng
 
 Update = dict[str, Tensor]
 
@@ -29,15 +29,15 @@ class PrivateMean:
         phase: Phase,
         population: int,
         charge: Callable[[Phase], None],
-        secret: SecretStream,
+        rng: SecureRng,
         clipping_norm: float,
         quantile: float | None,
     ) -> None:
         self.phase, self.population = replace(phase, steps=1), population
-        self.charge, self.secret = charge, secret
+        self.charge, self.rng = charge, rng
         self.clipping_norm, self.quantile = clipping_norm, quantile
-        self.divisor = phase.sample_rate * population  # however many clients answer
-        self.count_noise = max(self.divisor / 20, phase.noise)
+        self.expected_clients = phase.sample_rate * population  # however many clients answer
+        self.count_noise = max(self.expected_clients / 20, phase.noise)
         shared = 0.0 if quantile is None else (2 * self.count_noise) ** -2
         self.update_noise = (phase.noise**-2 - shared) ** -0.5
 
@@ -51,10 +51,10 @@ class PrivateMean:
     def __call__(self, like: Update, updates_of: Callable[[list[int]], Iterable[Update]]) -> Update:
         """One round. `updates_of` is given the sampled clients, and must keep them secret."""
         # The count is one more entry of the sum, scaled so that the updates' noise suits it too.
-        clipping = Bound(self.clipping_norm)
+        clipping = Clipper(self.clipping_norm)
         scale = (self.quantile is not None) * self.update_noise * clipping.norm / self.count_noise
 
-        def add_up(sample: np.ndarray, _: Bound) -> list[Tensor]:
+        def add_up(sample: np.ndarray, _: Clipper) -> list[Tensor]:
             totals = {name: torch.zeros(tensor.shape) for name, tensor in like.items()}
             unclipped = torch.zeros(1)  # each client adds ½ if it is not clipped, and else takes ½
             for update in updates_of(sample.tolist()):
@@ -64,12 +64,15 @@ class PrivateMean:
                     total.add_(update[name], alpha=clipping.factors(norm).item())
             return [unclipped, *totals.values()]
 
-        mechanism = Gaussian(Bound(math.hypot(clipping.norm, scale / 2)), self.charge, self.secret)
+        mechanism = Gaussian(Clipper(math.hypot(clipping.norm, scale / 2)), self.charge, self.rng)
         ((unclipped, *totals),) = mechanism.steps(self.phase, self.population, add_up)
         if self.quantile is not None:
-            share = 0.5 + unclipped.item() / scale / self.divisor
+            share = 0.5 + unclipped.item() / scale / self.expected_clients
             # Among few clients the noise dwarfs the count, and would send the norm out of range.
             self.clipping_norm *= math.exp(
                 -ADAPTATION_RATE * min(max(share - self.quantile, -1), 1)
             )
-        return {name: total.div_(self.divisor) for name, total in zip(like, totals, strict=True)}
+        return {
+            name: total.div_(self.expected_clients)
+            for name, total in zip(like, totals, strict=True)
+        }

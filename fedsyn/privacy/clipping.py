@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from fedsyn.privacy.layers import Gradients, Grouping, Whole, gradients_of
-from fedsyn.privacy.mechanism import Bound
+from fedsyn.privacy.layers import Gradients, Grouping, PerSampleGrad, gradients_of
+from fedsyn.privacy.mechanism import Clipper
 from fedsyn.privacy.projection import Projection
 from fedsyn.utils.errors import RunError
 
@@ -35,10 +35,10 @@ def trainable_layers(network: nn.Module) -> dict[str, nn.Module]:
 
 
 @dataclass(frozen=True)
-class OneAtATime:
+class MicrobatchClipping:
     """Right for any network, since a unit never meets another. Slow, unless units are large."""
 
-    bound: Bound
+    bound: Clipper
     rows_per_pass: int
     projections: Projections = field(default_factory=dict)
 
@@ -69,7 +69,7 @@ class _Call:
     output: GradientEdge
 
 
-class InOnePass:
+class GhostClipping:
     """One backward pass gives each layer's output gradient, and those give the norms and the sum.
 
     That is right only where a layer's parameters are used by calling it, on the batch's rows along
@@ -77,7 +77,11 @@ class InOnePass:
     """
 
     def __init__(
-        self, network: nn.Module, bound: Bound, whole: bool, projections: Projections | None = None
+        self,
+        network: nn.Module,
+        bound: Clipper,
+        whole: bool,
+        projections: Projections | None = None,
     ) -> None:
         self.layers = list(trainable_layers(network).values())
         self.bound, self.whole, self.projections = bound, whole or bool(projections), projections
@@ -85,8 +89,10 @@ class InOnePass:
     def add(self, totals: Totals, losses: Losses, units: Sequence[Unit]) -> None:
         gradients = self.gradients(losses, units)
         for parameter, gradient in gradients.items() if self.projections else ():
-            assert isinstance(gradient, Whole) and self.projections
-            gradients[parameter] = Whole(self.projections[parameter].forward(gradient.values))
+            assert isinstance(gradient, PerSampleGrad) and self.projections
+            gradients[parameter] = PerSampleGrad(
+                self.projections[parameter].forward(gradient.values)
+            )
         norms = sum(g.squared_norms() for g in gradients.values()) ** 0.5
         assert isinstance(norms, Tensor)
         if norms.isfinite().all():
@@ -104,13 +110,15 @@ class InOnePass:
         with self._recording(len(rows)) as calls:
             per_row = losses(rows)
         shares = torch.from_numpy(np.repeat(1 / sizes, sizes)).to(per_row)
-        slopes = torch.autograd.grad(per_row @ shares, [c.output for c in calls], allow_unused=True)
+        grad_output = torch.autograd.grad(
+            per_row @ shares, [c.output for c in calls], allow_unused=True
+        )
 
         grouping = _grouping(sizes, per_row.device)
         uses = Counter(p for call in calls for p in call.layer.parameters(recurse=False))
         found: dict[Tensor, Gradients] = {}
-        for call, slope in zip(calls, slopes, strict=True):
-            if slope is None:
+        for call, own_grad_output in zip(calls, grad_output, strict=True):
+            if own_grad_output is None:
                 continue
             if call.inputs._version != call.version:
                 raise RunError(f"the input of {call.layer} is overwritten")
@@ -119,7 +127,7 @@ class InOnePass:
             inputs = call.inputs.float() if call.inputs.is_floating_point() else call.inputs
             with torch.no_grad():
                 for parameter, new in gradients_of(
-                    call.layer, inputs, slope.float(), grouping, whole
+                    call.layer, inputs, own_grad_output.float(), grouping, whole
                 ):
                     found[parameter] = _plus(found[parameter], new) if parameter in found else new
         return found
@@ -145,9 +153,9 @@ class InOnePass:
                 hook.remove()
 
 
-def _plus(first: Gradients, second: Gradients) -> Whole:
-    assert isinstance(first, Whole) and isinstance(second, Whole)
-    return Whole(first.values + second.values)
+def _plus(first: Gradients, second: Gradients) -> PerSampleGrad:
+    assert isinstance(first, PerSampleGrad) and isinstance(second, PerSampleGrad)
+    return PerSampleGrad(first.values + second.values)
 
 
 def _grouping(sizes: np.ndarray, device: torch.device) -> Grouping:

@@ -1,6 +1,6 @@
 """A parameter's gradient for each unit of a batch, from its layer's input and output gradient.
 
-`Whole` holds the gradients themselves, by Opacus's rule for the layer. The other two hold only what
+`PerSampleGrad` holds the gradients themselves, by Opacus's rule for the layer. The other two hold only what
 the layer saw, which gives the norms and the weighted sum in far less time and memory.
 """
 
@@ -48,7 +48,7 @@ class Grouping:
 
 
 @dataclass(frozen=True)
-class Whole:
+class PerSampleGrad:
     values: Tensor  # [units, *the parameter's shape]
 
     def squared_norms(self) -> Tensor:
@@ -65,18 +65,18 @@ class Product:
     """A linear layer's gᵀa, whose squared norm is the sum of (aaᵀ)∘(ggᵀ)."""
 
     inputs: Tensor  # a: [units, tokens, in]
-    slopes: Tensor  # g: [units, tokens, out]
+    grad_output: Tensor  # g: [units, tokens, out]
 
     def squared_norms(self) -> Tensor:
-        return _sum_with_margin(_gram(self.inputs) * _gram(self.slopes))
+        return _sum_with_margin(_gram(self.inputs) * _gram(self.grad_output))
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
-        slopes, inputs = self.slopes, self.inputs
-        if slopes.shape[2] < inputs.shape[2]:
-            slopes = slopes * weights[:, None, None]
+        grad_output, inputs = self.grad_output, self.inputs
+        if grad_output.shape[2] < inputs.shape[2]:
+            grad_output = grad_output * weights[:, None, None]
         else:
             inputs = inputs * weights[:, None, None]
-        total.addmm_(slopes.flatten(0, 1).T, inputs.flatten(0, 1))
+        total.addmm_(grad_output.flatten(0, 1).T, inputs.flatten(0, 1))
 
 
 @dataclass(frozen=True)
@@ -84,15 +84,15 @@ class Lookup:
     """An embedding table's gradient: the same, with one-hot inputs."""
 
     ids: Tensor  # [units, tokens]
-    slopes: Tensor  # [units, tokens, width]
+    grad_output: Tensor  # [units, tokens, width]
 
     def squared_norms(self) -> Tensor:
         same = self.ids[:, :, None] == self.ids[:, None, :]
-        return _sum_with_margin(same * _gram(self.slopes))
+        return _sum_with_margin(same * _gram(self.grad_output))
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         total.index_add_(
-            0, self.ids.flatten(), (self.slopes * weights[:, None, None]).flatten(0, 1)
+            0, self.ids.flatten(), (self.grad_output * weights[:, None, None]).flatten(0, 1)
         )
 
 
@@ -104,61 +104,73 @@ def has_rule(layer: nn.Module) -> bool:
 
 
 def gradients_of(
-    layer: nn.Module, inputs: Tensor, slopes: Tensor, grouping: Grouping, whole: bool
+    layer: nn.Module, inputs: Tensor, grad_output: Tensor, grouping: Grouping, whole: bool
 ) -> Iterator[tuple[Tensor, Gradients]]:
     """For one call of `layer`. With `whole`, the gradients are built whatever they cost."""
     if type(layer) is nn.Embedding:
         if layer.padding_idx is not None:  # that row never learns, which Opacus overlooks
-            slopes = slopes * (inputs != layer.padding_idx)[..., None]
+            grad_output = grad_output * (inputs != layer.padding_idx)[..., None]
         if not whole:
             ids = grouping.join(inputs.reshape(len(inputs), -1))
-            yield layer.weight, Lookup(ids, grouping.join(_by_token(slopes)))
+            yield layer.weight, Lookup(ids, grouping.join(_by_token(grad_output)))
             return
     if type(layer) is nn.Linear and not whole and layer.weight.requires_grad:
-        inputs, slopes = map(grouping.join, _live_tokens(_by_token(inputs), _by_token(slopes)))
+        inputs, grad_output = map(
+            grouping.join, _live_tokens(_by_token(inputs), _by_token(grad_output))
+        )
         tokens, entries = inputs.shape[1], layer.weight.numel()
         cheap = entries <= max(SMALL_MATRIX, tokens * sum(layer.weight.shape))
-        yield layer.weight, Whole(slopes.mT @ inputs) if cheap else Product(inputs, slopes)
+        yield (
+            layer.weight,
+            PerSampleGrad(grad_output.mT @ inputs) if cheap else Product(inputs, grad_output),
+        )
         if layer.bias is not None and layer.bias.requires_grad:
-            yield layer.bias, Whole(slopes.sum(1))
+            yield layer.bias, PerSampleGrad(grad_output.sum(1))
         return
     if type(layer) is Conv1D:  # GPT-2's linear layer, whose weight is transposed
-        inputs, slopes = (grouping.join(_by_token(values)) for values in (inputs, slopes))
+        inputs, grad_output = (grouping.join(_by_token(values)) for values in (inputs, grad_output))
         weight, bias = layer.get_parameter("weight"), layer.get_parameter("bias")
         if weight.requires_grad:
-            yield weight, Whole(inputs.mT @ slopes) if whole else Product(slopes, inputs)
+            yield (
+                weight,
+                PerSampleGrad(inputs.mT @ grad_output) if whole else Product(grad_output, inputs),
+            )
         if bias.requires_grad:
-            yield bias, Whole(slopes.sum(1))
+            yield bias, PerSampleGrad(grad_output.sum(1))
         return
-    for parameter, values in _by_row(layer, inputs, slopes).items():
-        yield parameter, Whole(grouping.sum(values))
+    for parameter, values in _by_row(layer, inputs, grad_output).items():
+        yield parameter, PerSampleGrad(grouping.sum(values))
 
 
-def _by_row(layer: nn.Module, inputs: Tensor, slopes: Tensor) -> dict[Tensor, Tensor]:
+def _by_row(layer: nn.Module, inputs: Tensor, grad_output: Tensor) -> dict[Tensor, Tensor]:
     if type(layer) is Scaling:
-        return {layer.weight: _by_token(inputs * slopes).sum(1)}
+        return {layer.weight: _by_token(inputs * grad_output).sum(1)}
     if type(layer) is Gain:
-        return {layer.weight: (inputs * slopes).flatten(1).sum(1, keepdim=True)}
+        return {layer.weight: (inputs * grad_output).flatten(1).sum(1, keepdim=True)}
     if type(layer) is StandardisedConv:
         # The filters' gradient is a plain convolution's, and the chain rule gives the rest.
         patches = F.unfold(
             inputs, layer.kernel_size, padding=layer.kernel_size[0] // 2, stride=layer.stride
         )
-        filters = (slopes.flatten(2) @ patches.mT).view(-1, *layer.weight.shape)
+        filters = (grad_output.flatten(2) @ patches.mT).view(-1, *layer.weight.shape)
         back = torch.func.vjp(layer.filters, layer.weight.detach(), layer.gain.detach())[1]
         weight, gain = torch.vmap(back)(filters)
         assert layer.bias is not None
-        return {layer.weight: weight, layer.gain: gain, layer.bias: slopes.sum((2, 3))}
+        return {layer.weight: weight, layer.gain: gain, layer.bias: grad_output.sum((2, 3))}
     # Opacus unfolds a convolution's input by its strides, and takes them for the usual ones.
-    return GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, [inputs.contiguous()], slopes)
+    return GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, [inputs.contiguous()], grad_output)
 
 
-def _live_tokens(inputs: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+def _live_tokens(inputs: Tensor, grad_output: Tensor) -> tuple[Tensor, Tensor]:
     """A classifier reads only its first token, so most of its last layer needs no other."""
     # On a GPU, waiting for the answer would cost more than it saves.
-    if slopes.is_cpu and not slopes[0, 1:2].any() and not slopes[:, 1:].count_nonzero():
-        return inputs[:, :1], slopes[:, :1]
-    return inputs, slopes
+    if (
+        grad_output.is_cpu
+        and not grad_output[0, 1:2].any()
+        and not grad_output[:, 1:].count_nonzero()
+    ):
+        return inputs[:, :1], grad_output[:, :1]
+    return inputs, grad_output
 
 
 def _by_token(values: Tensor) -> Tensor:

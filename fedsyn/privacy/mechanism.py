@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fedsyn.privacy.accounting import Phase
-from fedsyn.privacy.randomness import CHUNK, SecretStream
+from fedsyn.privacy.randomness import CHUNK, SecureRng
 from fedsyn.utils.errors import RunError
 
 STABILITY = 0.01  # of normalising, as a share of C
@@ -21,7 +21,7 @@ GRID_BITS = 10  # a release is rounded to about 2⁻¹⁰ of its noise's standar
 
 
 @dataclass(frozen=True)
-class Bound:
+class Clipper:
     """Scales a unit's vector to a norm of at most C: only if it is longer, or always."""
 
     norm: float
@@ -47,25 +47,28 @@ class Share:
 
 @dataclass(frozen=True)
 class Gaussian:
-    bound: Bound
+    bound: Clipper
     charge: Callable[[Phase], object]  # writes the ledger, or refuses
-    secret: SecretStream
+    rng: SecureRng
 
     def steps(
-        self, phase: Phase, population: int, add_up: Callable[[np.ndarray, Bound], Sequence[Tensor]]
+        self,
+        phase: Phase,
+        population: int,
+        add_up: Callable[[np.ndarray, Clipper], Sequence[Tensor]],
     ) -> Iterator[Sequence[Tensor]]:
         """For each step, the noisy sum over a Poisson sample. Its tensors count as one vector."""
         self.charge(phase)
         for _ in range(phase.steps):
-            totals = add_up(self.secret.poisson_sample(population, phase.sample_rate), self.bound)
+            totals = add_up(self.rng.poisson_sample(population, phase.sample_rate), self.bound)
             yield [self._noised(total, phase.noise * self.bound.norm) for total in totals]
 
-    def sum(self, phase: Phase, add_up: Callable[[Bound], Tensor]) -> Tensor:
+    def sum(self, phase: Phase, add_up: Callable[[Clipper], Tensor]) -> Tensor:
         """The noisy sum over all units, at the cost of the whole phase."""
         self.charge(phase)
         return self._noised(add_up(self.bound), self._deviation(phase)).float()
 
-    def share(self, phase: Phase, add_up: Callable[[Bound], Tensor], holders: int) -> Share:
+    def share(self, phase: Phase, add_up: Callable[[Clipper], Tensor], holders: int) -> Share:
         """The same with a share of the noise, so that the shares of `holders` hold all of it.
 
         This is the distributed discrete Gaussian (Kairouz et al., 2021). The sum is not rounded
@@ -76,8 +79,8 @@ class Gaussian:
         self.charge(phase)
         total, deviation = add_up(self.bound), self._deviation(phase)
         noise, grid = torch.empty(total.shape), grid_for(deviation)
-        self.secret.fill_normal(noise, deviation / grid / math.sqrt(holders))
-        return Share(self.secret.discrete_normal(total.double() / grid + noise), grid)
+        self.rng.fill_normal(noise, deviation / grid / math.sqrt(holders))
+        return Share(self.rng.discrete_normal(total.double() / grid + noise), grid)
 
     def _deviation(self, phase: Phase) -> float:
         """k releases at a noise of σ compose to exactly one at σ/√k."""
@@ -88,7 +91,7 @@ class Gaussian:
         grid = grid_for(deviation)
         for part in total.view(-1).split(CHUNK if total.is_cpu else max(total.numel(), 1)):
             noise = torch.empty(part.shape, device=part.device)
-            self.secret.fill_normal(noise, deviation / grid)
+            self.rng.fill_normal(noise, deviation / grid)
             part.div_(grid).add_(noise).round_().mul_(grid).add_(0.0)  # which turns −0 into 0
         return total
 

@@ -18,7 +18,7 @@ BYTES_PER_NORMAL = 12
 DISCRETE_DEVIATION, DISCRETE_REACH = 2.0, 20
 
 
-class SecretStream:
+class SecureRng:
     def __init__(self, public_seed: int | None = None) -> None:
         """With `public_seed` it is reproducible, and protects nobody."""
         key = (

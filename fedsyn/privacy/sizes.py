@@ -10,8 +10,8 @@ import torch
 
 from fedsyn.config.schema import PrivacyConfig
 from fedsyn.privacy.accounting import Phase, calibrate
-from fedsyn.privacy.mechanism import Bound, Gaussian
-from fedsyn.privacy.randomness import SecretStream
+from fedsyn.privacy.mechanism import Clipper, Gaussian
+from fedsyn.privacy.randomness import SecureRng
 
 TIMES_THE_NOISE = 10  # of one release at the whole ε, which raises all other noise by 0.5%
 TIMES_THE_MULTIPLIER = 20  # for a run without a target
@@ -29,7 +29,7 @@ def noisy_size(units: int, privacy: PrivacyConfig, seed: int) -> tuple[int, list
     """With what it has cost, which must be in the holder's ledger before the size is told."""
     cost: list[Phase] = []
     mechanism = Gaussian(
-        Bound(1.0), cost.append, SecretStream(seed if privacy.reproducible else None)
+        Clipper(1.0), cost.append, SecureRng(seed if privacy.reproducible else None)
     )
     size = mechanism.sum(size_phase(privacy), lambda _: torch.tensor([units], dtype=torch.float64))
     return max(round(size.item()), 1), cost

@@ -11,18 +11,18 @@ from fedsyn.config.schema import PrivacyConfig
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.clipping import (
-    InOnePass,
+    GhostClipping,
     Losses,
-    OneAtATime,
+    MicrobatchClipping,
     Projections,
     Totals,
     Unit,
     trainable,
 )
-from fedsyn.privacy.mechanism import Bound, Gaussian
+from fedsyn.privacy.mechanism import Clipper, Gaussian
 from fedsyn.privacy.projection import Projection
-from fedsyn.privacy.randomness import SecretStream
-from fedsyn.runtime.distributed import ALONE, Team
+from fedsyn.privacy.randomness import SecureRng
+from fedsyn.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from fedsyn.utils.seeds import derive_seed
 
 
@@ -31,9 +31,9 @@ class DpSgd:
     settings: PrivacyConfig
     budget: Budget
     charge: Callable[[Phase], object]  # writes the ledger, or refuses
-    one_pass: bool
+    ghost_clipping: bool
     training: int = 1  # which of the budget's this is, since the noise may decay
-    team: Team = ALONE
+    process_group: ProcessGroup = SINGLE_PROCESS
 
     def steps(
         self,
@@ -48,34 +48,34 @@ class DpSgd:
         `lengths` are the rows' sizes in tokens. Secrets follow from `seed` only if the run is
         reproducible.
         """
-        settings, team = self.settings, self.team
-        secret = SecretStream(seed if settings.reproducible else None)
-        masks = SecretStream(derive_seed(seed, team.rank) if settings.reproducible else None)
+        settings, process_group = self.settings, self.process_group
+        rng = SecureRng(seed if settings.reproducible else None)
+        masks = SecureRng(derive_seed(seed, process_group.rank) if settings.reproducible else None)
         public = torch.Generator().manual_seed(derive_seed(seed, "projection"))
         parameters = trainable(network)
-        bound = Bound(settings.max_grad_norm, settings.clipping == "normalize")
+        bound = Clipper(settings.max_grad_norm, settings.clipping == "normalize")
         totals: Totals = {}
         projections: Projections = {}
 
-        def add_up(drawn: np.ndarray | None, bound: Bound) -> list[Tensor]:
+        def add_up(drawn: np.ndarray | None, bound: Clipper) -> list[Tensor]:
             projections.update(_projections(parameters, settings.projection, public))
             for p in parameters:
                 totals[p] = (totals[p] if p in totals else _like(p, projections.get(p))).zero_()
-            sample = [units[unit] for unit in team.part(team.leaders(drawn))]
+            sample = [units[unit] for unit in process_group.shard(process_group.broadcast(drawn))]
             self._add_clipped(totals, bound, projections, network, losses, sample, lengths, masks)
-            team.add_up(totals.values())
+            process_group.all_reduce(totals.values())
             return list(totals.values())
 
         try:
             for phase in self.budget.phases(self.training):
                 for sums in (
-                    Gaussian(bound, self.charge, secret).steps(phase, len(units), add_up)
-                    if team.leads
+                    Gaussian(bound, self.charge, rng).steps(phase, len(units), add_up)
+                    if process_group.is_main
                     else (add_up(None, bound) for _ in range(phase.steps))
                 ):
-                    team.take_leaders(sums)
+                    process_group.broadcast_tensors(sums)
                     for parameter, total in zip(parameters, sums, strict=True):
-                        mean = total.div_(self.budget.divisor)
+                        mean = total.div_(self.budget.expected_batch_size)
                         parameter.grad = projections[parameter].back(mean) if projections else mean
                     yield
         finally:
@@ -85,22 +85,22 @@ class DpSgd:
     def _add_clipped(
         self,
         totals: Totals,
-        bound: Bound,
+        bound: Clipper,
         projections: Projections,
         network: nn.Module,
         losses: Losses,
         sample: Sequence[Unit],
         lengths: np.ndarray,
-        masks: SecretStream,
+        masks: SecureRng,
     ) -> None:
         settings, most_rows = self.settings, self.settings.physical_batch_size
-        slowly = OneAtATime(bound, most_rows, projections)
-        quickly = InOnePass(network, bound, settings.gradients == "per-example", projections)
+        slowly = MicrobatchClipping(bound, most_rows, projections)
+        quickly = GhostClipping(network, bound, settings.gradients == "per-example", projections)
         for batch in physical_batches(sample, lengths, most_rows, _tokens_per_pass(network)):
             # With known dropout masks or views, one more unit would shift every other's gradient.
             torch.manual_seed(masks.seed())
             fits = len(batch[0]) <= most_rows
-            (quickly if self.one_pass and fits else slowly).add(totals, losses, batch)
+            (quickly if self.ghost_clipping and fits else slowly).add(totals, losses, batch)
 
 
 def _projections(

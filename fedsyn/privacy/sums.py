@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from fedsyn.privacy.mechanism import Bound
+from fedsyn.privacy.mechanism import Clipper
 from fedsyn.utils.errors import RunError
 
 Factors = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # of embeddings and labels, row by row
@@ -13,7 +13,7 @@ Factors = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # of embeddings and
 ROWS_AT_ONCE = 4096
 
 
-def bounded_sum(vectors: Iterable[Tensor], size: int, bound: Bound) -> Tensor:
+def bounded_sum(vectors: Iterable[Tensor], size: int, bound: Clipper) -> Tensor:
     """In float64."""
     total = torch.zeros(size, dtype=torch.float64)
     for vector in vectors:
@@ -26,7 +26,7 @@ def bounded_sum(vectors: Iterable[Tensor], size: int, bound: Bound) -> Tensor:
 
 
 def bounded_products(
-    factors: Factors, rows: Tensor, labels: Tensor, units: Tensor, bound: Bound
+    factors: Factors, rows: Tensor, labels: Tensor, units: Tensor, bound: Clipper
 ) -> Tensor:
     """Σ a bᵀ over each row's two factors, in float64, where no unit adds more than the bound.
 

@@ -5,38 +5,38 @@ import torch
 from torch import nn
 
 from fedsyn.privacy.clipping import (
-    InOnePass,
+    GhostClipping,
     Losses,
-    OneAtATime,
+    MicrobatchClipping,
     Totals,
     trainable,
     trainable_layers,
 )
 from fedsyn.privacy.layers import has_rule
-from fedsyn.privacy.mechanism import Bound
+from fedsyn.privacy.mechanism import Clipper
 from fedsyn.utils.errors import InputError, cause_of
 
 PROBE_UNITS = [np.array([0]), np.array([1]), np.array([2])]
 TOLERANCE = 1e-3
 
 
-def obstacle_to_one_pass(network: nn.Module, made_up: Losses, whole: bool) -> str | None:
+def ghost_clipping_problem(network: nn.Module, probe_batch: Losses, whole: bool) -> str | None:
     """Why the network needs the slow path, if it does. One that no path can clip is refused.
 
-    `made_up` gives the losses of three public rows of unlike lengths, in float32.
+    `probe_batch` gives the losses of three public rows of unlike lengths, in float32.
     """
-    _refuse_remembering(network, made_up)
+    _refuse_remembering(network, probe_batch)
     layers = trainable_layers(network)
     for name, layer in layers.items():
         if not has_rule(layer):
             return f"the layer {name} is a {type(layer).__name__}"
 
     network.eval()  # dropout would differ between the two
-    bound = Bound(1.0, normalize=True)  # so that every unit's norm shows in the sum
+    bound = Clipper(1.0, normalize=True)  # so that every unit's norm shows in the sum
     expected, found = _zeros(network), _zeros(network)
-    OneAtATime(bound, 1).add(expected, made_up, PROBE_UNITS)
+    MicrobatchClipping(bound, 1).add(expected, probe_batch, PROBE_UNITS)
     try:
-        InOnePass(network, bound, whole).add(found, made_up, PROBE_UNITS)
+        GhostClipping(network, bound, whole).add(found, probe_batch, PROBE_UNITS)
     except Exception as error:  # a layer can break our assumptions in any way
         return cause_of(error).splitlines()[0]
     errors = {
@@ -48,14 +48,14 @@ def obstacle_to_one_pass(network: nn.Module, made_up: Losses, whole: bool) -> st
     return None if all(e <= TOLERANCE for e in errors.values()) else f"{worst} is used unusually"
 
 
-def _refuse_remembering(network: nn.Module, made_up: Losses) -> None:
+def _refuse_remembering(network: nn.Module, probe_batch: Losses) -> None:
     """What a layer learns in its forward pass, as batch statistics, would be free of noise."""
     state = dict([*network.named_buffers(), *network.named_parameters()])
     buffers = {name: tensor.clone() for name, tensor in network.named_buffers()}
     versions = {name: tensor._version for name, tensor in state.items()}
     with torch.no_grad():
         network.train()
-        made_up(np.concatenate(PROBE_UNITS))
+        probe_batch(np.concatenate(PROBE_UNITS))
     changed = [name for name, tensor in state.items() if tensor._version != versions[name]]
     changed += [n for n, t in network.named_buffers() if not torch.equal(t, buffers.get(n, t + 1))]
     if changed:

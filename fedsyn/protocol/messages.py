@@ -80,7 +80,7 @@ class Body:
 
 
 @dataclass(frozen=True)
-class Address:
+class RequestHeader:
     """Whom a request is for, and the state that it starts from."""
 
     run: str  # our own id; Flower's changes whenever an app is submitted
@@ -108,7 +108,7 @@ class Address:
             (version, self.kept),
         ]
         if not all(re.fullmatch(form, name) for form, name in forms):
-            raise ValueError("The address is malformed.")
+            raise ValueError("The request's header is malformed.")
 
     @property
     def action(self) -> str:
@@ -117,12 +117,12 @@ class Address:
 
 @dataclass(frozen=True)
 class Request:
-    address: Address
+    header: RequestHeader
     body: Body
 
 
 @dataclass(frozen=True)
-class Parcel:
+class RequestBatch:
     """One message: requests to do in order, of which the last is answered."""
 
     requests: Sequence[Request]
@@ -130,21 +130,21 @@ class Parcel:
     masking: ConfigRecord | None = None
 
     @classmethod
-    def read(cls, content: Any) -> "Parcel":
-        count = sum(name.endswith("address") for name in content)
+    def read(cls, content: Any) -> "RequestBatch":
+        count = sum(name.endswith("header") for name in content)
         requests = [
-            Request(Address(**content[f"{prefix}address"]), Body.read(content, prefix))
+            Request(RequestHeader(**content[f"{prefix}header"]), Body.read(content, prefix))
             for prefix in _prefixes(count)
         ]
         return cls(requests, masking=content.get(MASKING))
 
     @property
-    def address(self) -> Address:
-        return self.requests[-1].address
+    def header(self) -> RequestHeader:
+        return self.requests[-1].header
 
     @property
     def actions(self) -> str:
-        return "+".join(request.address.action for request in self.requests)
+        return "+".join(request.header.action for request in self.requests)
 
     @property
     def size(self) -> int:
@@ -153,7 +153,7 @@ class Parcel:
     def content(self) -> RecordDict:
         content = RecordDict({MASKING: self.masking} if self.masking else {})
         for prefix, request in zip(_prefixes(len(self.requests)), self.requests, strict=True):
-            content[f"{prefix}address"] = ConfigRecord(asdict(request.address))
+            content[f"{prefix}header"] = ConfigRecord(asdict(request.header))
             content.update({prefix + name: own for name, own in request.body.records.items()})
         return content
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsyn.config.schema import METRICS
-from fedsyn.report.rows import Run
+from fedsyn.report.rows import ReportedRun
 
 MAX_MATRIX, MAX_CLASSES = 12, 100
 
@@ -17,7 +17,7 @@ class Classes:
     lines: list[list[str]]
 
     @classmethod
-    def of(cls, run: Run) -> "Classes | None":
+    def of(cls, run: ReportedRun) -> "Classes | None":
         """The hardest classes, if there are many; and with few, what each was taken for."""
         if (stored := run.folder.read_confusion()) is None:
             return None

@@ -7,7 +7,7 @@ from typing import TypeVar
 from fedsyn.config.schema import METRICS
 from fedsyn.report.curves import loss_and_accuracy
 from fedsyn.report.drawing import Chart, Panel, Series
-from fedsyn.report.rows import Row, Run, Setting, spelt
+from fedsyn.report.rows import ReportedRun, Row, Setting, spelt
 from fedsyn.report.statistics import Spread
 from fedsyn.report.texts import MEASURED_TEXTS, Writing
 from fedsyn.report.verdict import CLIENTS, GLOBAL, Block, Score, client_scores, mean_of, metric_of
@@ -37,7 +37,7 @@ def charts_of(blocks: Sequence[Block], writings: Mapping[RunFolder, Writing]) ->
 
 
 def _by_round(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
-    def scores(score: Score) -> Callable[[Run], dict[int, float | None]]:
+    def scores(score: Score) -> Callable[[ReportedRun], dict[int, float | None]]:
         return lambda run: {record["round"]: score.read(run, record) for record in run.metrics}
 
     panels = [
@@ -131,7 +131,7 @@ def _clients(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
 def _generator(
     settings: Mapping[Setting, list[Row]], writings: Mapping[RunFolder, Writing]
 ) -> Chart:
-    measures: dict[tuple[str, str], Callable[[Run], Mapping[int, float | None]]] = {
+    measures: dict[tuple[str, str], Callable[[ReportedRun], Mapping[int, float | None]]] = {
         ("Reward", "mean reward"): lambda run: {r["round"]: r.get("reward") for r in run.metrics},
         ("Diversity", "distinct word pairs"): lambda run: writings[run.folder].diversity,
     }
@@ -148,7 +148,7 @@ def _generator(
 
 
 def _curves(
-    rows: Sequence[Row], measure: Callable[[Run], Mapping[int, float | None]]
+    rows: Sequence[Row], measure: Callable[[ReportedRun], Mapping[int, float | None]]
 ) -> list[Series]:
     series = []
     for row in rows:

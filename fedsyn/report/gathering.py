@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedsyn.config.schema import METHODS_DATA_KEYS
-from fedsyn.report.rows import Row, Run, Setting, written
+from fedsyn.report.rows import ReportedRun, Row, Setting, written
 from fedsyn.runs.comparison import RECORD, read_cells
 from fedsyn.runs.folder import RunFolder
 from fedsyn.utils.errors import InputError
@@ -43,7 +43,7 @@ def gather(folders: Sequence[Path], metric: str = "accuracy") -> list[Row]:
     problem = [k for k in _differing(runs) if k.startswith(PROBLEM) and k not in METHODS_DATA_KEYS]
     keys = [key for key in varied | dict.fromkeys(problem) if key not in own]
 
-    groups: dict[tuple[str, Setting, Setting], list[Run]] = defaultdict(list)
+    groups: dict[tuple[str, Setting, Setting], list[ReportedRun]] = defaultdict(list)
     for run in runs:
         overruled = run.cell.overruled.items() if run.cell else ()
         variant = _setting(run, own) + tuple((key, written(value)) for key, value in overruled)
@@ -58,9 +58,11 @@ def gather(folders: Sequence[Path], metric: str = "accuracy") -> list[Row]:
     return list(rows.values())
 
 
-def _runs_in(path: Path) -> list[Run]:
+def _runs_in(path: Path) -> list[ReportedRun]:
     if (path / RECORD).is_file():
-        return [Run(RunFolder(path / c.run), c.strategy, c.seed, c) for c in read_cells(path)]
+        return [
+            ReportedRun(RunFolder(path / c.run), c.strategy, c.seed, c) for c in read_cells(path)
+        ]
     folders = [RunFolder(path)]
     if not folders[0].has_result():
         folders = [RunFolder(file.parent) for file in sorted(path.glob("*/result.json"))]
@@ -71,10 +73,12 @@ def _runs_in(path: Path) -> list[Run]:
     results = [(folder, r) for folder, r in results if r["data"]["test_rows"]]
     if not results:
         raise InputError(f"The run in {path} scored no model, so it has no report.")
-    return [Run(folder, result["strategy"], result["seed"]) for folder, result in results]
+    return [ReportedRun(folder, result["strategy"], result["seed"]) for folder, result in results]
 
 
-def _settings_for(run: Run, keys: Sequence[str], runs: Sequence[Run]) -> list[Setting]:
+def _settings_for(
+    run: ReportedRun, keys: Sequence[str], runs: Sequence[ReportedRun]
+) -> list[Setting]:
     """One that ignores a key, as pooled rows ignore α, stands beside each of its values."""
     own = _setting(run, keys)
     if len(own) == len(keys) or not run.completed:
@@ -83,11 +87,11 @@ def _settings_for(run: Run, keys: Sequence[str], runs: Sequence[Run]) -> list[Se
     return [s for s in others if len(s) == len(keys) and set(own) <= set(s)] or [own]
 
 
-def _setting(run: Run, keys: Iterable[str]) -> Setting:
+def _setting(run: ReportedRun, keys: Iterable[str]) -> Setting:
     return tuple((key, run.keys[key]) for key in keys if key in run.keys)
 
 
-def _differing(runs: Iterable[Run], whether_set: bool = False) -> list[str]:
+def _differing(runs: Iterable[ReportedRun], whether_set: bool = False) -> list[str]:
     """The keys on which those that have them disagree or, with `whether_set`, which some lack."""
     tables = [run.keys for run in runs if run.completed]
     keys = dict.fromkeys(key for table in tables for key in table)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from fedsyn.config.schema import METRICS
 from fedsyn.report.gathering import own_settings
-from fedsyn.report.rows import Row, Run, Setting, spelt
+from fedsyn.report.rows import ReportedRun, Row, Setting, spelt
 from fedsyn.report.verdict import metric_of
 from fedsyn.runs.composition import spent_total
 from fedsyn.utils.errors import listing
@@ -49,7 +49,7 @@ def _on_privacy(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _on_differences(rows: Sequence[Row]) -> Iterator[str]:
-    firsts: dict[tuple[Setting, int], Run] = {}
+    firsts: dict[tuple[Setting, int], ReportedRun] = {}
     for row in rows:
         if own := own_settings(row, rows):
             yield f"Unlike the others, {row.name} has {spelt(own)}."
@@ -83,5 +83,5 @@ def _from_runs(rows: Sequence[Row]) -> Iterator[str]:
         yield f"{where}: {note}" if where else note
 
 
-def _runs(rows: Sequence[Row]) -> list[Run]:
+def _runs(rows: Sequence[Row]) -> list[ReportedRun]:
     return [run for row in rows for run in row.runs]

@@ -10,7 +10,7 @@ from fedsyn.privacy.accounting import round_up
 from fedsyn.report import audit_findings as findings
 from fedsyn.report.classes import Classes
 from fedsyn.report.drawing import Chart
-from fedsyn.report.rows import Row, Run, spelt
+from fedsyn.report.rows import ReportedRun, Row, spelt
 from fedsyn.report.tables import Verdict
 from fedsyn.report.texts import Writing, text_of
 from fedsyn.runs.folder import RunFolder
@@ -156,11 +156,11 @@ def _audits(rows: Sequence[Row]) -> Iterator[tuple[str, list[list[str]], list[st
 def _subtitle(rows: Sequence[Row]) -> str:
     """What the runs have in common."""
     runs = [run for row in rows for run in row.runs]
-    dealt = [run.config for run in runs if run.is_dealt]
+    partitioned = [run.config for run in runs if run.is_partitioned]
     facts = [
-        {_counted(config.clients.count, "client") for config in dealt},
-        {_client_models(run) for run in runs if run.is_dealt},
-        {_partition(run) for run in runs if run.is_dealt},
+        {_counted(config.clients.count, "client") for config in partitioned},
+        {_client_models(run) for run in runs if run.is_partitioned},
+        {_partition(run) for run in runs if run.is_partitioned},
         {_counted(run.config.rounds, "round") for run in runs},
         {
             f"scored on {r.result['data']['test_rows']:,} {r.config.data.score_on} rows"
@@ -170,14 +170,14 @@ def _subtitle(rows: Sequence[Row]) -> str:
     return " · ".join(fact.pop() for fact in facts if len(fact) == 1)
 
 
-def _client_models(run: Run) -> str:
+def _client_models(run: ReportedRun) -> str:
     names = [c["model"] for c in run.result["clients"]] or [
         m.name for m in run.config.clients.models
     ]
     return " and ".join(dict.fromkeys(Path(name).name for name in names))
 
 
-def _partition(run: Run) -> str:
+def _partition(run: ReportedRun) -> str:
     if run.result.get("deployed") or run.config.data.sites:
         return "a file at each site"
     partition = run.config.partition

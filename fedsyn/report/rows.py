@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from fedsyn.config.schema import LOGISTICS, Config
+from fedsyn.config.schema import RUNTIME_ONLY_KEYS, Config
 from fedsyn.config.tables import dotted
 from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.comparison import Cell
@@ -17,7 +17,7 @@ Setting = tuple[tuple[str, str], ...]
 
 
 @dataclass
-class Run:
+class ReportedRun:
     folder: RunFolder
     strategy: str
     seed: int
@@ -55,13 +55,13 @@ class Run:
         """The settings that it read, by dotted key, and what its comparison says of it."""
         if not self.folder.has_result():
             return self.declared
-        table = self.config.model_dump(mode="json", by_alias=True, exclude=LOGISTICS)
+        table = self.config.model_dump(mode="json", by_alias=True, exclude=RUNTIME_ONLY_KEYS)
         table["strategy"] = {self.strategy: table["strategy"].get(self.strategy, {})}
         table["privacy"] = table["privacy"] or {}
         table["privacy"]["epsilon"] = table["privacy"].get("epsilon") or "inf"
         table["generator"] = table["generator"] if self._takes_texts else {}
         table["prompt"] = table["prompt"] if self.result["generator_backend"] else {}
-        if self.completed and not self.is_dealt:
+        if self.completed and not self.is_partitioned:
             del table["partition"], table["clients"]["count"]
             table["clients"] = table["clients"] if self.result.get("pooled") else {}
         elif self.result.get("deployed") or self.config.data.sites:
@@ -77,7 +77,7 @@ class Run:
     def _takes_texts(self) -> bool:
         return bool(self.result["generator_backend"] or self.config.data.public)
 
-    def has_rows_of(self, other: "Run") -> bool:
+    def has_rows_of(self, other: "ReportedRun") -> bool:
         """As far as is known: a private run keeps no hash of them."""
         pairs = zip(self._rows, other._rows, strict=True)
         return all(ours == theirs or None in (ours, theirs) for ours, theirs in pairs)
@@ -87,7 +87,7 @@ class Run:
         return self.result["data"]["test_rows"], *self.folder.read_digests()
 
     @property
-    def is_dealt(self) -> bool:
+    def is_partitioned(self) -> bool:
         """Whether the partition matters to it. Protected clients are not listed."""
         return self.has_clients or self.result["privacy_unit"] == "client"
 
@@ -106,8 +106,8 @@ class Guarantee:
     in_name_only: bool = False
 
     @classmethod
-    def of(cls, runs: Sequence[Run]) -> "Guarantee":
-        privacy = runs[0].config.guarantee if runs else None
+    def of(cls, runs: Sequence[ReportedRun]) -> "Guarantee":
+        privacy = runs[0].config.dp_guarantee if runs else None
         if privacy is None:
             return cls()
         epsilon = privacy.epsilon or float(round_up(max(run.result["epsilon"] for run in runs)))
@@ -128,9 +128,11 @@ class Row:
     strategy: str
     setting: Setting
     variant: Setting = ()  # what else tells it from another row of its strategy
-    runs: list[Run] = field(default_factory=list)  # completed ones, by seed
-    unfinished: list[Run] = field(default_factory=list)
-    repeats: list[Run] = field(default_factory=list)  # of a seed that is already among `runs`
+    runs: list[ReportedRun] = field(default_factory=list)  # completed ones, by seed
+    unfinished: list[ReportedRun] = field(default_factory=list)
+    repeats: list[ReportedRun] = field(
+        default_factory=list
+    )  # of a seed that is already among `runs`
 
     @property
     def name(self) -> str:
@@ -145,7 +147,7 @@ class Row:
     def is_pooled(self) -> bool:
         return any(run.result.get("pooled") for run in self.runs)
 
-    def add(self, run: Run) -> None:
+    def add(self, run: ReportedRun) -> None:
         if not run.completed:
             self.unfinished.append(run)
         elif twin := next((r for r in self.runs if r.seed == run.seed), None):

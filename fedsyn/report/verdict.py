@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from fedsyn.config.schema import METRICS
-from fedsyn.report.rows import Guarantee, Row, Run, Setting, spelt
+from fedsyn.report.rows import Guarantee, ReportedRun, Row, Setting, spelt
 from fedsyn.report.statistics import Difference, Spread
 from fedsyn.runs.folder import Record
 
@@ -18,7 +18,7 @@ class Score:
 
     key: str
     title: str
-    read: Callable[[Run, Record], float | None]
+    read: Callable[[ReportedRun, Record], float | None]
 
     def column(self, metric: str) -> str:
         return self.key.replace("accuracy", metric)
@@ -38,7 +38,7 @@ class Score:
         return Difference.of(ours, self.by_seed(other))
 
 
-def client_scores(run: Run, record: Record) -> list[float]:
+def client_scores(run: ReportedRun, record: Record) -> list[float]:
     scores = (client.get(run.metric) for client in record["clients"] if run.has_clients)
     return [score for score in scores if score is not None]
 

@@ -13,17 +13,17 @@ from fedsyn.strategy import find_strategy, strategy_settings
 def budget_of(config: Config, client: int, size: int) -> Budget:
     """In a simulation, the reference's steps with the batch and the noise scaled down alike."""
     budget = _real_budget(config, client, size)
-    if config.guarantee:
+    if config.dp_guarantee:
         return budget
     batch = min(config.clients.settings_of(client).batch_size, size)
-    noise = budget.phase.noise * batch / budget.divisor
+    noise = budget.phase.noise * batch / budget.expected_batch_size
     phase = replace(budget.phase, sample_rate=batch / size, noise=noise)
-    return replace(budget, phase=phase, divisor=batch)
+    return replace(budget, phase=phase, expected_batch_size=batch)
 
 
 def releases_size(config: Config) -> bool:
     """Whether each client tells its number of units, with noise."""
-    privacy, strategy = config.guarantee, find_strategy(config.strategy.name)
+    privacy, strategy = config.dp_guarantee, find_strategy(config.strategy.name)
     if not privacy or privacy.public_partition or strategy.protects_whole_clients:
         return False
     is_needed = not privacy.public_size or (config.partitions_by_hash and config.data.limit)
@@ -38,12 +38,12 @@ def shares_noise(config: Config) -> bool:
     """Whether each client adds only a share of the noise in the run's sums."""
     is_on = config.federation.secure_aggregation and config.federation.shared_noise
     can_share = find_strategy(config.strategy.name).shares_noise
-    return bool(config.guarantee and is_on and can_share and _uses(config)[1])
+    return bool(config.dp_guarantee and is_on and can_share and _uses(config)[1])
 
 
 def opening_epsilon(config: Config) -> float | None:
     """What a client has spent before its first request: on earlier runs, and on its size."""
-    if not (privacy := config.guarantee):
+    if not (privacy := config.dp_guarantee):
         return None
     size = [size_phase(privacy)] * releases_size(config)
     return epsilon_of([*inherited(privacy), *size], privacy.delta)
@@ -51,26 +51,26 @@ def opening_epsilon(config: Config) -> float | None:
 
 def most_epsilon(config: Config, client: int, size: int) -> float:
     """What the whole run may cost a client: the target, or else what its noise comes to."""
-    assert config.guarantee
-    target, delta = config.guarantee.epsilon, config.guarantee.delta
+    assert config.dp_guarantee
+    target, delta = config.dp_guarantee.epsilon, config.dp_guarantee.delta
     return target or float(round_up(budget_of(config, client, size).epsilon(delta)))
 
 
 def reference_of(config: Config, client: int, size: int) -> Record:
     """The private run that a simulation imitates."""
-    assert config.noise
+    assert config.dp_noise
     budget = _real_budget(config, client, size)
     return {
-        "batch_size": budget.divisor,
+        "batch_size": budget.expected_batch_size,
         "noise_multiplier": budget.phase.noise,
         "steps": budget.phase.steps * budget.trainings,
-        "epsilon": budget.epsilon(config.noise.delta),
-        "delta": config.noise.delta,
+        "epsilon": budget.epsilon(config.dp_noise.delta),
+        "delta": config.dp_noise.delta,
     }
 
 
 def _real_budget(config: Config, client: int, size: int) -> Budget:
-    privacy, settings = config.noise, config.clients.settings_of(client)
+    privacy, settings = config.dp_noise, config.clients.settings_of(client)
     assert privacy, "only a run with noise has a budget"
     batch = privacy.reference_batch_size or settings.batch_size
     settings = settings.model_copy(update={"batch_size": batch})

@@ -16,7 +16,7 @@ T = TypeVar("T")
 def foreseen_total(configs: Iterable[Config]) -> Iterator[str]:
     """Before they run. Each is taken for one Gaussian mechanism at its target."""
     for source, own in _by_source((config, config) for config in configs):
-        guarantees = [config.guarantee for config in own]
+        guarantees = [config.dp_guarantee for config in own]
         targets = [(g.epsilon, g.delta) for g in guarantees if g and g.epsilon]
         if not all(guarantees):
             yield _voided(source, len(own))
@@ -40,7 +40,7 @@ def spent_total(folders: Iterable[RunFolder]) -> Iterator[str]:
         if None in units or len(units) > 1:
             yield _voided(source, len(own))
             continue
-        privacies = [privacy for folder in own if (privacy := folder.read_config().guarantee)]
+        privacies = [privacy for folder in own if (privacy := folder.read_config().dp_guarantee)]
         inherited = [ledgers for privacy in privacies for ledgers in privacy.inherited]
         counted = [r for c in chains for r in c if r is c[-1] or r["ledgers"] in inherited]
         runs = {run["run"]: EarlierRun.of(run["ledgers"]) for run in counted}.values()
@@ -66,7 +66,7 @@ def _by_source(runs: Iterable[tuple[Config, T]]) -> Iterator[tuple[str, Sequence
             for source in data.sites or [data.train or Path(str(data.name))]:
                 groups[source].append((config, run))
     for source, own in groups.items():
-        if len(own) > 1 and any(config.guarantee for config, _ in own):
+        if len(own) > 1 and any(config.dp_guarantee for config, _ in own):
             yield source.name, [run for _, run in own]
 
 

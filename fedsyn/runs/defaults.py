@@ -39,7 +39,7 @@ def with_training(
     config: Config, sizes: Sequence[int], classes: int, at_hand: Sequence[str], private: bool
 ) -> Config:
     """For text classifiers. `at_hand` are those that this machine may open; `private` is DP-SGD."""
-    clients, server, privacy = config.clients, config.server, config.noise if private else None
+    clients, server, privacy = config.clients, config.server, config.dp_noise if private else None
     if privacy:
         # To a power of two, so that the noise in the sizes seldom changes the settings.
         sizes = [2 ** round(math.log2(fmean(sizes)))] if sizes else [USUAL_SIZE]
@@ -61,10 +61,10 @@ def with_training(
 
 def with_delta(config: Config, units: int) -> Config:
     """For the user's own rows: a power of ten that is below one over their number."""
-    if not (config.guarantee and config.data.is_own):
+    if not (config.dp_guarantee and config.data.is_own):
         return config
-    delta = min(config.guarantee.delta, 10.0 ** -math.ceil(math.log10(SIZE_MARGIN * units)))
-    return config.model_copy(update={"privacy": _filled(config.guarantee, {"delta": delta})})
+    delta = min(config.dp_guarantee.delta, 10.0 ** -math.ceil(math.log10(SIZE_MARGIN * units)))
+    return config.model_copy(update={"privacy": _filled(config.dp_guarantee, {"delta": delta})})
 
 
 def with_server_rate(config: Config) -> Config:

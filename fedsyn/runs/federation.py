@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedsyn.config.schema import LOGISTICS, Config, DataConfig
+from fedsyn.config.schema import RUNTIME_ONLY_KEYS, Config, DataConfig
 from fedsyn.data.builtin import BUILTINS
 from fedsyn.data.examples import NO_EXAMPLES, Task
-from fedsyn.data.holdings import Holdings
+from fedsyn.data.federated import FederatedDataset
 from fedsyn.data.images.tasks import has_images
 from fedsyn.data.splits import subsample
 from fedsyn.data.tasks import DEFAULT_TEXT, load_task, read_text_task
@@ -57,14 +57,16 @@ def check_federation(config: Config, deployed: bool) -> None:
         raise InputError("An audit plants rows, so it runs in a simulation; leave out [audit].")
     if deployed and has_images(config.data):
         raise InputError("A deployment takes tasks of text alone. Simulate a task of images.")
-    if deployed and (config.data.score_on == "validation" or config.noise != config.guarantee):
+    if deployed and (
+        config.data.score_on == "validation" or config.dp_noise != config.dp_guarantee
+    ):
         raise InputError(
             "data.score-on and privacy.reference-batch-size are for tuning in a simulation. Leave "
             "them out of a deployed run."
         )
 
 
-def without_rows(config: Config) -> tuple[Config, Holdings]:
+def without_rows(config: Config) -> tuple[Config, FederatedDataset]:
     """The config without the keys that deal out rows, and a task that has test rows at most."""
     data = config.data
     keeps_name = data.test or not data.is_own
@@ -73,13 +75,13 @@ def without_rows(config: Config) -> tuple[Config, Holdings]:
     task = _public_task(data, config.seed)
     config = config.model_copy(update={"data": data})
     count = config.clients.count
-    return config, Holdings(task, [np.arange(0)] * count, [0] * count)
+    return config, FederatedDataset(task, [np.arange(0)] * count, [0] * count)
 
 
 def terms_for_sites(config: Config, task: Task) -> Record:
     """All that a site is told of a run, but for the test rows."""
     table = config.model_dump(
-        mode="json", by_alias=True, exclude_none=True, include=SITES_READ, exclude=LOGISTICS
+        mode="json", by_alias=True, exclude_none=True, include=SITES_READ, exclude=RUNTIME_ONLY_KEYS
     )
     table["data"] = {"labels": task.label_names, "max-length": config.data.max_length}
     table["data"] |= {"keep": config.data.keep} if config.data.keep != "head" else {}

@@ -25,7 +25,7 @@ def unit_of(config: Config, privacy: PrivacyConfig) -> str:
 
 def guarantee_record(config: Config, spent: Iterable[float | None]) -> Record:
     """The fields of result.json. `spent` is each client's ε so far."""
-    privacy = config.guarantee
+    privacy = config.dp_guarantee
     if privacy is None:
         return {"epsilon": None, "delta": None, "privacy_unit": None}
     unit, is_own = unit_of(config, privacy), config.data.is_own

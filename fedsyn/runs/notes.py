@@ -22,7 +22,7 @@ LARGEST_CLIENT_NOISE = 0.02  # of the clipping norm, in each weight of a mean up
 
 def notes_on(plan: Plan) -> list[str]:
     """What the user should know before trusting the result."""
-    privacy, sizes = plan.config.guarantee, plan.holdings.sizes
+    privacy, sizes = plan.config.dp_guarantee, plan.dataset.sizes
     # The task's own notes count private rows.
     notes = [] if privacy else list(plan.task.notes)
     notes += [*plan.public[1], *_on_length(plan), *_on_client_noise(plan)]
@@ -33,9 +33,9 @@ def notes_on(plan: Plan) -> list[str]:
             f"{run['noise_multiplier']:.4g}) would spend ε = {round_up(run['epsilon'])} at "
             f"δ = {run['delta']:g}."
         )
-    if planting := plan.holdings.planting:
+    if canary_set := plan.dataset.canary_set:
         notes.append(
-            f"An audit: client {planting.client} holds mislabelled rows, which cost accuracy."
+            f"An audit: client {canary_set.client} holds mislabelled rows, which cost accuracy."
         )
     if plan.config.data.score_on == "validation":
         notes.append("Scores are on validation rows, for choosing settings; none is a result.")
@@ -72,7 +72,7 @@ def tell_holder(notes: Iterable[str]) -> None:
 
 
 def on_persons(plan: Plan) -> list[str]:
-    privacy, columns = plan.config.guarantee, plan.task.person_columns
+    privacy, columns = plan.config.dp_guarantee, plan.task.person_columns
     if not (privacy and columns and plan.lists_clients) or privacy.unit_column:
         return []
     return [

@@ -12,7 +12,7 @@ import numpy as np
 from fedsyn.config.schema import ClientsConfig, Config, Settings
 from fedsyn.config.validate import validate
 from fedsyn.data.examples import Task, Text
-from fedsyn.data.holdings import Holdings
+from fedsyn.data.federated import FederatedDataset
 from fedsyn.data.stores import data_folder
 from fedsyn.data.tasks import load_public_texts
 from fedsyn.generation.prompts import Prompts
@@ -40,9 +40,9 @@ class Plan:
     strategy: type[Strategy]
     settings: Settings
     placement: Placement
-    holdings: Holdings
+    dataset: FederatedDataset
     prompts: Prompts
-    obstacles: tuple[str, ...] = ()  # what this machine lacks for the generator's server
+    missing_requirements: tuple[str, ...] = ()  # what this machine lacks for the generator's server
     deployed: bool = False  # then the rows are at sites, and the holdings are empty
     awaits_sizes: bool = False  # then what follows from the noisy sizes is still unset
 
@@ -76,10 +76,12 @@ class Plan:
         if not begun:
             check_new_run(config)
         check_public_inputs(config)
-        config, holdings = without_rows(config) if deployed else (config, Holdings.of(config))
-        task = holdings.task
+        config, dataset = (
+            without_rows(config) if deployed else (config, FederatedDataset.of(config))
+        )
+        task = dataset.task
         if task.holders:
-            config = chosen.configure(_with_clients(config, len(holdings.rows)), settings)
+            config = chosen.configure(_with_clients(config, len(dataset.rows)), settings)
             check_federation(config, deployed)
         _check_task(config, task)
         prompt = complete_prompt(config.prompt, task)
@@ -89,25 +91,25 @@ class Plan:
             strategy=chosen,
             settings=settings,
             placement=placement,
-            holdings=holdings,
+            dataset=dataset,
             prompts=replace(prompts, continues_texts=chosen.continues_texts),
             deployed=deployed,
         )
-        obstacles = tuple(plan._check_models())
-        plan = replace(plan, config=plan._with_threads(), obstacles=obstacles)
+        missing_requirements = tuple(plan._check_models())
+        plan = replace(plan, config=plan._with_threads(), missing_requirements=missing_requirements)
         if begun:
             has_sizes = releases_size(config) and not deployed
             return plan.with_sizes(begun.read_sizes() if has_sizes else None)
         plan = replace(plan, config=inheriting_epsilon(plan.config, plan.earlier_runs))
         plan = replace(plan, awaits_sizes=releases_size(config) and not deployed)
         foreseen = plan.foreseen() if plan.awaits_sizes else plan.with_sizes(None)
-        check_rows(foreseen.config, foreseen.holdings)
+        check_rows(foreseen.config, foreseen.dataset)
         return plan._without_sizes() if plan.awaits_sizes else foreseen
 
     def with_sizes(self, released: Sequence[int] | None) -> "Plan":
         """With the sizes that clients have released, if they do, and all that follows from them."""
-        holdings = self.holdings.with_sizes(self.config, released) if released else self.holdings
-        plan = replace(self, holdings=holdings, awaits_sizes=False)
+        dataset = self.dataset.with_sizes(self.config, released) if released else self.dataset
+        plan = replace(self, dataset=dataset, awaits_sizes=False)
         is_unread = self.config.partitions_by_hash and not reads_rows(self.config)
         if self.strategy.protects_whole_clients or is_unread:
             plan = plan._without_sizes()
@@ -117,26 +119,26 @@ class Plan:
 
     def foreseen(self) -> "Plan":
         """As it would be without noise in the sizes. It is for the data's holder, and never run."""
-        exact = [max(units, 1) for units in self.holdings.units]
+        exact = [max(units, 1) for units in self.dataset.units]
         return self.with_sizes(exact) if self.awaits_sizes else self
 
     def check_ready(self) -> None:
-        if self.obstacles:
-            raise InputError("\n".join(self.obstacles))
+        if self.missing_requirements:
+            raise InputError("\n".join(self.missing_requirements))
 
     @property
     def task(self) -> Task:
-        return self.holdings.task
+        return self.dataset.task
 
     @property
     def partition(self) -> list[np.ndarray]:
-        return self.holdings.rows
+        return self.dataset.rows
 
     @property
     def hides_times(self) -> bool:
         """How long a client takes tells of its rows, and a round's time of who took part."""
         is_secret = self.config.data.is_own or self.deployed or self.strategy.protects_whole_clients
-        return bool(self.config.guarantee) and is_secret
+        return bool(self.config.dp_guarantee) and is_secret
 
     @property
     def earlier_runs(self) -> list[Record]:
@@ -191,7 +193,7 @@ class Plan:
     def scores_alone(self) -> bool:
         """Whether clients also train alone, as a yardstick. With noise that would cost ε."""
         config, strategy = self.config, self.strategy
-        if not config.evaluation.alone or config.noise or strategy.pools_rows:
+        if not config.evaluation.alone or config.dp_noise or strategy.pools_rows:
             return False
         if strategy.trains_clients:
             return self.scores_clients
@@ -206,24 +208,24 @@ class Plan:
     def client_level_phase(self) -> Phase | None:
         """The server's noise for the whole run, if it protects whole clients."""
         config = self.config
-        if not (config.guarantee and self.strategy.protects_whole_clients):
+        if not (config.dp_guarantee and self.strategy.protects_whole_clients):
             return None
         phase = Phase(config.clients.fraction, 1.0, config.rounds)
-        earlier = inherited(config.guarantee)
-        return replace(phase, noise=noises_for(config.guarantee, [phase], beside=earlier)[0])
+        earlier = inherited(config.dp_guarantee)
+        return replace(phase, noise=noises_for(config.dp_guarantee, [phase], beside=earlier)[0])
 
     def budget(self, client: int) -> Budget | None:
         """What the client will work out for itself, if it trains privately."""
-        size = self.holdings.sizes[client]
-        has_one = self.config.noise and size and self.lists_clients
+        size = self.dataset.sizes[client]
+        has_one = self.config.dp_noise and size and self.lists_clients
         return budget_of(self.config, client, size) if has_one else None
 
     @cached_property
     def reference(self) -> Record | None:
         """For a simulation, the run that it imitates, at the client that would spend the most."""
-        if self.config.guarantee or not (self.config.noise and self.lists_clients):
+        if self.config.dp_guarantee or not (self.config.dp_noise and self.lists_clients):
             return None
-        runs = (reference_of(self.config, c, self.holdings.sizes[c]) for c in self._extremes())
+        runs = (reference_of(self.config, c, self.dataset.sizes[c]) for c in self._extremes())
         return max(runs, key=lambda run: run["epsilon"])
 
     @property
@@ -269,7 +271,7 @@ class Plan:
     def _without_sizes(self) -> "Plan":
         if self.deployed:
             return self
-        return replace(self, holdings=replace(self.holdings, sizes=[1] * len(self.partition)))
+        return replace(self, dataset=replace(self.dataset, sizes=[1] * len(self.partition)))
 
     def _with_threads(self) -> Config:
         from fedsyn.runs.defaults import with_threads
@@ -281,14 +283,14 @@ class Plan:
 
         strategy, config = self.strategy, self.config
         if not self.deployed:
-            config = defaults.with_delta(config, sum(self.holdings.sizes))
+            config = defaults.with_delta(config, sum(self.dataset.sizes))
         trains = strategy.uses_clients and strategy.trains_clients
         if trains and not (self.task.format or strategy.tunes_generator):
             # A simulation of sites knows no more than their server would, and so gives its numbers.
             at_sites, classes = self.deployed or config.data.sites, len(self.task.label_names)
             at_hand = self.classifiers if strategy.asks_for_weights or not at_sites else []
-            sizes = [] if at_sites or strategy.protects_whole_clients else self.holdings.sizes
-            private = bool(config.noise) and not strategy.protects_whole_clients
+            sizes = [] if at_sites or strategy.protects_whole_clients else self.dataset.sizes
+            private = bool(config.dp_noise) and not strategy.protects_whole_clients
             config = defaults.with_training(config, sizes, classes, at_hand, private)
         if strategy.uses_global_model and not (self.task.format or self.has_head):
             config = defaults.with_server_rate(config)
@@ -302,8 +304,8 @@ class Plan:
     def _extremes(self) -> set[int]:
         """The smallest and largest client of each model: calibrating all could take minutes."""
         by_model: dict[str, list[int]] = {}
-        for client in np.argsort(self.holdings.sizes).tolist():
-            if self.holdings.sizes[client]:
+        for client in np.argsort(self.dataset.sizes).tolist():
+            if self.dataset.sizes[client]:
                 by_model.setdefault(repr(self.config.clients.model_of(client)), []).append(client)
         return {clients[end] for clients in by_model.values() for end in (0, -1)}
 
@@ -324,11 +326,11 @@ class Plan:
             check_embedder(name, config.data.max_length)
         if self.strategy.tunes_generator:
             check_language_model(task, config)
-            return self.generator.obstacles()
+            return self.generator.missing_requirements()
         if self.loads_client_models:
             for name in dict.fromkeys(model.name for model in config.clients.models):
                 check_model(name, task, config, config.clients, has_global)
-        return self.generator.obstacles() if self.uses_generator else []
+        return self.generator.missing_requirements() if self.uses_generator else []
 
 
 def _with_clients(config: Config, count: int) -> Config:
@@ -360,7 +362,7 @@ def _check_head(config: Config, strategy: type[Strategy]) -> None:
             f"{name} solves for no closed-form head; leave out server.head, or choose fedridge or "
             "fedstg-plus."
         )
-    is_noised_elsewhere = strategy.protects_whole_clients or config.noise != config.guarantee
+    is_noised_elsewhere = strategy.protects_whole_clients or config.dp_noise != config.dp_guarantee
     if config.server.head == "ridge" and is_noised_elsewhere:
         raise InputError(
             "A closed-form head needs each client's own noise on its sums, which this run does "

@@ -8,7 +8,7 @@ from typing import TextIO
 import numpy as np
 
 from fedsyn.data.images.pixels import Decoder, ImageFormat, Images
-from fedsyn.data.images.sources import open_picture, picture_files
+from fedsyn.data.images.sources import image_files, open_image
 from fedsyn.data.readers import read_table
 from fedsyn.data.table import Table
 from fedsyn.models.building import saved_classifier
@@ -60,7 +60,7 @@ def probabilities_of(
 
 
 def _list_pictures(path: Path) -> Table:
-    files, others = picture_files(path) if path.is_dir() else ([path], [])
+    files, others = image_files(path) if path.is_dir() else ([path], [])
     if not files:
         raise InputError(f"The model reads pictures, and {path} holds none.")
     table = Table(str(path), ["image"], [[str(file)] for file in files], range(len(files)))
@@ -70,7 +70,7 @@ def _list_pictures(path: Path) -> Table:
 
 def _pictures(table: Table, format: ImageFormat) -> Images:
     count = len(table.rows)
-    decoder = Decoder(lambda row: open_picture(Path(table.rows[row][0])), count, format, workers=1)
+    decoder = Decoder(lambda row: open_image(Path(table.rows[row][0])), count, format, workers=1)
     return Images(decoder, np.arange(count))
 
 

@@ -54,7 +54,7 @@ def earlier_runs(models: Iterable[str]) -> list[Record]:
 
 def inheriting_epsilon(config: Config, earlier: Sequence[Record]) -> Config:
     """With the ledgers of those runs that may have read the same rows."""
-    privacy = config.guarantee
+    privacy = config.dp_guarantee
     if privacy is None:
         return config
     task = None if config.data.is_own else config.data.name

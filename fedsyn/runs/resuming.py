@@ -4,7 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from fedsyn.config.schema import LOGISTICS, Config
+from fedsyn.config.schema import RUNTIME_ONLY_KEYS, Config
 from fedsyn.config.tables import dotted
 from fedsyn.models.hub import version_of
 from fedsyn.runs.checkpoint import Checkpoint
@@ -56,7 +56,7 @@ def inputs_of(plan: Plan) -> Record:
     config, task = plan.config, plan.task
     return {
         "kind of run (deployed or simulated)": plan.deployed,
-        ROWS: rows_stamp(config, plan.holdings),
+        ROWS: rows_stamp(config, plan.dataset),
         "clients.state-folder": str(config.clients.state_folder),
         "test rows": task.test.fingerprint(),
         "public texts": hashlib.sha256(json.dumps(plan.public_texts).encode()).hexdigest(),
@@ -90,4 +90,4 @@ def changed_settings(folder: RunFolder, plan: Plan) -> list[str]:
 
 
 def _settings(config: Config) -> Record:
-    return dict(dotted(config.model_dump(mode="json", by_alias=True, exclude=LOGISTICS)))
+    return dict(dotted(config.model_dump(mode="json", by_alias=True, exclude=RUNTIME_ONLY_KEYS)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedsyn.config.schema import Config, PrivacyConfig
-from fedsyn.data.holdings import Holdings
+from fedsyn.data.federated import FederatedDataset
 from fedsyn.data.overlap import without_public_rows
 from fedsyn.data.tasks import public_texts
 from fedsyn.runs.budgets import reads_rows
@@ -51,7 +51,7 @@ def check_public_inputs(config: Config) -> None:
 
 def check_new_run(config: Config) -> None:
     """A run that has begun goes on by the rules under which it began."""
-    if config.privacy and not (config.noise or config.privacy.is_switched_off):
+    if config.privacy and not (config.dp_noise or config.privacy.is_switched_off):
         raise InputError(
             "[privacy] has no epsilon, so the run would protect nothing. Set privacy.epsilon, or "
             "write epsilon = inf for a run without privacy."
@@ -80,13 +80,13 @@ def check_new_run(config: Config) -> None:
         )
 
 
-def check_rows(config: Config, holdings: Holdings) -> None:
+def check_rows(config: Config, dataset: FederatedDataset) -> None:
     """What a new run's rows must be like. The errors are for their holder."""
-    if config.guarantee and reads_rows(config):
-        _check_delta(config, holdings.units)
+    if config.dp_guarantee and reads_rows(config):
+        _check_delta(config, dataset.units)
     if not config.protects_own_rows:
         return
-    task, train = holdings.task, holdings.task.train
+    task, train = dataset.task, dataset.task.train
     if not config.partitions_by_hash:  # else it has been done, on every test row
         without_public_rows(train, public_texts(config.data, task), config.data.public_test)
     if train.persons is not None and train.sites is not None and config.clients.count > 1:
@@ -100,7 +100,7 @@ def check_rows(config: Config, holdings: Holdings) -> None:
 
 def _check_delta(config: Config, units: Sequence[int]) -> None:
     """At δ = 1/N, a mechanism that publishes one whole row would meet the guarantee."""
-    privacy = config.guarantee
+    privacy = config.dp_guarantee
     if not privacy or (privacy.delta <= PUBLISHED_DELTA and not config.data.is_own):
         return
     whole_clients = find_strategy(config.strategy.name).protects_whole_clients

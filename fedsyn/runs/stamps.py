@@ -1,7 +1,7 @@
 """Telling whether a run's training rows are still those with which it began."""
 
 from fedsyn.config.schema import Config
-from fedsyn.data.holdings import Holdings
+from fedsyn.data.federated import FederatedDataset
 from fedsyn.runs.checkpoint import Checkpoint
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.utils.files import last_written
@@ -9,9 +9,9 @@ from fedsyn.utils.files import last_written
 ROWS = "training rows (of a private file, its time of change)"
 
 
-def rows_stamp(config: Config, holdings: Holdings) -> object:
+def rows_stamp(config: Config, dataset: FederatedDataset) -> object:
     if not config.protects_own_rows:
-        return holdings.fingerprint
+        return dataset.fingerprint
     # A hash would let anyone who can guess the private file confirm it.
     return list(map(last_written, filter(None, [config.data.train, *(config.data.sites or ())])))
 

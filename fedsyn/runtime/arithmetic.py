@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedsyn.runtime.devices import torch_threads
 
-MAX_LANES = 4  # more would wait for Python's lock
+MAX_SHARDS = 4  # more would wait for Python's lock
 TRACE = "FEDSYN_TRACE"  # names a file that gets the start and the end of each computation
 
 A = TypeVar("A")
@@ -22,7 +22,7 @@ B = TypeVar("B")
 
 
 @contextmanager
-def computing(device: torch.device) -> Iterator[None]:
+def fast_arithmetic(device: torch.device) -> Iterator[None]:
     began = time.time()
     with _through_onednn() if device.type == "cpu" and _mkl_is_slow() else nullcontext():
         yield
@@ -31,26 +31,26 @@ def computing(device: torch.device) -> Iterator[None]:
             file.write(f"{began} {time.time()}\n")
 
 
-def lanes_on(device: torch.device) -> int:
+def shard_count(device: torch.device) -> int:
     """Into how many independent parts a batch is best split."""
     threads = torch.get_num_threads() if device.type == "cpu" else 1
-    return max(lanes for lanes in range(1, MAX_LANES + 1) if threads % lanes == 0)
+    return max(shards for shards in range(1, MAX_SHARDS + 1) if threads % shards == 0)
 
 
-def side_by_side(work: Callable[[A], B], parts: Sequence[A], lanes: int) -> list[B]:
+def parallel_map(work: Callable[[A], B], parts: Sequence[A], shards: int) -> list[B]:
     """Threads that share one product wait for each other, above all when a core is taken."""
-    if lanes == 1:
+    if shards == 1:
         return list(map(work, parts))
-    each = torch.get_num_threads() // lanes
+    each = torch.get_num_threads() // shards
     with torch_threads(each):
-        pool = ThreadPoolExecutor(lanes, initializer=torch.set_num_threads, initargs=(each,))
+        pool = ThreadPoolExecutor(shards, initializer=torch.set_num_threads, initargs=(each,))
         try:
             return list(pool.map(work, parts))
         finally:
             pool.shutdown(cancel_futures=True)
 
 
-def moved(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy from unpinned memory would make the host wait for all that the GPU has queued."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fedsyn.config.schema import Config
-from fedsyn.runtime.arithmetic import lanes_on
+from fedsyn.runtime.arithmetic import shard_count
 from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError, listing
 
@@ -87,7 +87,7 @@ def generates_apart(config: Config) -> bool:
         shares_gpu = set(placement.vllm_gpus) & set(placement.client_gpus)
         return config.generator.backend == "vllm" or not shares_gpu
     threads = torch.get_num_threads()
-    if config.clients.threads == 1 and lanes_on(placement.generator.device) == threads:
+    if config.clients.threads == 1 and shard_count(placement.generator.device) == threads:
         return config.generator.backend == "transformers"  # single threads share cores at no cost
     busy = Workers.on(config, cores, 0).count * config.clients.threads
     return busy + threads <= cores
@@ -96,7 +96,9 @@ def generates_apart(config: Config) -> bool:
 def client_compute(config: Config) -> Compute:
     """Ray shows a worker one GPU. In the server's own process, clients take their first."""
     # In bfloat16, a batch's shape changes every row's gradient, and so one row would move them all.
-    precision = "float32" if config.guarantee and config.precision == "auto" else config.precision
+    precision = (
+        "float32" if config.dp_guarantee and config.precision == "auto" else config.precision
+    )
     compute = Compute.choose("cuda" if config.gpus.clients else config.device, precision)
     if config.gpus.clients and torch.cuda.device_count() > 1:
         return _on(_named("clients", config.gpus.clients)[0], compute)

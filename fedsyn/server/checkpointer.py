@@ -25,7 +25,7 @@ GLOBAL_STREAMS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [  # a pl
 ]
 
 
-class Journal:
+class Checkpointer:
     """Our own random streams need no place in it: they derive from the seed, or are secret."""
 
     def __init__(self, plan: Plan, folder: RunFolder, server: Server, progress: Progress) -> None:
@@ -36,7 +36,7 @@ class Journal:
         self.obstacle: str | None = None  # what the strategy does that rules out resuming
         self._inputs = saved_inputs(folder)
 
-    def take_up(self) -> None:
+    def load(self) -> None:
         """All that needs no model."""
         checkpoint, progress = Checkpoint(self.folder.checkpoint), self.progress
         saved = checkpoint.read("run")
@@ -59,7 +59,7 @@ class Journal:
         if not (self.plan.strategy.protects_whole_clients and self.progress.round):
             open_empty_ledgers(self.plan, self.folder, unasked)
 
-    def commit_roster(self) -> None:
+    def commit_enrollment(self) -> None:
         """Who has joined, before any of them can spend."""
         run = {"round": 0, "notes": self.progress.notes, "lengths": {}, "seconds": {"total": 0.0}}
         state = {"inputs": self._inputs, "clients": self.server.clients.state_dict()}

@@ -8,10 +8,10 @@ import torch
 
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.privacy.ledger import Ledger
-from fedsyn.privacy.randomness import SecretStream
+from fedsyn.privacy.randomness import SecureRng
 from fedsyn.protocol.messages import Payload, Reply
 from fedsyn.server.transport import Failure, Transport, Watch
-from fedsyn.server.validation import unlike
+from fedsyn.server.validation import expect_shapes
 from fedsyn.training.averaging import Weights
 from fedsyn.utils.errors import RunError
 from fedsyn.utils.seeds import derive_seed
@@ -25,7 +25,7 @@ def mean_request(round: int) -> str:
     return f"{round}/mean"
 
 
-class SecretSample:
+class PoissonClientSampler:
     """Its clients keep no state, and the traffic that is counted is that of an average round."""
 
     def __init__(self, clients: "Clients", weights: Weights) -> None:
@@ -36,8 +36,8 @@ class SecretSample:
 
     def mean_update(self, mechanism: PrivateMean) -> Weights:
         ledger, round = Ledger(self.clients.folder.ledger()), self.progress.round
-        if self.config.guarantee and self.config.guarantee.reproducible:
-            mechanism.secret = SecretStream(derive_seed(self.config.seed, "mean", round))
+        if self.config.dp_guarantee and self.config.dp_guarantee.reproducible:
+            mechanism.rng = SecureRng(derive_seed(self.config.seed, "mean", round))
         try:
             with ledger.spending():
                 if not ledger.is_used_up({"training": [mechanism.phase]}, mean_request(round)):
@@ -55,11 +55,11 @@ class SecretSample:
         members = [clients.all[id] for id in ids if clients.all[id].examples]
         uncounted = Transport(clients.transport.grid, settings.timeout, settings.at_once)
         with self.progress.phase("train", 0, "clients") as phase:
-            parcels = clients.parcels(
+            batches = clients.batches(
                 "train", members, Payload({"proximal": 0.0}, weights), phase.id
             )
-            watch = Watch(self._failed, phase.watch, lambda _: not self.spare, self._flaw)
-            for reply in uncounted.exchange(parcels, watch):
+            watch = Watch(self._failed, phase.watch, lambda _: not self.spare, self._validate)
+            for reply in uncounted.exchange(batches, watch):
                 # One without rows must not count as a short update.
                 if reply and (own := reply.payload.tensors):
                     yield {name: own[name] - tensor for name, tensor in weights.items()}
@@ -75,6 +75,6 @@ class SecretSample:
             raise RunError(f"A client {unnamed}")
         self.spare -= 1
 
-    def _flaw(self, reply: Reply) -> str | None:
+    def _validate(self, reply: Reply) -> str | None:
         shapes = {name: tensor.shape for name, tensor in self.weights.items()}
-        return unlike(shapes)(reply) if reply.payload.tensors else None
+        return expect_shapes(shapes)(reply) if reply.payload.tensors else None

@@ -13,12 +13,12 @@ from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import (
     PRETRAINED,
-    Address,
     Body,
-    Parcel,
     Payload,
     Reply,
     Request,
+    RequestBatch,
+    RequestHeader,
     Usage,
     action_of,
     key_of,
@@ -30,22 +30,22 @@ from fedsyn.runs.plan import Plan
 from fedsyn.runtime.cluster import cluster_address
 from fedsyn.runtime.devices import GPU_FOR_CLIENTS
 from fedsyn.runtime.placement import generates_apart
-from fedsyn.server.client_sampler import SecretSample
+from fedsyn.server.client_sampler import PoissonClientSampler
 from fedsyn.server.cohort import Cohort
-from fedsyn.server.dropouts import Attendance
+from fedsyn.server.dropouts import DropoutTracker
 from fedsyn.server.progress import Progress
 from fedsyn.server.transport import Failure, Transport, Watch
-from fedsyn.server.validation import Flaw, no_flaw, unlike_an_accuracy, unlike_scores
+from fedsyn.server.validation import ReplyValidator, accept_any, expect_accuracy, expect_scores
 from fedsyn.training.averaging import Weights
 from fedsyn.training.metrics import Scores
 from fedsyn.utils.errors import RunError
 from fedsyn.utils.seeds import random_stream
 
-Work = Callable[["Client"], int]  # a client's share of an exchange's progress
+Work = Callable[["ClientInfo"], int]  # a client's share of an exchange's progress
 
 
 @dataclass
-class Client:
+class ClientInfo:
     id: int
     model: str
     examples: int  # in a private run, its size as disclosed
@@ -73,23 +73,23 @@ class Clients:
         self.shares_noise = shares_noise(plan.config)
         unspent = opening_epsilon(plan.config)
         self.all = [
-            Client(id, plan.model_name(id), size, unspent)
-            for id, size in enumerate(plan.holdings.sizes)
+            ClientInfo(id, plan.model_name(id), size, unspent)
+            for id, size in enumerate(plan.dataset.sizes)
         ]
         self.transport = Transport(grid, settings.timeout, settings.at_once)
-        self.attendance = Attendance(settings.min_replies, progress.say)
+        self.dropouts = DropoutTracker(settings.min_replies, progress.say)
         self.progress, self.folder = progress, folder
-        self.common = Address(folder.read_result()["run_id"], "query", cache_key=new_key())
+        self.common = RequestHeader(folder.read_result()["run_id"], "query", cache_key=new_key())
         if not self.transport.deployed:
             self.common = replace(
                 self.common,
                 folder=str(folder.path),
-                fingerprint="" if plan.config.protects_own_rows else plan.holdings.fingerprint,
+                fingerprint="" if plan.config.protects_own_rows else plan.dataset.fingerprint,
                 data_folder=str(data_folder() or ""),
             )
         self._protected = plan.strategy.protects_whole_clients
         self._expects_gpu = plan.compute.device.type == "cuda" and not self.transport.deployed
-        self._audited = plan.holdings.planting and plan.holdings.planting.client
+        self._audited = plan.dataset.canary_set and plan.dataset.canary_set.client
         has_workers = not (self.transport.deployed or isinstance(grid, LocalGrid))
         self.work_apart = has_workers and bool(cluster_address() or generates_apart(plan.config))
         self.head: Callable[[], Weights] = dict  # what their models need beside the trained weights
@@ -99,7 +99,7 @@ class Clients:
         self.settle()
 
     @property
-    def active(self) -> list[Client]:
+    def active(self) -> list[ClientInfo]:
         return [client for client in self.all if client.examples]
 
     def sample(self, round_number: int) -> Cohort:
@@ -114,7 +114,7 @@ class Clients:
                 rounds[str(client.id)].append(number)
         return dict(rounds)
 
-    def _drawn(self, round_number: int) -> list[Client]:
+    def _drawn(self, round_number: int) -> list[ClientInfo]:
         active = self.active
         # Rounded first, because 0.07 × 100 is a little over 7 in floating point.
         size = max(math.ceil(round(self.config.clients.fraction * len(active), 9)), 1)
@@ -128,47 +128,47 @@ class Clients:
         """The noisy mean of what training from `weights` changes at a secret sample of clients."""
         if not self._protected:
             raise RunError("`mean_update` needs protects_whole_clients = True.")
-        return SecretSample(self, weights).mean_update(mechanism)
+        return PoissonClientSampler(self, weights).mean_update(mechanism)
 
     def evaluate(self) -> None:
         """Score the clients whose models have changed on the task's test sets."""
         stale = [client for client in self.active if not client.scores or self._queued[client.id]]
-        for client, reply in self.ask("evaluate", stale, Payload(), flaw=unlike_scores):
+        for client, reply in self.ask("evaluate", stale, Payload(), validator=expect_scores):
             client.scores = reply.values
 
-    def score_alone(self, kind: str, members: Sequence[Client], payload: Payload) -> None:
+    def score_alone(self, kind: str, members: Sequence[ClientInfo], payload: Payload) -> None:
         """The yardstick is no part of a strategy: its bytes are no traffic, and any may miss it."""
         self.flush()
         members, traffic = (
             self.present(members),
             (self.transport.bytes_up, self.transport.bytes_down),
         )
-        attendance, self.attendance = self.attendance, Attendance(0, self.progress.say)
-        for client, reply in self.ask(kind, members, payload, flaw=unlike_an_accuracy):
+        dropouts, self.dropouts = self.dropouts, DropoutTracker(0, self.progress.say)
+        for client, reply in self.ask(kind, members, payload, validator=expect_accuracy):
             client.alone = reply.values["accuracy"]
         self.transport.bytes_up, self.transport.bytes_down = traffic
-        self.attendance = attendance
+        self.dropouts = dropouts
 
     def export(self, as_global: bool = False) -> None:
         """Have each client save its model in transformers' format."""
-        self.attendance.minimum = None  # a client that fails now would lose its model
+        self.dropouts.minimum = None  # a client that fails now would lose its model
         list(self.ask("query.export", self.active, Payload({"as_global": as_global})))
 
     def ask(
         self,
         kind: str,
-        members: Sequence[Client],
+        members: Sequence[ClientInfo],
         payload: Payload,
         work: Work = lambda client: 1,
         unit: str = "clients",
-        flaw: Flaw = no_flaw,
-    ) -> Iterator[tuple[Client, Payload]]:
+        validator: ReplyValidator = accept_any,
+    ) -> Iterator[tuple[ClientInfo, Payload]]:
         """One exchange, with the replies of those who are present in id order."""
         self._check_unprotected()
         members = self.present(members)
         with self.progress.phase(action_of(kind), sum(map(work, members)), unit) as phase:
-            parcels = self.parcels(kind, members, payload, phase.id)
-            for client, reply in self.deliver(members, parcels, phase.heartbeat, flaw):
+            batches = self.batches(kind, members, payload, phase.id)
+            for client, reply in self.deliver(members, batches, phase.heartbeat, validator):
                 phase.advance(work(client))
                 if client.id == self._audited and kind == "query.score":
                     logits = reply.payload.tensors["logits"].tolist()
@@ -176,7 +176,7 @@ class Clients:
                 yield client, reply.payload
 
     def tell(
-        self, kind: str, members: Sequence[Client], payload: Payload, work: Work, unit: str
+        self, kind: str, members: Sequence[ClientInfo], payload: Payload, work: Work, unit: str
     ) -> None:
         """A request without an answer. To a site it goes with the next that has one."""
         if not self.transport.deployed:
@@ -184,30 +184,32 @@ class Clients:
             return
         self._check_unprotected()
         with self.progress.phase(action_of(kind), 0, unit) as phase:
-            for parcel in self.parcels(kind, self.present(members), payload, phase.id):
-                self._queued[parcel.address.client] = list(parcel.requests)
+            for batch in self.batches(kind, self.present(members), payload, phase.id):
+                self._queued[batch.header.client] = list(batch.requests)
 
     def flush(self) -> None:
         """Send what is still waiting for company."""
         if members := [client for client in self.all if self._queued.get(client.id)]:
             with self.progress.phase("update", len(members), "clients") as phase:
-                parcels = [Parcel(self._queued.pop(client.id), client.node) for client in members]
-                for _ in self.deliver(members, parcels, phase.heartbeat):
+                batches = [
+                    RequestBatch(self._queued.pop(client.id), client.node) for client in members
+                ]
+                for _ in self.deliver(members, batches, phase.heartbeat):
                     phase.advance(1)
 
-    def present(self, members: Sequence[Client]) -> list[Client]:
-        return [client for client in members if client.id not in self.attendance.missing]
+    def present(self, members: Sequence[ClientInfo]) -> list[ClientInfo]:
+        return [client for client in members if client.id not in self.dropouts.missing]
 
-    def parcels(
-        self, kind: str, members: Sequence[Client], payload: Payload, request: str
-    ) -> list[Parcel]:
+    def batches(
+        self, kind: str, members: Sequence[ClientInfo], payload: Payload, request: str
+    ) -> list[RequestBatch]:
         """The next turn's message for each, with all that was queued for it."""
         self.turn += 1
-        body, parcels = Body.of(payload), []
+        body, batches = Body.of(payload), []
         for client in members:
             earlier = self._queued.pop(client.id, [])
-            version = earlier[-1].address.key if earlier else client.version
-            address = replace(
+            version = earlier[-1].header.key if earlier else client.version
+            header = replace(
                 self.common,
                 kind=kind,
                 client=client.id,
@@ -218,28 +220,28 @@ class Clients:
                 kept=self._kept[client.id],
                 settled=self.settled,
             )
-            parcels.append(Parcel([*earlier, Request(address, body)], client.node))
-        return parcels
+            batches.append(RequestBatch([*earlier, Request(header, body)], client.node))
+        return batches
 
     def deliver(
         self,
-        members: Sequence[Client],
-        parcels: Sequence[Parcel],
+        members: Sequence[ClientInfo],
+        batches: Sequence[RequestBatch],
         waiting: Callable[[], None],
-        flaw: Flaw = no_flaw,
-    ) -> Iterator[tuple[Client, Reply]]:
+        validator: ReplyValidator = accept_any,
+    ) -> Iterator[tuple[ClientInfo, Reply]]:
         watch = Watch(
             lambda position, failure: self._miss(members[position], failure),
             waiting,
-            lambda position: self.attendance.is_needed(members[position].id),
-            flaw,
+            lambda position: self.dropouts.is_needed(members[position].id),
+            validator,
         )
-        replies = self.transport.exchange(parcels, watch)
-        for client, parcel, reply in zip(members, parcels, replies, strict=True):
+        replies = self.transport.exchange(batches, watch)
+        for client, batch, reply in zip(members, batches, replies, strict=True):
             if reply:
-                for address in (request.address for request in parcel.requests):
-                    if address.kind.startswith("train"):
-                        client.version, client.scores = address.key, {}
+                for header in (request.header for request in batch.requests):
+                    if header.kind.startswith("train"):
+                        client.version, client.scores = header.key, {}
                 if reply.usage:
                     self._record(client, reply.usage)
                 yield client, reply
@@ -253,29 +255,29 @@ class Clients:
         return {"all": list(map(asdict, self.all)), "turn": self.turn, "traffic": traffic}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.all, self.turn = [Client(**client) for client in state["all"]], state["turn"]
+        self.all, self.turn = [ClientInfo(**client) for client in state["all"]], state["turn"]
         self.transport.bytes_up, self.transport.bytes_down = state["traffic"]
         self.settle()
 
-    def _cohort(self, members: list[Client]) -> Cohort:
-        self.attendance.expect(client.id for client in members)
+    def _cohort(self, members: list[ClientInfo]) -> Cohort:
+        self.dropouts.expect(client.id for client in members)
         return Cohort(self, members)
 
     def _check_unprotected(self) -> None:
         if self._protected:
             raise RunError("Where whole clients are protected, use `mean_update` alone.")
 
-    def _miss(self, client: Client, failure: Failure) -> None:
+    def _miss(self, client: ClientInfo, failure: Failure) -> None:
         if failure.fatal:
             raise RunError(f"{client.name} {failure.words}")
-        self.attendance.miss(client.id, f"{client.name} {failure.words}")
+        self.dropouts.miss(client.id, f"{client.name} {failure.words}")
         self._queued.pop(client.id, None)
         if client.epsilon is not None and not self._protected:
             # It may have trained all the same, so until it says, the most that it can have spent.
             most = client.reserved or most_epsilon(self.config, client.id, client.examples)
             client.epsilon = max(client.epsilon, most)
 
-    def _record(self, client: Client, usage: Usage) -> None:
+    def _record(self, client: ClientInfo, usage: Usage) -> None:
         client.device = usage.device
         client.epsilon = client.epsilon if usage.epsilon is None else usage.epsilon
         client.own_noise = usage.own_noise

@@ -11,20 +11,20 @@ from torch import Tensor
 
 from fedsyn.data.examples import Text
 from fedsyn.protocol.messages import Payload
-from fedsyn.server.validation import Flaw, Shapes, not_finite, unlike
+from fedsyn.server.validation import ReplyValidator, Shapes, expect_finite, expect_shapes
 from fedsyn.training.averaging import Weights, weighted_sum
-from fedsyn.training.objectives import Lesson, agreement, encode_lesson
+from fedsyn.training.objectives import DistillationLoss, agreement, encode_loss
 from fedsyn.utils.errors import RunError
 
 if TYPE_CHECKING:
-    from fedsyn.server.clients import Client, Clients, Work
+    from fedsyn.server.clients import ClientInfo, Clients, Work
     from fedsyn.strategy import Step
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Question:
+class Query:
     kind: str
     payload: Payload
     shapes: Shapes  # of the reply's tensors
@@ -38,10 +38,10 @@ class Cohort:
     """A member's share is n_k / Σn over those that reply. Replies come in id order."""
 
     clients: "Clients"
-    members: list["Client"]
+    members: list["ClientInfo"]
 
     @property
-    def present(self) -> list["Client"]:
+    def present(self) -> list["ClientInfo"]:
         """The members that have missed no exchange of this round."""
         return self.clients.present(self.members)
 
@@ -106,8 +106,8 @@ class Cohort:
 
     def weighted_logits(self, texts: Sequence[Text], centred: bool = False) -> Tensor:
         """Their mean by shares. If `centred`, each first takes off its mean on its own rows."""
-        question = self._scoring(texts, centred=centred)
-        return _of_someone(self._mean(question, lambda c: c.examples))["logits"]
+        query = self._scoring(texts, centred=centred)
+        return _of_someone(self._mean(query, lambda c: c.examples))["logits"]
 
     def consensus(self, texts: Sequence[Text]) -> tuple[Tensor, Tensor]:
         """The means, by shares, of their logits z and of 2·softmax(z) − 1."""
@@ -120,9 +120,9 @@ class Cohort:
                     means[name] = means.get(name, 0.0) + share * own
         return _of_someone(means)["logits"], means["agreement"]
 
-    def distil(self, texts: Sequence[Text], objective: Lesson, passes: int) -> None:
+    def distil(self, texts: Sequence[Text], objective: DistillationLoss, passes: int) -> None:
         """Each trains on the texts, with one optimizer for all of a round's distillation."""
-        values, tensors = encode_lesson(objective)
+        values, tensors = encode_loss(objective)
         request = Payload({"texts": texts, "lesson": values, "passes": passes}, tensors)
         work = len(texts) * passes
         self.clients.tell("train.distil", self.members, request, lambda client: work, "texts")
@@ -137,83 +137,83 @@ class Cohort:
 
     def run(self, step: "Step", request: Payload | None = None) -> list[tuple[float, Payload]]:
         """Each member's share, and its answer from one of the strategy's own `@client_step`s."""
-        return list(self._each(_stepping(step, request, {}), not_finite))
+        return list(self._each(_stepping(step, request, {}), expect_finite))
 
     def add_up(self, step: "Step", request: Payload, shapes: Shapes) -> Weights:
         """The plain sum of the tensors, of those names and shapes, that a step answers with."""
-        question = replace(_stepping(step, request, shapes), shares_noise=self.clients.shares_noise)
-        total, _ = self._sum(question, lambda client: 1.0)
+        query = replace(_stepping(step, request, shapes), shares_noise=self.clients.shares_noise)
+        total, _ = self._sum(query, lambda client: 1.0)
         return total or {name: torch.zeros(tuple(shape)) for name, shape in shapes.items()}
 
     def score_alone(self, step: "Step", request: Payload) -> None:
         """Record the `accuracy` that a step answers with as what each member reaches alone."""
-        question = _stepping(step, request, {})
-        self.clients.score_alone(question.kind, self.members, question.payload)
+        query = _stepping(step, request, {})
+        self.clients.score_alone(query.kind, self.members, query.payload)
 
     def by_model(self) -> dict[str, "Cohort"]:
         models = dict.fromkeys(client.model for client in self.members)
         return {m: Cohort(self.clients, [c for c in self.members if c.model == m]) for m in models}
 
-    def _training(self, weights: Weights, proximal: float) -> Question:
+    def _training(self, weights: Weights, proximal: float) -> Query:
         shapes = {name: tensor.shape for name, tensor in weights.items()}
         request = Payload({"proximal": proximal}, weights | self.clients.head())
-        return Question("train", request, shapes, self._examples_read, "examples")
+        return Query("train", request, shapes, self._examples_read, "examples")
 
-    def _scoring(self, texts: Sequence[Text], **flags: bool) -> Question:
+    def _scoring(self, texts: Sequence[Text], **flags: bool) -> Query:
         names = ["logits", "agreement"] if flags.get("agreement") else ["logits"]
         shapes = dict.fromkeys(names, (len(texts), self.clients.classes))
         request = Payload({"texts": texts} | {flag: True for flag in flags if flags[flag]})
-        return Question("query.score", request, shapes, lambda client: len(texts), "texts")
+        return Query("query.score", request, shapes, lambda client: len(texts), "texts")
 
     def _each(
-        self, question: Question, flaw: Flaw | None = None
+        self, query: Query, validator: ReplyValidator | None = None
     ) -> Iterator[tuple[float, Payload]]:
         if self._is_secure:
             raise RunError("Under secure aggregation a strategy sees sums, and no single reply.")
-        replies = self._ask(question, flaw)
-        if self.clients.attendance.minimum:  # no share is known until all are in or late
+        replies = self._ask(query, validator)
+        if self.clients.dropouts.minimum:  # no share is known until all are in or late
             replies = iter(list(replies))
         size = sum(client.examples for client in self.present)
         for client, reply in replies:
             yield client.examples / size, reply
 
-    def _mean(self, question: Question, weight: Callable[["Client"], int]) -> Weights:
+    def _mean(self, query: Query, weight: Callable[["ClientInfo"], int]) -> Weights:
         asked = sum(map(weight, self.present))
-        total, counted = self._sum(question, lambda client: weight(client) / asked)
+        total, counted = self._sum(query, lambda client: weight(client) / asked)
         if (replied := sum(map(weight, counted))) < asked:
             return {name: tensor * (asked / replied) for name, tensor in total.items()}
         return total
 
     def _sum(
-        self, question: Question, factor: Callable[["Client"], float]
-    ) -> tuple[Weights, list["Client"]]:
+        self, query: Query, factor: Callable[["ClientInfo"], float]
+    ) -> tuple[Weights, list["ClientInfo"]]:
         """Σ factor × reply, and the members that are in it."""
         if self._is_secure:
             from fedsyn.server.secure_sum import SecureSum  # Flower's workflows import slowly
 
-            return SecureSum(self.clients, question, factor).over(self.present)
-        total = weighted_sum((factor(c), reply.tensors) for c, reply in self._ask(question))
+            return SecureSum(self.clients, query, factor).over(self.present)
+        total = weighted_sum((factor(c), reply.tensors) for c, reply in self._ask(query))
         return total, self.present
 
     def _ask(
-        self, question: Question, flaw: Flaw | None = None
-    ) -> Iterator[tuple["Client", Payload]]:
-        kind, payload, work, unit = question.kind, question.payload, question.work, question.unit
-        flaw = flaw or unlike(question.shapes)
-        return self.clients.ask(kind, self.members, payload, work, unit, flaw)
+        self, query: Query, validator: ReplyValidator | None = None
+    ) -> Iterator[tuple["ClientInfo", Payload]]:
+        kind, payload, work, unit = query.kind, query.payload, query.work, query.unit
+        validator = validator or expect_shapes(query.shapes)
+        return self.clients.ask(kind, self.members, payload, work, unit, validator)
 
     @property
     def _is_secure(self) -> bool:
         return self.clients.config.federation.secure_aggregation
 
-    def _examples_read(self, client: "Client") -> int:
+    def _examples_read(self, client: "ClientInfo") -> int:
         return self.clients.config.clients.settings_of(client.id).examples_read(client.examples)
 
 
-def _stepping(step: "Step", request: Payload | None, shapes: Shapes) -> Question:
+def _stepping(step: "Step", request: Payload | None, shapes: Shapes) -> Query:
     request = request or Payload()
     named = Payload({"step": step.__name__, "values": request.values}, request.tensors)
-    return Question("query.step", named, shapes)
+    return Query("query.step", named, shapes)
 
 
 def _of_someone(means: Weights) -> Weights:

@@ -6,7 +6,7 @@ from fedsyn.runs.folder import Record
 from fedsyn.utils.errors import RunError
 
 
-class Attendance:
+class DropoutTracker:
     """A client that misses one exchange is asked nothing more until the next round."""
 
     def __init__(self, minimum: int | None, say: Callable[[str], None]) -> None:

@@ -5,21 +5,21 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedsyn.protocol.messages import Body, Parcel, Payload, Reply, Request
+from fedsyn.protocol.messages import Body, Payload, Reply, Request, RequestBatch
 from fedsyn.runs.federation import terms_for_sites
 from fedsyn.runs.folder import Record
 from fedsyn.runs.guarantee import guarantee_record
 from fedsyn.runs.plan import Plan
 from fedsyn.server.clients import Clients
 from fedsyn.server.transport import Failure, Transport, Watch
-from fedsyn.server.validation import Flaw, are_scores
+from fedsyn.server.validation import ReplyValidator, are_scores
 from fedsyn.training.averaging import Weights
 from fedsyn.utils.errors import InputError, listing, printable
 
 MAX_SIZE = 10**10
 
 
-class Roster:
+class Enrollment:
     """None of this counts as traffic, so that a run's bytes compare with a simulation's."""
 
     def __init__(self, plan: Plan, clients: Clients) -> None:
@@ -29,7 +29,7 @@ class Roster:
         self.ready: dict[int, int] = {}  # nodes by site
         self.failures: list[Failure] = []
 
-    def call(self) -> None:
+    def handshake(self) -> None:
         """Hear from every site whether it can take part, and refuse the run if too few can."""
         count, enrolled = len(self.clients.all), {client.id for client in self.clients.active}
         deadline, greeted = time.monotonic() + self.transport.timeout, set[int]()
@@ -39,7 +39,7 @@ class Roster:
                 break
             nodes = sorted(set(self.transport.grid.get_node_ids()) - greeted)
             greeted.update(nodes)
-            for node, answer in self._ask("query.greet", nodes, self.terms, _unlike_a_greeting):
+            for node, answer in self._ask("query.greet", nodes, self.terms, _expect_greeting):
                 self._welcome(answer["id"], node)
             waiting()
             self.transport.pause()
@@ -55,7 +55,7 @@ class Roster:
         rows = {suffix: (own.texts, own.labels.tolist()) for suffix, own in tests.items()}
         sites = {node: self.clients.all[id] for id, node in sorted(self.ready.items())}
         terms = self.terms | {"tests": rows}
-        for node, answer in self._ask("query.join", list(sites), terms, _unlike_an_enrolment):
+        for node, answer in self._ask("query.join", list(sites), terms, _expect_enrollment):
             site = sites[node]
             site.examples, site.reserved = answer["examples"], answer["reserved"]
             if self.plan.strategy.trains_clients and not self.plan.strategy.asks_for_weights:
@@ -74,31 +74,31 @@ class Roster:
         clients, released = self.clients, {}
         sites, outcome = clients.everyone().members, guarantee_record(self.plan.config, [epsilon])
         watch = Watch(
-            lambda at, failure: clients.attendance.miss(
+            lambda at, failure: clients.dropouts.miss(
                 sites[at].id, f"{sites[at].name} {failure.words}"
             ),
             self.progress.waiting_for("the sites to save their models"),
-            lambda at: clients.attendance.is_needed(sites[at].id),
-            _unlike_released_scores,
+            lambda at: clients.dropouts.is_needed(sites[at].id),
+            _expect_released_scores,
         )
-        parcels = clients.parcels(
+        batches = clients.batches(
             "query.finish", sites, Payload(outcome | {"runs": runs}, weights), "finish"
         )
         transport = Transport(self.transport.grid, self.plan.config.clients.timeout)
-        for site, reply in zip(sites, transport.exchange(parcels, watch), strict=True):
+        for site, reply in zip(sites, transport.exchange(batches, watch), strict=True):
             if reply and reply.payload.values:
                 released[str(site.id)] = reply.payload.values
         return released
 
     def _ask(
-        self, kind: str, nodes: Sequence[int], terms: Record, flaw: Flaw
+        self, kind: str, nodes: Sequence[int], terms: Record, validator: ReplyValidator
     ) -> list[tuple[int, Record]]:
         def failed(position: int, failure: Failure) -> None:
             self.failures.append(replace(failure, words=f"Node {nodes[position]} {failure.words}"))
 
         request = Request(replace(self.clients.common, kind=kind), Body.of(Payload(terms)))
-        watch = Watch(failed, self.progress.waiting_for("the sites to answer"), flaw=flaw)
-        replies = self.transport.exchange([Parcel([request], node) for node in nodes], watch)
+        watch = Watch(failed, self.progress.waiting_for("the sites to answer"), validator=validator)
+        replies = self.transport.exchange([RequestBatch([request], node) for node in nodes], watch)
         return [(n, reply.payload.values) for n, reply in zip(nodes, replies, strict=True) if reply]
 
     def _welcome(self, id: int, node: int) -> None:
@@ -130,12 +130,12 @@ class Roster:
             self.progress.note(report)
 
 
-def _unlike_a_greeting(reply: Reply) -> str | None:
+def _expect_greeting(reply: Reply) -> str | None:
     id = reply.payload.values["id"]
     return None if type(id) is int and id >= 0 else "its id is no whole number"
 
 
-def _unlike_an_enrolment(reply: Reply) -> str | None:
+def _expect_enrollment(reply: Reply) -> str | None:
     values = reply.payload.values
     size, reserved, model = values["examples"], values["reserved"], values["model"]
     fits = type(size) is int and 0 < size < MAX_SIZE and "sets_own_model_aside" in values
@@ -143,7 +143,7 @@ def _unlike_an_enrolment(reply: Reply) -> str | None:
     return None if fits and printable(model)[:500] == model else "its figures are out of range"
 
 
-def _unlike_released_scores(reply: Reply) -> str | None:
+def _expect_released_scores(reply: Reply) -> str | None:
     values = reply.payload.values
     fits = values.keys() <= {"global", "own"} and all(map(are_scores, values.values()))
     return None if fits else "its scores are out of range"

@@ -18,7 +18,7 @@ DEVIATIONS = 10  # that noise stays within
 
 
 @dataclass(frozen=True)
-class Summing:
+class HeadSums:
     """Sums over all rows of a cohort, in float64."""
 
     cohort: Cohort
@@ -33,12 +33,12 @@ class Summing:
     def deviation(self, releases: int) -> float:
         """About that of the noise in each entry of a sum that takes so many releases."""
         config, present = self.cohort.clients.config, self.cohort.present
-        if not (config.guarantee and present):
+        if not (config.dp_guarantee and present):
             return 0.0
         largest = max(present, key=lambda client: client.examples)
         noise = budget_of(config, largest.id, largest.examples).release.noise
         clients = self.cohort.clients
-        shares = max(clients.attendance.shares_among(len(present)) * clients.shares_noise, 1)
+        shares = max(clients.dropouts.shares_among(len(present)) * clients.shares_noise, 1)
         return noise * math.sqrt(len(present) / shares / releases)
 
     def tensors(self, step: Step, request: Payload, shapes: Shapes) -> dict[str, Tensor]:

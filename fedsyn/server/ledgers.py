@@ -13,26 +13,28 @@ from fedsyn.utils.seeds import derive_seed
 
 def open_ledgers(plan: Plan, folder: RunFolder, run: str) -> Plan:
     """Simulated clients release their sizes. Return the plan, with all that follows from those."""
-    privacy, seed = plan.config.guarantee, plan.config.seed
+    privacy, seed = plan.config.dp_guarantee, plan.config.seed
     if not (privacy and plan.awaits_sizes):
         open_empty_ledgers(plan, folder, range(len(plan.partition)))
         return plan
-    units = enumerate(plan.holdings.units)
+    units = enumerate(plan.dataset.units)
     released = [noisy_size(count, privacy, derive_seed(seed, id, "size")) for id, count in units]
     plan = plan.with_sizes(sizes := [size for size, _ in released])
-    assert plan.config.guarantee
+    assert plan.config.dp_guarantee
     for client, (_, cost) in enumerate(released):
-        Ledger(folder.ledger(client)).open(terms_of(plan.config.guarantee, privacy.unit), run, cost)
+        Ledger(folder.ledger(client)).open(
+            terms_of(plan.config.dp_guarantee, privacy.unit), run, cost
+        )
     folder.write_sizes(sizes)
     return plan
 
 
 def open_empty_ledgers(plan: Plan, folder: RunFolder, clients: Iterable[int]) -> None:
     """Of those simulated clients, or the server's where it protects whole clients."""
-    if not (privacy := plan.config.guarantee):
+    if not (privacy := plan.config.dp_guarantee):
         return
     holders: list[int | None] = [None] if plan.strategy.protects_whole_clients else []
     if plan.lists_clients and not plan.deployed and not plan.config.generator.from_run:
-        holders = [client for client in clients if plan.holdings.sizes[client]]
+        holders = [client for client in clients if plan.dataset.sizes[client]]
     for holder in holders:
         Ledger(folder.ledger(holder)).open(terms_of(privacy, unit_of(plan.config, privacy)))

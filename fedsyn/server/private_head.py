@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedsyn.head import steps
 from fedsyn.models.sentence_classifier import Head
-from fedsyn.server.head_sums import Summing
+from fedsyn.server.head_sums import HeadSums
 
 # The budget's split, in releases of equal noise. What is left over calibrates the head.
 FOR_MEAN, FOR_GRAM, FOR_STEP, STEPS = 1, 2, 2, 8
@@ -53,22 +53,24 @@ ORDINARY_TEXTS = (
 )
 
 
-def noisy_head(summing: Summing, ordinary: Tensor, names: Tensor) -> tuple[Head, int]:
+def noisy_head(sums_of_rows: HeadSums, ordinary: Tensor, names: Tensor) -> tuple[Head, int]:
     """From the embeddings of ORDINARY_TEXTS and of the labels' names; and the releases taken."""
-    head, releases = _centring(summing, ordinary)
+    head, releases = _centring(sums_of_rows, ordinary)
     classes, width = names.shape
     # Releases that the Gram matrix did not take go to calibration if it needs them, else to a step.
-    is_precise = summing.deviation(1) / summing.size < LARGEST_CALIBRATION_NOISE
+    is_precise = sums_of_rows.deviation(1) / sums_of_rows.size < LARGEST_CALIBRATION_NOISE
     count = STEPS + (releases == FOR_MEAN and is_precise)
     # In a label's mean feature, against that feature's length of 1.
-    noise = summing.deviation(FOR_STEP * count) * math.sqrt(width) * classes / summing.size
+    noise = (
+        sums_of_rows.deviation(FOR_STEP * count) * math.sqrt(width) * classes / sums_of_rows.size
+    )
     rate, doubt = LEARNING_RATE / (1 + DAMPING * noise), min(noise, 1.0)
 
     def downhill(at: Tensor) -> Tensor:
         """For the weights, [labels, width], with the bias feature's as one more column."""
         tensors = head.with_output(at[:, :-1], at[:, -1] * steps.BIAS_FEATURE).state_dict()
-        total = summing.product(steps.gradient_sum, tensors, [width + 1, classes], FOR_STEP).T
-        return (total - total.mean(0)).float() * classes / summing.size  # its true mean is 0
+        total = sums_of_rows.product(steps.gradient_sum, tensors, [width + 1, classes], FOR_STEP).T
+        return (total - total.mean(0)).float() * classes / sums_of_rows.size  # its true mean is 0
 
     means = downhill(torch.zeros(classes, width + 1))  # each label's features, less the others'
     # Where the noise is great, a label's name says much of what its rows cannot.
@@ -103,27 +105,32 @@ def _descend(
     return weights + rate * velocity
 
 
-def _centring(summing: Summing, ordinary: Tensor) -> tuple[Head, int]:
+def _centring(sums_of_rows: HeadSums, ordinary: Tensor) -> tuple[Head, int]:
     """A head that only centres, whitens and normalises; and the releases that it took."""
-    centre, width = _mean(summing, ordinary), ordinary.shape[1]
+    centre, width = _mean(sums_of_rows, ordinary), ordinary.shape[1]
     centring = {"centre.weight": torch.eye(width), "centre.bias": -centre}
-    noise = summing.deviation(FOR_GRAM) * math.sqrt(2 * width) / summing.size  # in the spectrum
+    noise = (
+        sums_of_rows.deviation(FOR_GRAM) * math.sqrt(2 * width) / sums_of_rows.size
+    )  # in the spectrum
     if noise * math.sqrt(width) > LARGEST_GRAM_NOISE:
         return Head.of(centring), FOR_MEAN
-    gram = summing.product(steps.gram_matrix, centring, [width, width], FOR_GRAM).float()
-    values, vectors = torch.linalg.eigh((gram + gram.T) / 2 / summing.size)
+    gram = sums_of_rows.product(steps.gram_matrix, centring, [width, width], FOR_GRAM).float()
+    values, vectors = torch.linalg.eigh((gram + gram.T) / 2 / sums_of_rows.size)
     floor = max(noise, 1 / width)
     whitening = (vectors * (floor / values.clamp(min=floor)).sqrt()) @ vectors.T
     whitened = {"centre.weight": whitening, "centre.bias": -whitening @ centre}
     return Head.of(whitened), FOR_MEAN + FOR_GRAM
 
 
-def _mean(summing: Summing, ordinary: Tensor) -> Tensor:
+def _mean(sums_of_rows: HeadSums, ordinary: Tensor) -> Tensor:
     """The rows' mean direction from the ordinary texts' mean, times their distance from it."""
     origin, width = ordinary.mean(0), ordinary.shape[1]
-    sums = summing.product(steps.offset_sum, {"origin": origin}, [width, 2], FOR_MEAN).float()
-    direction, offset = (sums / torch.tensor(steps.OFFSET_SCALES) / summing.size).T
-    noises = [summing.deviation(FOR_MEAN) / scale / summing.size for scale in steps.OFFSET_SCALES]
+    sums = sums_of_rows.product(steps.offset_sum, {"origin": origin}, [width, 2], FOR_MEAN).float()
+    direction, offset = (sums / torch.tensor(steps.OFFSET_SCALES) / sums_of_rows.size).T
+    noises = [
+        sums_of_rows.deviation(FOR_MEAN) / scale / sums_of_rows.size
+        for scale in steps.OFFSET_SCALES
+    ]
     power = direction.square().sum().clamp(min=1e-12)
     shrinkage = (1 - width * noises[0] ** 2 / power).clamp(min=1e-6)  # James and Stein's
     # The ordinary texts' own distance stands in, as far as noise hides that of the rows.

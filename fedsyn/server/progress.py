@@ -15,7 +15,7 @@ PARTS = 4  # of a phase, after each of which a run that hides its times reports
 
 
 @dataclass
-class Phase:
+class ProgressPhase:
     id: str  # unique in the run and the same on every rerun, so it can name a random stream
     title: str
     total: int
@@ -99,12 +99,14 @@ class Progress:
         return waiting
 
     @contextmanager
-    def phase(self, name: str, total: int, unit: str) -> Iterator[Phase]:
+    def phase(self, name: str, total: int, unit: str) -> Iterator[ProgressPhase]:
         self._repeats[self.round, name] += 1
         repeat = self._repeats[self.round, name]
         label = name if repeat == 1 else f"{name} #{repeat}"
         title = f"round {self.round}/{self.rounds}  {label:<14}"
-        phase = Phase(f"{self.round}/{name}/{repeat}", title, total, unit, self.say, self.watch)
+        phase = ProgressPhase(
+            f"{self.round}/{name}/{repeat}", title, total, unit, self.say, self.watch
+        )
         phase.hides_times = self.hides_times
         if self.hides_times and repeat > 1:
             phase.say = lambda text: None

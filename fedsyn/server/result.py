@@ -18,7 +18,7 @@ from fedsyn.runs.plan import Plan
 from fedsyn.runs.resuming import inputs_of
 from fedsyn.runs.summary import mean_scores
 from fedsyn.runs.yardstick import commonest_label
-from fedsyn.runtime.distributed import Team
+from fedsyn.runtime.distributed import ProcessGroup
 from fedsyn.server.ledgers import open_ledgers
 from fedsyn.training.metrics import Scores
 from fedsyn.utils.errors import InputError
@@ -37,14 +37,16 @@ PACKAGES = (
 )
 
 
-def open_run(plan: Plan, folder: RunFolder) -> Plan:
+def create_run(plan: Plan, folder: RunFolder) -> Plan:
     """Settle all that can be before training, and write it where simulated clients read it."""
     if folder.has_result():
         raise InputError(f"Another run has taken {folder.path}; name a new folder.")
     plan = open_ledgers(plan, folder, run := uuid4().hex)
     write_checkpoint(folder.checkpoint, {"inputs": inputs_of(plan)})
     folder.write_config(plan.config)
-    if not (plan.config.guarantee or plan.deployed):  # it shows true sizes, and a hash of the rows
+    if not (
+        plan.config.dp_guarantee or plan.deployed
+    ):  # it shows true sizes, and a hash of the rows
         rows = [own.tolist() for own in plan.partition]
         train, classes = plan.task.train, len(plan.task.label_names)
         counts = [np.bincount(train.labels[own], minlength=classes) for own in plan.partition]
@@ -80,7 +82,7 @@ def _opening_result(plan: Plan, run: str) -> Record:
             "text_columns": task.text_columns,
             "images": task.format and asdict(task.format),
             "labels": task.label_names,
-            "train_rows": None if config.guarantee or plan.deployed else len(task.train),
+            "train_rows": None if config.dp_guarantee or plan.deployed else len(task.train),
             "scored_on": config.data.score_on,
             "test_rows": len(task.test),
             "train_sha256": task.train.fingerprint() if public and not plan.deployed else None,
@@ -93,7 +95,7 @@ def _opening_result(plan: Plan, run: str) -> Record:
         "generator_backend": config.generator.backend if plan.generates else None,
         "device": plan.compute.device.type,
         "precision": plan.compute.precision,
-        "ranks": Team.current().size,
+        "ranks": ProcessGroup.current().size,
         "server_threads": torch.get_num_threads(),
         "versions": {"python": platform.python_version(), **{p: _version(p) for p in PACKAGES}},
     }

@@ -29,20 +29,20 @@ from fedsyn.protocol.messages import (
     GRIDS,
     SHARES,
     Body,
-    Parcel,
     Payload,
     Reply,
     Request,
+    RequestBatch,
     action_of,
 )
-from fedsyn.server.progress import Phase
+from fedsyn.server.progress import ProgressPhase
 from fedsyn.server.summed_clients import Summed, record_summed, summed_before
 from fedsyn.training.averaging import Weights
 from fedsyn.utils.errors import RunError
 
 if TYPE_CHECKING:
-    from fedsyn.server.clients import Client, Clients
-    from fedsyn.server.cohort import Question
+    from fedsyn.server.clients import ClientInfo, Clients
+    from fedsyn.server.cohort import Query
 
 FLOWERS_WORKFLOW = "flwr.server.workflow.secure_aggregation.secaggplus_workflow"
 LEVELS, MODULUS = 2**30, 2**42  # Flower rounds to int32; the sum has room for 4,095 clients
@@ -57,42 +57,40 @@ class SecureSum:
     """To Flower's workflow, this is both the grid and the strategy."""
 
     def __init__(
-        self, clients: "Clients", question: "Question", factor: Callable[["Client"], float]
+        self, clients: "Clients", query: "Query", factor: Callable[["ClientInfo"], float]
     ) -> None:
-        self.clients, self.question, self.factor = clients, question, factor
-        self.range = (
-            WHOLE_RANGE if question.shares_noise else clients.config.federation.secure_range
-        )
+        self.clients, self.query, self.factor = clients, query, factor
+        self.range = WHOLE_RANGE if query.shares_noise else clients.config.federation.secure_range
         self.grids: dict[str, float] = {}  # of a sum with shared noise, whose values are whole
         self.earlier: Summed | None = None
         self.draws: list[str] = []
-        self.sizes = {name: math.prod(question.shapes[name]) for name in sorted(question.shapes)}
-        self.counted: list[Client] = []
+        self.sizes = {name: math.prod(query.shapes[name]) for name in sorted(query.shapes)}
+        self.counted: list[ClientInfo] = []
         self.mean: np.ndarray | None = None
 
-    def over(self, members: Sequence["Client"]) -> tuple[Weights, list["Client"]]:
+    def over(self, members: Sequence["ClientInfo"]) -> tuple[Weights, list["ClientInfo"]]:
         """Σ factor × reply, and the members that are in it."""
-        action = action_of(self.question.kind)
+        action = action_of(self.query.kind)
         with self.clients.progress.phase(action, len(members), "clients") as phase:
-            if self.question.shares_noise:
+            if self.query.shares_noise:
                 self._keep_to_earlier_clients(members, phase.id)
             while not self._attempt(self.clients.present(members), phase):
                 pass
         assert self.mean is not None
         parts = torch.from_numpy(self.mean * len(self.counted)).split(list(self.sizes.values()))
-        totals, shapes = dict(zip(self.sizes, parts, strict=True)), self.question.shapes
+        totals, shapes = dict(zip(self.sizes, parts, strict=True)), self.query.shapes
         totals |= {name: totals[name].round() * grid for name, grid in self.grids.items()}
         return {
             name: own.float().view(tuple(shapes[name])) for name, own in totals.items()
         }, self.counted
 
-    def _keep_to_earlier_clients(self, members: Sequence["Client"], request: str) -> None:
+    def _keep_to_earlier_clients(self, members: Sequence["ClientInfo"], request: str) -> None:
         """If the sum was unmasked before the run was resumed, it must be of the same clients."""
         self.earlier = summed_before(self.clients.folder.secure_sums, request)
         for client in self.clients.present(members) if self.earlier else ():
             if self.earlier and client.id not in self.earlier.clients:
                 report = f"{client.name} was missing from this sum before the run was resumed."
-                self.clients.attendance.missing[client.id] = report
+                self.clients.dropouts.missing[client.id] = report
 
     def _record_clients(self) -> None:
         replayed = len(set(self.draws).intersection(self.earlier.draws if self.earlier else ()))
@@ -105,14 +103,14 @@ class SecureSum:
         summed = Summed([client.id for client in self.counted], self.shares, self.draws)
         record_summed(self.clients.folder.secure_sums, self.phase.id, summed)
 
-    def _attempt(self, members: list["Client"], phase: Phase) -> bool:
+    def _attempt(self, members: list["ClientInfo"], phase: ProgressPhase) -> bool:
         if (count := len(members)) < 2:
             raise RunError(f"Secure aggregation needs two clients in each sum, and has {count}.")
         transport, self.phase = self.clients.transport, phase
         pool = [] if transport.deployed else transport.simulated_nodes(len(self.clients.all))
         self.by_node = {client.node or pool[client.id]: client for client in members}
-        threshold = self.clients.attendance.fewest_of(count)
-        self.shares = self.clients.attendance.shares_among(count)
+        threshold = self.clients.dropouts.fewest_of(count)
+        self.shares = self.clients.dropouts.shares_among(count)
         if self.earlier:
             self.shares, threshold = self.earlier.shares, len(self.earlier.clients)
         if count < threshold:
@@ -124,7 +122,7 @@ class SecureSum:
         context.state[MAIN_PARAMS_RECORD] = ArrayRecord()
         try:
             with strong_masks(FLOWERS_WORKFLOW) as flower:
-                is_whole = self.question.shares_noise
+                is_whole = self.query.shares_noise
                 levels, modulus = (WHOLE_LEVELS, WHOLE_MODULUS) if is_whole else (LEVELS, MODULUS)
                 ranges = {"quantization_range": levels, "modulus_range": modulus}
                 flower.SecAggPlusWorkflow(
@@ -155,21 +153,21 @@ class SecureSum:
         members = [self.clients.all[id] for id in sorted(asked)]
         records: list[Any] = [asked[client.id].content[RECORD_KEY_CONFIGS] for client in members]
         stage = records[0][Key.STAGE]
-        if stage == Stage.UNMASK and self.question.shares_noise:
+        if stage == Stage.UNMASK and self.query.shares_noise:
             self._record_clients()
         collects = stage == Stage.COLLECT_MASKED_VECTORS
-        parcels = [
+        batches = [
             replace(
-                parcel,
+                batch,
                 node=asked[client.id].metadata.dst_node_id,
                 masking=ConfigRecord({**record, **(self._terms(client) if collects else {})}),
             )
-            for client, parcel, record in zip(
-                members, self._parcels(members, collects), records, strict=True
+            for client, batch, record in zip(
+                members, self._batches(members, collects), records, strict=True
             )
         ]
-        flaw = self._unlike_a_vector if collects else _unlike_a_stage
-        replies = list(self.clients.deliver(members, parcels, self.phase.heartbeat, flaw))
+        validator = self._expect_vector if collects else _expect_keys
+        replies = list(self.clients.deliver(members, batches, self.phase.heartbeat, validator))
         if collects:
             self.counted = [client for client, _ in replies]
             self.draws = [str(reply.payload.values.get(DRAW)) for _, reply in replies]
@@ -177,26 +175,26 @@ class SecureSum:
             raise _StartAgain
         return [Message(self._for_flower(c, reply), reply_to=asked[c.id]) for c, reply in replies]
 
-    def _parcels(self, members: list["Client"], collects: bool) -> list[Parcel]:
-        clients, question = self.clients, self.question
+    def _batches(self, members: list["ClientInfo"], collects: bool) -> list[RequestBatch]:
+        clients, query = self.clients, self.query
         if collects:
-            shares = {SHARES: self.shares} if question.shares_noise else {}
-            payload = replace(question.payload, values=question.payload.values | shares)
-            return clients.parcels(question.kind, members, payload, self.phase.id)
-        addresses = (replace(clients.common, kind="query.mask", client=c.id) for c in members)
-        return [Parcel([Request(address, Body.of(Payload()))]) for address in addresses]
+            shares = {SHARES: self.shares} if query.shares_noise else {}
+            payload = replace(query.payload, values=query.payload.values | shares)
+            return clients.batches(query.kind, members, payload, self.phase.id)
+        headers = (replace(clients.common, kind="query.mask", client=c.id) for c in members)
+        return [RequestBatch([Request(header, Body.of(Payload()))]) for header in headers]
 
-    def _terms(self, client: "Client") -> dict[str, float]:
+    def _terms(self, client: "ClientInfo") -> dict[str, float]:
         return {FACTOR: self.factor(client), RANGE: self.range}
 
-    def _unlike_a_vector(self, reply: Reply) -> str | None:
+    def _expect_vector(self, reply: Reply) -> str | None:
         if reply.payload.values.get(OUT_OF_RANGE):
             return None
         found = [(part.shape, part.dtype) for part in map(bytes_to_ndarray, _masked_parts(reply))]
         expected = [((1,), np.int64), ((sum(self.sizes.values()),), np.int64)]
-        shapes = {name: list(shape) for name, shape in self.question.shapes.items()}
+        shapes = {name: list(shape) for name, shape in self.query.shapes.items()}
         fits = found == expected and reply.payload.values["shapes"] == shapes
-        if fits and self.question.shares_noise:
+        if fits and self.query.shares_noise:
             grids = {name: float(reply.payload.values[GRIDS][name]) for name in self.sizes}
             if not all(0 < grid < math.inf for grid in grids.values()):
                 return "its grid is out of range"
@@ -204,7 +202,7 @@ class SecureSum:
             return None if grids == self.grids else "its noise is not the others'"
         return None if fits else "what it masked has other shapes"
 
-    def _for_flower(self, client: "Client", reply: Reply) -> RecordDict:
+    def _for_flower(self, client: "ClientInfo", reply: Reply) -> RecordDict:
         if reply.payload.values.get(OUT_OF_RANGE):
             raise RunError(
                 f"{client.name} has a value beyond ±{self.range:g}, which secure aggregation would "
@@ -220,5 +218,5 @@ def _masked_parts(reply: Reply) -> list[bytes]:
     return [reply.payload.tensors[name].numpy().tobytes() for name in ("weight", "vector")]
 
 
-def _unlike_a_stage(reply: Reply) -> str | None:
+def _expect_keys(reply: Reply) -> str | None:
     return None if reply.masking else "it holds no keys"

@@ -20,10 +20,10 @@ from fedsyn.models.building import new_classifier, new_embedder
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.sentence_classifier import SentenceClassifier
-from fedsyn.privacy.accounting import Phase as Steps
+from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.privacy.ledger import Ledger
-from fedsyn.privacy.randomness import SecretStream
+from fedsyn.privacy.randomness import SecureRng
 from fedsyn.runs.embedding_cache import scratch_of
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
@@ -31,7 +31,7 @@ from fedsyn.runtime.devices import explaining_memory
 from fedsyn.server.client_sampler import mean_request
 from fedsyn.server.clients import Clients
 from fedsyn.server.head_fitter import HeadFitter
-from fedsyn.server.progress import Phase, Progress
+from fedsyn.server.progress import Progress, ProgressPhase
 from fedsyn.server.synthesis import Synthesis, write_synthetic_set
 from fedsyn.training.objectives import Objective
 from fedsyn.training.trainer import Trainer
@@ -105,24 +105,24 @@ class Server:
     @property
     def epsilon(self) -> float | None:
         """The most that any ledger has spent."""
-        if not self.config.guarantee:
+        if not self.config.dp_guarantee:
             return None
         spent = [self._ledger.epsilon()] if self._ledger else []
         return max([*spent, *(client.epsilon or 0.0 for client in self.clients.all)])
 
     def private_mean(self, clipping_norm: float, quantile: float | None) -> PrivateMean:
         """For a strategy that protects whole clients: one call of it a round spends the target."""
-        privacy, phase = self.config.guarantee, self._plan.client_level_phase()
+        privacy, phase = self.config.dp_guarantee, self._plan.client_level_phase()
         if privacy is None or phase is None:
             raise RunError("A private mean needs [privacy], and protects_whole_clients = True.")
         ledger, run = Ledger(self._folder.ledger()), self._folder.read_result()["run_id"]
-        secret = SecretStream(self.config.seed if privacy.reproducible else None)
+        rng = SecureRng(self.config.seed if privacy.reproducible else None)
 
-        def charge(step: Steps) -> None:
+        def charge(step: Phase) -> None:
             request = mean_request(self._progress.round)
             ledger.charge(step, run, request, pending=request)
 
-        return PrivateMean(phase, len(self.clients.all), charge, secret, clipping_norm, quantile)
+        return PrivateMean(phase, len(self.clients.all), charge, rng, clipping_norm, quantile)
 
     def score_clients_alone(self) -> None:
         """For a strategy whose clients have so far trained just as they would under `local`."""
@@ -251,7 +251,7 @@ class Server:
         made = vars(self)
         return {
             "model": self.model.weights() if "model" in made else {},
-            "moments": self._trainer.moments() if "_trainer" in made else {},
+            "moments": self._trainer.optimizer_state() if "_trainer" in made else {},
             "head": self.head.state_dict() if "head" in made else {},
             "entries": len(self._ledger.phases()) if self._ledger else 0,
             "generator": self.generator.backend.state_dict() if self.has_generated else {},
@@ -263,7 +263,7 @@ class Server:
         if state["model"]:
             self.model.load_weights(state["model"])
         if state["moments"]:
-            self._trainer.restore_moments(state["moments"])
+            self._trainer.load_optimizer_state(state["moments"])
         if state.get("head"):
             self.head.load_state_dict(state["head"])
         if state["generator"]:
@@ -303,5 +303,5 @@ class Server:
             tokens = trainer.classifier.tokenize(texts)
             trainer.fit(tokens, objective, passes, self._seed(phase), phase.advance)
 
-    def _seed(self, phase: Phase) -> int:
+    def _seed(self, phase: ProgressPhase) -> int:
         return derive_seed(self.config.seed, "server", phase.id)

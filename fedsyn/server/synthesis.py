@@ -17,7 +17,7 @@ from fedsyn.generation.prompts import Prompts
 from fedsyn.runs.defaults import inheriting
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record, in_words
-from fedsyn.runtime.distributed import Team
+from fedsyn.runtime.distributed import ProcessGroup
 from fedsyn.training.objectives import Supervised
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.files import read_versioned, write_json
@@ -79,7 +79,7 @@ class Synthesis:
     def inherit(self, earlier: Path) -> None:
         """Take up another run's work, and with it what that run spent."""
         self._tuned = self._written = source = RunFolder(earlier)
-        if self._plan.config.guarantee:
+        if self._plan.config.dp_guarantee:
             shutil.copyfile(ledger_of(source), self._folder.ledger())
 
     def keep(self, counts: Sequence[float]) -> None:
@@ -89,7 +89,7 @@ class Synthesis:
         write_json(self._folder.path / HISTOGRAM, content)
 
     def generate(self) -> dict[str, float]:
-        Team.current().dismiss()  # the other ranks' GPUs are needed no longer
+        ProcessGroup.current().shut_down()  # the other ranks' GPUs are needed no longer
         server, config = self._server, self._plan.config
         counts = read_versioned(self._tuned.path / HISTOGRAM, FORMAT, "a run folder")["counts"]
         cells = np.repeat(

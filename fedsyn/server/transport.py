@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from flwr.superlink.grid import HttpGrid
 
 from fedsyn.protocol.local_grid import LocalGrid
-from fedsyn.protocol.messages import DECLINED, Body, Parcel, Reply
+from fedsyn.protocol.messages import DECLINED, Body, Reply, RequestBatch
 from fedsyn.utils.errors import RunError, printable
 
 MAX_IN_FLIGHT = 64  # also bounds the replies held back to keep their order
@@ -48,7 +48,7 @@ class Watch:
     failed: Callable[[int, Failure], None]  # raises, unless the exchange can do without that one
     waiting: Callable[[], None] = lambda: None
     is_needed: Callable[[int], bool] = lambda position: False  # then a lost parcel goes again
-    flaw: Callable[[Reply], str | None] = lambda reply: None
+    validator: Callable[[Reply], str | None] = lambda reply: None
 
 
 class Transport:
@@ -60,13 +60,13 @@ class Transport:
         self.bytes_up = 0
         self.bytes_down = 0
 
-    def exchange(self, parcels: Sequence[Parcel], watch: Watch) -> Iterator[Reply | None]:
+    def exchange(self, batches: Sequence[RequestBatch], watch: Watch) -> Iterator[Reply | None]:
         """The replies in the order of the parcels, with None for each that failed."""
-        flight = _Flight(self, parcels, watch)
+        flight = _Flight(self, batches, watch)
         # Weights come back as large as they went.
-        size = max((parcel.size for parcel in parcels), default=0)
+        size = max((batch.size for batch in batches), default=0)
         most = max(min(MAX_IN_FLIGHT, MAX_BYTES_IN_FLIGHT // (size or 1)), self.at_once or 2)
-        for position in range(len(parcels)):
+        for position in range(len(batches)):
             flight.renew()
             while position not in flight.arrived:
                 flight.send(before=position + most, at_once=self.at_once or most)
@@ -97,7 +97,7 @@ class _Flight:
     """An exchange under way."""
 
     transport: Transport
-    parcels: Sequence[Parcel]
+    batches: Sequence[RequestBatch]
     watch: Watch
     arrived: dict[int, Reply | None] = field(default_factory=dict)
     waiting: dict[str, int] = field(default_factory=dict)  # positions by message id
@@ -105,7 +105,7 @@ class _Flight:
     deliveries: Counter[int] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
-        self.unsent = deque(range(len(self.parcels)))
+        self.unsent = deque(range(len(self.batches)))
         self.held: list[int] = []  # until their sites are back
         self.pool = [] if self.transport.deployed else self.transport.simulated_nodes()
 
@@ -116,7 +116,7 @@ class _Flight:
             self.due[ready[-1]] = time.monotonic() + self.transport.timeout
         online = set(self.transport.grid.get_node_ids()) if ready and not self.pool else set()
         for position in ready:
-            node = self.parcels[position].node
+            node = self.batches[position].node
             if self.pool or node in online:
                 self._push(position, node or self.pool[position % len(self.pool)])
             elif self.watch.is_needed(position):
@@ -151,26 +151,26 @@ class _Flight:
             self._fail(position, "sent no reply to {} " + within)
 
     def _push(self, position: int, node: int) -> None:
-        parcel, transport = self.parcels[position], self.transport
+        batch, transport = self.batches[position], self.transport
         # Flower must not expire a message that is waiting for a worker. A site's may lapse.
         ttl = transport.timeout * (MAX_IN_FLIGHT + 1 if self.pool else 1)
-        message = Message(parcel.content(), node, parcel.address.kind, ttl=ttl + 1)
+        message = Message(batch.content(), node, batch.header.kind, ttl=ttl + 1)
         self.deliveries[position] += 1
         ids = list(transport.grid.push_messages([message]))
         if ids and ids[0]:
             self.waiting[ids[0]] = position
-            transport.bytes_down += parcel.size
+            transport.bytes_down += batch.size
         else:
             self._lose(position, "Flower did not accept the message.")
 
     def _open(self, position: int, message: Message) -> None:
         try:
             reply = Reply.read(message.content)
-            flaw = self.watch.flaw(reply)
+            problem = self.watch.validator(reply)
         except Exception as error:  # a site can send anything
-            flaw = f"it is unreadable ({type(error).__name__})"
-        if flaw:
-            self._fail(position, "sent a bad reply to {}", f"{flaw}.")
+            problem = f"it is unreadable ({type(error).__name__})"
+        if problem:
+            self._fail(position, "sent a bad reply to {}", f"{problem}.")
         else:
             self.transport.bytes_up += Body.read(message.content).size
             self.arrived[position] = reply
@@ -193,7 +193,7 @@ class _Flight:
             self._fail(position, "failed in {}", reason)
 
     def _fail(self, position: int, what: str, why: str = "", declined: bool = False) -> None:
-        words = what.format(f"`{self.parcels[position].actions}`") + (f": {why}" if why else ".")
+        words = what.format(f"`{self.batches[position].actions}`") + (f": {why}" if why else ".")
         self.watch.failed(
             position, Failure(words, declined, bool(self.pool) and why.startswith(WORKER_DIED))
         )

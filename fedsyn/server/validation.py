@@ -8,35 +8,37 @@ import torch
 from fedsyn.config.schema import METRICS
 from fedsyn.protocol.messages import Reply
 
-Flaw = Callable[[Reply], str | None]
+ReplyValidator = Callable[[Reply], str | None]
 Shapes = Mapping[str, Sequence[int]]
 
 
-def no_flaw(reply: Reply) -> None:
+def accept_any(reply: Reply) -> None:
     return None
 
 
-def not_finite(reply: Reply) -> str | None:
+def expect_finite(reply: Reply) -> str | None:
     is_finite = all(tensor.isfinite().all() for tensor in reply.payload.tensors.values())
     return None if is_finite else "it holds values that are not finite"
 
 
-def unlike(shapes: Shapes) -> Flaw:
+def expect_shapes(shapes: Shapes) -> ReplyValidator:
     """For a reply that must be float32 tensors of those names and shapes."""
     expected = {name: (tuple(shape), torch.float32) for name, shape in shapes.items()}
 
-    def flaw(reply: Reply) -> str | None:
+    def validator(reply: Reply) -> str | None:
         found = {name: (tuple(t.shape), t.dtype) for name, t in reply.payload.tensors.items()}
-        return not_finite(reply) if found == expected else "its tensors have other shapes or types"
+        return (
+            expect_finite(reply) if found == expected else "its tensors have other shapes or types"
+        )
 
-    return flaw
+    return validator
 
 
-def unlike_scores(reply: Reply) -> str | None:
+def expect_scores(reply: Reply) -> str | None:
     return None if are_scores(reply.payload.values) else "its scores are out of range"
 
 
-def unlike_an_accuracy(reply: Reply) -> str | None:
+def expect_accuracy(reply: Reply) -> str | None:
     accuracy = reply.payload.values.get("accuracy")
     return (
         None if isinstance(accuracy, float) and 0 <= accuracy <= 1 else "its score is out of range"

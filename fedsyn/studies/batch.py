@@ -49,7 +49,7 @@ def _is_done(config: Config, folder: RunFolder) -> bool:
     plan = Plan.draft(config, begun=folder)
     # A private run keeps no hash of its rows.
     if changed_settings(folder, plan) or not (
-        config.guarantee or folder.read_partition()[1] == plan.task.train.fingerprint()
+        config.dp_guarantee or folder.read_partition()[1] == plan.task.train.fingerprint()
     ):
         raise InputError(
             f"{folder.path} holds a completed run of other settings or data. Name another --out, "

@@ -11,7 +11,7 @@ import tomli_w
 import yaml
 
 from fedsyn.config.load import PER_STRATEGY, SWEEP, overridden
-from fedsyn.config.tables import Table, as_override
+from fedsyn.config.tables import TomlTable, as_override
 from fedsyn.runs.summary import plain_table
 from fedsyn.studies.space import Point, Range, Search, SweepSettings, nested
 from fedsyn.studies.trials import Trial
@@ -33,7 +33,11 @@ def describe(point: Point) -> str:
 
 
 def write_outcome(
-    table: Table, settings: SweepSettings, trials: Sequence[Trial], notes: Sequence[str], out: Path
+    table: TomlTable,
+    settings: SweepSettings,
+    trials: Sequence[Trial],
+    notes: Sequence[str],
+    out: Path,
 ) -> str:
     """Write trials.csv and winners.toml, and return what to tell the user."""
     score = f"validation_{settings.metric}"
@@ -58,7 +62,7 @@ def write_outcome(
 
 
 def export_to_wandb(
-    table: Table, settings: SweepSettings, searches: Sequence[Search], out: Path
+    table: TomlTable, settings: SweepSettings, searches: Sequence[Search], out: Path
 ) -> list[Path]:
     """A sweep file per search. Its agents must find the config under the same path."""
     config, files = out / "wandb" / "experiment.toml", []
@@ -91,7 +95,7 @@ def _row(trial: Trial, score: str) -> dict[str, Any]:
     }
 
 
-def _with_winners(table: Table, best_first: Sequence[Trial]) -> Table:
+def _with_winners(table: TomlTable, best_first: Sequence[Trial]) -> TomlTable:
     """Each strategy's own table gets its winner or, by tuning method, its winners."""
     layers = []
     for trial in reversed(best_first):  # so that the best method is the one that stays chosen
@@ -102,7 +106,7 @@ def _with_winners(table: Table, best_first: Sequence[Trial]) -> Table:
     return overridden(_without_sweep(table), layers)
 
 
-def _without_sweep(table: Table) -> Table:
+def _without_sweep(table: TomlTable) -> TomlTable:
     return {key: value for key, value in table.items() if key != SWEEP}
 
 

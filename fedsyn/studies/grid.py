@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from fedsyn.config.load import load_config
-from fedsyn.config.schema import LOGISTICS, Config
+from fedsyn.config.schema import RUNTIME_ONLY_KEYS, Config
 from fedsyn.utils.errors import InputError
 
 MAX_CELLS = 10_000
@@ -49,7 +49,7 @@ def _axes(vary: Sequence[str]) -> dict[str, list[str]]:
         if option := {"seed": "--seeds", "strategy.name": "--strategies"}.get(key):
             raise InputError(f"Use {option} to vary {key}.")
         table, _, name = key.replace("-", "_").partition(".")
-        if (logistics := LOGISTICS.get(table, ())) is True or name in logistics:
+        if (runtime_only := RUNTIME_ONLY_KEYS.get(table, ())) is True or name in runtime_only:
             raise InputError(f"{key} changes where or how fast a run goes, not its result; set it.")
         if key in axes:
             raise InputError(f"--vary names {key} twice; list all its values at once.")

@@ -9,7 +9,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
-from fedsyn.config.schema import LOGISTICS, Config, PartitionConfig
+from fedsyn.config.schema import RUNTIME_ONLY_KEYS, Config, PartitionConfig
 from fedsyn.data.tasks import load_task
 from fedsyn.models.hub import version_of
 from fedsyn.runs.folder import Record
@@ -88,8 +88,8 @@ def _settings(plan: Plan) -> Record:
         "seed": True,
         "strategy": True,
     }
-    data = {*LOGISTICS["data"], *DATA_FILES}  # files count by their rows, not their paths
-    left_out = LOGISTICS | {"data": data} | {key: True for key in unused if unused[key]}
+    data = {*RUNTIME_ONLY_KEYS["data"], *DATA_FILES}  # files count by their rows, not their paths
+    left_out = RUNTIME_ONLY_KEYS | {"data": data} | {key: True for key in unused if unused[key]}
     tables = plan.config.model_dump(mode="json", exclude=left_out, exclude_defaults=True)
     if plan.uses_generator and plan.config.generator.backend == "openai":
         tables["url"] = plan.config.generator.url  # a model's name means little without it

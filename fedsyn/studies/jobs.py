@@ -16,7 +16,7 @@ from fedsyn.runs.notes import IN_A_STUDY, notes_for_holder
 from fedsyn.runs.plan import Plan
 from fedsyn.studies.identity import Identities, last_written, source_files
 from fedsyn.studies.workspace import set_aside
-from fedsyn.utils.supervisor import guarded
+from fedsyn.utils.supervisor import supervised
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Job:
         # The server's too: its numbers must not depend on how many jobs share the machine.
         threads = {"OMP_NUM_THREADS": str(self.config.clients.threads)}
         env = {**os.environ, **threads, **env, IN_A_STUDY: "1"}
-        return guarded([*command, "--out", str(self.folder.path)], env, self.log)
+        return supervised([*command, "--out", str(self.folder.path)], env, self.log)
 
     def error(self) -> str:
         """Why it did not complete."""
@@ -86,7 +86,7 @@ class Jobs:
             generator = config.generator.model_copy(update={"cache": self.out / "texts"})
             config = config.model_copy(update={"generator": generator})
         strategy, digest = config.strategy.name.rpartition(":")[2], self._identities.of(plan)[:12]
-        self.notes.update(dict.fromkeys(plan.task.notes if not config.guarantee else []))
+        self.notes.update(dict.fromkeys(plan.task.notes if not config.dp_guarantee else []))
         self.notes_for_holder.update(dict.fromkeys(notes_for_holder(plan)))
         files = [*source_files(plan), *config.data.labelled_files, config.data.public]
         stamps = {file: last_written(file) for file in files if file}

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from fedsyn.config.load import PER_STRATEGY, SWEEP, config_of, overridden
 from fedsyn.config.schema import METHODS_DATA_KEYS, Config, Count, Names, Settings, Tuning
-from fedsyn.config.tables import Table
+from fedsyn.config.tables import TomlTable
 from fedsyn.config.validate import validate
 from fedsyn.strategy import strategy_settings
 from fedsyn.utils.errors import InputError, suggest
@@ -64,7 +64,7 @@ class Search:
 
     strategy: str
     tuning: str  # empty: the config's
-    table: Table
+    table: TomlTable
     space: dict[str, list[Any] | Range]
 
     @property
@@ -90,7 +90,7 @@ class Search:
             yield {key: values[min(index, len(values) - 1)] for key, values in ends.items()}
 
 
-def read_sweep(table: Table) -> tuple[SweepSettings, list[Search]]:
+def read_sweep(table: TomlTable) -> tuple[SweepSettings, list[Search]]:
     if SWEEP not in table:
         raise InputError(
             "That config has nothing to search. Add [sweep.space], with a line such as "
@@ -117,7 +117,7 @@ def read_sweep(table: Table) -> tuple[SweepSettings, list[Search]]:
     return settings, searches
 
 
-def nested(key: str, value: Any) -> Table:
+def nested(key: str, value: Any) -> TomlTable:
     """A dotted key as tables. A strategy's name may hold dots of its own."""
     first, _, rest = key.partition(".")
     if first == "strategy" and ":" in rest:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedsyn.config.tables import Table, merge
+from fedsyn.config.tables import TomlTable, merge
 from fedsyn.data.builtin import BUILTINS
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
 from fedsyn.runs.notes import tell_holder
@@ -25,7 +25,7 @@ from fedsyn.utils.errors import InputError, RunError, listing, printable
 
 
 class Sweep:
-    def __init__(self, table: Table, out: Path) -> None:
+    def __init__(self, table: TomlTable, out: Path) -> None:
         self.table, self.out = _with_one_test_set(table), out.expanduser().resolve()
         self.settings, self.searches = read_sweep(self.table)
         self.sizes = {search.name: trials_of(search, self.settings) for search in self.searches}
@@ -120,7 +120,7 @@ class Sweep:
         print(printable(line), flush=True)
 
 
-def _with_one_test_set(table: Table) -> Table:
+def _with_one_test_set(table: TomlTable) -> TomlTable:
     """Else the rows that chose the winners would be test rows of a later comparison's seeds."""
     data = table.get("data")
     if not isinstance(data, dict) or data.get("test"):

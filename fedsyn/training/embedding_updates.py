@@ -19,7 +19,7 @@ def reusing_gradient(network: Any) -> Iterator[Callable[[], None]]:
 
     A sparse gradient added into one dense buffer gives the same numbers as a new dense one.
     """
-    table, parameters = _word_table(network), list(network.parameters())
+    table, parameters = _embedding_matrix(network), list(network.parameters())
     buffer = torch.empty_like(table.weight) if table else None
 
     def clear() -> None:
@@ -43,7 +43,9 @@ def only_words_in(tokens: Inputs, network: Any, optimizer: torch.optim.Optimizer
     AdamW does nothing to a row without gradient or moments but shrink it. One more row, of ones,
     measures by how much, so the result is that of training the whole table.
     """
-    table = _word_table(network) if is_encoder(network) else None  # others may add ids of their own
+    table = (
+        _embedding_matrix(network) if is_encoder(network) else None
+    )  # others may add ids of their own
     if not (table and isinstance(tokens, Tokens) and isinstance(optimizer, torch.optim.AdamW)):
         yield
         return
@@ -83,7 +85,7 @@ def _put_in(weight: Tensor, table: nn.Embedding, optimizer: torch.optim.Optimize
     table.weight = weight
 
 
-def _word_table(network: Any) -> nn.Embedding | None:
+def _embedding_matrix(network: Any) -> nn.Embedding | None:
     """If it trains on a CPU. One that is also the output layer, or is shared, is used whole."""
     table = getattr(network, "get_input_embeddings", lambda: None)()
     if not (type(table) is nn.Embedding and table.weight.is_cpu and table.weight.requires_grad):

@@ -12,13 +12,13 @@ class MovingAverage:
     """Between trainings the model is the average, and the optimizer's own weights are put by."""
 
     def __init__(
-        self, parameters: Sequence[Tensor], decay: float, put_by: dict[str, Tensor]
+        self, parameters: Sequence[Tensor], decay: float, raw_weights: dict[str, Tensor]
     ) -> None:
         self.parameters, self.decay = parameters, decay
         self.means = [parameter.detach().clone() for parameter in parameters]
-        self.steps = int(put_by.get(STEPS, 0))
-        if put_by:
-            load_put_by(parameters, put_by)
+        self.steps = int(raw_weights.get(STEPS, 0))
+        if raw_weights:
+            load_raw_weights(parameters, raw_weights)
 
     @torch.no_grad()
     def update(self) -> None:
@@ -29,12 +29,12 @@ class MovingAverage:
     @torch.no_grad()
     def settle(self) -> dict[str, Tensor]:
         """Make the model the average, and return what to put by."""
-        put_by = {str(place): p.detach().clone() for place, p in enumerate(self.parameters)}
+        raw_weights = {str(place): p.detach().clone() for place, p in enumerate(self.parameters)}
         torch._foreach_copy_(list(self.parameters), self.means)
-        return put_by | {STEPS: torch.tensor(self.steps)}
+        return raw_weights | {STEPS: torch.tensor(self.steps)}
 
 
 @torch.no_grad()
-def load_put_by(parameters: Sequence[Tensor], put_by: dict[str, Tensor]) -> None:
+def load_raw_weights(parameters: Sequence[Tensor], raw_weights: dict[str, Tensor]) -> None:
     for place, parameter in enumerate(parameters):
-        parameter.copy_(put_by[str(place)])
+        parameter.copy_(raw_weights[str(place)])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.language import LanguageModel
-from fedsyn.runtime.arithmetic import moved
+from fedsyn.runtime.arithmetic import to_device
 
 
 def agreement(logits: Tensor) -> Tensor:
@@ -36,10 +36,12 @@ class Supervised:
     labels: Tensor
 
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        return F.cross_entropy(logits, moved(self.labels[rows], logits.device))
+        return F.cross_entropy(logits, to_device(self.labels[rows], logits.device))
 
     def per_row(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        return F.cross_entropy(logits, moved(self.labels[rows], logits.device), reduction="none")
+        return F.cross_entropy(
+            logits, to_device(self.labels[rows], logits.device), reduction="none"
+        )
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Weighted(Supervised):
         return self.per_row(logits, rows).mean()
 
     def per_row(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        own = moved(self.weights[self.labels[rows]], logits.device)
+        own = to_device(self.weights[self.labels[rows]], logits.device)
         return own * super().per_row(logits, rows)
 
 
@@ -104,7 +106,7 @@ class Imitation:
 
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
         student = F.log_softmax(logits, dim=-1)
-        teacher = F.log_softmax(moved(self.teacher[rows], logits.device), dim=-1)
+        teacher = F.log_softmax(to_device(self.teacher[rows], logits.device), dim=-1)
         return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
 
 
@@ -115,7 +117,7 @@ class AbsoluteError:
     teacher: Tensor
 
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        return F.l1_loss(logits, moved(self.teacher[rows], logits.device))
+        return F.l1_loss(logits, to_device(self.teacher[rows], logits.device))
 
 
 @dataclass(frozen=True)
@@ -125,20 +127,20 @@ class SquaredError:
     teacher: Tensor
 
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        error = logits - moved(self.teacher[rows], logits.device)
+        error = logits - to_device(self.teacher[rows], logits.device)
         return (error - error.mean(-1, keepdim=True)).square().mean()
 
 
 # Those that can be sent to clients.
-Lesson = Supervised | Distillation | Imitation | AbsoluteError | SquaredError
+DistillationLoss = Supervised | Distillation | Imitation | AbsoluteError | SquaredError
 
 
-def encode_lesson(lesson: Lesson) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    tensors = {key: value for key, value in vars(lesson).items() if isinstance(value, Tensor)}
-    values = {key: value for key, value in vars(lesson).items() if key not in tensors}
-    return {"kind": type(lesson).__name__, **values}, tensors
+def encode_loss(distillation: DistillationLoss) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    tensors = {key: value for key, value in vars(distillation).items() if isinstance(value, Tensor)}
+    values = {key: value for key, value in vars(distillation).items() if key not in tensors}
+    return {"kind": type(distillation).__name__, **values}, tensors
 
 
-def decode_lesson(values: dict[str, Any], tensors: dict[str, Tensor]) -> Lesson:
-    kinds = {kind.__name__: kind for kind in get_args(Lesson)}
+def decode_loss(values: dict[str, Any], tensors: dict[str, Tensor]) -> DistillationLoss:
+    kinds = {kind.__name__: kind for kind in get_args(DistillationLoss)}
     return kinds[values["kind"]](**{k: v for k, v in values.items() if k != "kind"}, **tensors)

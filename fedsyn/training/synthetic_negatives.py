@@ -7,7 +7,7 @@ import numpy as np
 from fedsyn.data.examples import Examples, Text
 
 
-def topped_up(
+def fill_missing_classes(
     own: Examples, texts: Sequence[Text], classes: int, random: np.random.Generator
 ) -> Examples:
     """Its rows, and at most as many of `texts`, labelled so as to even out its labels."""

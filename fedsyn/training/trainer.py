@@ -13,11 +13,11 @@ from torch import Tensor
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.tokens import Inputs
-from fedsyn.runtime.arithmetic import computing
-from fedsyn.runtime.distributed import ALONE
+from fedsyn.runtime.arithmetic import fast_arithmetic
+from fedsyn.runtime.distributed import SINGLE_PROCESS
 from fedsyn.training.batching import batches_by_length
 from fedsyn.training.embedding_updates import only_words_in, reusing_gradient
-from fedsyn.training.moving_average import MovingAverage, load_put_by
+from fedsyn.training.moving_average import MovingAverage, load_raw_weights
 from fedsyn.training.objectives import Objective, OwnLoss, Supervised
 from fedsyn.utils.errors import RunError
 from fedsyn.utils.seeds import random_stream
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from fedsyn.privacy.step import DpSgd
 
 
-PUT_BY = "unaveraged."
+RAW_WEIGHTS = "unaveraged."
 
 
 class Trainer:
@@ -38,13 +38,13 @@ class Trainer:
         # The share of the learning rate, by the share of a `fit` that is done.
         self.schedule: Callable[[float], float] = lambda done: 1.0
         self.views = 1  # how often each row is read in a step, under new augmentation and dropout
-        self.team = ALONE
+        self.process_group = SINGLE_PROCESS
         trained = [p for p in classifier.network.parameters() if p.requires_grad]
         self.optimizer = _optimizer(trained, settings)
         self._anchors: list[tuple[Tensor, Tensor]] = []
-        self._pull = 0.0
+        self._proximal_weight = 0.0
         self._average: MovingAverage | None = None
-        self._put_by: dict[str, Tensor] = {}
+        self._raw_weights: dict[str, Tensor] = {}
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -60,7 +60,7 @@ class Trainer:
         steps: int | None = None,
     ) -> float:
         """Train for `steps`, or else `epochs`, drawing from `seed`, and return the mean loss."""
-        self.classifier.compute.seed(seed + self.team.rank)
+        self.classifier.compute.seed(seed + self.process_group.rank)
         random, size = random_stream(seed), self.settings.batch_size
         steps = steps or epochs * math.ceil(len(tokens) / size)
         batches = (r for _ in range(steps) for r in batches_by_length(tokens.lengths, size, random))
@@ -70,7 +70,7 @@ class Trainer:
         with (
             nullcontext() if needs_every_word else only_words_in(tokens, network, self.optimizer),
             reusing_gradient(network) as clear_gradients,
-            computing(self.classifier.compute.device),
+            fast_arithmetic(self.classifier.compute.device),
         ):
             for step, rows in enumerate(islice(batches, steps)):
                 clear_gradients()
@@ -78,7 +78,7 @@ class Trainer:
                 self._step(step / steps)
                 seen += len(rows)
                 advance(len(rows))
-        self.team.add_up([total])
+        self.process_group.all_reduce([total])
         mean_loss = total.item() / seen
         if not math.isfinite(mean_loss):
             raise RunError("Training diverged (the loss is not finite): lower the learning rate.")
@@ -102,7 +102,7 @@ class Trainer:
         network = self.classifier.network.train()
         with (
             closing(dp.steps(network, losses, units, tokens.lengths, seed)) as gradients,
-            computing(self.classifier.compute.device),
+            fast_arithmetic(self.classifier.compute.device),
         ):
             for step, _ in enumerate(gradients):
                 self._step(step / dp.budget.phase.steps)
@@ -110,29 +110,32 @@ class Trainer:
     @contextmanager
     def averaging(self, decay: float | None) -> Iterator[None]:
         """Afterwards the model is the moving average of its weights over the steps within."""
-        self._average = MovingAverage(self.parameters, decay, self._put_by) if decay else None
+        self._average = MovingAverage(self.parameters, decay, self._raw_weights) if decay else None
         yield
-        self._put_by, self._average = self._average.settle() if self._average else {}, None
+        self._raw_weights, self._average = self._average.settle() if self._average else {}, None
 
     def undo_averaging(self) -> None:
-        load_put_by(self.parameters, self._put_by)
+        load_raw_weights(self.parameters, self._raw_weights)
 
-    def stay_near_here(self, strength: float) -> None:
+    def add_proximal_term(self, strength: float) -> None:
         """Add (strength / 2)·‖w − w_now‖² to every later loss."""
         parameters = self.parameters if strength else []
-        self._anchors, self._pull = [(p, p.detach().clone()) for p in parameters], strength
+        self._anchors, self._proximal_weight = (
+            [(p, p.detach().clone()) for p in parameters],
+            strength,
+        )
 
-    def moments(self) -> dict[str, Tensor]:
+    def optimizer_state(self) -> dict[str, Tensor]:
         """The optimizer's state as flat tensors, which safetensors can store."""
         state = self.optimizer.state_dict()["state"]
         own = {f"{index}.{name}": state[index][name] for index in state for name in state[index]}
-        return own | {PUT_BY + key: tensor for key, tensor in self._put_by.items()}
+        return own | {RAW_WEIGHTS + key: tensor for key, tensor in self._raw_weights.items()}
 
-    def restore_moments(self, moments: dict[str, Tensor]) -> None:
+    def load_optimizer_state(self, moments: dict[str, Tensor]) -> None:
         saved = self.optimizer.state_dict()
         for key, tensor in moments.items():
-            if key.startswith(PUT_BY):
-                self._put_by[key.removeprefix(PUT_BY)] = tensor
+            if key.startswith(RAW_WEIGHTS):
+                self._raw_weights[key.removeprefix(RAW_WEIGHTS)] = tensor
             else:
                 index, name = key.split(".")
                 saved["state"].setdefault(int(index), {})[name] = tensor.clone()
@@ -140,25 +143,25 @@ class Trainer:
 
     def _backward(self, tokens: Inputs, objective: Objective, rows: np.ndarray) -> Tensor:
         """Set the batch's gradient, and return this rank's part of its mean loss."""
-        own, loss = self.team.part(rows), torch.zeros(())
+        own, loss = self.process_group.shard(rows), torch.zeros(())
         if len(own):
             read = own.repeat(self.views)
             loss = objective(self.classifier.forward(tokens.batch(read)), read)
             (loss := loss * (len(own) / len(rows))).backward()
-        if self.team.size > 1:
+        if self.process_group.size > 1:
             for parameter in (p for p in self.parameters if p.grad is None):
                 parameter.grad = torch.zeros_like(parameter)
-            self.team.add_up(p.grad for p in self.parameters if p.grad is not None)
+            self.process_group.all_reduce(p.grad for p in self.parameters if p.grad is not None)
         return loss.detach()
 
     def _step(self, done: float) -> None:
         # After any clipping and noise: this term depends on no row.
         for parameter, anchor in self._anchors:
             if parameter.grad is not None:
-                parameter.grad.add_(parameter.detach() - anchor, alpha=self._pull)
+                parameter.grad.add_(parameter.detach() - anchor, alpha=self._proximal_weight)
         self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate * self.schedule(done)
         self.optimizer.step()
-        self._put_by = {}  # they are of earlier weights now
+        self._raw_weights = {}  # they are of earlier weights now
         if self._average:
             self._average.update()
 

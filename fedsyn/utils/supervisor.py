@@ -20,7 +20,7 @@ PR_SET_CHILD_SUBREAPER = 36
 
 
 @contextmanager
-def guarded(
+def supervised(
     command: Sequence[str], env: Mapping[str, str], log: Path
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """Yield the guard, which exits with the command's status if the command ends by itself."""

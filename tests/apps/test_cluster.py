@@ -18,7 +18,7 @@ from fedsyn import InputError
 from fedsyn.launch.superlink import private_environment
 from fedsyn.runtime.cluster import Cluster
 from fedsyn.utils.network import free_port
-from fedsyn.utils.supervisor import guarded
+from fedsyn.utils.supervisor import supervised
 from tests.watched import LOOPBACK, WATCHMAN
 
 # Ray's own `ray start` refuses to join a cluster that is bound to loopback.
@@ -38,7 +38,7 @@ def cluster(tmp_path_factory):
     home, port = tmp_path_factory.mktemp("h"), free_port()
     env = private_environment(home) | {"RAY_TMPDIR": "/tmp"}
     env.pop("FEDSYN_DATA_DIR", None)
-    with guarded([sys.executable, "-c", TWO_NODES, str(port)], env, home / "log") as guard:
+    with supervised([sys.executable, "-c", TWO_NODES, str(port)], env, home / "log") as guard:
         while "Both nodes are up" not in (log := (home / "log").read_text()):
             assert guard.poll() is None, log
             time.sleep(0.2)
@@ -126,7 +126,9 @@ def test_a_cluster_that_another_job_is_using_is_refused(
         "import ray, signal; ray.init(); held = ray.util.placement_group([{'CPU': 1}]);"
         "held.wait(); print('holding', flush=True); signal.pause()"
     )
-    with guarded([sys.executable, "-c", job], os.environ | cluster[1], tmp_path / "job") as guard:
+    with supervised(
+        [sys.executable, "-c", job], os.environ | cluster[1], tmp_path / "job"
+    ) as guard:
         while guard.poll() is None and "holding" not in (tmp_path / "job").read_text():
             time.sleep(0.2)
         run = start_fedsyn("run", toy_config, **cluster[1]).watch()

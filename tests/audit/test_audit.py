@@ -11,9 +11,9 @@ from fedsyn.audit.bound import auc, epsilon_lower_bound, true_positive_rate
 from fedsyn.audit.curve import empirical_epsilon
 from fedsyn.audit.gradients import gradient_scores, release_scores
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig
-from fedsyn.data.holdings import Holdings
+from fedsyn.data.federated import FederatedDataset
 from fedsyn.privacy.budget import Budget
-from fedsyn.privacy.randomness import SecretStream
+from fedsyn.privacy.randomness import SecureRng
 from tests import toy
 from tests.sites import LABELS
 
@@ -49,11 +49,11 @@ def test_auc_and_true_positives_are_scikit_learns(members, others):
 def test_canaries_catch_a_mechanism_with_too_little_noise(
     monkeypatch, share_of_noise, epsilon, attack
 ):
-    privacy, fill = PrivacyConfig(epsilon=epsilon, reproducible=True), SecretStream.fill_normal
+    privacy, fill = PrivacyConfig(epsilon=epsilon, reproducible=True), SecureRng.fill_normal
     uses = (2, 0) if attack is gradient_scores else (0, 2)
     budget = Budget.of(privacy, ClientsConfig(epochs=2, batch_size=250), 1000, *uses)
     monkeypatch.setattr(
-        SecretStream, "fill_normal", lambda own, out, std: fill(own, out, share_of_noise * std)
+        SecureRng, "fill_normal", lambda own, out, std: fill(own, out, share_of_noise * std)
     )
     included = np.arange(10_000) % 2 == 0
     scores, phases = (
@@ -71,7 +71,7 @@ def test_the_default_audit_fails_without_the_noise(
     fedsyn, toy_config, monkeypatch, tmp_path, has_noise
 ):
     if not has_noise:
-        monkeypatch.setattr(SecretStream, "fill_normal", lambda _, out, deviation: out.zero_())
+        monkeypatch.setattr(SecureRng, "fill_normal", lambda _, out, deviation: out.zero_())
     rows = toy.write_reviews(tmp_path / "rows.csv", 2200, seed=5)
     settings = [LABELS, f"data.train={rows}", "strategy.name=local", "privacy.epsilon=8"]
     short = ["rounds=1", "clients.epochs=1", "clients.count=2", "clients.keep-models=false"]
@@ -80,14 +80,16 @@ def test_the_default_audit_fails_without_the_noise(
 
 
 def test_only_canaries_whose_coin_fell_so_are_held_and_by_one_client(toy_config):
-    plain, planted = (Holdings.of(load_config(toy_config, own)) for own in (SMALL[2:], SMALL))
-    planting, train = planted.planting, planted.task.train
+    plain, planted = (
+        FederatedDataset.of(load_config(toy_config, own)) for own in (SMALL[2:], SMALL)
+    )
+    canary_set, train = planted.canary_set, planted.task.train
     flipped = np.flatnonzero(train.labels != plain.task.train.labels)
     held = [np.isin(flipped, own).sum() for own in planted.rows]
-    assert len(flipped) == 100 and 30 < planting.included.sum() == held[planting.client] == sum(
+    assert len(flipped) == 100 and 30 < canary_set.included.sum() == held[canary_set.client] == sum(
         held
     )
-    assert sum(planted.sizes) == 400 - 100 + sum(held) - len(planting.others)
+    assert sum(planted.sizes) == 400 - 100 + sum(held) - len(canary_set.others)
 
 
 def test_an_overfitted_client_is_caught_and_an_untrained_one_is_not(fedsyn, toy_config, tmp_path):

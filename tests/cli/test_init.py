@@ -54,7 +54,7 @@ def test_each_strategys_config_is_ready_to_run(init, strategy, privacy):
         assert status == 2 and "needs --epsilon" in error
         return
     plan = Plan.of(api.load_config("fedsyn.toml"))
-    assert plan.config.strategy.name == strategy and bool(plan.config.guarantee) == bool(privacy)
+    assert plan.config.strategy.name == strategy and bool(plan.config.dp_guarantee) == bool(privacy)
 
 
 def test_pairs_are_fine_tuned_from_the_head(init):

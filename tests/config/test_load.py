@@ -110,9 +110,9 @@ def test_an_infinite_epsilon_means_no_privacy():
 def test_models_are_dealt_in_equal_blocks(models, extra_clients):
     names = [f"m{index}" for index in range(models)]
     clients = ClientsConfig(count=models + extra_clients, models=names)
-    dealt = [clients.model_of(client).name for client in range(clients.count)]
-    sizes = [dealt.count(name) for name in names]
-    assert dealt == sorted(dealt)
+    partitioned = [clients.model_of(client).name for client in range(clients.count)]
+    sizes = [partitioned.count(name) for name in names]
+    assert partitioned == sorted(partitioned)
     assert min(sizes) >= 1 and max(sizes) - min(sizes) <= 1
 
 

@@ -24,12 +24,12 @@ def test_no_split_limit_or_partition_separates_a_persons_rows(tmp_path_factory, 
     persons = [*range(12), *extra]
     data = DataConfig(train=write(tmp_path_factory.mktemp("d") / "t.csv", persons), limit=60)
     task = load_task(data, seed, "patient")
-    dealt = partition_units(
+    partitioned = partition_units(
         task.train, 3, PartitionConfig(kind="iid" if iid else "dirichlet"), seed
     )
 
-    assert sorted(np.concatenate(dealt)) == list(range(len(task.train)))
-    for part in (task.test, *map(task.train.take, dealt)):
+    assert sorted(np.concatenate(partitioned)) == list(range(len(task.train)))
+    for part in (task.test, *map(task.train.take, partitioned)):
         owners = [persons[int(text.split()[1])] for (text,) in part.texts]
         assert all(owners.count(owner) == persons.count(owner) for owner in owners)
         assert [len({owners[row] for row in unit}) for unit in units_of(part)] == [1] * len(

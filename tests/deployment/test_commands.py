@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fedsyn.client.site_ledger import Account, Reservation
+from fedsyn.client.site_ledger import Reservation, SiteLedger
 from fedsyn.client.site_settings import SiteSettings
 from fedsyn.deployment.gate import SUBMITTERS, is_let_through
 from fedsyn.utils.errors import Declined, InputError
@@ -67,7 +67,7 @@ def test_a_site_checks_itself_and_a_run(site, fedsyn, toy_config, models, tmp_pa
 
 
 def test_reservations_add_up_exactly_and_a_torn_line_hides_no_release(site, fedsyn):
-    account = Account(SiteSettings.read(site))
+    account = SiteLedger(SiteSettings.read(site))
     for run, epsilon in (("a", 0.1), ("a", 0.1), ("b", 0.2)):
         account.reserve(Reservation(run, "fedstg", epsilon, 1e-5, "example"))
         account.record_release(run, "logits", 1234)

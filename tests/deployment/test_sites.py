@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from fedsyn import InputError, RunError, load_config
-from fedsyn.client.site_run import HostedRun
+from fedsyn.client.site_run import SiteRun
 from fedsyn.client.site_settings import SiteSettings
 from fedsyn.deployment.inspection import status
 from fedsyn.models.classifier import Classifier
 from fedsyn.protocol.local_grid import LocalGrid
-from fedsyn.protocol.messages import Address
+from fedsyn.protocol.messages import RequestHeader
 from fedsyn.report.export import write_report
 from fedsyn.runs.folder import RunFolder
 from tests import sites, toy
@@ -89,9 +89,9 @@ def test_sites_give_the_simulations_numbers_in_few_exchanges(
             assert weights(kept.model(id)) == weights(simulated.model(id))
         assert not (kept.path / "state").exists()
     last_round = [
-        "+".join(r.content[n]["kind"].rpartition(".")[2] for n in r.content if "address" in n)
+        "+".join(r.content[n]["kind"].rpartition(".")[2] for n in r.content if "header" in n)
         for r, _ in recording.messages
-        if (r.content["address"]["round"], r.content["address"]["client"]) == (2, 0)
+        if (r.content["header"]["round"], r.content["header"]["client"]) == (2, 0)
     ]
     assert last_round == [*exchanges, "finish"]
 
@@ -132,7 +132,7 @@ def test_a_site_with_a_limit_embeds_with_its_own_copies_alone(nodes, toy_config)
     settings = [*PRIVATE, sites.LABELS, "server.head=ridge", "server.model=someone/unlisted"]
     terms = {"config": load_config(toy_config, settings).as_table(), "columns": 1}
     with pytest.raises(InputError, match="no copy of the model 'someone/unlisted'"):
-        HostedRun(site, "0" * 32, terms).check()
+        SiteRun(site, "0" * 32, terms).check()
 
 
 def test_without_a_test_file_sites_score_for_themselves_and_keep_usable_models(
@@ -297,10 +297,10 @@ def test_declared_labels_may_come_in_any_order(deploy, simulate, nodes):
 
 
 def test_a_key_of_another_action_is_no_address():
-    Address("0" * 32, "query.step", key="2-step-ab", version="1-train-ab")
+    RequestHeader("0" * 32, "query.step", key="2-step-ab", version="1-train-ab")
     for names in ({"key": "1-train-ab"}, {"version": "1-step-ab"}, {"kept": "../x"}):
         with pytest.raises(ValueError, match="malformed"):
-            Address("0" * 32, "query.step", **names)
+            RequestHeader("0" * 32, "query.step", **names)
 
 
 def test_a_run_without_a_guarantee_leaves_nothing_for_a_later_limit(deploy, nodes):
@@ -397,9 +397,9 @@ def test_a_site_that_trained_and_never_came_back_counts_with_all_it_reserved(
 def test_a_deployed_run_resumes_and_reserves_once(deploy, nodes, tmp_path):
     class DiesInRoundTwo(LocalGrid):
         def pull_messages(self, message_ids):
-            address = self._waiting[message_ids[0]].content["address"]
+            header = self._waiting[message_ids[0]].content["header"]
             replies = super().pull_messages(message_ids)
-            if (address["round"], address["client"]) == (2, 1):
+            if (header["round"], header["client"]) == (2, 1):
                 raise Killed
             return replies
 

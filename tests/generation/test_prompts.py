@@ -92,7 +92,7 @@ def test_generators_that_would_be_sampled_wrongly_are_refused(
 ):
     def check(**settings):
         pairs = Prompts("", "write {label}", ["good"], {}, [""], ["First", "Second"])
-        GeneratorSpec(GeneratorConfig(**settings), pairs, trainable=False).obstacles()
+        GeneratorSpec(GeneratorConfig(**settings), pairs, trainable=False).missing_requirements()
 
     transformers.BloomConfig().save_pretrained(tmp_path)  # its positions come from the mask
     for model in (str(tmp_path), classifier_folder("bert"), classifier_folder("distilbert")):

@@ -17,7 +17,7 @@ from fedsyn.privacy.clipping import trainable
 from fedsyn.privacy.step import DpSgd
 from fedsyn.runtime.devices import Compute
 from fedsyn.training.objectives import Supervised
-from fedsyn.training.private import clips_in_one_pass
+from fedsyn.training.private import can_ghost_clip
 from tests import toy
 
 NAMES = list(toy.WORDS)
@@ -29,13 +29,13 @@ PRIVACY = PrivacyConfig(reproducible=True)
 def private_gradient(folder, method, compute):
     settings = TrainingConfig(tuning=method, dropout=0.0)
     classifier = Classifier.pretrained(folder, NAMES, 32, compute, 0, settings)
-    assert clips_in_one_pass(folder, classifier, PRIVACY)
+    assert can_ghost_clip(folder, classifier, PRIVACY)
     tokens, units = classifier.tokenize(TEXTS), np.split(np.arange(12), [1, 2, 5, 6])
 
     def losses(rows):
         return Supervised(LABELS).per_row(classifier.forward(tokens.batch(rows)), rows)
 
-    dp = DpSgd(PRIVACY, Budget(Phase(1.0, 0.01, 1), 5, 1), lambda phase: None, one_pass=True)
+    dp = DpSgd(PRIVACY, Budget(Phase(1.0, 0.01, 1), 5, 1), lambda phase: None, ghost_clipping=True)
     for _ in dp.steps(classifier.network, losses, units, tokens.lengths, seed=0):
         flat = torch.cat([p.grad.flatten() for p in trainable(classifier.network)])
     return flat.cpu()
@@ -59,7 +59,9 @@ def test_an_image_step_with_views_has_the_gradient_of_the_cpus(device, projectio
             return Supervised(LABELS).per_row(network(pixels[rows]), rows)
 
         privacy = PRIVACY.model_copy(update={"projection": projection})
-        dp = DpSgd(privacy, Budget(Phase(1.0, 0.001, 1), 4, 1), lambda phase: None, one_pass=True)
+        dp = DpSgd(
+            privacy, Budget(Phase(1.0, 0.001, 1), 4, 1), lambda phase: None, ghost_clipping=True
+        )
         for _ in dp.steps(network, losses, np.split(np.arange(12), 4), np.ones(12, int), seed=0):
             flat = torch.cat([p.grad.flatten() for p in network.parameters()])
         return flat.cpu()

@@ -16,11 +16,11 @@ from fedsyn.client import holder
 from fedsyn.head import steps
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.sentence_classifier import Head
-from fedsyn.privacy.mechanism import Bound, Gaussian
+from fedsyn.privacy.mechanism import Clipper, Gaussian
 from fedsyn.privacy.sums import bounded_products, bounded_sum
 from fedsyn.server import head_fitter as fitting
 from fedsyn.server import private_head as private
-from fedsyn.server.checkpointer import Journal
+from fedsyn.server.checkpointer import Checkpointer
 from fedsyn.server.cohort import Cohort
 from tests import toy
 from tests.runs.test_resume import dying
@@ -134,7 +134,7 @@ def test_one_row_changes_no_digit_of_anothers_factors(classifier_folder, test_ro
     def total(rows):
         vectors, places = embed(rows, alone=True), torch.arange(len(rows))
         return bounded_products(
-            lambda own, _: ((own @ steep).sin(), own), vectors, places, places, Bound(1.0)
+            lambda own, _: ((own @ steep).sin(), own), vectors, places, places, Clipper(1.0)
         )
 
     assert (total(texts) - total(texts[1:])).norm() <= 1 + 1e-9
@@ -157,20 +157,22 @@ def test_bounded_products_are_the_naive_clipped_sum_whatever_the_factors(rows):
     left = torch.randn(len(rows), 3) * torch.tensor([scale for _, scale in rows])[:, None]
     right = torch.randn(len(rows), 2)
     found = bounded_products(
-        lambda a, y: (a, right[y]), left, torch.arange(len(rows)), units, Bound(1.0)
+        lambda a, y: (a, right[y]), left, torch.arange(len(rows)), units, Clipper(1.0)
     )
     expected = torch.zeros(6, dtype=torch.float64)
     for unit in units.unique():
         own = (units == unit).nonzero()[:, 0]
         products = (left[row].double().outer(right[row].double()).flatten() for row in own)
-        expected += bounded_sum(products, 6, Bound(1.0)) / len(own)
+        expected += bounded_sum(products, 6, Clipper(1.0)) / len(own)
     torch.testing.assert_close(found.flatten(), expected)
 
 
 def test_a_private_client_gives_no_exact_sum_and_no_more_than_its_budget(ridge, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(RunError, match="only through"):
         patch.setattr(
-            fitting, "noisy_head", lambda summing, *_: summing.product(steps.ridge_sums, {}, [1], 1)
+            fitting,
+            "noisy_head",
+            lambda sums_of_rows, *_: sums_of_rows.product(steps.ridge_sums, {}, [1], 1),
         )
         ridge("privacy.epsilon=8")
     monkeypatch.setattr(fitting, "HEAD_RELEASES", fitting.HEAD_RELEASES + 1)
@@ -212,7 +214,7 @@ def test_a_resumed_run_replays_its_sums_and_pays_once(ridge, tmp_path):
         "privacy.reproducible=true",
         "federation.secure-aggregation=false",
     ]
-    with dying(Journal, "commit", 1):
+    with dying(Checkpointer, "commit", 1):
         ridge(*settings, out=tmp_path)
     paid = entries(run := type(unbroken := ridge(*settings))(tmp_path))
     assert ridge(*settings, out=tmp_path, resume=True).numbers() == unbroken.numbers()

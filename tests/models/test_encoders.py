@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from fedsyn.models.encoders import QuickDropout, logits_of, quicken_dropout
-from fedsyn.runtime.arithmetic import computing
+from fedsyn.runtime.arithmetic import fast_arithmetic
 
 SIZES = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 4}
 
@@ -45,7 +45,7 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(share):
 def test_quick_products_keep_the_precision_of_float32(shape):
     rows, inner, columns = shape
     left, right = torch.randn(rows, inner), torch.randn(inner, columns)
-    with computing(torch.device("cpu")):
+    with fast_arithmetic(torch.device("cpu")):
         product = left @ right
     # Rounding the factors to bfloat16 would be off by about 0.1.
     assert (product - left.double() @ right.double()).abs().max() < 1e-3

@@ -4,14 +4,14 @@ import math
 import pytest
 import torch
 
-from fedsyn.client.handler import Site
+from fedsyn.client.handler import RequestHandler
 from fedsyn.privacy.accounting import Phase, epsilon_of
 from fedsyn.privacy.client_level import PrivateMean
-from fedsyn.privacy.randomness import SecretStream
+from fedsyn.privacy.randomness import SecureRng
 
 
 def private_mean(noise, population, rate=1.0, norm=1.0, quantile=None, charge=lambda phase: None):
-    return PrivateMean(Phase(rate, noise, 99), population, charge, SecretStream(0), norm, quantile)
+    return PrivateMean(Phase(rate, noise, 99), population, charge, SecureRng(0), norm, quantile)
 
 
 def test_updates_are_clipped_and_the_divisor_ignores_drop_outs():
@@ -46,10 +46,10 @@ def test_adaptive_clipping_converges_to_the_quantile(quantile, start):
 
 
 def test_a_run_keeps_who_took_part_out_of_its_folder(run_locally, classifier_folder, monkeypatch):
-    took_part, train_from = [], Site.train_from
+    took_part, train_from = [], RequestHandler.train_from
 
     def watched(site, *arguments):
-        took_part[-1].append((site.address.round, site.address.client))
+        took_part[-1].append((site.header.round, site.header.client))
         return train_from(site, *arguments)
 
     def run():
@@ -69,7 +69,7 @@ def test_a_run_keeps_who_took_part_out_of_its_folder(run_locally, classifier_fol
             f"clients.models={classifier_folder('bert')}",
         )
 
-    monkeypatch.setattr(Site, "train_from", watched)
+    monkeypatch.setattr(RequestHandler, "train_from", watched)
     first, second = run(), run()
 
     assert took_part[0] != took_part[1]  # though the seed is the same

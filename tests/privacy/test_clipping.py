@@ -18,9 +18,9 @@ from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.clipping import trainable
 from fedsyn.privacy.step import DpSgd, physical_batches
-from fedsyn.privacy.validate_module import obstacle_to_one_pass
+from fedsyn.privacy.validate_module import ghost_clipping_problem
 from fedsyn.training.objectives import Supervised
-from fedsyn.training.private import clips_in_one_pass
+from fedsyn.training.private import can_ghost_clip
 from fedsyn.training.trainer import Trainer
 from tests import toy
 
@@ -54,11 +54,18 @@ def losses_of(classifier):
     return lambda rows: Supervised(LABELS).per_row(classifier.forward(tokens.batch(rows)), rows)
 
 
-def gradient(classifier, units, noise=1e-20, rate=1.0, divisor=1, losses=None, **privacy):
+def gradient(
+    classifier, units, noise=1e-20, rate=1.0, expected_batch_size=1, losses=None, **privacy
+):
     """What one step hands to the optimizer, as a flat vector."""
     chosen = PrivacyConfig(reproducible=True, **privacy)
-    one_pass = chosen.gradients != "one-at-a-time"
-    dp = DpSgd(chosen, Budget(Phase(rate, noise, 1), divisor, 1), lambda phase: None, one_pass)
+    ghost_clipping = chosen.gradients != "one-at-a-time"
+    dp = DpSgd(
+        chosen,
+        Budget(Phase(rate, noise, 1), expected_batch_size, 1),
+        lambda phase: None,
+        ghost_clipping,
+    )
     network, lengths = classifier.network.train(), classifier.tokenize(TEXTS).lengths
     for _ in dp.steps(network, losses or losses_of(classifier), units, lengths, seed=0):
         flat = torch.cat([parameter.grad.flatten() for parameter in trainable(network)])
@@ -78,7 +85,7 @@ def naive_gradients(classifier, units):
 def test_clipped_sums_match_one_example_at_a_time(tuned, family, method, monkeypatch):
     monkeypatch.setattr(layers, "SMALL_MATRIX", 0)  # else a toy's layers never take the norm path
     classifier = tuned(family, method)
-    assert clips_in_one_pass(family, classifier, PrivacyConfig())
+    assert can_ghost_clip(family, classifier, PrivacyConfig())
     for units in (ROWS, PERSONS):
         naive = list(naive_gradients(classifier, units))
         bound = torch.stack(naive).norm(dim=1).median().item()  # so that only some are clipped
@@ -91,8 +98,8 @@ def test_clipped_sums_match_one_example_at_a_time(tuned, family, method, monkeyp
 
 
 def test_a_linear_layers_norms_and_sum_need_no_gradients():
-    inputs, slopes, weights = torch.randn(3, 5, 40), torch.randn(3, 5, 30), torch.rand(3)
-    for a, g in ((inputs, slopes), (slopes, inputs)):
+    inputs, grad_output, weights = torch.randn(3, 5, 40), torch.randn(3, 5, 30), torch.rand(3)
+    for a, g in ((inputs, grad_output), (grad_output, inputs)):
         whole, total = g.mT @ a, torch.zeros(g.shape[2], a.shape[2])
         layers.Product(a, g).add_to(total, weights)
         margin = layers.ROUNDING_MARGIN * (a.norm(dim=2) * g.norm(dim=2)).sum(1).square()
@@ -104,7 +111,7 @@ def test_a_linear_layers_norms_and_sum_need_no_gradients():
 def test_the_norm_of_a_large_gradient_is_not_too_small():
     values = torch.randn(1, 20_000_000)
     exact = values.double().square().sum().item()
-    assert layers.Whole(values).squared_norms().item() == pytest.approx(exact, rel=1e-5)
+    assert layers.PerSampleGrad(values).squared_norms().item() == pytest.approx(exact, rel=1e-5)
 
 
 def test_without_noise_or_clipping_private_training_is_plain_training(classifier_folder, cpu):
@@ -155,7 +162,7 @@ def test_without_gradients_there_is_noise_of_sigma_c_over_b(tuned, method, batch
         ROWS,
         noise=1.5,
         rate=1e-9 if batch == "empty" else 1.0,
-        divisor=8,
+        expected_batch_size=8,
         losses=lambda rows: scale * losses(rows),
         max_grad_norm=0.4,
     )
@@ -237,7 +244,7 @@ def tied():
     ],
 )
 def test_a_network_that_one_pass_would_get_wrong_takes_the_slow_path(network, obstacle):
-    found = obstacle_to_one_pass(network, network.losses, whole=False)
+    found = ghost_clipping_problem(network, network.losses, whole=False)
     assert found is None if obstacle is None else obstacle in found
 
 
@@ -245,14 +252,14 @@ def test_a_network_that_one_pass_would_get_wrong_takes_the_slow_path(network, ob
 def test_a_layer_that_keeps_statistics_is_refused_by_name(layer):
     network = Odd(lambda n, x: n.extra.norm(x), norm=layer)
     with pytest.raises(InputError, match=r"The layer extra\.norm changes itself"):
-        obstacle_to_one_pass(network, network.losses, whole=False)
+        ghost_clipping_problem(network, network.losses, whole=False)
 
 
 @pytest.mark.parametrize("path", ["norms", "per-example", "one-at-a-time"])
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_gpt2_is_clipped_rightly_on_every_path(tuned, method, path):
     classifier = tuned("gpt2", method)
-    assert clips_in_one_pass("gpt2", classifier, PrivacyConfig())
+    assert can_ghost_clip("gpt2", classifier, PrivacyConfig())
     expected = sum(g * 0.01 / g.norm() for g in naive_gradients(classifier, ROWS))
     found = gradient(classifier, ROWS, max_grad_norm=0.01, gradients=path)
     assert (found - expected).norm() < 1e-4 * expected.norm()
@@ -260,5 +267,5 @@ def test_gpt2_is_clipped_rightly_on_every_path(tuned, method, path):
 
 def test_a_layer_without_a_rule_is_named_and_takes_the_slow_path(generator_folder, cpu, capsys):
     classifier = Classifier.pretrained(generator_folder, NAMES, 32, cpu, 0)
-    assert not clips_in_one_pass("llama", classifier, PrivacyConfig())
+    assert not can_ghost_clip("llama", classifier, PrivacyConfig())
     assert "is a LlamaRMSNorm" in capsys.readouterr().out

@@ -10,8 +10,8 @@ from fedsyn.config.schema import PrivacyConfig
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.client_level import PrivateMean
-from fedsyn.privacy.mechanism import Bound, Gaussian
-from fedsyn.privacy.randomness import DISCRETE_DEVIATION, SecretStream
+from fedsyn.privacy.mechanism import Clipper, Gaussian
+from fedsyn.privacy.randomness import DISCRETE_DEVIATION, SecureRng
 from fedsyn.privacy.step import DpSgd
 
 RELEASES, NOISE = 400_000, 1.04
@@ -19,7 +19,7 @@ ONCE, RISK = Phase(1.0, NOISE, 1), 1e-6
 
 
 def mechanism(seed):
-    return Gaussian(Bound(1.0), lambda phase: None, SecretStream(seed))
+    return Gaussian(Clipper(1.0), lambda phase: None, SecureRng(seed))
 
 
 def counts(count):
@@ -40,7 +40,9 @@ def dp_sgd_steps(count):
     table, privacy = nn.Embedding(RELEASES // 10, 1), PrivacyConfig(reproducible=True)
     privacy = privacy.model_copy(update={"physical_batch_size": RELEASES})
     units = list(np.arange(count * RELEASES // 10)[:, None])
-    step = DpSgd(privacy, Budget(Phase(1.0, NOISE, 10), 1, 1), lambda phase: None, one_pass=True)
+    step = DpSgd(
+        privacy, Budget(Phase(1.0, NOISE, 10), 1, 1), lambda phase: None, ghost_clipping=True
+    )
 
     def losses(rows):
         return table(torch.from_numpy(rows)[:, None])[:, 0, 0]
@@ -52,13 +54,13 @@ def dp_sgd_steps(count):
 def client_level_means(count):
     """One update over all coordinates, with the noise scaled to its norm."""
     length = RELEASES**0.5
-    mean = PrivateMean(Phase(1.0, NOISE / length, 1), 1, print, SecretStream(count), length, None)
+    mean = PrivateMean(Phase(1.0, NOISE / length, 1), 1, print, SecureRng(count), length, None)
     like = {"w": torch.zeros(RELEASES)}
     return mean(like, lambda sample: [{"w": torch.ones(RELEASES)}] * count)["w"]
 
 
 def unrounded_sums(count):
-    SecretStream(count).fill_normal(noise := torch.empty(RELEASES), NOISE)
+    SecureRng(count).fill_normal(noise := torch.empty(RELEASES), NOISE)
     return noise + count
 
 
@@ -101,7 +103,7 @@ def test_those_tests_catch_a_sum_that_is_not_rounded():
 
 @pytest.mark.parametrize("centre", [0.0, -7.3, 1e9 + 0.5])
 def test_the_discrete_gaussian_has_its_probabilities(centre):
-    drawn = SecretStream(0).discrete_normal(torch.full((100_000,), centre, dtype=torch.float64))
+    drawn = SecureRng(0).discrete_normal(torch.full((100_000,), centre, dtype=torch.float64))
     near = round(centre) + np.arange(-30, 31)
     expected = norm.pdf(near, centre, DISCRETE_DEVIATION) * len(drawn)
     found = np.bincount(drawn.numpy() - near[0], minlength=len(near))
@@ -116,7 +118,7 @@ def test_the_ledger_is_written_before_a_row_is_read():
     def read(*_):
         pytest.fail("a row was read")
 
-    refusing = Gaussian(Bound(1.0), refuse, SecretStream(0))
+    refusing = Gaussian(Clipper(1.0), refuse, SecureRng(0))
     for release in (
         lambda: refusing.sum(ONCE, read),
         lambda: refusing.share(ONCE, read, 2),

@@ -12,12 +12,12 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from fedsyn import load_config
-from fedsyn.data.holdings import Holdings
+from fedsyn.data.federated import FederatedDataset
 from fedsyn.launch import engines
 from fedsyn.privacy.mechanism import Gaussian
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runs.checkpoint import Checkpoint
-from fedsyn.server.checkpointer import Journal
+from fedsyn.server.checkpointer import Checkpointer
 from fedsyn.utils.seeds import random_stream
 from tests import toy
 
@@ -74,9 +74,9 @@ def test_every_other_row_stays_with_its_client_and_its_split(
         own += ["data.test-fraction=0.2", "data.validation-fraction=0.2", f"data.score-on={scored}"]
         own += ["privacy.unit-column=who"] * by_person + [f"data.limit={limit}"] * bool(limit)
         config = load_config(folder / "empty.toml", [*PRIVATE, *partition, *own])
-        holdings = Holdings.of(config)
-        holdings = holdings.with_sizes(config, [30] * len(holdings.rows))  # a fixed release
-        parts = [*map(holdings.examples, range(len(holdings.rows))), holdings.task.test]
+        dataset = FederatedDataset.of(config)
+        dataset = dataset.with_sizes(config, [30] * len(dataset.rows))  # a fixed release
+        parts = [*map(dataset.examples, range(len(dataset.rows))), dataset.task.test]
         return Counter(
             (where, text, label)
             for where, part in enumerate(parts)
@@ -96,9 +96,9 @@ def test_a_hashed_partition_has_the_shares_that_the_seed_draws(tmp_path):
     own = [write(tmp_path / "rows.csv", rows), "data.public-test=true", "partition.alpha=0.5"]
 
     def shares(*more):
-        holdings = Holdings.of(load_config(tmp_path / "empty.toml", [*PRIVATE, *own, *more]))
-        counts = [np.bincount(holdings.examples(c).labels, minlength=2) for c in range(3)]
-        return np.array(counts) / np.sum(counts, 0), holdings.task.test.texts
+        dataset = FederatedDataset.of(load_config(tmp_path / "empty.toml", [*PRIVATE, *own, *more]))
+        counts = [np.bincount(dataset.examples(c).labels, minlength=2) for c in range(3)]
+        return np.array(counts) / np.sum(counts, 0), dataset.task.test.texts
 
     (first, test), (second, same_test) = shares(), shares("seed=1")
     expected = random_stream(0, "partition").dirichlet([0.5] * 3, 3)[:2].T
@@ -111,7 +111,7 @@ class Watched:
 
     def __init__(self, monkeypatch, capsys):
         self.releases, self.replayed, self.seen, self.capsys = [], None, [], capsys
-        noised, commit, watched = Gaussian._noised, Journal.commit, self
+        noised, commit, watched = Gaussian._noised, Checkpointer.commit, self
 
         def fixed(mechanism, total, deviation):
             if self.replayed is not None:
@@ -119,9 +119,9 @@ class Watched:
             self.releases.append(noised(mechanism, total, deviation).clone())
             return total
 
-        def committing(journal, *arguments):
-            commit(journal, *arguments)
-            checkpoint = Checkpoint(journal.folder.checkpoint)
+        def committing(checkpointer, *arguments):
+            commit(checkpointer, *arguments)
+            checkpoint = Checkpoint(checkpointer.folder.checkpoint)
             self.seen.append(repr([checkpoint.read(part) for part in ("run", "clients")]))
             self.seen.append(checkpoint.read("random")[0].tolist())
             self.seen.append(re.sub(r"\d{19}", "mtime", repr(checkpoint.read("inputs"))))
@@ -136,7 +136,7 @@ class Watched:
                 return replies
 
         monkeypatch.setattr(Gaussian, "_noised", fixed)
-        monkeypatch.setattr(Journal, "commit", committing)
+        monkeypatch.setattr(Checkpointer, "commit", committing)
         monkeypatch.setattr(engines, "LocalGrid", Recording)
         monkeypatch.setattr("fedsyn.server.result.uuid4", lambda: type("Id", (), {"hex": "0" * 32}))
         monkeypatch.setattr("fedsyn.server.clients.new_key", lambda: "A" * 43 + "=")
@@ -213,7 +213,7 @@ def test_a_stray_quote_in_a_tsv_changes_no_other_row(tmp_path):
     def texts(lines):
         (tmp_path / "rows.tsv").write_text("\n".join(lines))
         own = [f"data.train={tmp_path}/rows.tsv", "data.public-test=true", "clients.count=1"]
-        task = Holdings.of(load_config(tmp_path / "empty.toml", [*PRIVATE, *own])).task
+        task = FederatedDataset.of(load_config(tmp_path / "empty.toml", [*PRIVATE, *own])).task
         return {*task.train.texts, *task.test.texts}
 
     assert texts([*lines, '"Great" film\tpositive']) == {*texts(lines), ('"Great" film',)}

@@ -7,7 +7,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fedsyn import InputError, RunError, Strategy, load_config
 from fedsyn.client import worker
-from fedsyn.client.handler import Site
+from fedsyn.client.handler import RequestHandler
 from fedsyn.config.schema import TUNINGS
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.accounting import Phase, epsilon_of
@@ -72,13 +72,13 @@ def test_distillation_starts_from_the_private_weights_alone(run_locally, monkeyp
     """A worker that has just trained gives what a new one, with only the saved state, gives."""
     settings = [*PRIVATE, "privacy.reproducible=true", "clients.tuning=lora", "clients.epochs=1"]
     expected = run_locally(*settings).numbers()
-    start = Site.__init__
+    start = RequestHandler.__init__
 
     def on_a_new_worker(site, *arguments):
         worker.worker_for.cache_clear()
         start(site, *arguments)
 
-    monkeypatch.setattr(Site, "__init__", on_a_new_worker)
+    monkeypatch.setattr(RequestHandler, "__init__", on_a_new_worker)
     assert run_locally(*settings).numbers() == expected
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 
-from fedsyn.privacy.randomness import CHUNK, SecretStream
+from fedsyn.privacy.randomness import CHUNK, SecureRng
 
 
 def normals(stream, count, deviation=1.0):
@@ -15,7 +15,7 @@ def normals(stream, count, deviation=1.0):
 
 
 def test_noise_is_normal_and_unrelated_within_and_between_chunks():
-    values = normals(SecretStream(0), 30 * CHUNK + 7, deviation=2.5) / 2.5
+    values = normals(SecureRng(0), 30 * CHUNK + 7, deviation=2.5) / 2.5
     assert stats.kstest(values, "norm").pvalue > 0.01
     assert (abs(values) > 4).mean() == pytest.approx(2 * stats.norm.sf(4), rel=0.4)
     for lag in (1, 2, CHUNK):
@@ -28,7 +28,7 @@ def test_extreme_bits_give_finite_noise_far_into_the_tail(byte, reach):
         def update_into(self, zeros, buffer):
             buffer[:] = bytes([byte]) * len(buffer)
 
-    stream = SecretStream()
+    stream = SecureRng()
     stream._cipher = Stuck()
     assert abs(normals(stream, 1)[0]) == pytest.approx(reach, abs=0.05)
 
@@ -37,7 +37,7 @@ def test_no_seed_of_the_process_repeats_a_secret_stream():
     def draws(*seed):
         torch.manual_seed(0)
         np.random.seed(0)
-        stream = SecretStream(*seed)
+        stream = SecureRng(*seed)
         return [
             normals(stream, 4).tolist(),
             stream.poisson_sample(200, 0.5).tolist(),
@@ -49,7 +49,7 @@ def test_no_seed_of_the_process_repeats_a_secret_stream():
 
 
 def test_each_unit_is_sampled_independently_at_the_rate():
-    stream = SecretStream(0)
+    stream = SecureRng(0)
     samples = [stream.poisson_sample(50, 0.1) for _ in range(4000)]
     sizes = np.array([len(sample) for sample in samples])
     assert sizes.mean() == pytest.approx(5, abs=4 * math.sqrt(4.5 / 4000))

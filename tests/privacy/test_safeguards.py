@@ -13,18 +13,18 @@ from torch import nn
 from fedsyn import InputError, load_config
 from fedsyn.config.load import config_of, overridden, save_config
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig, TrainingConfig
-from fedsyn.data.holdings import Holdings
+from fedsyn.data.federated import FederatedDataset
 from fedsyn.models.tuning import tune
 from fedsyn.privacy.budget import Budget
-from fedsyn.privacy.clipping import InOnePass
-from fedsyn.privacy.mechanism import Bound
+from fedsyn.privacy.clipping import GhostClipping
+from fedsyn.privacy.mechanism import Clipper
 from fedsyn.privacy.sizes import noisy_size, size_phase
 from fedsyn.runs.checkpoint import Checkpoint
 from fedsyn.runs.notes import notes_for_holder, notes_on
 from fedsyn.runs.plan import Plan
 from fedsyn.runtime.devices import Compute
 from fedsyn.runtime.placement import client_compute
-from fedsyn.server.checkpointer import Journal
+from fedsyn.server.checkpointer import Checkpointer
 from tests.runs.test_resume import dying
 from tests.sites import LABELS
 
@@ -94,7 +94,7 @@ def test_test_rows_are_cut_from_a_private_file_only_if_asked(plan):
 def test_a_person_is_one_unit_in_all_files(at_sites, tmp_path):
     files = write(tmp_path / "a.csv", range(0, 200, 2)), write(tmp_path / "b.csv", range(1, 200, 2))
     by_person = 'privacy.unit-column="patient_id"'
-    assert at_sites(files, by_person, 'strategy.name="central"').holdings.units == [50]
+    assert at_sites(files, by_person, 'strategy.name="central"').dataset.units == [50]
     with pytest.raises(InputError, match=r"50 person.* in several of data\.sites"):
         at_sites(files, by_person, 'strategy.name="local"')
     with pytest.raises(InputError, match="lists a file twice"):
@@ -148,7 +148,7 @@ def test_privacy_is_switched_off_only_in_so_many_words(toy_config, tmp_path):
         Plan.of(load_config(toy_config, ["privacy.delta=1e-6"]))
     config = Plan.of(load_config(toy_config, ["privacy.delta=1e-6", "privacy.epsilon=inf"])).config
     save_config(config, tmp_path / "saved.toml")
-    assert Plan.of(load_config(tmp_path / "saved.toml")).config.guarantee is None
+    assert Plan.of(load_config(tmp_path / "saved.toml")).config.dp_guarantee is None
 
 
 def test_the_default_delta_is_below_one_over_the_size(plan):
@@ -169,7 +169,7 @@ def test_a_size_has_its_noise_and_costs_the_rest_under_a_percent(epsilon):
 def test_no_exact_size_is_told(run_locally, toy_config):
     settings = [LABELS, "strategy.name=fedridge", "privacy.epsilon=1"]
     result = run_locally(*settings).read_result()
-    true = Holdings.of(load_config(toy_config, settings)).units
+    true = FederatedDataset.of(load_config(toy_config, settings)).units
     assert [client["examples"] for client in result["clients"]] != true
     assert result["seconds"] == {"total": None} and not result["privacy"]["sizes_disclosed"]
 
@@ -187,7 +187,7 @@ def test_rounding_does_not_let_a_unit_pass_the_bound(shared):
 
     for unit in np.arange(count)[:, None]:
         totals = {layer.weight: torch.zeros(384, 384)}
-        InOnePass(layer, Bound(1.0), whole=False).add(totals, losses, [unit])
+        GhostClipping(layer, Clipper(1.0), whole=False).add(totals, losses, [unit])
         assert totals[layer.weight].double().norm() <= 1 + 1e-4
 
 
@@ -201,7 +201,7 @@ def test_the_checkpoint_does_not_name_a_sampled_client(run_locally, classifier_f
 
     def kept(out):
         out.mkdir()
-        with dying(Journal, "commit", 1, after=True):
+        with dying(Checkpointer, "commit", 1, after=True):
             run_locally(*settings, out=out)
         checkpoint = Checkpoint(out / "checkpoint.safetensors")
         sizes = {client["examples"] for client in checkpoint.read("clients")["all"]}

@@ -13,11 +13,11 @@ from fedsyn.config.schema import ClientsConfig, PrivacyConfig
 from fedsyn.launch import engines
 from fedsyn.privacy.budget import Budget
 from fedsyn.runs.folder import RunFolder
-from fedsyn.server.checkpointer import Journal
-from fedsyn.server.dropouts import Attendance
+from fedsyn.server.checkpointer import Checkpointer
+from fedsyn.server.dropouts import DropoutTracker
 from fedsyn.server.secure_sum import SecureSum
-from tests.federation.test_dropouts import failing
 from tests.runs.test_resume import dying
+from tests.server.test_dropouts import failing
 from tests.sites import LABELS
 
 SIZE = 60_000
@@ -100,14 +100,14 @@ def test_nothing_is_unmasked_with_fewer_clients_than_share_the_noise(run_locally
 
 
 def test_a_client_refuses_a_share_that_the_threshold_does_not_cover(run_locally, monkeypatch):
-    parcels = SecureSum._parcels
+    batches = SecureSum._batches
 
     def overstating(own, *arguments):
         own.shares = 5
-        return parcels(own, *arguments)
+        return batches(own, *arguments)
 
-    monkeypatch.setattr(SecureSum, "_parcels", overstating)
-    monkeypatch.setattr(Attendance, "fewest_of", lambda own, count: 5)
+    monkeypatch.setattr(SecureSum, "_batches", overstating)
+    monkeypatch.setattr(DropoutTracker, "fewest_of", lambda own, count: 5)
     with pytest.raises(RunError, match="too few of the shares"):
         run_locally(*COUNTING)
 
@@ -121,7 +121,7 @@ def test_a_resumed_run_never_sums_the_same_shares_over_other_clients(
     run_locally, monkeypatch, tmp_path
 ):
     settings = [*COUNTING, "clients.min-replies=6"]
-    with monkeypatch.context() as patch, dying(Journal, "commit", 1):
+    with monkeypatch.context() as patch, dying(Checkpointer, "commit", 1):
         patch.setattr(engines, "LocalGrid", leaving(2))
         run_locally(*settings, out=tmp_path)
     first = Counting.totals[-1]
@@ -135,7 +135,7 @@ def test_a_resumed_run_never_sums_the_same_shares_over_other_clients(
 
 def test_a_lost_share_is_not_drawn_anew_beside_replayed_ones(run_locally, tmp_path):
     settings = [*COUNTING, "clients.count=3"]
-    with dying(Journal, "commit", 1):
+    with dying(Checkpointer, "commit", 1):
         run_locally(*settings, out=tmp_path)
     (lost,) = tmp_path.glob("state/0/*-step-*")
     lost.unlink()

@@ -13,7 +13,7 @@ from fedsyn.config.load import config_of
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.runs.defaults import learning_rate
 from fedsyn.runs.plan import Plan
-from fedsyn.server.checkpointer import Journal
+from fedsyn.server.checkpointer import Checkpointer
 from tests import toy
 from tests.runs.test_resume import dying
 from tests.sites import LABELS
@@ -99,7 +99,7 @@ def test_threads_follow_the_environment_and_a_resumed_run_keeps_its_own(
     assert threads(1, "1", "clients.threads=4") == 4
 
     (out := tmp_path / "out").mkdir()
-    with dying(Journal, "commit", 2):
+    with dying(Checkpointer, "commit", 2):
         run_locally("clients.epochs=1", config=bare, out=out)
     assert threads(8, "") == 2
     assert run(bare, "clients.epochs=1", out=out, resume=True).record["status"] == "completed"

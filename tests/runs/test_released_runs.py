@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import fedsyn
-from fedsyn.data.holdings import Holdings
+from fedsyn.data.federated import FederatedDataset
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from tests import toy
@@ -21,7 +21,7 @@ RELEASE = "ef0beec"
 BEGIN = """
 import json, sys
 import fedsyn
-from fedsyn.data.holdings import Holdings
+from fedsyn.data.federated import Holdings
 from fedsyn.server.checkpointer import Journal
 
 commit = Journal.commit
@@ -78,7 +78,7 @@ def test_it_resumes_with_the_partition_and_the_noise_that_it_began_with(stored, 
     folder = RunFolder(stored / name)
     assert folder.read_result()["format"] == 1 and folder.status() == "interrupted"
     result = fedsyn.run(folder.path / "config.toml", out=folder.path, resume=True)
-    rows = [own.tolist() for own in Holdings.of(folder.read_config()).rows]
+    rows = [own.tolist() for own in FederatedDataset.of(folder.read_config()).rows]
     assert rows == json.loads((stored / f"{name}.json").read_text())
     assert (result.epsilon is None) if name == "forgotten-epsilon" else (0 < result.epsilon <= 4)
     for ledger in folder.path.rglob("ledger.json"):

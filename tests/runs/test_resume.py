@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 
 from fedsyn import InputError, RunError, Strategy
 from fedsyn.client import store
-from fedsyn.client.handler import Site
+from fedsyn.client.handler import RequestHandler
 from fedsyn.client.store import ClientStore
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.privacy.step import DpSgd
 from fedsyn.runs.checkpoint import Checkpoint, write_checkpoint
 from fedsyn.runs.folder import RunFolder
-from fedsyn.server.checkpointer import Journal
+from fedsyn.server.checkpointer import Checkpointer
 from tests import toy
 from tests.sites import LABELS
 
@@ -96,7 +96,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(
     moments = [(1, False), (2, False), (2, False), (1, True)]
     moments = moments if name in ("fedstg", "fedstg-plus", "fedmd") else [(2, False)]
     for call, after in [(1, True)] * 3 if "dp-fedavg" in settings[0] else moments:
-        with dying(Journal, "commit", call, after):
+        with dying(Checkpointer, "commit", call, after):
             run_locally(*SHORT, *settings, out=tmp_path, resume=True)
     run, unbroken = (
         run_locally(*SHORT, *settings, out=tmp_path, resume=True),
@@ -109,7 +109,8 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(
 
 
 @pytest.mark.parametrize(
-    "moment", [(DpSgd, "_add_clipped", 6), (ClientStore, "commit", 3, True), (Journal, "commit", 2)]
+    "moment",
+    [(DpSgd, "_add_clipped", 6), (ClientStore, "commit", 3, True), (Checkpointer, "commit", 2)],
 )
 def test_work_that_never_left_or_that_is_replayed_is_charged_once(run_locally, tmp_path, moment):
     with dying(*moment):
@@ -124,7 +125,7 @@ def test_work_that_never_left_or_that_is_replayed_is_charged_once(run_locally, t
 def test_work_that_left_and_is_lost_is_charged_again_and_training_stops_early(
     run_locally, tmp_path
 ):
-    with dying(Journal, "commit", 1):
+    with dying(Checkpointer, "commit", 1):
         run_locally(*PRIVATE, out=tmp_path)
     shutil.rmtree(tmp_path / "state" / "0")
     run = run_locally(*PRIVATE, out=tmp_path, resume=True)
@@ -156,7 +157,7 @@ def test_a_result_that_could_not_be_stored_is_not_paid_for(run_locally, tmp_path
 
 def test_a_client_that_cannot_save_its_model_is_no_drop_out(run_locally, tmp_path):
     settings = [*SHORT, "strategy.name=local", "clients.min-replies=1"]
-    with dying(Site, "export", 2, error=OSError):
+    with dying(RequestHandler, "export", 2, error=OSError):
         run_locally(*settings, out=tmp_path)
     assert run_locally(*settings, out=tmp_path, resume=True).model(1).is_dir()
 
@@ -168,7 +169,7 @@ def test_a_run_resumes_without_the_keys_that_its_release_lacked(
 ):
     settings = ["strategy.name=fedstg-plus", "strategy.fedstg-plus={splices=50, final-splices=50}"]
     (out := tmp_path / "out").mkdir()
-    with dying(Journal, "commit", 2):
+    with dying(Checkpointer, "commit", 2):
         run_locally(*SHORT, *settings, *private, out=out)
     lines = (out / "config.toml").read_text().splitlines()
     earlier = [
@@ -193,7 +194,7 @@ class Gambler(Strategy):
 
 def test_a_plug_ins_global_random_state_is_resumed(run_locally, tmp_path):
     name = f"strategy.name={__name__}:Gambler"
-    with dying(Journal, "commit", 2):
+    with dying(Checkpointer, "commit", 2):
         run_locally(name, out=tmp_path)
     assert run_locally(name, out=tmp_path, resume=True).numbers() == run_locally(name).numbers()
 
@@ -201,7 +202,7 @@ def test_a_plug_ins_global_random_state_is_resumed(run_locally, tmp_path):
 def test_a_vote_that_left_and_is_lost_costs_the_last_one(run_locally, classifier_folder, tmp_path):
     settings = [*PRIVATE, "strategy.name=private-evolution"]
     settings.append(f"strategy.private-evolution.embedder={classifier_folder('bert')}")
-    with dying(Journal, "commit", 1):
+    with dying(Checkpointer, "commit", 1):
         run_locally(*settings, out=tmp_path)
     shutil.rmtree(tmp_path / "state" / "0")
     run = run_locally(*settings, out=tmp_path, resume=True)
@@ -211,7 +212,7 @@ def test_a_vote_that_left_and_is_lost_costs_the_last_one(run_locally, classifier
 
 def test_the_servers_noise_is_charged_again_too(run_locally, classifier_folder, tmp_path):
     settings = [*PRIVATE, "strategy.name=dp-fedavg", f"clients.models={classifier_folder('bert')}"]
-    for moment in (PrivateMean, "__call__", 1, True), (Journal, "commit", 2):
+    for moment in (PrivateMean, "__call__", 1, True), (Checkpointer, "commit", 2):
         with dying(*moment):
             run_locally(*settings, out=tmp_path, resume=True)
     run = run_locally(*settings, out=tmp_path, resume=True)
@@ -221,7 +222,7 @@ def test_the_servers_noise_is_charged_again_too(run_locally, classifier_folder, 
 
 @pytest.mark.parametrize("checkpoints", [0, 1])
 def test_a_lost_ledger_is_not_started_again(run_locally, tmp_path, checkpoints):
-    with dying(Journal, "commit", checkpoints + 1):
+    with dying(Checkpointer, "commit", checkpoints + 1):
         run_locally(*PRIVATE, out=tmp_path)
     RunFolder(tmp_path).ledger(1).unlink()
     with pytest.raises(RunError, match="missing or damaged"):
@@ -232,7 +233,7 @@ def test_a_lost_ledger_is_not_started_again(run_locally, tmp_path, checkpoints):
 def test_an_older_copy_of_a_ledger_is_noticed(run_locally, classifier_folder, tmp_path, holder):
     by_server = ["strategy.name=dp-fedavg", f"clients.models={classifier_folder('bert')}"]
     settings = [*PRIVATE, *by_server * (holder is None)]
-    with dying(Journal, "commit", 2, after=True):
+    with dying(Checkpointer, "commit", 2, after=True):
         run_locally(*settings, out=tmp_path)
     content = json.loads((file := RunFolder(tmp_path).ledger(holder)).read_text())
     file.write_text(json.dumps(content | {"entries": content["entries"][:-1]}))
@@ -241,7 +242,7 @@ def test_an_older_copy_of_a_ledger_is_noticed(run_locally, classifier_folder, tm
 
 
 def test_old_states_are_pruned_however_many_exchanges_a_round_has(run_locally, tmp_path):
-    with dying(Journal, "commit", 3):
+    with dying(Checkpointer, "commit", 3):
         run_locally(*SHORT, "strategy.fedstg.texts-per-exchange=12", out=tmp_path)
     states = Counter(file.parent for file in tmp_path.glob("state/*/*.safetensors"))
     assert list(states.values()) == [2, 2]
@@ -253,7 +254,7 @@ def test_what_must_not_be_resumed_is_refused_and_left_as_it_is(
     rows = f"data.train={toy.write_reviews(tmp_path / 'rows.csv', 50, seed=1)}"
     folder = RunFolder(tmp_path / "out")
     folder.path.mkdir()
-    with dying(Journal, "commit", 2):
+    with dying(Checkpointer, "commit", 2):
         run_locally(*SHORT, "strategy.name=local", rows, out=folder.path)
 
     def refusal(*arguments):
@@ -298,7 +299,7 @@ def test_a_strategy_that_cannot_be_saved_still_runs_but_is_not_resumed(
 ):
     name = f"strategy.name={__name__}:Hoarder"
     assert "holds a Generator" in run_locally(name).read_result()["notes"][-1]
-    with dying(Journal, "commit", 2):
+    with dying(Checkpointer, "commit", 2):
         run_locally(name, out=tmp_path)
     assert "its strategy holds a Generator" in fedsyn("run", tmp_path, "--resume")[2]
 

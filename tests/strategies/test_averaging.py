@@ -79,7 +79,7 @@ def test_the_proximal_term_has_the_gradient_of_its_formula(classifier_folder, cp
     )
     tokens, objective = ours.tokenize([("good",), ("bad film",)]), Supervised(torch.tensor([0, 1]))
     trainer, start = Trainer(ours, settings), naive.trained()
-    trainer.stay_near_here(3.0)
+    trainer.add_proximal_term(3.0)
     trainer.fit(tokens, objective, epochs=8, seed=0)
 
     def with_term(logits, rows):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fedsyn import RunError
 from fedsyn.data.examples import Examples
-from fedsyn.training.synthetic_negatives import topped_up
+from fedsyn.training.synthetic_negatives import fill_missing_classes
 from strategies.starvation import mixing_of
 from tests import sites, toy
 
@@ -25,7 +25,7 @@ def test_borrowed_texts_fill_the_rarer_labels_and_never_outnumber_the_rows(count
     labels = np.repeat(np.arange(len(counts)), counts)
     own = Examples([(f"own {row}",) for row in range(len(labels))], labels)
     texts = [(f"lent {row}",) for row in range(offered)]
-    filled = topped_up(own, texts, len(counts), np.random.default_rng(0))
+    filled = fill_missing_classes(own, texts, len(counts), np.random.default_rng(0))
     assert filled.texts[: len(own)] == own.texts and (filled.labels[: len(own)] == labels).all()
     assert len(filled) == len(filled.labels) == min(max(counts) * len(counts), 2 * len(own))
     assert np.bincount(filled.labels).max() == max(counts)

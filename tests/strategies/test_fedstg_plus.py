@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from fedsyn import RunError, Server, SquaredError
 from fedsyn.generation.splices import splices, swapped
 from fedsyn.models.classifier import Classifier
-from fedsyn.models.kin import kin_of
+from fedsyn.models.kin import nearest_words
 from fedsyn.training.objectives import balanced_mean
 from fedsyn.training.trainer import Trainer
 from strategies.fedstg_plus import scaled
@@ -72,16 +72,16 @@ def test_a_span_is_drawn_by_the_rarity_of_its_word(rarity):
 
 
 def test_a_swap_keeps_punctuation_and_what_two_sides_have_in_common():
-    kin, random = {"film": ["movie", "play"], "dull": ["flat"]}, np.random.default_rng(0)
+    neighbours, random = {"film": ["movie", "play"], "dull": ["flat"]}, np.random.default_rng(0)
     text = ('A "dull" film, filmed.', "film?")
-    made = [swapped(text, kin, 0.25, random) for _ in range(4000)]
+    made = [swapped(text, neighbours, 0.25, random) for _ in range(4000)]
     assert set(made) == {
         (f'A "{adjective}" {noun}, filmed.', f"{noun}?")
         for adjective in ("dull", "flat")
         for noun in ("film", "movie", "play")
     }
     assert made.count(text) / len(made) == pytest.approx(0.75**2, abs=0.03)
-    assert swapped(text, kin, 0, random) == text
+    assert swapped(text, neighbours, 0, random) == text
 
 
 @pytest.mark.parametrize("count", [3, 1000])
@@ -97,9 +97,9 @@ def test_kin_are_the_nearest_whole_words(tmp_path, cpu, count):
         others = [other for other in words if other != word]
         return sorted(others, key=lambda o: -torch.cosine_similarity(by_word[word], by_word[o], 0))
 
-    kin = kin_of([*words, "is", "unheard", "1999"], model, count)
-    assert kin == {word: nearest(word)[:count] for word in words}
-    assert kin_of(["is", "1999"], model, count) == {}
+    neighbours = nearest_words([*words, "is", "unheard", "1999"], model, count)
+    assert neighbours == {word: nearest(word)[:count] for word in words}
+    assert nearest_words(["is", "1999"], model, count) == {}
 
 
 @pytest.mark.slow
@@ -174,6 +174,6 @@ def test_clients_distil_with_settings_of_their_own(run_locally, monkeypatch):
     monkeypatch.setattr(Trainer, "_step", counting)
     training = ["clients.steps=3", "clients.learning-rate=0.01"]
     distilling = ["clients.distil-batch-size=10", "clients.distil-learning-rate=0.002"]
-    lesson = ["strategy.fedstg-plus.client-texts=50", "strategy.fedstg-plus.held-out=0"]
-    run_locally(*PLUS, "rounds=1", *lesson, *training, *distilling)
+    distillation = ["strategy.fedstg-plus.client-texts=50", "strategy.fedstg-plus.held-out=0"]
+    run_locally(*PLUS, "rounds=1", *distillation, *training, *distilling)
     assert (steps[0.01], steps[0.002]) == (4 * 3, 4 * 50 / 10)

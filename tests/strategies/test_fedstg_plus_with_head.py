@@ -60,10 +60,10 @@ def test_a_client_that_a_teacher_would_ruin_ends_as_it_would_alone(
 
     monkeypatch.setattr(Cohort, "teach", misleading)
     settings = [*settings, "clients.count=2", "strategy.fedstg-plus.splices=50"]
-    guarded = run_locally(*settings)
+    supervised = run_locally(*settings)
     alone = run_locally(*settings, "strategy.name=local", "server.head=random")
     for client in (0, 1):
-        ours, theirs = (run.model(client) / "model.safetensors" for run in (guarded, alone))
+        ours, theirs = (run.model(client) / "model.safetensors" for run in (supervised, alone))
         assert ours.read_bytes() == theirs.read_bytes()
 
 
@@ -71,12 +71,12 @@ def test_a_private_client_undoes_a_failed_distillation_at_no_cost(run_locally, t
     private = [*PLUS, sites.LABELS, "privacy.epsilon=50", "privacy.reproducible=true"]
     private += ["clients.count=2", f"clients.models={toy_run.model()}", "clients.steps=2"]
     private += ["clients.distil-learning-rate=10", "evaluation.alone=true"]
-    guarded, ruined = (
+    supervised, ruined = (
         run_locally(*private, f"strategy.fedstg-plus.held-out={share}").read_result()
         for share in (0.1, 0)
     )
-    assert all(c["accuracy"] == c["accuracy_alone"] > 0.8 for c in guarded["clients"])
-    assert ruined["client_accuracy_mean"] < 0.6 and ruined["epsilon"] == guarded["epsilon"]
+    assert all(c["accuracy"] == c["accuracy_alone"] > 0.8 for c in supervised["clients"])
+    assert ruined["client_accuracy_mean"] < 0.6 and ruined["epsilon"] == supervised["epsilon"]
 
 
 def test_the_ensemble_counts_only_as_far_as_the_rows_bear_it_out(run_locally, monkeypatch):

@@ -83,12 +83,12 @@ def test_a_rows_vote_and_its_scores_are_the_naive_ones():
         for step in (PrivateEvolution.vote, Popri.score)
     )
     for row, label, vote, score in zip(rows, labels, votes, scores, strict=True):
-        kin = [place for place in range(12) if groups[place] % 2 == label]
-        nearest = [max(kin, key=lambda place: row @ vectors[place])] if kin else []
+        neighbours = [place for place in range(12) if groups[place] % 2 == label]
+        nearest = [max(neighbours, key=lambda place: row @ vectors[place])] if neighbours else []
         assert vote.nonzero().flatten().tolist() == nearest and vote.sum() == len(nearest)
         likeness = (vectors @ row).view(4, 3)
         centred = (likeness - likeness.mean(1, keepdim=True)).flatten() * (groups % 2 == label)
-        torch.testing.assert_close(score, centred / centred.norm() if kin else centred)
+        torch.testing.assert_close(score, centred / centred.norm() if neighbours else centred)
 
 
 def test_votes_weed_out_the_texts_that_disobey_their_prompt(run_locally, settings):

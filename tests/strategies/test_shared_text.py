@@ -54,9 +54,9 @@ def test_feddf_averages_each_kind_then_teaches_it_all_clients_mean(run_locally, 
     run = run_locally("strategy.name=feddf")
     result = run.read_result()
     clients = [Classifier.saved(run.model(client), cpu) for client in range(4)]
-    for (weights, texts, teacher), kin in zip(taught[-2:], ([0, 1], [2, 3]), strict=True):
-        sizes = torch.tensor([result["clients"][k]["examples"] for k in kin])
-        own = [clients[k].trained() for k in kin]
+    for (weights, texts, teacher), neighbours in zip(taught[-2:], ([0, 1], [2, 3]), strict=True):
+        sizes = torch.tensor([result["clients"][k]["examples"] for k in neighbours])
+        own = [clients[k].trained() for k in neighbours]
         shares = sizes / sizes.sum()
         torch.testing.assert_close(
             weights, {n: shares[0] * own[0][n] + shares[1] * own[1][n] for n in weights}
@@ -87,7 +87,7 @@ def test_the_plugin_of_the_docs_runs_from_its_folder_and_pays_for_its_counts(
 
 class Asking(Strategy):
     uses_global_model = False
-    question, answers = "", []
+    query, answers = "", []
 
     @classmethod
     def trainings(cls, rounds, settings):
@@ -110,15 +110,15 @@ class Asking(Strategy):
         return Payload()
 
     def run_round(self, number):
-        replies = self.server.clients.everyone().run(getattr(self, self.question))
+        replies = self.server.clients.everyone().run(getattr(self, self.query))
         self.answers[:] = [reply for _, reply in replies]
         return {}
 
 
 @pytest.fixture
 def ask(run_locally, classifier_folder, monkeypatch):
-    def ask(question, *overrides):
-        monkeypatch.setattr(Asking, "question", question)
+    def ask(query, *overrides):
+        monkeypatch.setattr(Asking, "query", query)
         settings = [f"strategy.name={__name__}:Asking", "rounds=1", *overrides, "clients.count=1"]
         settings.append(f"clients.models={classifier_folder('bert')}")
         return run_locally(*settings), Asking.answers[0]

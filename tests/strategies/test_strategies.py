@@ -43,8 +43,8 @@ def test_every_reported_accuracy_is_that_of_the_saved_model(toy_config, run_loca
 
 def test_ensemble_and_reward_follow_the_papers_formulas(run_locally, cpu, monkeypatch):
     taught = []
-    monkeypatch.setattr(Server, "fit", lambda server, *lesson: taught.append(lesson))
-    monkeypatch.setattr(Cohort, "distil", lambda cohort, *lesson: taught.append(lesson))
+    monkeypatch.setattr(Server, "fit", lambda server, *distillation: taught.append(distillation))
+    monkeypatch.setattr(Cohort, "distil", lambda cohort, *distillation: taught.append(distillation))
     run = run_locally("rounds=1", "generator.texts-per-round=20", "strategy.fedstg.client-passes=3")
     (texts, objective, passes), for_clients = taught
     assert passes == 2 and for_clients == (texts, objective, 3)

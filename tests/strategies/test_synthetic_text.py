@@ -22,7 +22,7 @@ from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.clipping import trainable
 from fedsyn.privacy.step import DpSgd
 from fedsyn.runs.plan import Plan
-from fedsyn.training.private import clips_in_one_pass
+from fedsyn.training.private import can_ghost_clip
 from tests import toy
 
 THINGS = ["film", "plot", "cast"]  # no row is about the cast
@@ -142,10 +142,12 @@ def test_a_long_record_moves_the_sum_by_its_own_clipped_gradient_alone(
     texts = [("good",), ("the film is bad",), ("the very dull plot " * 12,)]
     tokens = model.read(Examples(texts, np.array([1, 0, 0])))
     privacy = PrivacyConfig(max_grad_norm=1e-4, reproducible=True)
-    assert clips_in_one_pass(name, model, privacy)
+    assert can_ghost_clip(name, model, privacy)
 
     def clipped_sum(rows):
-        dp = DpSgd(privacy, Budget(Phase(1.0, 0.0, 1), 1, 1), lambda phase: None, one_pass=True)
+        dp = DpSgd(
+            privacy, Budget(Phase(1.0, 0.0, 1), 1, 1), lambda phase: None, ghost_clipping=True
+        )
         units = [np.array([row]) for row in rows]
         for _ in dp.steps(
             model.network, lambda r: model.forward(tokens.batch(r))[:, 0], units, tokens.lengths, 0

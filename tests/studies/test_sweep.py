@@ -114,7 +114,7 @@ def test_the_shipped_sweep_is_peft_dps_and_keeps_a_winner_for_each_method(tmp_pa
         config = load_config(tmp_path / "winners.toml", [f"clients.tuning={search.tuning}"])
         clients = config.clients
         assert (clients.learning_rate, clients.prompt_length, clients.batch_size) == values
-        assert (config.rounds, config.guarantee, config.data.score_on) == (100, None, "test")
+        assert (config.rounds, config.dp_guarantee, config.data.score_on) == (100, None, "test")
     assert "sweep" not in tomllib.loads((tmp_path / "winners.toml").read_text())
 
 

@@ -140,7 +140,7 @@ def test_leaving_out_unused_words_changes_no_weight_and_no_moment(new_classifier
         for rows in (slice(0, 2), slice(2, 5)):  # the first's words keep moving in the second
             tokens = trainer.classifier.tokenize(TEXTS[rows])
             trainer.fit(tokens, Supervised(LABELS[rows]), epochs=3, seed=0)
-        return trainer.classifier.trained(), trainer.moments()
+        return trainer.classifier.trained(), trainer.optimizer_state()
 
     ours = train()
     monkeypatch.setattr("fedsyn.training.trainer.only_words_in", lambda *_: nullcontext())

@@ -57,8 +57,8 @@ def test_pictures_as_people_save_them_give_the_same_pixels():
     turned.save(file := io.BytesIO(), "png", exif=exif)
     wide = Image.fromarray(np.pad(ARRAYS[0], [(0, 0), (5, 5)]))
     deep = Image.fromarray(ARRAYS[0].astype(np.uint16) * 257)
-    for picture in (Image.open(file), wide, deep, upright.convert("RGBA"), upright.convert("P")):
-        assert (format.fit(picture)[0] == ARRAYS[0]).all()
+    for image in (Image.open(file), wide, deep, upright.convert("RGBA"), upright.convert("P")):
+        assert (format.fit(image)[0] == ARRAYS[0]).all()
 
 
 def test_stray_files_are_counted_and_an_unknown_class_is_named(image_config, tmp_path):

@@ -15,7 +15,7 @@ from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.projection import Projection
 from fedsyn.privacy.step import DpSgd
-from fedsyn.privacy.validate_module import obstacle_to_one_pass
+from fedsyn.privacy.validate_module import ghost_clipping_problem
 from fedsyn.utils.seeds import derive_seed
 
 PIXELS = torch.randn(6, 3, 20, 20, generator=torch.Generator().manual_seed(0))
@@ -33,8 +33,8 @@ def network_and_losses(name):
 
 def clipped_sum(network, losses, units, noise=0.0, **privacy):
     chosen = PrivacyConfig(reproducible=True, **privacy)
-    one_pass = chosen.gradients != "one-at-a-time"
-    dp = DpSgd(chosen, Budget(Phase(1.0, noise, 1), 1, 1), lambda phase: None, one_pass)
+    ghost_clipping = chosen.gradients != "one-at-a-time"
+    dp = DpSgd(chosen, Budget(Phase(1.0, noise, 1), 1, 1), lambda phase: None, ghost_clipping)
     for _ in dp.steps(network, losses, list(map(np.array, units)), np.ones(6, int), seed=0):
         found = [parameter.grad.clone() for parameter in network.parameters()]
     return found
@@ -60,7 +60,7 @@ def test_the_clipped_sum_is_that_of_one_example_at_a_time(name):
     expected = sum(g * min(1, bound / g.norm()) for g in naive)
     found = flat(clipped_sum(network, losses, units, max_grad_norm=bound))
     assert (found - expected).norm() < 1e-3 * expected.norm()
-    assert obstacle_to_one_pass(network, losses, whole=False) is None
+    assert ghost_clipping_problem(network, losses, whole=False) is None
 
 
 def test_the_layout_of_augmented_grey_pictures_does_not_confuse_the_clipping():
@@ -127,12 +127,12 @@ def test_in_the_projected_space_one_example_moves_the_sum_by_the_bound_and_the_n
 
 
 def test_each_view_is_a_window_of_the_reflected_picture_and_all_windows_occur():
-    picture = torch.arange(2 * 25.0).view(1, 2, 5, 5)
-    padded = F.pad(picture, [1] * 4, mode="reflect")[0]
+    image = torch.arange(2 * 25.0).view(1, 2, 5, 5)
+    padded = F.pad(image, [1] * 4, mode="reflect")[0]
     windows = [padded[:, top : top + 5, left : left + 5] for top in range(3) for left in range(3)]
     expected = {str(w.tolist()) for window in windows for w in (window, window.flip(2))}
     torch.manual_seed(0)
-    assert {str(v.tolist()) for v in crop_and_flip(picture.expand(400, -1, -1, -1), 1)} == expected
+    assert {str(v.tolist()) for v in crop_and_flip(image.expand(400, -1, -1, -1), 1)} == expected
 
 
 def test_jitter_changes_three_pictures_in_ten_and_a_whole_turn_of_hue_none():

@@ -6,10 +6,10 @@ from fedsyn.config.schema.base import (
     Name,
     Names,
     NonNegative,
+    NonNegativeInt,
     Positive,
     Settings,
     Share,
-    Whole,
 )
 from fedsyn.config.schema.data import METHODS_DATA_KEYS, NO_ROWS, DataConfig, PartitionConfig
 from fedsyn.config.schema.generator import GeneratorConfig, PromptConfig
@@ -22,8 +22,8 @@ from fedsyn.config.schema.privacy import (
     PrivacyConfig,
 )
 from fedsyn.config.schema.run import (
-    LOGISTICS,
     METRICS,
+    RUNTIME_ONLY_KEYS,
     Config,
     EvaluationConfig,
     FederationConfig,

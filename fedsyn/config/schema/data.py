@@ -9,7 +9,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedsyn.config.schema.base import Count, File, Name, Names, Positive, Settings, Whole
+from fedsyn.config.schema.base import Count, File, Name, Names, NonNegativeInt, Positive, Settings
 from fedsyn.utils.plugins import is_plugin
 
 NO_ROWS = "set data.name to a built-in task, or data.train to your own file"
@@ -68,7 +68,7 @@ class DataConfig(Settings):
     gives those rows up."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share of each class that such a split holds out."""
-    test_seed: Whole | None = None
+    test_seed: NonNegativeInt | None = None
     """Of that split. Unset: `seed`. [A sweep](sweeps.md#validation-rows) fixes it."""
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The share that such a cut holds out."""

@@ -17,10 +17,10 @@ from fedsyn.config.schema.base import (
     Name,
     Names,
     NonNegative,
+    NonNegativeInt,
     Positive,
     Settings,
     Share,
-    Whole,
 )
 
 MAX_EXAMPLES = 100
@@ -52,11 +52,11 @@ class GeneratorConfig(Settings):
     """Per sentence."""
     temperature: Positive = 0.8
     """Of sampling."""
-    top_k: Whole = 50
+    top_k: NonNegativeInt = 50
     """0 for none, which is slower."""
     top_p: Share = 0.9
     """Of sampling; 1 for none."""
-    no_repeat_ngram_size: Whole = 3
+    no_repeat_ngram_size: NonNegativeInt = 3
     """Counts the prompt too, as transformers does; 0 for none."""
 
     learning_rate: Positive = 3e-6

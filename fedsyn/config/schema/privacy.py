@@ -12,9 +12,9 @@ from pydantic import (
 from fedsyn.config.schema.base import (
     Count,
     Name,
+    NonNegativeInt,
     Settings,
     Share,
-    Whole,
 )
 
 MIN_NOISE, MAX_NOISE = 0.1, 10_000.0
@@ -110,7 +110,7 @@ class AuditConfig(Settings):
     """Rows taken from all clients and given a wrong label; at most half of the rows."""
     guesses: Count = 50
     """Each way. Fix it beforehand: trying several voids the confidence."""
-    client: Whole | None = None
+    client: NonNegativeInt | None = None
     """Gets each canary by a fair coin. Unset: the largest."""
     delta: Annotated[float, Field(ge=0, lt=1)] = 1e-5
     """For a run without privacy."""

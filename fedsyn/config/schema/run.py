@@ -11,7 +11,15 @@ from pydantic import (
     model_validator,
 )
 
-from fedsyn.config.schema.base import Count, Name, Positive, Settings, Share, Whole, as_list
+from fedsyn.config.schema.base import (
+    Count,
+    Name,
+    NonNegativeInt,
+    Positive,
+    Settings,
+    Share,
+    as_list,
+)
 from fedsyn.config.schema.data import DataConfig, PartitionConfig
 from fedsyn.config.schema.generator import GeneratorConfig, PromptConfig
 from fedsyn.config.schema.privacy import AuditConfig, PrivacyConfig
@@ -25,7 +33,7 @@ METRICS = {
     "auroc": "AUROC",
     "auprc": "AUPRC",
 }
-Gpus = Annotated[list[Whole], BeforeValidator(as_list), Field(min_length=1)]
+Gpus = Annotated[list[NonNegativeInt], BeforeValidator(as_list), Field(min_length=1)]
 
 
 class StrategyConfig(Settings):
@@ -46,7 +54,7 @@ class GpusConfig(Settings):
 
     generator: Gpus | None = None
     """Where texts are written; vLLM splits the model over several. Unset: 0."""
-    server: Whole | None = None
+    server: NonNegativeInt | None = None
     """The global model and, beside vLLM, the copy of the generator that is trained. Unset: 0."""
     clients: Gpus | None = None
     """Unset: all."""
@@ -109,7 +117,7 @@ class TrackingConfig(Settings):
 
 
 class Config(Settings):
-    seed: Whole = 0
+    seed: NonNegativeInt = 0
     """The source of every random choice, including the test split and `data.limit`."""
     rounds: Count = 3
     """How many the strategy runs."""
@@ -133,7 +141,7 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _weighs_by_no_private_count(self) -> Self:
-        if self.guarantee and self.clients.class_weights == "balanced":
+        if self.dp_guarantee and self.clients.class_weights == "balanced":
             raise ValueError(
                 'clients.class-weights = "balanced" counts labels, which is outside ε. Give each '
                 "label's weight instead, as in { rare = 5.0 }"
@@ -141,12 +149,12 @@ class Config(Settings):
         return self
 
     @property
-    def guarantee(self) -> PrivacyConfig | None:
+    def dp_guarantee(self) -> PrivacyConfig | None:
         """[privacy], if it asks for any. A simulation's noise is too little to protect anyone."""
-        return self.noise if self.noise and not self.noise.reference_batch_size else None
+        return self.dp_noise if self.dp_noise and not self.dp_noise.reference_batch_size else None
 
     @property
-    def noise(self) -> PrivacyConfig | None:
+    def dp_noise(self) -> PrivacyConfig | None:
         """[privacy], if training is clipped and noised."""
         privacy = self.privacy
         return privacy if privacy and (privacy.epsilon or privacy.noise_multiplier) else None
@@ -154,12 +162,12 @@ class Config(Settings):
     @property
     def protects_own_rows(self) -> bool:
         """A built-in task's rows are public, and a run on them only shows what privacy costs."""
-        return bool(self.guarantee and self.data.is_own)
+        return bool(self.dp_guarantee and self.data.is_own)
 
     @property
     def partitions_by_hash(self) -> bool:
         """An audit plants rows by their positions, and its figures are outside ε."""
-        privacy = self.guarantee
+        privacy = self.dp_guarantee
         return bool(privacy and self.data.is_own and not (privacy.public_partition or self.audit))
 
     def as_table(self) -> dict[str, Any]:
@@ -170,7 +178,7 @@ class Config(Settings):
 
 
 # Where a run takes place, and how it saves memory, may change between attempts.
-LOGISTICS: dict[str, Any] = {
+RUNTIME_ONLY_KEYS: dict[str, Any] = {
     "gpus": True,
     "tracking": True,
     "data": {"workers"},

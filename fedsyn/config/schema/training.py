@@ -180,7 +180,7 @@ class ClientsConfig(TrainingConfig):
     out](deployment.md#drop-outs-and-secure-aggregation). Unset, or if it has fewer: all."""
 
     @model_validator(mode="after")
-    def _every_model_is_dealt(self) -> Self:
+    def _has_a_client_for_every_model(self) -> Self:
         if len(self.models) > self.count:
             raise ValueError(
                 f"clients.models lists {len(self.models)} models for {self.count} clients; "

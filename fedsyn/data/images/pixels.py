@@ -20,24 +20,24 @@ class ImageFormat:
     deviation: Sequence[float] = (0.5,)
     kept: float = 1.0  # the share of the shorter side that the central crop keeps
 
-    def fit(self, picture: Image.Image) -> np.ndarray:
+    def fit(self, image: Image.Image) -> np.ndarray:
         """[channels, size, size]"""
-        picture = ImageOps.exif_transpose(picture)
-        if picture.mode.startswith("I"):  # of 16 bits, which Pillow would clip instead of scaling
-            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        picture = picture.convert("L" if self.channels == 1 else "RGB")
-        if picture.size != (self.size, self.size) or self.kept < 1:
-            (width, height), side = picture.size, min(picture.size) * self.kept
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I"):  # of 16 bits, which Pillow would clip instead of scaling
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = image.convert("L" if self.channels == 1 else "RGB")
+        if image.size != (self.size, self.size) or self.kept < 1:
+            (width, height), side = image.size, min(image.size) * self.kept
             box = (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
-            picture = picture.resize((self.size, self.size), Image.Resampling.BILINEAR, box)
-        return np.asarray(picture).reshape(self.size, self.size, -1).transpose(2, 0, 1)
+            image = image.resize((self.size, self.size), Image.Resampling.BILINEAR, box)
+        return np.asarray(image).reshape(self.size, self.size, -1).transpose(2, 0, 1)
 
 
 class Decoder:
     def __init__(
-        self, picture: Callable[[int], Image.Image], count: int, format: ImageFormat, workers: int
+        self, image: Callable[[int], Image.Image], count: int, format: ImageFormat, workers: int
     ) -> None:
-        self.format, self._picture, self._workers = format, picture, workers
+        self.format, self._image, self._workers = format, image, workers
         shape = count, format.channels, format.size, format.size
         self._kept = np.empty(shape, np.uint8) if np.prod(shape) <= MAX_KEPT_BYTES else None
         self._known = np.zeros(count, bool)
@@ -52,7 +52,7 @@ class Decoder:
 
     def _decode(self, rows: np.ndarray) -> np.ndarray:
         def one(row: int) -> np.ndarray:
-            return self.format.fit(self._picture(row))
+            return self.format.fit(self._image(row))
 
         if self._workers == 1:
             return np.stack([one(row) for row in rows.tolist()])

@@ -24,7 +24,7 @@ NAMING_BYTES = 2**16
 @dataclass(frozen=True)
 class Source:
     name: str
-    picture: Callable[[int], Image.Image]
+    image: Callable[[int], Image.Image]
     labels: list[str]  # by row
     classes: list[str]
     digest: str  # changes when the pictures do
@@ -34,49 +34,49 @@ class Source:
     def name_by_content(self, row: int) -> str:
         """A file's start tells it from others, without the cost of decoding it."""
         if self.files is None:
-            return hashlib.sha256(self.picture(row).tobytes()).hexdigest()
+            return hashlib.sha256(self.image(row).tobytes()).hexdigest()
         with self.files[row].open("rb") as file:
             return hashlib.sha256(file.read(NAMING_BYTES)).hexdigest()
 
 
-def picture_files(folder: Path) -> tuple[list[Path], list[Path]]:
+def image_files(folder: Path) -> tuple[list[Path], list[Path]]:
     """The pictures beneath a folder, and its other files. Hidden ones are neither."""
-    pictures: list[Path] = []
+    images: list[Path] = []
     others: list[Path] = []
     for entry in sorted(folder.glob("[!.]*")):
         if entry.is_dir():
-            inner = picture_files(entry)
-            pictures, others = pictures + inner[0], others + inner[1]
+            inner = image_files(entry)
+            images, others = images + inner[0], others + inner[1]
         else:
-            (pictures if entry.suffix.lower() in SUFFIXES else others).append(entry)
-    return pictures, others
+            (images if entry.suffix.lower() in SUFFIXES else others).append(entry)
+    return images, others
 
 
-def open_picture(file: Path) -> Image.Image:
+def open_image(file: Path) -> Image.Image:
     try:
-        with Image.open(file) as picture:
-            return picture.copy()
+        with Image.open(file) as image:
+            return image.copy()
     except (OSError, Image.DecompressionBombError) as error:
         # Not one of our own errors, so that a private run withholds the file's name.
         raise OSError(f"{file} is no readable picture ({error}); repair or remove it.") from None
 
 
 def from_folders(folder: Path) -> Source:
-    pictures, others = picture_files(folder)
-    if not pictures or any(file.parent == folder for file in pictures):
+    images, others = image_files(folder)
+    if not images or any(file.parent == folder for file in images):
         raise InputError(
             f"{folder} should hold a folder for each class, with all its pictures "
             f"({listing(sorted(SUFFIXES), most=10)}) inside those."
         )
-    labels = [file.relative_to(folder).parts[0] for file in pictures]
-    stamps = [(str(f), (stat := f.stat()).st_size, stat.st_mtime_ns) for f in pictures]
+    labels = [file.relative_to(folder).parts[0] for file in images]
+    stamps = [(str(f), (stat := f.stat()).st_size, stat.st_mtime_ns) for f in images]
     notes = [f"{folder}: skipped {len(others):,} file(s) that are no pictures."] if others else []
 
-    def picture(row: int) -> Image.Image:
-        return open_picture(pictures[row])
+    def image(row: int) -> Image.Image:
+        return open_image(images[row])
 
     classes = sorted(set(labels))
-    return Source(str(folder), picture, labels, classes, _digest(stamps), notes, pictures)
+    return Source(str(folder), image, labels, classes, _digest(stamps), notes, images)
 
 
 def from_builtin(task: BuiltinImages, split: str) -> Source:
@@ -101,11 +101,11 @@ def from_function(name: str, split: str) -> Source:
         name_of = {str(number): name for number, name in enumerate(classes)}
         labels = [name_of.get(label, label) for label in labels]
 
-    def picture(row: int) -> Image.Image:
-        return _as_picture(rows[row][0], name)
+    def image(row: int) -> Image.Image:
+        return _as_image(rows[row][0], name)
 
     classes = classes or sorted(set(labels), key=lambda n: (len(n) * n.isdigit(), n))
-    return Source(f"{name}({split!r})", picture, labels, classes, _sampled(picture, labels))
+    return Source(f"{name}({split!r})", image, labels, classes, _sampled(image, labels))
 
 
 def _from_arrow(name: str, table: Any) -> Source:
@@ -121,14 +121,14 @@ def _from_arrow(name: str, table: Any) -> Source:
     if min(numbers, default=-1) < 0:
         raise InputError(f"{name} has no rows, or rows without a label; use a labelled split.")
 
-    def picture(row: int) -> Image.Image:
+    def image(row: int) -> Image.Image:
         return Image.open(io.BytesIO(encoded[row]["bytes"].as_py()))
 
     labels = [names[number] for number in numbers]
-    return Source(name, picture, labels, names, _sampled(picture, labels))
+    return Source(name, image, labels, names, _sampled(image, labels))
 
 
-def _as_picture(given: Any, source: str) -> Image.Image:
+def _as_image(given: Any, source: str) -> Image.Image:
     if isinstance(given, Image.Image):
         return given
     array = np.asarray(given)
@@ -140,9 +140,9 @@ def _as_picture(given: Any, source: str) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _sampled(picture: Callable[[int], Image.Image], labels: list[str]) -> str:
+def _sampled(image: Callable[[int], Image.Image], labels: list[str]) -> str:
     rows = range(0, len(labels), max(1, len(labels) // SAMPLED))
-    return _digest([labels, [hashlib.sha256(picture(row).tobytes()).hexdigest() for row in rows]])
+    return _digest([labels, [hashlib.sha256(image(row).tobytes()).hexdigest() for row in rows]])
 
 
 def _digest(content: Any) -> str:

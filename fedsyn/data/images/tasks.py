@@ -58,7 +58,7 @@ def read_image_task(data: DataConfig, by_content: bool = False) -> Task:
                 f"({listing(names)}). Rename it, or list every class in data.labels."
             )
         rows = np.arange(len(source.labels))
-        images = Images(Decoder(source.picture, len(rows), format, data.workers), rows)
+        images = Images(Decoder(source.image, len(rows), format, data.workers), rows)
         labels = np.array([ids[label] for label in source.labels], dtype=np.int64)
         name = source.name_by_content if by_content else lambda row: f"{source.digest}/{row}"
         return Examples([(name(row),) for row in rows.tolist()], labels, images=images)
@@ -72,13 +72,13 @@ def read_image_task(data: DataConfig, by_content: bool = False) -> Task:
 def _format_of(source: Source) -> ImageFormat:
     step = max(1, len(source.labels) // INSPECTED)
     try:
-        pictures = [source.picture(row) for row in range(0, len(source.labels), step)]
+        images = [source.image(row) for row in range(0, len(source.labels), step)]
     except OSError as error:
         raise InputError(str(error)) from None
-    if not pictures:
+    if not images:
         raise InputError(f"{source.name} has no pictures.")
-    is_grey = all(p.mode != "P" and Image.getmodebase(p.mode) == "L" for p in pictures)
-    side = int(np.median([min(picture.size) for picture in pictures]))
+    is_grey = all(p.mode != "P" and Image.getmodebase(p.mode) == "L" for p in images)
+    side = int(np.median([min(image.size) for image in images]))
     return ImageFormat(1 if is_grey else 3, min(max(side, MIN_SIZE), LARGEST_DEFAULT))
 
 

@@ -98,9 +98,9 @@ class Endpoint:
 
         async def all_lanes() -> None:
             count = min(len(bodies), self.settings.batch_size)
-            lanes = {asyncio.create_task(lane()) for _ in range(count)}
-            while lanes and not abandoned.is_set():
-                ended, lanes = await asyncio.wait(lanes, timeout=POLL_SECONDS)
+            shards = {asyncio.create_task(lane()) for _ in range(count)}
+            while shards and not abandoned.is_set():
+                ended, shards = await asyncio.wait(shards, timeout=POLL_SECONDS)
                 for error in filter(None, [task.exception() for task in ended]):
                     raise error
 

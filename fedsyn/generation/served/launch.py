@@ -16,7 +16,7 @@ from fedsyn.generation.served.endpoint import Endpoint
 from fedsyn.models.hub import revision_of
 from fedsyn.utils.errors import InputError, RunError, Unavailable
 from fedsyn.utils.network import NO_TELEMETRY, free_port
-from fedsyn.utils.supervisor import guarded
+from fedsyn.utils.supervisor import supervised
 
 PLUGIN_FOLDER = Path(__file__).parent / "plugin"
 PLUGIN = "fedsyn_ngram:NoRepeatNGram"
@@ -59,7 +59,7 @@ def own_server(
     port, key = free_port(), secrets.token_hex(16)  # the key keeps the machine's other users out
     command = [find_executable(settings, trainable), *arguments(settings, hosting, trainable, port)]
     endpoint = Endpoint(f"http://127.0.0.1:{port}", key, settings)
-    with guarded(command, _environment(hosting, key), hosting.log) as process:
+    with supervised(command, _environment(hosting, key), hosting.log) as process:
         endpoint.watch = lambda: _check_alive(process, hosting.log)
         deadline = time.monotonic() + settings.start_timeout
         while not endpoint.is_healthy():

@@ -26,8 +26,8 @@ def crop_and_flip(pixels: Tensor, padding: int) -> Tensor:
     starts = torch.randint(2 * padding + 1, (2, count, 1), device=device)
     rows, columns = starts + torch.arange(size, device=device)
     columns = torch.where(torch.rand(count, 1, device=device) < 0.5, columns.flip(1), columns)
-    pictures = torch.arange(count, device=device)[:, None, None]
-    return padded[pictures, :, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+    images = torch.arange(count, device=device)[:, None, None]
+    return padded[images, :, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
 
 
 def jitter(pixels: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ class ImageClassifier(Classifier):
             raise RunError(f"{self.name} reads pictures, and was given text.")
         return Pictures(inputs)
 
-    def made_up(self) -> Pictures:
+    def probe_batch(self) -> Pictures:
         size = self.tokenizer.size
         noise = np.random.default_rng(0).integers(256, size=(3, size, size, 3), dtype=np.uint8)
         decoder = Decoder(lambda row: Image.fromarray(noise[row]), 3, self.tokenizer, workers=1)

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from fedsyn.config.schema import Config
-from fedsyn.data.canaries import Planting, plant
+from fedsyn.data.canaries import CanarySet, plant
 from fedsyn.data.examples import Examples, Task
 from fedsyn.data.hashing import draws, hashed_partition
 from fedsyn.data.partition import partition_units, rows_by_owner
@@ -17,14 +17,14 @@ from fedsyn.utils.errors import InputError
 
 
 @dataclass(frozen=True)
-class Holdings:
+class FederatedDataset:
     task: Task
     rows: list[np.ndarray]  # by client
     sizes: list[int]  # by client: all that the server is told of its rows
-    planting: Planting | None = None  # in an audit
+    canary_set: CanarySet | None = None  # in an audit
 
     @classmethod
-    def of(cls, config: Config) -> "Holdings":
+    def of(cls, config: Config) -> "FederatedDataset":
         """The server and each worker derive the same from the config."""
         unit_column = config.privacy.unit_column if config.privacy else None
         by_hash, partition = config.partitions_by_hash, config.partition
@@ -41,15 +41,15 @@ class Holdings:
         else:
             rows = partition_units(train, count, partition, config.seed)
         if config.audit is None:
-            return cls.dealt(config, task, rows)
-        task, rows, planting = plant(task, rows, config.audit, config.seed)
-        return replace(cls.dealt(config, task, rows), planting=planting)
+            return cls.partitioned(config, task, rows)
+        task, rows, canary_set = plant(task, rows, config.audit, config.seed)
+        return replace(cls.partitioned(config, task, rows), canary_set=canary_set)
 
     @classmethod
-    def dealt(cls, config: Config, task: Task, rows: list[np.ndarray]) -> "Holdings":
+    def partitioned(cls, config: Config, task: Task, rows: list[np.ndarray]) -> "FederatedDataset":
         """With exact sizes, unless the config has a public one."""
-        holdings = cls(task, rows, [len(own) for own in rows])
-        return holdings._sized(config, holdings.units) if config.noise else holdings
+        dataset = cls(task, rows, [len(own) for own in rows])
+        return dataset._sized(config, dataset.units) if config.dp_noise else dataset
 
     @property
     def units(self) -> list[int]:
@@ -57,7 +57,7 @@ class Holdings:
         persons = self.task.train.persons
         return [len(own if persons is None else np.unique(persons[own])) for own in self.rows]
 
-    def with_sizes(self, config: Config, sizes: Sequence[int]) -> "Holdings":
+    def with_sizes(self, config: Config, sizes: Sequence[int]) -> "FederatedDataset":
         """With those that the clients have released, from which a private file's limit follows."""
         if not (config.partitions_by_hash and config.data.limit):
             return self._sized(config, sizes)
@@ -71,9 +71,11 @@ class Holdings:
 
     @cached_property
     def fingerprint(self) -> str:
-        dealt = np.concatenate([[len(own) for own in self.rows], *self.rows])
-        return hashlib.sha256(self.task.train.fingerprint().encode() + dealt.tobytes()).hexdigest()
+        partitioned = np.concatenate([[len(own) for own in self.rows], *self.rows])
+        return hashlib.sha256(
+            self.task.train.fingerprint().encode() + partitioned.tobytes()
+        ).hexdigest()
 
-    def _sized(self, config: Config, sizes: Sequence[int]) -> "Holdings":
-        public = config.noise and config.noise.public_size
+    def _sized(self, config: Config, sizes: Sequence[int]) -> "FederatedDataset":
+        public = config.dp_noise and config.dp_noise.public_size
         return replace(self, sizes=[public or size for size in sizes])

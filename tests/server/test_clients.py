@@ -7,7 +7,7 @@ import torch
 
 from fedsyn import RunError
 from fedsyn.client import worker
-from fedsyn.client.handler import Site
+from fedsyn.client.handler import RequestHandler
 from fedsyn.client.store import ClientStore
 from fedsyn.models.classifier import Classifier
 from fedsyn.protocol.local_grid import LocalGrid
@@ -55,7 +55,7 @@ class NewWorkerEachTime(LocalGrid):
 
 class LosesClientTwo(LocalGrid):
     def pull_messages(self, message_ids):
-        ids = [id for id in message_ids if self._waiting[id].content["address"]["client"] != 2]
+        ids = [id for id in message_ids if self._waiting[id].content["header"]["client"] != 2]
         return super().pull_messages(ids)
 
 
@@ -123,7 +123,7 @@ def test_a_missing_reply_names_the_client(connect):
 
 
 def test_a_clients_error_names_the_client_and_the_cause(connect, monkeypatch):
-    monkeypatch.setattr(Site, "train", lambda site, *_: 1 / (site.address.client - 1))
+    monkeypatch.setattr(RequestHandler, "train", lambda site, *_: 1 / (site.header.client - 1))
     with pytest.raises(RunError, match=r"Client 1 .* failed in `train`: ZeroDivisionError"):
         connect()[0].sample(1).train()
 

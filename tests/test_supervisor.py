@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from fedsyn.utils.supervisor import guarded
+from fedsyn.utils.supervisor import supervised
 
 # Leaves behind an orphan in its own session that ignores SIGTERM, and prints its id.
 STUBBORN = """
@@ -42,5 +42,5 @@ def test_nothing_survives_even_if_the_owner_is_killed(tmp_path):
 
 
 def test_the_guard_passes_on_the_commands_status(tmp_path):
-    with guarded([sys.executable, "-c", "exit(7)"], os.environ, tmp_path / "log") as guard:
+    with supervised([sys.executable, "-c", "exit(7)"], os.environ, tmp_path / "log") as guard:
         assert guard.wait() == 7

@@ -11,7 +11,7 @@ from flwr.common.constant import ErrorCode
 from scipy.stats import kstest
 
 from fedsyn import InputError, Payload, RunError, Strategy, client_step, load_config
-from fedsyn.client.handler import Site
+from fedsyn.client.handler import RequestHandler
 from fedsyn.launch import engines
 from fedsyn.protocol import masking
 from fedsyn.protocol.local_grid import LocalGrid
@@ -30,7 +30,7 @@ def failing(when=lambda content: True, clients=(2,)):
     class Failing(LocalGrid):
         def pull_messages(self, message_ids):
             content = self._waiting[message_ids[0]].content
-            if content["address"]["client"] in clients and when(content):
+            if content["header"]["client"] in clients and when(content):
                 error = Error(ErrorCode.NODE_UNAVAILABLE, "gone\x1b[2J")
                 return [Message(error, reply_to=self._waiting.pop(message_ids[0]))]
             return super().pull_messages(message_ids)
@@ -41,7 +41,7 @@ def failing(when=lambda content: True, clients=(2,)):
 def tampering(change):
     class Tampering(LocalGrid):
         def pull_messages(self, message_ids):
-            client = self._waiting[message_ids[0]].content["address"]["client"]
+            client = self._waiting[message_ids[0]].content["header"]["client"]
             (message,) = super().pull_messages(message_ids)
             if client == 2:
                 message.content = Reply(change(Reply.read(message.content).payload)).content()
@@ -78,14 +78,14 @@ def test_the_others_shares_are_renormalised(cohort, fault):
         cohort(grid=FAULTS[fault]).consensus(TEXTS)
     tolerant = cohort(THREE, grid=FAULTS[fault])
     torch.testing.assert_close(tolerant.consensus(TEXTS)[0], mean_without_client_two(cohort))
-    (record,) = tolerant.clients.attendance.end_round()
+    (record,) = tolerant.clients.dropouts.end_round()
     assert record["id"] == 2 and fault in record["reason"] and "\x1b" not in record["reason"]
 
 
 def test_averaged_weights_are_renormalised_too(cohort, classifier_folder):
     alike = f"clients.models={classifier_folder('bert')}"
     whole = cohort(alike)
-    start = Site(whole.clients.parcels("train", whole.members, Payload(), "")[0].address)
+    start = RequestHandler(whole.clients.batches("train", whole.members, Payload(), "")[0].header)
     start = start.classifier.trained()
     trained = [pair for id, pair in enumerate(cohort(alike).train_from(start)) if id != 2]
     total = sum(share for share, _ in trained)
@@ -101,8 +101,8 @@ def test_too_few_replies_end_the_run(cohort):
 def test_a_straggler_is_left_at_the_deadline_and_goes_on_from_what_the_server_knows(cohort):
     class Late(LocalGrid):
         def pull_messages(self, message_ids):
-            address = self._waiting.get(message_ids[0]) and self._waiting[message_ids[0]].content
-            if address and address["address"]["client"] == 3 and self.is_late:
+            header = self._waiting.get(message_ids[0]) and self._waiting[message_ids[0]].content
+            if header and header["header"]["client"] == 3 and self.is_late:
                 super().pull_messages(message_ids)  # it does the work, too late
             return super().pull_messages(message_ids)
 
@@ -110,7 +110,7 @@ def test_a_straggler_is_left_at_the_deadline_and_goes_on_from_what_the_server_kn
     Late.is_late = True
     late.train()
     assert [client.id for client in late.present] == [0, 1, 2]
-    assert "sent no reply to `train` within 1 s" in late.clients.attendance.end_round()[0]["reason"]
+    assert "sent no reply to `train` within 1 s" in late.clients.dropouts.end_round()[0]["reason"]
     Late.is_late = False
     same = [
         torch.equal(a[1], b[1])
@@ -124,7 +124,7 @@ def test_a_run_records_who_was_missing_and_lets_them_rejoin(
     run_locally, monkeypatch, classifier_folder, strategy
 ):
     def away(content):
-        return content["address"]["round"] != 2 and content["address"]["kind"] != "query.export"
+        return content["header"]["round"] != 2 and content["header"]["kind"] != "query.export"
 
     monkeypatch.setattr(engines, "LocalGrid", failing(away, clients=(2, 3)))
     alike = [f"clients.models={classifier_folder('bert')}"] * (":" in strategy)
