@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from fedsyn.config.schema import Config, Settings
     from fedsyn.protocol.messages import Payload
     from fedsyn.server.server import Server
-    from fedsyn.strategy import Strategy, client_step
+    from fedsyn.strategy import Spec, Strategy, client_step
     from fedsyn.training.objectives import (
         AbsoluteError,
         Distillation,
@@ -37,6 +37,7 @@ __all__ = [
     "RunError",
     "Server",
     "Settings",
+    "Spec",
     "SquaredError",
     "Strategy",
     "Supervised",
@@ -54,7 +55,7 @@ _HOMES = {
     "RunError": "utils.errors",
     "Server": "server.server",
     "Settings": "config.schema",
-    "Strategy": "strategy",
+    **dict.fromkeys(["Strategy", "Spec"], "strategy"),
     "load_config": "config.load",
     "Holder": "client.holder",
     "client_step": "strategy",

@@ -113,11 +113,11 @@ class Run:
             self.progress.say(f"Note: {printable(note)}")
         if self.enrollment:
             self.enrollment.handshake()
-        if self.on_cluster and plan.strategy.uses_clients:
+        if self.on_cluster and plan.strategy.spec.uses_clients:
             self._check_cluster()
         if plan.uses_generator:  # first, since vLLM measures the memory that is free
             _ = self.server.generator
-        if plan.strategy.uses_global_model:
+        if plan.strategy.spec.uses_global_model:
             self.evaluator = Evaluator(task.tests, self.server.model) if len(task.test) else None
             _ = self.server.model
         if self.enrollment and not self.server.clients.active:
@@ -159,7 +159,7 @@ class Run:
             self.folder.add_metrics(record | figures)
             self.checkpointer.commit(strategy, scores, self._seconds())
             track()
-            mean = "accuracy" if self.plan.strategy.pools_rows else "clients' mean"
+            mean = "accuracy" if self.plan.strategy.spec.is_centralized else "clients' mean"
             shown = {
                 "global accuracy": scores["accuracy"] if self.evaluator else None,
                 mean: scores["client_accuracy_mean"],
@@ -178,7 +178,7 @@ class Run:
 
     def _score_clients_alone(self) -> None:
         server, clients = self.server, self.server.clients
-        if self.plan.strategy.trains_clients:
+        if self.plan.strategy.spec.trains_clients:
             rounds = clients.rounds_drawn()
             members = [c for c in clients.active if c.alone is None and str(c.id) in rounds]
             if members:
@@ -189,7 +189,7 @@ class Run:
             server.head.score_alone(clients.everyone(), embeddings, torch.from_numpy(labels))
 
     def _noise(self, number: int) -> Record:
-        trains = self.plan.strategy.pools_rows and self.server.clients.all[0].version
+        trains = self.plan.strategy.spec.is_centralized and self.server.clients.all[0].version
         budget = self.plan.budget(0) if trains else None
         return {"noise_multiplier": budget.phases(number)[-1].noise} if budget else {}
 
@@ -213,7 +213,7 @@ class Run:
         if self.plan.scores_clients:
             self.server.clients.evaluate()
         self.server.clients.flush()
-        are_listed = self.plan.lists_clients and not self.plan.strategy.tunes_generator
+        are_listed = self.plan.lists_clients and not self.plan.strategy.spec.tunes_generator
         clients = self.server.clients.all if are_listed else []
         return {
             **headline(global_scores, [client.scores for client in clients if client.scores]),
@@ -251,7 +251,7 @@ class Run:
 
     def _save_models(self, strategy: Strategy) -> Record:
         plan, server = self.plan, self.server
-        has_global = plan.strategy.uses_global_model and strategy.ends_with_model
+        has_global = plan.strategy.spec.uses_global_model and strategy.ends_with_model
         outcome: Record = {"global_model": plan.config.server.model if has_global else None}
         if has_global:
             server.model.save(self.folder.model())
@@ -264,9 +264,11 @@ class Run:
             weights = server.model.trained() | server.model.frozen() if has_global else {}
             runs = provenance_of(self.folder, self.folder.read_result() | self.checkpointer.scores)
             outcome["held_out"] = self.enrollment.finish(weights, server.epsilon, runs)
-        elif plan.scores_clients and (plan.config.clients.keep_models or plan.strategy.pools_rows):
-            server.clients.export(as_global=plan.strategy.pools_rows)
-            if plan.strategy.pools_rows:
+        elif plan.scores_clients and (
+            plan.config.clients.keep_models or plan.strategy.spec.is_centralized
+        ):
+            server.clients.export(as_global=plan.strategy.spec.is_centralized)
+            if plan.strategy.spec.is_centralized:
                 outcome["global_model"] = plan.config.clients.models[0].name
         return outcome
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedsyn import Config, Settings, Strategy
+from fedsyn import Config, Settings, Spec, Strategy
 from strategies.fedavg import with_global_model
 
 
@@ -14,8 +14,7 @@ class Central(Strategy):
     """One holder has all the rows, and trains as a client would; its model is the result."""
 
     settings_class = CentralSettings
-    uses_global_model = False
-    pools_rows = True
+    spec = Spec(setting="centralized", global_model="none")
 
     settings: CentralSettings
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedsyn import Config, InputError, Server, Settings
+from fedsyn import Config, InputError, Server, Settings, Spec
 from fedsyn.config.schema import Positive, Share
 from strategies.fedavg import FedAvg
 
@@ -17,8 +17,7 @@ class DpFedAvg(FedAvg):
     """FedAvg whose trusted server clips and adds noise, to hide each whole client."""
 
     settings_class = DpFedAvgSettings
-    protects_whole_clients = True
-    needs_only_sums = False  # it clips each update
+    spec = Spec(setting="client-level-dp", sends_weights=True)
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:

@@ -4,7 +4,17 @@ from typing import Any, Literal
 
 import torch
 
-from fedsyn import Config, Holder, InputError, Payload, Server, Settings, Strategy, client_step
+from fedsyn import (
+    Config,
+    Holder,
+    InputError,
+    Payload,
+    Server,
+    Settings,
+    Spec,
+    Strategy,
+    client_step,
+)
 from fedsyn.config.schema import ClientModel, Count, Share
 from fedsyn.data.codes import Codes
 from fedsyn.data.examples import Examples
@@ -30,8 +40,7 @@ class DpSyntheticText(Strategy):
     """A language model is tuned on the pooled rows; a classifier learns from its texts alone."""
 
     settings_class = DpSyntheticTextSettings
-    pools_rows = True
-    tunes_generator = True
+    spec = Spec(setting="centralized", client_model="generator")
 
     settings: DpSyntheticTextSettings
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedsyn import Config, InputError, Strategy
+from fedsyn import Config, InputError, Spec, Strategy
 from fedsyn.config.schema import ServerConfig, TrainingConfig
 from fedsyn.config.validate import validate
 from fedsyn.utils.errors import listing
@@ -11,9 +11,7 @@ from fedsyn.utils.errors import listing
 class FedAvg(Strategy):
     """Clients train the global model on their rows; it becomes their mean, weighted by size."""
 
-    asks_for_weights = True
-    needs_only_sums = True
-    shares_noise = True
+    spec = Spec(sends_weights=True, replies="summed-with-shared-noise")
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from fedsyn import Config, InputError, Server, Settings, Strategy
+from fedsyn import Config, InputError, Server, Settings, Spec, Strategy
 from fedsyn.config.schema import Count
 from fedsyn.strategy import Sizes
 from fedsyn.training.objectives import Imitation
@@ -19,10 +19,7 @@ class FedDF(Strategy):
     """Weights are averaged within each kind of model; each mean then imitates all the clients."""
 
     settings_class = FedDFSettings
-    uses_generator = True
-    takes_public_texts = True
-    asks_for_weights = True
-    needs_only_sums = True
+    spec = Spec(generator="public-or-frozen", sends_weights=True, replies="summed")
 
     settings: FedDFSettings
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedsyn import Config, Settings, Strategy
+from fedsyn import Config, Settings, Spec, Strategy
 from fedsyn.config.schema import Count
 from fedsyn.server.cohort import Cohort
 from fedsyn.strategy import Sizes
@@ -17,10 +17,7 @@ class FedMD(Strategy):
     """Clients fit their mean logits on shared text, then their own rows; no global model."""
 
     settings_class = FedMDSettings
-    uses_global_model = False
-    uses_generator = True
-    takes_public_texts = True
-    needs_only_sums = True
+    spec = Spec(global_model="none", generator="public-or-frozen", replies="summed")
 
     settings: FedMDSettings
 

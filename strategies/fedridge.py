@@ -2,17 +2,16 @@
 
 from typing import Any
 
-from fedsyn import Config, Strategy
+from fedsyn import Config, Spec, Strategy
 from fedsyn.strategy import Sizes, with_frozen_embedder
 
 
 class FedRidge(Strategy):
     """Clients send sums over a frozen sentence embedder, and the server solves for the head."""
 
-    trains_clients = False
-    needs_only_sums = True
-    shares_noise = True
-    fits_head = True
+    spec = Spec(
+        client_model="none", global_model="classifier-or-head", replies="summed-with-shared-noise"
+    )
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsyn import Config, Server, Settings, Strategy
+from fedsyn import Config, Server, Settings, Spec, Strategy
 from fedsyn.config.schema import Count, NonNegativeInt, Positive
 from fedsyn.generation.generator import Sample, labels_of
 from fedsyn.server.cohort import Cohort
@@ -28,9 +28,7 @@ class FedSTG(Strategy):
     """Clients score synthetic texts; their logits teach every model and reward the generator."""
 
     settings_class = FedSTGSettings
-    uses_generator = True
-    trains_generator = True
-    needs_only_sums = True
+    spec = Spec(generator="trained", replies="summed")
 
     server: Server
     settings: FedSTGSettings

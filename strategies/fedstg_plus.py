@@ -9,7 +9,17 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedsyn import Config, Holder, Payload, Server, Settings, SquaredError, Strategy, client_step
+from fedsyn import (
+    Config,
+    Holder,
+    Payload,
+    Server,
+    Settings,
+    Spec,
+    SquaredError,
+    Strategy,
+    client_step,
+)
 from fedsyn.config.schema import Count, NonNegativeInt, Share
 from fedsyn.data.examples import Text
 from fedsyn.generation.splices import jumbles, splices, swapped, with_words, words_of
@@ -46,10 +56,9 @@ class FedSTGPlus(Strategy):
     """Every model regresses on the clients' centred logits, over synthetic texts and splices."""
 
     settings_class = FedSTGPlusSettings
-    uses_generator = True
-    needs_only_sums = True
-    shares_noise = True
-    fits_head = True
+    spec = Spec(
+        global_model="classifier-or-head", generator="frozen", replies="summed-with-shared-noise"
+    )
     head_releases = HEAD_RELEASES + CORRECTION_RELEASES
 
     settings: FedSTGPlusSettings

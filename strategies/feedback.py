@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fedsyn import Config, Payload, Settings, Strategy, Supervised
+from fedsyn import Config, Payload, Settings, Spec, Strategy, Supervised
 from fedsyn.config.schema import Count, Name
 from fedsyn.data.examples import Text
 
@@ -22,10 +22,7 @@ class FeedbackSettings(Settings):
 
 
 class FeedbackStrategy(Strategy):
-    uses_generator = True
-    trains_clients = False
-    needs_only_sums = True
-    shares_noise = True
+    spec = Spec(client_model="none", generator="frozen", replies="summed-with-shared-noise")
 
     settings: FeedbackSettings
 

@@ -9,7 +9,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from flwr.serverapp import Grid
 from pydantic import ConfigDict
 
-from fedsyn import Config, InputError, RunError, Server, Settings
+from fedsyn import Config, InputError, RunError, Server, Settings, Spec
 from fedsyn.server.cohort import Cohort
 from fedsyn.training.averaging import Weights
 from fedsyn.utils.errors import cause_of
@@ -29,7 +29,7 @@ class FlowerStrategy(FedAvg):
     """Flower chooses among the round's clients and aggregates; fedsyn trains and evaluates."""
 
     settings_class = Arguments
-    needs_only_sums = False
+    spec = Spec(sends_weights=True)
     flower_class: ClassVar[Any]
 
     @classmethod

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from fedsyn import Config, Strategy
+from fedsyn import Config, Spec, Strategy
 from fedsyn.strategy import Sizes
 
 
 class Local(Strategy):
     """Each client trains alone on its own rows; there is no global model."""
 
-    uses_global_model = False
+    spec = Spec(global_model="none")
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:

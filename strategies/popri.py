@@ -1,5 +1,6 @@
 """POPri (Hou et al., 2025), with the row as its unit."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import torch
@@ -24,7 +25,7 @@ class Popri(FeedbackStrategy):
     """Rows score a prompt's completions by likeness; the generator learns to prefer the best."""
 
     settings_class = PopriSettings
-    trains_generator = True
+    spec = replace(FeedbackStrategy.spec, generator="trained")
 
     settings: PopriSettings
 

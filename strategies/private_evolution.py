@@ -23,7 +23,7 @@ class PrivateEvolution(FeedbackStrategy):
     """Each row votes for its nearest synthetic text; those with most survive, and are varied."""
 
     settings_class = PrivateEvolutionSettings
-    continues_texts = True
+    spec = replace(FeedbackStrategy.spec, generator="continuing")
 
     settings: PrivateEvolutionSettings
 

@@ -1,6 +1,6 @@
 """The baseline without clients."""
 
-from fedsyn import Settings, Strategy
+from fedsyn import Settings, Spec, Strategy
 from fedsyn.config.schema import Count
 from fedsyn.generation.generator import labels_of
 from fedsyn.training.objectives import Supervised
@@ -14,8 +14,7 @@ class ZeroShot(Strategy):
     """The global model learns from synthetic texts and their prompts' labels alone."""
 
     settings_class = ZeroShotSettings
-    uses_clients = False
-    uses_generator = True
+    spec = Spec(setting="server-only", generator="frozen")
 
     settings: ZeroShotSettings
 

@@ -5,14 +5,13 @@ fedsyn run quickstart strategy.name=experts:Experts
 
 import torch
 
-from fedsyn import Imitation, Payload, Strategy, client_step
+from fedsyn import Imitation, Payload, Spec, Strategy, client_step
 
 
 class Experts(Strategy):
     """The global model imitates the clients, and trusts each on the labels that it holds."""
 
-    uses_generator = True
-    takes_public_texts = True
+    spec = Spec(generator="public-or-frozen")
 
     @classmethod
     def releases(cls, rounds, settings):

@@ -36,7 +36,7 @@ def audit(config: Config, out: Path, engine: Engine, resume: bool = False) -> st
     clients = config.clients.model_copy(update={"keep_models": True})  # they are attacked too
     config = config.model_copy(update={"audit": config.audit or AuditConfig(), "clients": clients})
     plan = Plan.of(config, begun=begun_in(out) if resume else None)
-    if plan.strategy.protects_whole_clients or not plan.strategy.uses_clients:
+    if plan.strategy.spec.is_client_level_dp or not plan.strategy.spec.uses_clients:
         raise InputError(
             f"Canaries are single rows, of which {config.strategy.name} promises nothing or reads "
             "none. Audit another strategy."
@@ -71,7 +71,7 @@ class Attack:
         views = [self._on_model(view, what, model) for view, what, model in self._models()]
         # Clients that train nothing show the server their sums alone.
         mechanisms, client = list(self._on_mechanisms()), self.canary_set.client
-        views = views + mechanisms if self.plan.strategy.trains_clients else mechanisms + views
+        views = views + mechanisms if self.plan.strategy.spec.trains_clients else mechanisms + views
         own = next((c for c in self.result["clients"] if c["id"] == client), self.result)
         return {
             "format": FORMAT,
@@ -121,9 +121,11 @@ class Attack:
         plan, folder, client = self.plan, self.folder, self.canary_set.client
         is_secure = plan.config.federation.secure_aggregation
         weights = (
-            folder.model(client) if plan.scores_clients and not plan.strategy.pools_rows else None
+            folder.model(client)
+            if plan.scores_clients and not plan.strategy.spec.is_centralized
+            else None
         )
-        if weights and plan.strategy.asks_for_weights and not is_secure:
+        if weights and plan.strategy.spec.sends_weights and not is_secure:
             yield (
                 "server",
                 "the last weights that the client sent",

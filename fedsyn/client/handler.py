@@ -48,7 +48,7 @@ class RequestHandler:
     def __init__(self, header: RequestHeader, worker: Worker | None = None) -> None:
         self.header = header
         self.worker = worker or simulated_worker(header)
-        by_server = self.worker.strategy.protects_whole_clients
+        by_server = self.worker.strategy.spec.is_client_level_dp
         self.privacy = None if by_server else self.worker.config.dp_guarantee
         self.ledger = Ledger(self.worker.folder.ledger(header.client), self._planned)
         self.process_group = ProcessGroup.current()
@@ -66,7 +66,7 @@ class RequestHandler:
         batch = "privacy.physical-batch-size" if self.privacy else "clients.batch-size"
         self.worker.compute.reset_peak_memory()
         with ExitStack() as stack:
-            if not self.worker.strategy.protects_whole_clients:  # a file would show who took part
+            if not self.worker.strategy.spec.is_client_level_dp:  # a file would show who took part
                 stack.enter_context(self.store.alone())
                 with self._spending():  # settles what a killed process stored, before any replay
                     if self.privacy:
@@ -144,7 +144,7 @@ class RequestHandler:
                 self._fit_own_rows(trainer)
 
         client = self.header.client
-        if not self.worker.strategy.protects_whole_clients:
+        if not self.worker.strategy.spec.is_client_level_dp:
             self._update(from_there, self.settings, keep_optimizer=False, overwrites=True)
             return self.worker.classifier(client, self.header.key).trained()
         # A saved state would show that this client took part.
@@ -190,7 +190,7 @@ class RequestHandler:
             return self.worker.untrained_scores(client)
         evaluator = self.worker.evaluator(client, self.classifier)
         scores = evaluator(self.classifier)
-        averaged = self.settings.ema_decay and self.worker.strategy.pools_rows
+        averaged = self.settings.ema_decay and self.worker.strategy.spec.is_centralized
         if averaged and (moments := self.store.read(version).moments):
             trainer = Trainer(self.classifier, self.settings)
             self.worker.mark(client, None)
@@ -270,7 +270,7 @@ class RequestHandler:
         labels = torch.from_numpy(examples.labels)
         objective = objective_of(trainer.classifier, labels, settings.class_weights, names)
         with trainer.averaging(settings.ema_decay):
-            if config.dp_noise is None or self.worker.strategy.protects_whole_clients:
+            if config.dp_noise is None or self.worker.strategy.spec.is_client_level_dp:
                 trainer.fit(tokens, objective, settings.epochs, self.seed, steps=settings.steps)
             else:
                 dp = self._dp_sgd(config.dp_noise, trainer.classifier)

@@ -101,7 +101,7 @@ class Holder:
         shares = [own[1] for own in sums if own and not own[0]._version]
         if len(shares) < len(sums):
             raise RunError(
-                "With shares_noise = True, a step must answer with its private sums as they are."
+                "Where the noise is shared, a step must answer with its private sums as they are."
             )
         named = dict(zip(answer.tensors, shares, strict=True))
         grids = {name: own.grid for name, own in named.items()}

@@ -49,7 +49,7 @@ def size_cost(config: Config, phases: Sequence[Phase]) -> Reservation:
 
 
 def _gives_guarantee(config: Config) -> bool:
-    by_server = find_strategy(config.strategy.name).protects_whole_clients
+    by_server = find_strategy(config.strategy.name).spec.is_client_level_dp
     return bool(config.dp_guarantee and not (by_server or config.dp_guarantee.reproducible))
 
 

@@ -10,7 +10,7 @@ from fedsyn.utils.errors import Declined, Misconfigured
 def check_new_run(site: SiteSettings, config: Config) -> None:
     """A run that it has joined goes on by the rules under which it began."""
     privacy = config.dp_guarantee
-    if not privacy or find_strategy(config.strategy.name).protects_whole_clients:
+    if not privacy or find_strategy(config.strategy.name).spec.is_client_level_dp:
         return
     if not reads_rows(config):
         raise Declined("The run has no use for its rows.")
@@ -29,9 +29,9 @@ def check_rules(site: SiteSettings, config: Config) -> None:
     if name not in builtin_strategies() and not site.allows_plugin(name):  # before it is imported
         raise Declined(f"It has not listed the plug-in {name!r}.")
     strategy = find_strategy(name)
-    if strategy.pools_rows:
+    if strategy.spec.is_centralized:
         raise Declined("It takes part in federated runs alone.")
-    if strategy.asks_for_weights and not site.send_weights:
+    if strategy.spec.sends_weights and not site.send_weights:
         raise Declined("It does not send weights.")
     # Only a limit ensures that the noise on such sums is worth anything.
     has_head = "ridge" in (config.server.head, config.clients.head)
@@ -42,7 +42,7 @@ def check_rules(site: SiteSettings, config: Config) -> None:
             raise Declined("It has a limit on ε, and the run is not private.")
         if privacy.reproducible:
             raise Declined("It has a limit on ε, and the run's noise is reproducible.")
-        if strategy.protects_whole_clients:
+        if strategy.spec.is_client_level_dp:
             raise Declined("It has a limit on ε, and the run leaves the noise to the server.")
         if privacy.unit != site.unit:
             raise Declined(f"Its limit is per {site.unit}, and the run's ε per {privacy.unit}.")

@@ -61,25 +61,25 @@ class SiteRun:
         if not self.site_ledger.has_reserved(run):
             check_new_run(site, self.asked)
         self.strategy = find_strategy(self.asked.strategy.name)
-        self.privacy = None if self.strategy.protects_whole_clients else self.asked.dp_guarantee
+        self.privacy = None if self.strategy.spec.is_client_level_dp else self.asked.dp_guarantee
 
     @cached_property
     def model(self) -> ClientModel:
         """Its own, unless the strategy averages weights."""
         clients, own = self.asked.clients, self.site.model
-        if not own or self.strategy.asks_for_weights:
+        if not own or self.strategy.spec.sends_weights:
             return clients.model_of(self.site.id)
         return next((m for m in clients.models if m.name == own), ClientModel(name=own))
 
     @property
     def opens_global_model(self) -> bool:
-        return self.strategy.uses_global_model or self.asked.server.head == "ridge"
+        return self.strategy.spec.uses_global_model or self.asked.server.head == "ridge"
 
     @cached_property
     def config(self) -> Config:
         site, asked, name = self.site, self.asked, self.model.name
         is_own_folder = name == site.model and Path(name).is_absolute()
-        is_settled = is_own_folder or not self.strategy.trains_clients
+        is_settled = is_own_folder or not self.strategy.spec.trains_clients
         model = self.model.model_copy(update={"name": name if is_settled else site.copy_of(name)})
         threads = site.threads or min(asked.clients.threads, usable_threads())
         clients = {"models": [model], "threads": threads, "state_folder": None}
@@ -158,7 +158,7 @@ class SiteRun:
             self.site_ledger.check_room()
         else:
             self.site_ledger.check_room(least_cost(self.run, config, self.site.id))
-        if self.strategy.trains_clients:
+        if self.strategy.spec.trains_clients:
             check_model(config.clients.models[0].name, task, config, config.clients, False)
         for place in self.worker.embedder_places.values():
             check_embedder(place, config.data.max_length)
@@ -178,7 +178,7 @@ class SiteRun:
             self._reserve()
         cost = next(own for own in self.site_ledger.reservations() if own.run == self.run)
         return {
-            "examples": 1 if self.strategy.protects_whole_clients else self.size,
+            "examples": 1 if self.strategy.spec.is_client_level_dp else self.size,
             "model": self._shown(self.model.name),
             "reserved": cost.shared_epsilon or cost.epsilon,
             "sets_own_model_aside": bool(self.site.model and self.site.model != self.model.name),
@@ -196,7 +196,7 @@ class SiteRun:
         """The server counts the ε of the models that it names, and a limit does not rely on it."""
         config, names = self.config, [*self.worker.embedder_places.values()]
         names += [config.server.model] * self.opens_global_model
-        own = [config.clients.models[0].name] * self.strategy.trains_clients
+        own = [config.clients.models[0].name] * self.strategy.spec.trains_clients
         paid = {run.run for run in self.site_ledger.reservations() if run.epsilon}
         unpaid = [run for run in earlier_runs(names + own) if run["run"] not in paid]
         unknown = earlier_runs(own) if self.model.name == self.site.model else []
@@ -236,7 +236,7 @@ class SiteRun:
 
     def _save(self, version: str, outcome: Payload) -> None:
         config, id, worker = self.config, self.site.id, self.worker
-        is_listed = not self.strategy.protects_whole_clients
+        is_listed = not self.strategy.spec.is_client_level_dp
         own = {"id": id, "model": self._shown(self.model.name), "examples": self.size}
         own |= {"epsilon": self.ledger.epsilon() if self.privacy else None}
         own_noise = self.privacy and self.ledger.own_noise_epsilon()
@@ -261,7 +261,7 @@ class SiteRun:
             model = new_classifier(name, task, config, config.server, worker.compute)
             model.load_trained(outcome.tensors)
             self._keep("global", model, self.folder.model(), result)
-        if is_listed and self.strategy.trains_clients:
+        if is_listed and self.strategy.spec.trains_clients:
             self._keep("own", worker.classifier(id, version), self.folder.model(id), result)
         if runs := outcome.values.get("runs"):
             mark_models(self.folder, runs)

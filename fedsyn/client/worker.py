@@ -156,7 +156,7 @@ class Worker:
 
     def _pretrained(self, client: int) -> _Network:
         name, config = self._model(client), self.config
-        if self.strategy.tunes_generator:
+        if self.strategy.spec.tunes_generator:
             model: Classifier = new_language_model(self.task, config, self.compute)
         else:
             model = new_classifier(name, self.task, config, config.clients, self.compute)

@@ -36,7 +36,7 @@ class Launch:
     @classmethod
     def of(cls, config: Config) -> "Launch | None":
         """None for a run of one process."""
-        env, is_central = os.environ, find_strategy(config.strategy.name).pools_rows
+        env, is_central = os.environ, find_strategy(config.strategy.name).spec.is_centralized
         if int(env.get("WORLD_SIZE", 1)) > 1 and "LOCAL_RANK" in env:
             if not is_central:
                 raise InputError(

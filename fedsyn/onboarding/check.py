@@ -42,7 +42,7 @@ def overview(plan: Plan) -> Record:
             "labels": label_counts(task.train.take(rows)),
             **(_budget(plan, client) if client < MAX_CLIENT_ROWS else {}),
         }
-        for client, rows in enumerate(plan.partition if plan.strategy.uses_clients else [])
+        for client, rows in enumerate(plan.partition if plan.strategy.spec.uses_clients else [])
     ]
     per_round = sum(
         config.clients.settings_of(c["id"]).examples_read(c["examples"]) for c in clients
@@ -61,7 +61,7 @@ def overview(plan: Plan) -> Record:
         **guarantee_record(config, _planned_epsilons(plan, clients)),
         **({"reference": plan.reference} if plan.reference else {}),
         "training_examples": round(
-            plan.strategy.trains_clients * config.rounds * per_round * config.clients.fraction
+            plan.strategy.spec.trains_clients * config.rounds * per_round * config.clients.fraction
         ),
         "synthetic_texts": generates * texts,
         "most_generated_texts": generates * (texts + replacement_cap(config.generator)),
@@ -75,7 +75,7 @@ def overview(plan: Plan) -> Record:
 def _settings(plan: Plan) -> Record:
     """By client model, those that follow the situation unless the config sets them."""
     clients, privacy = plan.config.clients, plan.config.dp_noise
-    if not (plan.strategy.uses_clients and plan.strategy.trains_clients):
+    if not (plan.strategy.spec.uses_clients and plan.strategy.spec.trains_clients):
         return {}
     clipping = {"max-grad-norm": privacy.max_grad_norm} if privacy else {}
     keys = [key.replace("_", "-") for key in clients.SITUATIONAL]
@@ -122,7 +122,11 @@ def budget_facts(config: Config, budget: Budget) -> Record:
 def _planned_epsilons(plan: Plan, shown: list[Record]) -> list[float | None]:
     """The most that clients will spend. A target bounds those whose noise is not worked out."""
     privacy = plan.config.dp_guarantee
-    if privacy and plan.strategy.tunes_generator and (earlier := plan.config.generator.from_run):
+    if (
+        privacy
+        and plan.strategy.spec.tunes_generator
+        and (earlier := plan.config.generator.from_run)
+    ):
         return [Ledger(ledger_of(RunFolder(earlier))).epsilon()]
     if privacy and (phase := plan.client_level_phase()):
         return [epsilon_of([phase, *inherited(privacy)], privacy.delta)]

@@ -16,7 +16,7 @@ def overview(config: Config) -> Record | None:
     """None unless the run declares `privacy.public-size`, and its images are not at hand."""
     task = None if config.data.train else BUILTIN_IMAGES.get(config.data.name or "")
     strategy = find_strategy(config.strategy.name)
-    if not (task and strategy.pools_rows) or local_split(task.name, "train"):
+    if not (task and strategy.spec.is_centralized) or local_split(task.name, "train"):
         return None
     config = strategy.configure(config, strategy_settings(config.strategy))
     if not (config.dp_noise and (size := config.dp_noise.public_size)):

@@ -25,7 +25,7 @@ SAMPLED_TEXTS = 1000
 
 def estimated_seconds(plan: Plan) -> float | None:
     """None for images, whose networks' work is not known."""
-    if plan.task.format or plan.strategy.tunes_generator:
+    if plan.task.format or plan.strategy.spec.tunes_generator:
         return None
     return START_SECONDS + _Work(plan).total() / (EFFICIENCY * _speed(plan))
 
@@ -45,7 +45,7 @@ class _Work:
     def total(self) -> float:
         plan, config = self.plan, self.config
         rows, work = len(plan.task.train), 0.0
-        if plan.strategy.uses_clients and plan.strategy.trains_clients:
+        if plan.strategy.spec.uses_clients and plan.strategy.spec.trains_clients:
             work += sum(self._client(id, len(own)) for id, own in enumerate(plan.partition))
         work += sum(rows * self.row(name) for name in plan.embedders)
         if plan.has_head:
@@ -54,7 +54,7 @@ class _Work:
             fits = plan.strategy.head_fits(config)
             work += fits * rows * (self.row(config.server.model) + 3 * features**2)
             work += solvers * features**3 / 2
-        if plan.strategy.uses_global_model:
+        if plan.strategy.spec.uses_global_model:
             passes = 1 if plan.has_head else BACKWARD * getattr(plan.settings, "passes", 1)
             work += passes * self.synthetic[0] * self._text(config.server.model)
             work += self._scorings * self.row(config.server.model)

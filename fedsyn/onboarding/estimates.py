@@ -47,12 +47,12 @@ class _Estimator:
 
     def __post_init__(self) -> None:
         plan, config = self.plan, self.plan.config
-        has_models = plan.strategy.uses_clients and plan.strategy.trains_clients
+        has_models = plan.strategy.spec.uses_clients and plan.strategy.spec.trains_clients
         active = [client for client, size in enumerate(plan.dataset.sizes) if size]
         kinds = Counter(config.clients.model_of(client).name for client in active if has_models)
         self.clients = [(self._shape(name, config.clients), n) for name, n in kinds.items()]
         self.sampled = math.ceil(round(config.clients.fraction * len(active), 9))
-        has_global = plan.strategy.uses_global_model
+        has_global = plan.strategy.spec.uses_global_model
         self.server = self._shape(config.server.model, config.server) if has_global else Shape()
 
     def record(self) -> Record:
@@ -62,7 +62,7 @@ class _Estimator:
         return sizes | {"seconds": estimated_seconds(self.plan)}
 
     def _shape(self, name: str, settings: TrainingConfig) -> Shape:
-        if self.plan.strategy.tunes_generator and settings is self.plan.config.clients:
+        if self.plan.strategy.spec.tunes_generator and settings is self.plan.config.clients:
             return shape_of_generator(self.plan.config.generator.model, settings)
         return shape_of(name, self.plan.task, settings)
 
@@ -70,7 +70,9 @@ class _Estimator:
         """Under the `ray` engine, where each worker is a process."""
         plan, config, place = self.plan, self.plan.config, self.plan.placement
         gpus = [f"GPU {name}" for name in place.client_gpus]
-        workers = Workers.on(config, usable_cores(), len(gpus)).count * plan.strategy.uses_clients
+        workers = (
+            Workers.on(config, usable_cores(), len(gpus)).count * plan.strategy.spec.uses_clients
+        )
         memory = Counter({"cpu": PROCESS_BYTES * (1 + workers)})
 
         def at(device: object) -> str:
@@ -81,7 +83,7 @@ class _Estimator:
         batch = max(
             model.batch_size or config.clients.batch_size for model in config.clients.models
         )
-        if noise and not plan.strategy.protects_whole_clients:
+        if noise and not plan.strategy.spec.is_client_level_dp:
             batch = min(batch, noise.physical_batch_size)
         shapes = [shape for shape, _ in self.clients]
         if plan.has_head:  # the server and each worker hold the embedder, and a few Gram matrices
@@ -100,7 +102,7 @@ class _Estimator:
             cache = model.cache_per_token * texts * (PROMPT_TOKENS + settings.max_new_tokens)
             if settings.backend == "transformers":
                 memory[at(place.generator.device)] += width * (model.parameters + cache)
-            elif plan.strategy.trains_generator:
+            elif plan.strategy.spec.generator == "trained":
                 memory[at(place.server.device)] += width * model.parameters
             for gpu in place.vllm_gpus if settings.backend == "vllm" and not settings.url else ():
                 memory[f"GPU {gpu}"] += width * (model.parameters + cache) // len(place.vllm_gpus)
@@ -108,7 +110,7 @@ class _Estimator:
 
     def _disk(self) -> int:
         """A client holds its last version, and that of the checkpoint with Adam's two moments."""
-        saves = self.plan.config.clients.keep_models or self.plan.strategy.pools_rows
+        saves = self.plan.config.clients.keep_models or self.plan.strategy.spec.is_centralized
         clients = sum(n * (saves * s.parameters + 4 * s.trained) for s, n in self.clients)
         return FLOAT * (clients + self.server.parameters + 3 * self.server.trained)
 
@@ -121,7 +123,7 @@ class _Estimator:
             logits=FLOAT * len(plan.task.label_names),
         )
         each = plan.strategy.traffic(plan.config, plan.settings, sizes)
-        wrapping = plan.strategy.uses_clients * plan.config.rounds * WRAPPING_BYTES
+        wrapping = plan.strategy.spec.uses_clients * plan.config.rounds * WRAPPING_BYTES
         up, down = (plan.config.clients.count * FLOAT * values for values in self._head_traffic())
         return each and (
             self.sampled * (each[0] + wrapping) + up,

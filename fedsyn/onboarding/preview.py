@@ -20,7 +20,7 @@ MAX_LABELS = 20
 
 
 def preview(config: Config, each: int, only: list[str]) -> str:
-    if not (find_strategy(name := config.strategy.name).uses_generator or config.prompt.user):
+    if not (find_strategy(name := config.strategy.name).spec.uses_generator or config.prompt.user):
         return f"{name} prompts no generator, so there is nothing to preview."
     task = _task_without_rows(config.data)
     names = task.label_names

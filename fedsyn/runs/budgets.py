@@ -24,20 +24,20 @@ def budget_of(config: Config, client: int, size: int) -> Budget:
 def releases_size(config: Config) -> bool:
     """Whether each client tells its number of units, with noise."""
     privacy, strategy = config.dp_guarantee, find_strategy(config.strategy.name)
-    if not privacy or privacy.public_partition or strategy.protects_whole_clients:
+    if not privacy or privacy.public_partition or strategy.spec.is_client_level_dp:
         return False
     is_needed = not privacy.public_size or (config.partitions_by_hash and config.data.limit)
     return bool(is_needed) and reads_rows(config)
 
 
 def reads_rows(config: Config) -> bool:
-    return find_strategy(config.strategy.name).uses_clients and any(_uses(config))
+    return find_strategy(config.strategy.name).spec.uses_clients and any(_uses(config))
 
 
 def shares_noise(config: Config) -> bool:
     """Whether each client adds only a share of the noise in the run's sums."""
     is_on = config.federation.secure_aggregation and config.federation.shared_noise
-    can_share = find_strategy(config.strategy.name).shares_noise
+    can_share = find_strategy(config.strategy.name).spec.replies == "summed-with-shared-noise"
     return bool(config.dp_guarantee and is_on and can_share and _uses(config)[1])
 
 

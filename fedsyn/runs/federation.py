@@ -33,16 +33,16 @@ SITES_READ = {
 def check_federation(config: Config, deployed: bool) -> None:
     name, clients = config.strategy.name, config.clients
     strategy = find_strategy(name)
-    is_federated = strategy.uses_clients and not strategy.pools_rows
+    is_federated = strategy.spec.uses_clients and not strategy.spec.is_centralized
     if is_federated and (clients.min_replies or 0) > clients.count:
         raise InputError(f"clients.min-replies is over clients.count, {clients.count}; lower it.")
     if config.federation.secure_aggregation:
-        if not strategy.needs_only_sums:
+        if not strategy.spec.sums_replies:
             raise InputError(
                 f"{name} does not work from sums of replies, so it cannot aggregate securely. "
                 "Leave out federation.secure-aggregation, or choose one such as fedavg or fedstg."
             )
-        if strategy.asks_for_weights and config.federation.secure_range > MAX_WEIGHT_RANGE:
+        if strategy.spec.sends_weights and config.federation.secure_range > MAX_WEIGHT_RANGE:
             raise InputError(
                 f"A federation.secure-range over {MAX_WEIGHT_RANGE} rounds weights too coarsely."
             )

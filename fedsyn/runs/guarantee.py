@@ -20,7 +20,7 @@ CONDITIONS = {
 
 
 def unit_of(config: Config, privacy: PrivacyConfig) -> str:
-    return "client" if find_strategy(config.strategy.name).protects_whole_clients else privacy.unit
+    return "client" if find_strategy(config.strategy.name).spec.is_client_level_dp else privacy.unit
 
 
 def guarantee_record(config: Config, spent: Iterable[float | None]) -> Record:

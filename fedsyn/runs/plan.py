@@ -68,7 +68,7 @@ class Plan:
         chosen = find_strategy(config.strategy.name)
         config = chosen.configure(config, settings)
         _check_head(config, chosen)
-        if chosen.pools_rows or deployed:
+        if chosen.spec.is_centralized or deployed:
             partition = config.partition.model_copy(update={"column": None})
             config = config.model_copy(update={"partition": partition})
         if not config.partition.column:  # else the rows say how many clients there are
@@ -92,7 +92,7 @@ class Plan:
             settings=settings,
             placement=placement,
             dataset=dataset,
-            prompts=replace(prompts, continues_texts=chosen.continues_texts),
+            prompts=replace(prompts, continues_texts=chosen.spec.generator == "continuing"),
             deployed=deployed,
         )
         missing_requirements = tuple(plan._check_models())
@@ -111,7 +111,7 @@ class Plan:
         dataset = self.dataset.with_sizes(self.config, released) if released else self.dataset
         plan = replace(self, dataset=dataset, awaits_sizes=False)
         is_unread = self.config.partitions_by_hash and not reads_rows(self.config)
-        if self.strategy.protects_whole_clients or is_unread:
+        if self.strategy.spec.is_client_level_dp or is_unread:
             plan = plan._without_sizes()
         plan = replace(plan, config=plan._with_defaults())
         plan._check_budgets()
@@ -137,23 +137,25 @@ class Plan:
     @property
     def hides_times(self) -> bool:
         """How long a client takes tells of its rows, and a round's time of who took part."""
-        is_secret = self.config.data.is_own or self.deployed or self.strategy.protects_whole_clients
+        is_secret = (
+            self.config.data.is_own or self.deployed or self.strategy.spec.is_client_level_dp
+        )
         return bool(self.config.dp_guarantee) and is_secret
 
     @property
     def earlier_runs(self) -> list[Record]:
         """Those that its models come from."""
-        tuned = [self.config.generator.model] * self.strategy.tunes_generator
+        tuned = [self.config.generator.model] * self.strategy.spec.tunes_generator
         return earlier_runs([*self.models, *tuned])
 
     @property
     def uses_generator(self) -> bool:
-        return self.strategy.uses_generator and not self.public_texts
+        return self.strategy.spec.uses_generator and not self.public_texts
 
     @property
     def generates(self) -> bool:
         """With the config's generator, or with one that it has tuned."""
-        return self.uses_generator or self.strategy.tunes_generator
+        return self.uses_generator or self.strategy.spec.tunes_generator
 
     @property
     def public_texts(self) -> list[Text]:
@@ -162,10 +164,10 @@ class Plan:
     @property
     def lists_clients(self) -> bool:
         """Each with its own size and ε."""
-        return self.strategy.uses_clients and not self.strategy.protects_whole_clients
+        return self.strategy.spec.uses_clients and not self.strategy.spec.is_client_level_dp
 
     def model_name(self, client: int) -> str:
-        if self.strategy.trains_clients:
+        if self.strategy.spec.trains_clients:
             return self.config.clients.model_of(client).name
         heads = [self.config.server.model] * self.has_head
         return ", ".join(self.embedders + heads) or "no model"
@@ -184,8 +186,8 @@ class Plan:
         is_wanted = self.config.federation.score_sites or not self.deployed
         has_models = (
             self.lists_clients
-            and self.strategy.trains_clients
-            and not self.strategy.tunes_generator
+            and self.strategy.spec.trains_clients
+            and not self.strategy.spec.tunes_generator
         )
         return has_models and is_wanted and len(self.task.test) > 0
 
@@ -193,22 +195,22 @@ class Plan:
     def scores_alone(self) -> bool:
         """Whether clients also train alone, as a yardstick. With noise that would cost ε."""
         config, strategy = self.config, self.strategy
-        if not config.evaluation.alone or config.dp_noise or strategy.pools_rows:
+        if not config.evaluation.alone or config.dp_noise or strategy.spec.is_centralized:
             return False
-        if strategy.trains_clients:
+        if strategy.spec.trains_clients:
             return self.scores_clients
         return self.has_head and config.federation.score_sites
 
     @property
     def loads_client_models(self) -> bool:
         """On the server's machine. Sites check their own."""
-        has_any = self.strategy.uses_clients and self.strategy.trains_clients
-        return has_any and (self.strategy.asks_for_weights or not self.deployed)
+        has_any = self.strategy.spec.uses_clients and self.strategy.spec.trains_clients
+        return has_any and (self.strategy.spec.sends_weights or not self.deployed)
 
     def client_level_phase(self) -> Phase | None:
         """The server's noise for the whole run, if it protects whole clients."""
         config = self.config
-        if not (config.dp_guarantee and self.strategy.protects_whole_clients):
+        if not (config.dp_guarantee and self.strategy.spec.is_client_level_dp):
             return None
         phase = Phase(config.clients.fraction, 1.0, config.rounds)
         earlier = inherited(config.dp_guarantee)
@@ -236,7 +238,9 @@ class Plan:
     def generator(self) -> "GeneratorSpec":
         from fedsyn.generation.backends import GeneratorSpec
 
-        return GeneratorSpec(self.config.generator, self.prompts, self.strategy.trains_generator)
+        return GeneratorSpec(
+            self.config.generator, self.prompts, self.strategy.spec.generator == "trained"
+        )
 
     @property
     def client_inputs(self) -> list[Path]:
@@ -250,8 +254,8 @@ class Plan:
     @property
     def classifiers(self) -> list[str]:
         """The pretrained classifiers that the strategy will use."""
-        names = [self.config.server.model] if self.strategy.uses_global_model else []
-        if self.strategy.uses_clients and self.strategy.trains_clients:
+        names = [self.config.server.model] if self.strategy.spec.uses_global_model else []
+        if self.strategy.spec.uses_clients and self.strategy.spec.trains_clients:
             names += [model.name for model in self.config.clients.models]
         return list(dict.fromkeys(names))
 
@@ -264,7 +268,7 @@ class Plan:
     def public(self) -> tuple[list[Text], list[str]]:
         """The texts of `data.public`, and notes on them."""
         file = self.config.data.public
-        if file and self.strategy.takes_public_texts:
+        if file and self.strategy.spec.generator == "public-or-frozen":
             return load_public_texts(file, self.task.text_columns, self.task.test.texts)
         return [], []
 
@@ -276,7 +280,7 @@ class Plan:
     def _with_threads(self) -> Config:
         from fedsyn.runs.defaults import with_threads
 
-        return with_threads(self.config, self.strategy.trains_clients, self.deployed)
+        return with_threads(self.config, self.strategy.spec.trains_clients, self.deployed)
 
     def _with_defaults(self) -> Config:
         from fedsyn.runs import defaults
@@ -284,15 +288,15 @@ class Plan:
         strategy, config = self.strategy, self.config
         if not self.deployed:
             config = defaults.with_delta(config, sum(self.dataset.sizes))
-        trains = strategy.uses_clients and strategy.trains_clients
-        if trains and not (self.task.format or strategy.tunes_generator):
+        trains = strategy.spec.uses_clients and strategy.spec.trains_clients
+        if trains and not (self.task.format or strategy.spec.tunes_generator):
             # A simulation of sites knows no more than their server would, and so gives its numbers.
             at_sites, classes = self.deployed or config.data.sites, len(self.task.label_names)
-            at_hand = self.classifiers if strategy.asks_for_weights or not at_sites else []
-            sizes = [] if at_sites or strategy.protects_whole_clients else self.dataset.sizes
-            private = bool(config.dp_noise) and not strategy.protects_whole_clients
+            at_hand = self.classifiers if strategy.spec.sends_weights or not at_sites else []
+            sizes = [] if at_sites or strategy.spec.is_client_level_dp else self.dataset.sizes
+            private = bool(config.dp_noise) and not strategy.spec.is_client_level_dp
             config = defaults.with_training(config, sizes, classes, at_hand, private)
-        if strategy.uses_global_model and not (self.task.format or self.has_head):
+        if strategy.spec.uses_global_model and not (self.task.format or self.has_head):
             config = defaults.with_server_rate(config)
         return defaults.settled(config)
 
@@ -314,8 +318,10 @@ class Plan:
         from fedsyn.models.building import check_language_model, check_model
         from fedsyn.models.embedder import check_embedder
 
-        config, task, has_global = self.config, self.task, self.strategy.uses_global_model
-        if task.format and (self.strategy.uses_generator or self.strategy.tunes_generator):
+        config, task, has_global = self.config, self.task, self.strategy.spec.uses_global_model
+        if task.format and (
+            self.strategy.spec.uses_generator or self.strategy.spec.tunes_generator
+        ):
             raise InputError(
                 f"{config.strategy.name} needs text, and this task has images. Choose a strategy "
                 "that averages weights, such as fedavg, or a centralized one."
@@ -324,7 +330,7 @@ class Plan:
             check_model(config.server.model, task, config, config.server, has_global)
         for name in self.embedders:
             check_embedder(name, config.data.max_length)
-        if self.strategy.tunes_generator:
+        if self.strategy.spec.tunes_generator:
             check_language_model(task, config)
             return self.generator.missing_requirements()
         if self.loads_client_models:
@@ -350,19 +356,23 @@ def _check_task(config: Config, task: Task) -> None:
 
 def _check_head(config: Config, strategy: type[Strategy]) -> None:
     name, of_clients = config.strategy.name, config.clients.head == "ridge"
-    shares_one_model = strategy.asks_for_weights or strategy.pools_rows
-    can_start = shares_one_model and not (strategy.tunes_generator or strategy.uses_generator)
+    shares_one_model = strategy.spec.sends_weights or strategy.spec.is_centralized
+    can_start = shares_one_model and not (
+        strategy.spec.tunes_generator or strategy.spec.uses_generator
+    )
     if of_clients and not (can_start and config.server.head == "ridge"):
         raise InputError(
             f"{name} cannot start its clients from a closed-form head; leave out clients.head, "
             "or choose fedavg, one of its kin, or central."
         )
-    if config.server.head == "ridge" and not (of_clients or strategy.fits_head):
+    if config.server.head == "ridge" and not (
+        of_clients or strategy.spec.global_model == "classifier-or-head"
+    ):
         raise InputError(
             f"{name} solves for no closed-form head; leave out server.head, or choose fedridge or "
             "fedstg-plus."
         )
-    is_noised_elsewhere = strategy.protects_whole_clients or config.dp_noise != config.dp_guarantee
+    is_noised_elsewhere = strategy.spec.is_client_level_dp or config.dp_noise != config.dp_guarantee
     if config.server.head == "ridge" and is_noised_elsewhere:
         raise InputError(
             "A closed-form head needs each client's own noise on its sums, which this run does "

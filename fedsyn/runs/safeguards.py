@@ -67,7 +67,7 @@ def check_new_run(config: Config) -> None:
     files = [os.path.realpath(file) for file in data.sites or ()]
     if len(set(files)) < len(files):
         raise InputError("data.sites lists a file twice, whose rows would pay ε twice; remove one.")
-    whole_clients = find_strategy(config.strategy.name).protects_whole_clients
+    whole_clients = find_strategy(config.strategy.name).spec.is_client_level_dp
     if config.partitions_by_hash and whole_clients and data.limit:
         raise InputError(
             "Where whole clients are protected, data.limit would let one client's rows decide "
@@ -103,7 +103,7 @@ def _check_delta(config: Config, units: Sequence[int]) -> None:
     privacy = config.dp_guarantee
     if not privacy or (privacy.delta <= PUBLISHED_DELTA and not config.data.is_own):
         return
-    whole_clients = find_strategy(config.strategy.name).protects_whole_clients
+    whole_clients = find_strategy(config.strategy.name).spec.is_client_level_dp
     if privacy.delta * (len(units) if whole_clients else sum(units)) >= 1:
         raise InputError(
             f"privacy.delta = {privacy.delta:g} is not below one over the number of protected "

@@ -56,7 +56,7 @@ class Checkpointer:
         clients = self.server.clients
         states = self.folder.working_states(self.plan.config, clients.common.run)
         unasked = [c.id for c in clients.all if not (c.device or (states / str(c.id)).exists())]
-        if not (self.plan.strategy.protects_whole_clients and self.progress.round):
+        if not (self.plan.strategy.spec.is_client_level_dp and self.progress.round):
             open_empty_ledgers(self.plan, self.folder, unasked)
 
     def commit_enrollment(self) -> None:

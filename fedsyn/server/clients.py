@@ -87,7 +87,7 @@ class Clients:
                 fingerprint="" if plan.config.protects_own_rows else plan.dataset.fingerprint,
                 data_folder=str(data_folder() or ""),
             )
-        self._protected = plan.strategy.protects_whole_clients
+        self._protected = plan.strategy.spec.is_client_level_dp
         self._expects_gpu = plan.compute.device.type == "cuda" and not self.transport.deployed
         self._audited = plan.dataset.canary_set and plan.dataset.canary_set.client
         has_workers = not (self.transport.deployed or isinstance(grid, LocalGrid))
@@ -127,7 +127,7 @@ class Clients:
     def mean_update(self, weights: Weights, mechanism: PrivateMean) -> Weights:
         """The noisy mean of what training from `weights` changes at a secret sample of clients."""
         if not self._protected:
-            raise RunError("`mean_update` needs protects_whole_clients = True.")
+            raise RunError("`mean_update` needs a Spec with the setting 'client-level-dp'.")
         return PoissonClientSampler(self, weights).mean_update(mechanism)
 
     def evaluate(self) -> None:

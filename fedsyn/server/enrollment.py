@@ -58,7 +58,7 @@ class Enrollment:
         for node, answer in self._ask("query.join", list(sites), terms, _expect_enrollment):
             site = sites[node]
             site.examples, site.reserved = answer["examples"], answer["reserved"]
-            if self.plan.strategy.trains_clients and not self.plan.strategy.asks_for_weights:
+            if self.plan.strategy.spec.trains_clients and not self.plan.strategy.spec.sends_weights:
                 site.model = answer["model"]
             if answer["sets_own_model_aside"]:
                 self.progress.note(f"Site {site.id} uses the run's model, to average its weights.")

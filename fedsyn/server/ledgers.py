@@ -33,7 +33,7 @@ def open_empty_ledgers(plan: Plan, folder: RunFolder, clients: Iterable[int]) ->
     """Of those simulated clients, or the server's where it protects whole clients."""
     if not (privacy := plan.config.dp_guarantee):
         return
-    holders: list[int | None] = [None] if plan.strategy.protects_whole_clients else []
+    holders: list[int | None] = [None] if plan.strategy.spec.is_client_level_dp else []
     if plan.lists_clients and not plan.deployed and not plan.config.generator.from_run:
         holders = [client for client in clients if plan.dataset.sizes[client]]
     for holder in holders:

@@ -114,7 +114,7 @@ class Server:
         """For a strategy that protects whole clients: one call of it a round spends the target."""
         privacy, phase = self.config.dp_guarantee, self._plan.client_level_phase()
         if privacy is None or phase is None:
-            raise RunError("A private mean needs [privacy], and protects_whole_clients = True.")
+            raise RunError("A private mean needs [privacy], and the setting 'client-level-dp'.")
         ledger, run = Ledger(self._folder.ledger()), self._folder.read_result()["run_id"]
         rng = SecureRng(self.config.seed if privacy.reproducible else None)
 

@@ -81,9 +81,9 @@ def _settings(plan: Plan) -> Record:
     """Those that the strategy reads. Defaults are left out, so that new keys change nothing."""
     strategy = plan.strategy
     unused = {
-        "partition": strategy.pools_rows or not strategy.uses_clients,
-        "clients": not strategy.uses_clients,
-        "generator": not (strategy.uses_generator or strategy.tunes_generator),
+        "partition": strategy.spec.is_centralized or not strategy.spec.uses_clients,
+        "clients": not strategy.spec.uses_clients,
+        "generator": not (strategy.spec.uses_generator or strategy.spec.tunes_generator),
         "prompt": not plan.uses_generator,
         "seed": True,
         "strategy": True,

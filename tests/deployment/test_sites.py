@@ -255,7 +255,7 @@ def test_a_listed_plug_in_runs_within_the_limit(deploy, nodes, monkeypatch):
 def test_a_strategy_that_does_not_announce_it_gets_no_weights_either(
     deploy, nodes, classifier_folder, monkeypatch
 ):
-    monkeypatch.setattr("strategies.fedavg.FedAvg.asks_for_weights", False)
+    monkeypatch.setattr("strategies.fedavg.FedAvg.spec", Spec())
     nodes[0]["send-weights"] = False
     with pytest.raises(RunError, match="declined `train`: Site 0: It does not send weights"):
         deploy("strategy.name=fedavg", f"clients.models={classifier_folder('bert')}")

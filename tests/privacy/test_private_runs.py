@@ -5,7 +5,7 @@ import re
 import pytest
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fedsyn import InputError, RunError, Strategy, load_config
+from fedsyn import InputError, RunError, Spec, Strategy, load_config
 from fedsyn.client import worker
 from fedsyn.client.handler import RequestHandler
 from fedsyn.config.schema import TUNINGS
@@ -85,7 +85,7 @@ def test_distillation_starts_from_the_private_weights_alone(run_locally, monkeyp
 class Greedy(Strategy):
     """Trains twice a round."""
 
-    uses_global_model = False
+    spec = Spec(global_model="none")
 
     def run_round(self, number):
         for _ in range(2):

@@ -8,7 +8,7 @@ import dp_accounting
 import pytest
 import torch
 
-from fedsyn import Payload, RunError, Strategy, client_step
+from fedsyn import Payload, RunError, Spec, Strategy, client_step
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig
 from fedsyn.launch import engines
 from fedsyn.privacy.budget import Budget
@@ -28,8 +28,7 @@ COUNTING = [*SECURE, f"strategy.name={__name__}:Counting", "clients.count=9"]
 class Counting(Strategy):
     """The first entry counts the rows, and the others are noise alone."""
 
-    uses_global_model = trains_clients = False
-    needs_only_sums = shares_noise = True
+    spec = Spec(client_model="none", global_model="none", replies="summed-with-shared-noise")
     totals: ClassVar = []
 
     @classmethod

@@ -13,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsyn import InputError, RunError, Strategy
+from fedsyn import InputError, RunError, Spec, Strategy
 from fedsyn.client import store
 from fedsyn.client.handler import RequestHandler
 from fedsyn.client.store import ClientStore
@@ -184,7 +184,7 @@ def test_a_run_resumes_without_the_keys_that_its_release_lacked(
 class Gambler(Strategy):
     """Draws from the global streams."""
 
-    uses_clients = uses_global_model = False
+    spec = Spec(setting="server-only", global_model="none")
 
     def run_round(self, number):
         if number == 1:
@@ -287,7 +287,7 @@ def test_what_must_not_be_resumed_is_refused_and_left_as_it_is(
 class Hoarder(Strategy):
     """Keeps what no checkpoint can."""
 
-    uses_global_model = False
+    spec = Spec(global_model="none")
 
     def run_round(self, number):
         self.stream = np.random.default_rng(number)

@@ -10,7 +10,7 @@ from flwr.common import bytes_to_ndarray
 from flwr.common.constant import ErrorCode
 from scipy.stats import kstest
 
-from fedsyn import InputError, Payload, RunError, Strategy, client_step, load_config
+from fedsyn import InputError, Payload, RunError, Spec, Strategy, client_step, load_config
 from fedsyn.client.handler import RequestHandler
 from fedsyn.launch import engines
 from fedsyn.protocol import masking
@@ -214,8 +214,7 @@ def test_a_halted_protocol_and_a_value_out_of_range_are_errors(cohort):
 class Poll(Strategy):
     """Counts the labels."""
 
-    uses_global_model = False
-    needs_only_sums = True
+    spec = Spec(global_model="none", replies="summed")
 
     @client_step
     def vote(client, request):

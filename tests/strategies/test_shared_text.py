@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fedsyn import Payload, RunError, Server, Strategy, client_step
+from fedsyn import Payload, RunError, Server, Spec, Strategy, client_step
 from fedsyn.models.classifier import Classifier
 from fedsyn.server.cohort import Cohort
 from tests import toy
@@ -86,7 +86,7 @@ def test_the_plugin_of_the_docs_runs_from_its_folder_and_pays_for_its_counts(
 
 
 class Asking(Strategy):
-    uses_global_model = False
+    spec = Spec(global_model="none")
     query, answers = "", []
 
     @classmethod

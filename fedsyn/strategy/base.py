@@ -1,22 +1,20 @@
-"""The base class of strategies, and finding one by name."""
+"""The base class of strategies."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
 from inspect import isroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from fedsyn.config.schema import Config, Settings, StrategyConfig
-from fedsyn.config.validate import validate
-from fedsyn.utils.errors import InputError, suggest
-from fedsyn.utils.plugins import load_plugin
+from fedsyn.config.schema import Config, Settings
+from fedsyn.strategy.local_training import LocalTraining
+from fedsyn.strategy.spec import Spec
+from fedsyn.utils.errors import InputError
 
 if TYPE_CHECKING:
     from fedsyn import Holder, Payload, Server
 
-FLOWERS = "flwr.serverapp.strategy"
 DEFAULT_EMBEDDER = "intfloat/e5-small-v2"
 HEAD_RELEASES = 20  # the equal parts into which a closed-form head divides its share of ε
 
@@ -48,20 +46,8 @@ class Strategy(ABC):
     """
 
     settings_class: ClassVar[type[Settings]] = Settings  # the keys of [strategy.<name>]
-    uses_clients: ClassVar[bool] = True
-    trains_clients: ClassVar[bool] = True  # false: they have no classifier, and only run steps
-    uses_global_model: ClassVar[bool] = True
-    uses_generator: ClassVar[bool] = False
-    trains_generator: ClassVar[bool] = False
-    continues_texts: ClassVar[bool] = False  # a prompt may end in the start of an earlier text
-    pools_rows: ClassVar[bool] = False  # one client holds them all, and its model is the run's
-    tunes_generator: ClassVar[bool] = False  # that holder's model is the generator instead
-    takes_public_texts: ClassVar[bool] = False  # `data.public`, if given, replaces the generator
-    protects_whole_clients: ClassVar[bool] = False  # [privacy] is met by the server's noise
-    asks_for_weights: ClassVar[bool] = False  # so a site that keeps its own declines at the start
-    needs_only_sums: ClassVar[bool] = False  # and no single reply, so it can aggregate securely
-    shares_noise: ClassVar[bool] = False  # its steps answer with their private sums, untouched
-    fits_head: ClassVar[bool] = False  # it calls `server.fit_head` if server.head is "ridge"
+    spec: ClassVar[Spec] = Spec()
+    local_training: ClassVar[type[LocalTraining] | None] = None
     head_releases: ClassVar[int] = HEAD_RELEASES  # for each closed-form head that it solves for
 
     ends_with_model = True  # false if this run stops before its global model has learnt anything
@@ -88,7 +74,7 @@ class Strategy(ABC):
     @classmethod
     def head_fits(cls, config: Config) -> int:
         """How often a run solves for a closed-form head: once more if it averages from one."""
-        is_averaged = config.clients.head == "ridge" and not cls.pools_rows
+        is_averaged = config.clients.head == "ridge" and not cls.spec.is_centralized
         return (config.server.head == "ridge") + is_averaged
 
     @classmethod
@@ -99,14 +85,14 @@ class Strategy(ABC):
     @classmethod
     def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float] | None:
         """For `fedsyn check`: what a client that is in every round sends and receives in a run."""
-        if cls.asks_for_weights:
+        if cls.spec.sends_weights:
             return config.rounds * sizes.weights, config.rounds * sizes.weights
-        return (0, 0) if cls.pools_rows or not cls.uses_clients else None
+        return (0, 0) if cls.spec.is_centralized or not cls.spec.uses_clients else None
 
     @classmethod
     def synthetic_texts(cls, config: Config, settings: Any) -> tuple[float, float]:
         """For `fedsyn check`: how many such a client scores in a run, and how many it distils."""
-        texts = config.rounds * config.generator.texts_per_round * cls.uses_generator
+        texts = config.rounds * config.generator.texts_per_round * cls.spec.uses_generator
         return texts, texts
 
     @abstractmethod
@@ -141,49 +127,3 @@ def with_frozen_embedder(config: Config) -> Config:
     model = server.model if "model" in written else DEFAULT_EMBEDDER
     frozen = server.model_copy(update={"model": model, "tuning": "last-layer"})
     return config.model_copy(update={"server": frozen})
-
-
-def builtin_strategies() -> dict[str, str]:
-    """Each built-in strategy's `module:Class`, by name."""
-    return import_module("strategies").BUILT_IN
-
-
-def find_strategy(name: str) -> type[Strategy]:
-    """`name` is a built-in strategy's, or `package.module:Class`."""
-    path = builtin_strategies().get(name, name)
-    if ":" not in path:
-        raise InputError(
-            f"There is no strategy {name!r}. {suggest(name, builtin_strategies())} "
-            "Name one of your own as package.module:Class."
-        )
-    found = load_plugin(path, "strategy")
-    if isinstance(found, type) and issubclass(found, Strategy):
-        return found
-    if isinstance(found, type) and issubclass(found, import_module(FLOWERS).Strategy):
-        return import_module("strategies.flower").adapt(found)
-    raise InputError(
-        f"{name!r} is not a strategy; derive it from fedsyn.Strategy, or from one in {FLOWERS}."
-    )
-
-
-def with_strategy_settings(config: Config) -> Config:
-    """With every key of the chosen strategy written out, those of later releases included."""
-    name = config.strategy.name
-    tables = {**config.strategy.tables, name: strategy_settings(config.strategy).as_table()}
-    return config.model_copy(update={"strategy": StrategyConfig(name=name, **tables)})
-
-
-def strategy_settings(config: StrategyConfig) -> Settings:
-    """The chosen strategy's settings. The other built-in ones' tables are checked too."""
-    chosen = find_strategy(config.name)
-    for name, table in config.tables.items():
-        if name in builtin_strategies():
-            validate(find_strategy(name).settings_class, table, f"strategy.{name}.")
-        elif ":" not in name:
-            keys = [f"{config.name}.{f.alias}" for f in chosen.settings_class.model_fields.values()]
-            known = [f"strategy.{key}" for key in ("name", *builtin_strategies(), *keys)]
-            misplaced = f"strategy.{config.name}.{name}"
-            hint = suggest(misplaced if misplaced in known else f"strategy.{name}", known)
-            raise InputError(f"Unknown key 'strategy.{name}'. {hint}")
-    table = config.tables.get(config.name, {})
-    return validate(chosen.settings_class, table, f"strategy.{config.name}.")
