@@ -1,7 +1,7 @@
-"""A parameter's gradient for each unit of a batch, from its layer's input and output gradient.
+"""Per-sample gradients of a parameter, from its layer's input and output gradient.
 
-`PerSampleGrad` holds the gradients themselves, by Opacus's rule for the layer. The other two hold only what
-the layer saw, which gives the norms and the weighted sum in far less time and memory.
+`PerSampleGrad` holds the gradients themselves. `Product` and `Lookup` hold only their factors,
+which give the norms and the weighted sum in far less time and memory (ghost clipping).
 """
 
 from collections.abc import Iterator

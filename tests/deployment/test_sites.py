@@ -16,6 +16,7 @@ from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import RequestHeader
 from fedsyn.report.export import write_report
 from fedsyn.runs.folder import RunFolder
+from fedsyn.strategy import Spec
 from tests import sites, toy
 
 SHORT = ["strategy.name=local", "rounds=1", "clients.epochs=1"]
