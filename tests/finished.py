@@ -10,7 +10,7 @@ class FinishedRun(RunFolder):
     def numbers(self, *also_ignored):
         """All that a run computed: its figures, its texts and every weight, but no timing."""
         ignored = {"seconds", "seconds_saved", "run_id", "server_threads", "peak_memory_bytes"}
-        ignored.update(also_ignored)
+        ignored.update(["code", *also_ignored])
         records = [self.read_result(), *self.lines("metrics.jsonl"), *self.read_texts()]
         weights = {
             f.relative_to(self.path): f.read_bytes() for f in self.path.rglob("*.safetensors")

@@ -20,8 +20,9 @@ from fedsyn.report.audit_findings import FORMAT, describe, is_contradicted
 from fedsyn.report.export import Report
 from fedsyn.runs.budgets import shares_noise
 from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.identity import changed_settings
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.resuming import begun_in, changed_settings, folder_for
+from fedsyn.runs.resuming import begun_in, folder_for
 from fedsyn.training.objectives import SquaredError
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.errors import InputError, RunError

@@ -22,7 +22,7 @@ from fedsyn.models.tokens import Inputs
 from fedsyn.protocol.messages import PRETRAINED, RequestHeader
 from fedsyn.runs.budgets import releases_size
 from fedsyn.runs.folder import RunFolder
-from fedsyn.runs.stamps import ROWS, rows_stamp, saved_inputs
+from fedsyn.runs.identity import ROWS, rows_stamp, saved_inputs
 from fedsyn.runtime.placement import client_compute
 from fedsyn.strategy import find_strategy, strategy_settings
 from fedsyn.training.averaging import Weights
@@ -133,8 +133,8 @@ class Worker:
                 self._networks.popitem(last=False)
             network = self._pretrained(client)
         if version is not None and network.holds != (client, version):
-            weights = self.store(client).read(version).tensors if version else network.start
-            network.load(weights)
+            weights = self.store(client).read(version, ["tensors"]).tensors if version else None
+            network.load(network.start if weights is None else weights)
             network.holds = (client, version)
         self._networks[name] = network
         return network.classifier

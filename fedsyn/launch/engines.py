@@ -24,7 +24,7 @@ from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.runtime.cluster import Cluster, cluster_address
 from fedsyn.runtime.placement import Workers, usable_cores
-from fedsyn.utils.errors import InputError, RunError
+from fedsyn.utils.errors import InputError, RunError, printable
 from fedsyn.utils.supervisor import supervised
 
 Engine = Literal["ray", "local"]
@@ -38,6 +38,8 @@ def run_plan(plan: Plan, folder: RunFolder, engine: Engine, resume: bool = False
     address = cluster_address() if engine == "ray" else None
     cluster = Cluster.at(address) if address else None
     resources = ray_resources(plan, cluster)
+    for note in plan.overridden:  # the ServerApp gets the config as the strategy has changed it
+        print(f"Note: {printable(note)}", flush=True)
     with folder.in_use(by_engine=True) if engine == "ray" else nullcontext():
         folder.check_unused()
         if resume and folder.has_result():

@@ -55,8 +55,8 @@ def _on_differences(rows: Sequence[Row]) -> Iterator[str]:
             yield f"Unlike the others, {row.name} has {spelt(own)}."
         if not all(r.has_rows_of(firsts.setdefault((row.setting, r.seed), r)) for r in row.runs):
             yield "The data changed between these runs. Those on different rows are not paired."
-    if len({str(run.result["versions"]) for run in _runs(rows)}) > 1:
-        yield "These runs did not all use the same versions of their packages."
+    if len({run.versions for run in _runs(rows)}) > 1:
+        yield "These runs did not all use the same code and package versions."
 
 
 def _on_missing_runs(rows: Sequence[Row]) -> Iterator[str]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from fedsyn.config.schema import RUNTIME_ONLY_KEYS, Config
+from fedsyn.config.schema import Config
 from fedsyn.config.tables import dotted
 from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.comparison import Cell
 from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.identity import relevant_settings
 
 Setting = tuple[tuple[str, str], ...]
 
@@ -55,12 +56,15 @@ class ReportedRun:
         """The settings that it read, by dotted key, and what its comparison says of it."""
         if not self.folder.has_result():
             return self.declared
-        table = self.config.model_dump(mode="json", by_alias=True, exclude=RUNTIME_ONLY_KEYS)
-        table["strategy"] = {self.strategy: table["strategy"].get(self.strategy, {})}
+        # The result says which tables were read, since the strategy may be a missing plug-in.
+        generates = self.result["generator_backend"]
+        unread = (
+            [] if generates else ["prompt"] if self.config.data.public else ["prompt", "generator"]
+        )
+        table = relevant_settings(self.config, ["seed", *unread])
+        del table["strategy"]["name"]
         table["privacy"] = table["privacy"] or {}
         table["privacy"]["epsilon"] = table["privacy"].get("epsilon") or "inf"
-        table["generator"] = table["generator"] if self._takes_texts else {}
-        table["prompt"] = table["prompt"] if self.result["generator_backend"] else {}
         if self.completed and not self.is_partitioned:
             del table["partition"], table["clients"]["count"]
             table["clients"] = table["clients"] if self.result.get("pooled") else {}
@@ -68,14 +72,14 @@ class ReportedRun:
             table["partition"] = {"kind": "sites"}
         elif column := self.config.partition.column:
             table["partition"] = {"kind": "column", "column": column}
-        del table["seed"]
         table["audit"] = "canaries planted" if table["audit"] else None
         files = {k: written(v) for k, v in self.cell.files.items()} if self.cell else {}
         return {key: written(value) for key, value in dotted(table)} | files | self.declared
 
     @property
-    def _takes_texts(self) -> bool:
-        return bool(self.result["generator_backend"] or self.config.data.public)
+    def versions(self) -> tuple[str, str | None]:
+        """Its packages' versions and its code's digest, which the first release did not record."""
+        return str(self.result["versions"]), self.result.get("code")
 
     def has_rows_of(self, other: "ReportedRun") -> bool:
         """As far as is known: a private run keeps no hash of them."""

@@ -25,7 +25,7 @@ def notes_on(plan: Plan) -> list[str]:
     privacy, sizes = plan.config.dp_guarantee, plan.dataset.sizes
     # The task's own notes count private rows.
     notes = [] if privacy else list(plan.task.notes)
-    notes += [*plan.public[1], *_on_length(plan), *_on_client_noise(plan)]
+    notes += [*plan.overridden, *plan.public[1], *_on_length(plan), *_on_client_noise(plan)]
     if run := plan.reference:
         notes.append(
             "A simulation, NOT PRIVATE: use it to rank settings, and do not release its model. "

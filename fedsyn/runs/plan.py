@@ -1,7 +1,7 @@
 """Everything that can be settled, and refused, before any training."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedsyn.config.schema import ClientsConfig, Config, Settings
+from fedsyn.config.tables import dotted, spell
 from fedsyn.config.validate import validate
 from fedsyn.data.examples import Task, Text
 from fedsyn.data.federated import FederatedDataset
@@ -44,7 +45,8 @@ class Plan:
     prompts: Prompts
     missing_requirements: tuple[str, ...] = ()  # what this machine lacks for the generator's server
     deployed: bool = False  # then the rows are at sites, and the holdings are empty
-    awaits_sizes: bool = False  # then what follows from the noisy sizes is still unset
+    awaits_sizes: bool = False  # if so, the defaults that follow from noisy sizes are still unset
+    overridden: tuple[str, ...] = ()  # a note for each written value that the strategy replaced
 
     @classmethod
     def of(cls, config: Config, deployed: bool = False, begun: RunFolder | None = None) -> "Plan":
@@ -66,7 +68,8 @@ class Plan:
         _check_folders(config)
         check_trackers(config.tracking)
         chosen = find_strategy(config.strategy.name)
-        config = chosen.configure(config, settings)
+        written, config = config, chosen.configure(config, settings)
+        overridden = tuple(_overridden(written, config))
         _check_head(config, chosen)
         if chosen.spec.is_centralized or deployed:
             partition = config.partition.model_copy(update={"column": None})
@@ -94,6 +97,7 @@ class Plan:
             dataset=dataset,
             prompts=replace(prompts, continues_texts=chosen.spec.generator == "continuing"),
             deployed=deployed,
+            overridden=overridden,
         )
         missing_requirements = tuple(plan._check_models())
         plan = replace(plan, config=plan._with_threads(), missing_requirements=missing_requirements)
@@ -337,6 +341,21 @@ class Plan:
             for name in dict.fromkeys(model.name for model in config.clients.models):
                 check_model(name, task, config, config.clients, has_global)
         return self.generator.missing_requirements() if self.uses_generator else []
+
+
+def _overridden(written: Config, configured: Config) -> Iterator[str]:
+    """Yield a note for each value, other than a default, that `Strategy.configure` has changed."""
+    values = written.model_dump(
+        mode="json", by_alias=True, exclude_defaults=True, exclude_none=True
+    )
+    # Where a key has a value for each fine-tuning method, the user has written the new one too.
+    tables = {"clients": written.clients, "server": written.server}
+    single = dict(dotted(values | {name: t.table_for(t.tuning) for name, t in tables.items()}))
+    used = dict(dotted(configured.as_table()))
+    for key, value in dotted(values):
+        if key in single and used.get(key) != value:
+            action = f"uses {spell(used[key])} instead" if key in used else "leaves it unset"
+            yield f"The config has {key} = {spell(value)}, but {written.strategy.name} {action}."
 
 
 def _with_clients(config: Config, count: int) -> Config:

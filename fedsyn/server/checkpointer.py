@@ -10,8 +10,8 @@ import torch
 
 from fedsyn.runs.checkpoint import Checkpoint, Unsavable, write_checkpoint
 from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.identity import saved_inputs
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.stamps import saved_inputs
 from fedsyn.server.ledgers import open_empty_ledgers
 from fedsyn.server.progress import Progress
 from fedsyn.server.server import Server

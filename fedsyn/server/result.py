@@ -13,9 +13,9 @@ from fedsyn.models.hub import revision_of
 from fedsyn.runs.checkpoint import write_checkpoint
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record
+from fedsyn.runs.identity import code_digest, inputs_of
 from fedsyn.runs.notes import notes_on
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.resuming import inputs_of
 from fedsyn.runs.summary import mean_scores
 from fedsyn.runs.yardstick import commonest_label
 from fedsyn.runtime.distributed import ProcessGroup
@@ -98,6 +98,7 @@ def _opening_result(plan: Plan, run: str) -> Record:
         "ranks": ProcessGroup.current().size,
         "server_threads": torch.get_num_threads(),
         "versions": {"python": platform.python_version(), **{p: _version(p) for p in PACKAGES}},
+        "code": code_digest(plan),
     }
 
 

@@ -1,64 +1,55 @@
-"""Many experiments in one command, which can be run again until all have completed."""
+"""`fedsyn batch`: a run for each config of a folder."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
 from fedsyn.config.schema import Config
-from fedsyn.launch.engines import Engine, run_plan
+from fedsyn.launch.engines import Engine
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
 from fedsyn.runs.folder import RunFolder
-from fedsyn.runs.notes import notes_for_holder, tell_holder
+from fedsyn.runs.identity import code_digest, differences
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.resuming import changed_settings
 from fedsyn.runs.summary import plain_table
-from fedsyn.studies.workspace import alone_in, set_aside
-from fedsyn.utils.errors import InputError, RunError, cause_of, listing
+from fedsyn.studies.jobs import Job
+from fedsyn.studies.pools import InProcessPool
+from fedsyn.studies.workspace import alone_in
+from fedsyn.utils.errors import InputError, RunError, listing
 
 
 def run_batch(configs: Mapping[str, Config], out: Path, engine: Engine) -> None:
-    """Each config runs in `out`/its name. One that fails does not stop the others."""
-    folders = {name: RunFolder(out.expanduser().resolve() / name) for name in configs}
-    pending = [name for name in configs if not _is_done(configs[name], folders[name])]
-    failed = []
-    with alone_in(out.expanduser()):
+    """Run each config in `out`/its name. One that fails does not stop the others."""
+    out = out.expanduser().resolve()
+    jobs = [Job(config, RunFolder(out / name)) for name, config in configs.items()]
+    for job in jobs:  # a bad config is refused before any other has taken hours
+        _check(job)
+    with alone_in(out):
         for line in foreseen_total(configs.values()):
             print(line)
-        for number, name in enumerate(pending, 1):
-            print(f"\n{name} ({number} of {len(pending)} to run)", flush=True)
-            try:
-                plan = Plan.of(configs[name])
-                tell_holder(notes_for_holder(plan))
-                set_aside(folders[name].path)
-                run_plan(plan, RunFolder.create(folders[name].path, plan.config), engine)
-            except Exception as error:
-                print(f"Error: {cause_of(error)}", flush=True)
-                failed.append(name)
-    rows = [_row(name, folder) for name, folder in folders.items()]
-    print("\n" + plain_table(["experiment", "status", "accuracy", "clients' mean"], rows))
-    for line in spent_total(attempts_in(out.expanduser())):
+        for job in InProcessPool(engine).run(jobs):
+            if not job.is_done():
+                print(f"Error in {job.name}: {job.error()}", flush=True)
+    print(
+        "\n" + plain_table(["experiment", "status", "accuracy", "clients' mean"], map(_row, jobs))
+    )
+    for line in spent_total(attempts_in(out)):
         print(line)
-    if failed:
+    if failed := [job.name for job in jobs if not job.is_done()]:
         raise RunError(f"{listing(failed)} failed. The same command runs only those again.")
 
 
-def _is_done(config: Config, folder: RunFolder) -> bool:
-    """Also refuses a bad config, before any other has taken hours."""
-    if folder.status() != "completed":
-        Plan.of(config)
-        return False
-    plan = Plan.draft(config, begun=folder)
-    # A private run keeps no hash of its rows.
-    if changed_settings(folder, plan) or not (
-        config.dp_guarantee or folder.read_partition()[1] == plan.task.train.fingerprint()
-    ):
+def _check(job: Job) -> None:
+    if not job.is_done():
+        Plan.of(job.config)
+    elif changed := differences(job.folder, plan := Plan.draft(job.config, begun=job.folder)):
         raise InputError(
-            f"{folder.path} holds a completed run of other settings or data. Name another --out, "
-            "or move that folder away."
+            f"{job.folder.path} holds a completed run of other settings or data "
+            f"({listing(changed)}). Name another --out, or move that folder away."
         )
-    return True
+    elif job.folder.read_result().get("code") != code_digest(plan):
+        print(f"Note: {job.name} completed under other code. To repeat it, move its folder away.")
 
 
-def _row(name: str, folder: RunFolder) -> list[str]:
-    result = folder.read_result() if folder.has_result() else {"status": "failed"}
+def _row(job: Job) -> list[str]:
+    result = job.folder.read_result() if job.is_done() else {"status": "failed"}
     scores = (result.get(key) for key in ("accuracy", "client_accuracy_mean"))
-    return [name, result["status"], *("-" if s is None else f"{s:.3f}" for s in scores)]
+    return [job.name, result["status"], *("-" if s is None else f"{s:.3f}" for s in scores)]

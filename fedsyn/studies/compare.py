@@ -8,10 +8,10 @@ from fedsyn.config.tables import dotted
 from fedsyn.report.export import write_report
 from fedsyn.runs.comparison import RECORD, Cell, write_cells
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
+from fedsyn.runs.identity import DATA_FILES
 from fedsyn.runs.notes import tell_holder
 from fedsyn.runs.summary import duration
 from fedsyn.studies.grid import Variant
-from fedsyn.studies.identity import DATA_FILES
 from fedsyn.studies.jobs import Job, Jobs
 from fedsyn.studies.pools import open_pool
 from fedsyn.studies.workspace import alone_in, check_is_ours
@@ -52,7 +52,7 @@ def compare(
             with open_pool(jobs, list(configs.values()), engine, at_once) as pool:
                 print(f"{pool.size} at a time on {pool.where}; logs in {out / 'jobs'}", flush=True)
                 for number, job in enumerate(pool.run(pending), 1):
-                    line = f"[{number}/{len(pending)}] {titles[job.name]}: {outcome(job, metric)}"
+                    line = f"[{number}/{len(pending)}] {titles[job.name]}: {_outcome(job, metric)}"
                     print(printable(line), flush=True)
         print("\n" + write_report([out], metric=metric))
         for line in spent_total(attempts_in(out / "runs")):
@@ -62,16 +62,16 @@ def compare(
 
 
 def _cell(variant: Variant, asked: Config, job: Job) -> Cell:
-    setting, run = dict(variant.setting), job.folder.path.relative_to(job.out).as_posix()
+    setting, run = dict(variant.setting), f"runs/{job.name}"
     before, after = (dict(dotted(config.as_table())) for config in (asked, job.config))
-    files = {key: after[key] for key in (f"data.{name}" for name in DATA_FILES) if key in after}
+    files = {key: after[key] for key in DATA_FILES if key in after}
     overruled = {k: after.get(k) for k in setting if k in before and before[k] != after.get(k)}
     return Cell(variant.strategy, setting, job.config.seed, run, files, overruled)
 
 
-def outcome(job: Job, metric: str = "accuracy") -> str:
+def _outcome(job: Job, metric: str) -> str:
     if not job.is_done():
-        return f"failed. {job.error()} See {job.log}."
+        return f"failed. {job.error()}" + ("" if job.failure else f" See {job.log}.")
     result = job.folder.read_result()
     score = "done" if result.get(metric) is None else f"{metric} {result[metric]:.3f}"
     return f"{score} in {duration(total)}" if (total := result["seconds"]["total"]) else score

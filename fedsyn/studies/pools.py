@@ -1,4 +1,4 @@
-"""Where jobs run: on this machine's cores or GPUs, or on a Ray cluster."""
+"""The runner of every study, and where its jobs run: on this machine or on a Ray cluster."""
 
 import os
 import time
@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from fedsyn.config.schema import Config
+from fedsyn.data.stores import DATA_FOLDER, data_folder
+from fedsyn.launch.engines import Engine
+from fedsyn.launch.start import run_here
 from fedsyn.runtime.cluster import Cluster, check_nodes, cluster_address, joined
 from fedsyn.runtime.placement import usable_cores, users_gpus
-from fedsyn.studies.jobs import Job, Jobs, data_environment
-from fedsyn.utils.errors import InputError
+from fedsyn.studies.jobs import Job, Jobs
+from fedsyn.utils.errors import InputError, cause_of
 
 
 class Pool(ABC):
@@ -20,10 +23,18 @@ class Pool(ABC):
     where: str
 
     def run(self, jobs: Iterable[Job]) -> Iterator[Job]:
-        """Yield each job as it ends. The next is asked for only once there is room for it."""
+        """Skip, resume or start each job, and yield it as it ends.
+
+        The next job is taken only once there is room for it, so a sweep can propose it late.
+        """
         running = 0
         for job in jobs:
-            if job.is_done():
+            try:
+                if not job.is_done():
+                    job.prepare()
+            except InputError as error:
+                job.failure = str(error)
+            if job.is_done() or job.failure:
                 yield job
                 continue
             self._start(job)
@@ -74,6 +85,24 @@ def local_places(
     return [{}] * (at_once or cores // _threads(configs) or 1)
 
 
+class InProcessPool(Pool):
+    """Runs one job at a time as `fedsyn run` would, with its progress on the terminal."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.size, self._engine = 1, engine
+
+    def _start(self, job: Job) -> None:
+        self._job = job
+        print(f"\n{job.name}", flush=True)
+        try:
+            run_here(job.config, job.folder.path, self._engine, resume=job.folder.has_result())
+        except Exception as error:
+            job.failure = cause_of(error)
+
+    def _next_to_end(self) -> Job:
+        return self._job
+
+
 class LocalPool(Pool):
     def __init__(self, places: list[dict[str, str]], engine: str, cleanup: ExitStack) -> None:
         self.size, self.where = len(places), "this machine"
@@ -120,7 +149,8 @@ class ClusterPool(Pool):
         self._running: dict[Any, Job] = {}
 
     def _start(self, job: Job) -> None:
-        self._running[self._task.remote(job, Path.cwd(), data_environment())] = job
+        env = {DATA_FOLDER: str(folder)} if (folder := data_folder()) else {}
+        self._running[self._task.remote(job, Path.cwd(), env)] = job
 
     def _next_to_end(self) -> Job:
         import ray

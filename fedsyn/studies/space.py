@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from fedsyn.config.load import PER_STRATEGY, SWEEP, config_of, overridden
-from fedsyn.config.schema import METHODS_DATA_KEYS, Config, Count, Names, Settings, Tuning
+from fedsyn.config.schema import METHODS_DATA_KEYS, METRICS, Config, Count, Names, Settings, Tuning
 from fedsyn.config.tables import TomlTable
 from fedsyn.config.validate import validate
 from fedsyn.strategy import strategy_settings
@@ -50,9 +50,7 @@ class SweepSettings(Settings):
     method: Literal["grid", "random", "bayes"] = "bayes"
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] = 20  # of each search; a grid runs whole
     seeds: Count = 1
-    metric: Literal["accuracy", "f1", "macro_f1", "auroc", "auprc", "client_accuracy_mean"] = (
-        "accuracy"
-    )
+    metric: Literal[*METRICS, "client_accuracy_mean"] = "accuracy"  # type: ignore[valid-type]
     strategies: Names | None = None
     tunings: Annotated[list[Tuning], Field(min_length=1)] | None = None
     space: dict[str, Any]

@@ -74,7 +74,10 @@ class Sweep:
         return range(self.configs[0].seed, self.configs[0].seed + self.settings.seeds)
 
     def _notes(self) -> list[str]:
-        return [OUTSIDE_EPSILON, *(note for note in self.jobs.notes if "validation texts" in note)]
+        return [
+            OUTSIDE_EPSILON,
+            *(note for note in self.jobs.data_notes if "validation texts" in note),
+        ]
 
     def _jobs(self, history: History) -> Iterator[Job]:
         """The searches take turns, so that each knows more scores when it proposes."""

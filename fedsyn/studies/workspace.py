@@ -1,13 +1,11 @@
 """The folder that a study writes to, and can come back to."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import count
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from fedsyn.runs.folder import RunFolder
 from fedsyn.utils.errors import InputError
-from fedsyn.utils.files import locked, remove
+from fedsyn.utils.files import locked
 
 
 @contextmanager
@@ -29,14 +27,3 @@ def check_is_ours(out: Path, record: str) -> None:
     """Refuse a folder with anything in it, unless `record` shows that we made it."""
     if out.is_dir() and not (out / record).is_file() and any(out.glob("[!.]*")):
         raise InputError(f"{out} is not empty and has no {record}; name a new folder.")
-
-
-def set_aside(path: Path) -> None:
-    """Make room for a new attempt. The old one's ledgers must not be lost."""
-    if (old := RunFolder(path)).has_result():
-        with suppress(InputError):  # they may be large, and in memory
-            remove(old.working_states(old.read_config(), old.read_result()["run_id"]))
-        remove(old.checkpoint)
-    if path.exists():
-        names = (path.with_name(f"{path.name}.unfinished-{number}") for number in count(1))
-        path.rename(next(name for name in names if not name.exists()))

@@ -5,14 +5,16 @@ import shutil
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
-from fedsyn import load_config
+from fedsyn import InputError, load_config
 from fedsyn.runs.folder import RunFolder
 from fedsyn.studies.grid import load_grid
 from fedsyn.studies.jobs import Jobs
 from fedsyn.studies.pools import local_places
+from tests.sites import LABELS
 
 QUICK = ["rounds=1", "clients.epochs=1", "generator.texts-per-round=16"]
 FRAGILE = """
@@ -47,7 +49,7 @@ def run_ids(out):
 
 
 @pytest.mark.slow
-def test_a_killed_cell_spares_the_others_and_only_it_runs_again(
+def test_a_killed_cell_spares_the_others_and_only_it_is_resumed(
     fedsyn, toy_config, plug_in, run_locally, finished_run, tmp_path
 ):
     options = ["--strategies", "fragile:Fragile,zero-shot", "--vary", "partition.alpha=10,0.5"]
@@ -64,7 +66,7 @@ def test_a_killed_cell_spares_the_others_and_only_it_runs_again(
     (tmp_path / "storm").unlink()
     status, said, _ = fedsyn(*command)
     assert status == 0 and "1 are to do" in said
-    assert len(run_ids(out) - before) == 1 and before < run_ids(out)
+    assert run_ids(out) == before
 
     alone = run_locally(*QUICK, "strategy.name=fragile:Fragile", "partition.alpha=0.5")
     row = next(
@@ -109,6 +111,47 @@ def test_a_run_whose_source_was_edited_under_it_does_not_count(
     plug_in.write_text(FRAGILE + "# edited")
     job.discard_if_stale()
     assert not job.is_done() and "fragile.py changed" in job.error()
+    with pytest.raises(InputError, match=r"fragile\.py changed"):
+        job.prepare()
+
+
+def test_new_code_does_not_repeat_a_private_run(toy_config, plug_in, run_locally, tmp_path):
+    overrides = [*QUICK, LABELS, "strategy.name=fragile:Fragile", "privacy.epsilon=8"]
+    config = load_config(toy_config, overrides)
+    (job,) = Jobs(tmp_path).of(config, range(1))
+    run_locally(*overrides, out=RunFolder.create(job.folder.path, job.config).path)
+    assert [job.is_done() for job in Jobs(tmp_path).of(config, range(2))] == [True, False]
+    plug_in.write_text(FRAGILE + "# edited")
+    with pytest.raises(InputError, match="spend its ε twice"):
+        Jobs(tmp_path).of(config, range(1))
+
+
+@pytest.fixture
+def compare_from_copy(start_fedsyn, toy_config, tmp_path):
+    """Start `fedsyn compare` from a copy of the source in tmp_path/tree, which a test may edit."""
+    for folder in ("fedsyn", "strategies", "server_app", "client_app", "configs"):
+        shutil.copytree(Path(__file__).parents[2] / folder, tmp_path / "tree" / folder)
+    command = ["compare", toy_config, *QUICK, "--strategies", "local", "--seeds", 1, "--out", "out"]
+    return lambda *more: start_fedsyn(*command, *more, PYTHONPATH=str(tmp_path / "tree"))
+
+
+@pytest.mark.slow
+def test_a_run_is_reused_until_a_file_of_fedsyn_is_edited(compare_from_copy, fedsyn, tmp_path):
+    def runs_after(summary):
+        command = compare_from_copy().watch()
+        assert command.process.returncode == 0 and summary in command.output, command.output
+        return run_ids(tmp_path / "out")
+
+    first = runs_after("1 are to do")
+    assert runs_after("0 are to do") == first
+    with (tmp_path / "tree/fedsyn/training/trainer.py").open("a") as file:
+        file.write("# edited\n")
+    assert runs_after("1 are to do") > first
+
+    older = next(tmp_path.glob("out/runs/*/result.json"))
+    older.write_text(json.dumps(json.loads(older.read_text()) | {"seed": 1}))  # or it is a repeat
+    assert fedsyn("report", "out/runs", "--out", "both")[0] == 0
+    assert "the same code and package versions" in (tmp_path / "both/report.html").read_text()
 
 
 def test_a_private_runs_name_does_not_follow_from_its_rows(toy_config, tmp_path):
@@ -173,12 +216,24 @@ def test_jobs_take_a_gpu_each_or_share_the_cores():
 
 
 @pytest.mark.slow
-def test_killing_the_command_ends_its_runs(start_fedsyn, toy_config, tmp_path):
-    run = start_fedsyn("compare", toy_config, "rounds=1000", "--out", "out")
-    run.watch(until=lambda: list(tmp_path.glob("out/runs/*/metrics.jsonl")))
-    assert run.survivors(), run.output
-    run.process.send_signal(signal.SIGKILL)
+def test_killing_the_command_ends_its_run_and_starting_it_again_resumes(
+    compare_from_copy, run_locally, finished_run, tmp_path
+):
+    def has_two_rounds():
+        return any(f.read_text().count("\n") > 1 for f in tmp_path.glob("out/runs/*/metrics.jsonl"))
+
+    killed = compare_from_copy("rounds=25").watch(until=has_two_rounds)
+    assert killed.survivors(), killed.output
+    killed.process.send_signal(signal.SIGKILL)
     deadline = time.monotonic() + 60
-    while run.survivors():
+    while killed.survivors():
         assert time.monotonic() < deadline
         time.sleep(0.2)
+    (run,) = map(finished_run, tmp_path.glob("out/runs/*"))
+    assert run.status() != "completed"
+    begun = run_ids(tmp_path / "out")
+
+    again = compare_from_copy("rounds=25").watch()
+    assert again.process.returncode == 0, again.output
+    assert run_ids(tmp_path / "out") == begun and "Resuming after round" in run.log.read_text()
+    assert run.numbers() == run_locally(*QUICK, "rounds=25", "strategy.name=local").numbers()

@@ -2,7 +2,6 @@ import csv
 import json
 import shlex
 import tomllib
-from statistics import fmean
 
 import pytest
 import yaml
@@ -27,10 +26,10 @@ def sweep_file(toy_config, tmp_path):
     return write
 
 
-def search_for(space, method, count, score, seed=0):
+def search_for(space, method, count, score):
     search, tried = Search("local", "", {}, space), []
     for _ in range(count):
-        point = propose(search, method, seed, tried)
+        point = propose(search, method, 0, tried)
         tried.append((point, score(point)))
     return tried
 
@@ -76,13 +75,13 @@ def test_no_point_is_tried_twice_and_a_small_space_is_tried_whole(method, words,
     assert len({str(point) for point, _ in tried}) == words * numbers * (1 + (method != "grid"))
 
 
-def test_the_bayesian_search_closes_in_where_the_random_one_does_not():
-    def late_distance(method):
-        space = {"x": Range(min=0.0, max=1.0)}
-        runs = (search_for(space, method, 20, lambda p: -abs(p["x"] - 0.8), s) for s in range(4))
-        return -fmean(score for tried in runs for _, score in tried[10:])
+def test_a_proposal_follows_from_the_scores_and_favours_the_higher_ones():
+    search = Search("local", "", {}, {"x": [number * 37 % 101 for number in range(101)]})
 
-    assert late_distance("bayes") < late_distance("random") / 2
+    def after(score):
+        return propose(search, "bayes", 0, [({"x": x}, score(x)) for x in range(0, 101, 10)])["x"]
+
+    assert after(lambda x: -x) < 50 < after(lambda x: x) == after(lambda x: x)
 
 
 def test_each_strategy_searches_its_own_keys(sweep_file):
