@@ -12,6 +12,7 @@ from timing import hardware, median_ratio
 from fedsyn import load_config
 from fedsyn.generation.chat import encode_chat
 from fedsyn.generation.in_process import InProcessBackend
+from fedsyn.generation.reward import RewardTrainer
 from fedsyn.runs.plan import Plan
 from fedsyn.utils.seeds import random_stream
 
@@ -50,7 +51,8 @@ def main():
 
     plan = Plan.of(load_config(args.config, args.overrides))
     settings = plan.config.generator
-    backend = InProcessBackend(settings, plan.compute, seed=0, trainable=True)
+    backend = InProcessBackend(settings, plan.compute)
+    RewardTrainer(backend.model, settings, seed=0)  # A run samples through its adapter.
     random = random_stream(0)
     labels = random.integers(
         len(plan.task.label_names), size=args.texts or settings.texts_per_round

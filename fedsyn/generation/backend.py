@@ -1,21 +1,19 @@
-"""What a generator's back end must do, wherever its model runs."""
+"""The interface of a back end, which samples from the generator wherever its model runs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
-
-from torch import Tensor
+from typing import Protocol
 
 
 @dataclass(frozen=True)
 class Chat:
-    """A request, and the beginning of its answer for the model to carry on."""
+    """A prompt, with the beginning of a reply for the model to continue."""
 
     system: str
     user: str
     reply: str
-    lead: str = ""  # stands before the reply, and is no part of a text
+    lead: str = ""  # This precedes the reply, but is not part of the generated text.
 
 
 @dataclass(frozen=True)
@@ -25,36 +23,24 @@ class Completion:
     text: str
     prompt_ids: list[int]
     token_ids: list[int]
-    log_prob: float  # of `token_ids` together, before temperature, top-k and top-p
-    whole: bool = False  # the text is all of its sentence, and does not carry on the reply
+    log_prob: float  # It is summed over `token_ids`, before temperature, top-k and top-p.
+    whole: bool = False  # If true, the text is a whole sentence and does not continue the reply.
 
 
-# The completions that one synthetic text is made of: one per sentence.
+# A trace holds the completions of one synthetic text, one per sentence.
 Trace = Sequence[Completion]
-Preference = tuple[Trace, Trace]  # the better and the worse, of one prompt
+Preference = tuple[Trace, Trace]  # The preferred text comes first.
 
 
 class Backend(Protocol):
     def complete(
         self, chats: Sequence[Chat], seed: int, advance: Callable[[int], None]
     ) -> list[Completion]:
-        """Carry each reply on to the end of its line, telling `advance` of the progress."""
+        """Continue each reply to the end of its line, and report progress to `advance`."""
 
-    def reinforce(
-        self, traces: Sequence[Trace], rewards: Tensor, seed: int, advance: Callable[[int], None]
-    ) -> None:
-        """Train the adapter on texts sampled since its last update; later samples use it."""
+    def load_adapter(self, save: Callable[[Path], None]) -> None:
+        """Sample from now on with the adapter that `save` writes to a folder.
 
-    def prefer(
-        self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
-    ) -> None:
-        """The same, by direct preference optimisation."""
-
-    def save(self, folder: Path) -> None:
-        """Write the adapter in peft's format, if it has been trained."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """The adapter and its optimizer; empty until they have been trained."""
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a state that is not empty."""
+        The default does nothing, which suits a back end that shares its model with the trainer.
+        """
+        return

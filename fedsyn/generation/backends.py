@@ -1,15 +1,17 @@
-"""Checking, opening and closing the back end that a config names."""
+"""Checking a generator's config, and opening it on the back end that the config names."""
 
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.backend import Backend
 from fedsyn.generation.cache import CachingBackend
 from fedsyn.generation.causal_model import check_causal_model, context_for, load_causal_model
+from fedsyn.generation.generator import Generator
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.reward import RewardTrainer
@@ -25,8 +27,8 @@ from fedsyn.runtime.placement import Placement
 from fedsyn.utils.errors import InputError, RunError, Unavailable
 from fedsyn.utils.seeds import derive_seed
 
-MIN_CONTEXT = 256  # room for the probes
-DECIDES_TEXTS = {
+MIN_CONTEXT = 256  # The probes of the server need this many tokens.
+CACHE_KEY_SETTINGS = {
     *("backend", "url", "served_name", "serve_arguments", "request_fields"),
     *("max_new_tokens", "temperature", "top_k", "top_p", "no_repeat_ngram_size"),
 }
@@ -39,7 +41,7 @@ class GeneratorSpec:
     trainable: bool
 
     def missing_requirements(self) -> list[str]:
-        """Raise for a wrong config; list what a served generator still lacks on this machine."""
+        """List what a served generator lacks on this machine. Raise if the config is wrong."""
         settings = self.settings
         if settings.backend == "transformers":
             self._check_model()
@@ -49,13 +51,13 @@ class GeneratorSpec:
                 'This strategy trains the generator, which generator.backend = "openai" cannot. '
                 'Use "vllm" or "transformers", or a strategy with a frozen one, such as zero-shot.'
             )
-        missing_requirements = []
+        missing = []
         for check in (self._check_model, self._check_server):
             try:
                 check()
-            except Unavailable as obstacle:
-                missing_requirements.append(str(obstacle))
-        return missing_requirements
+            except Unavailable as error:
+                missing.append(str(error))
+        return missing
 
     @contextmanager
     def open(
@@ -65,27 +67,31 @@ class GeneratorSpec:
         run: str,
         folder: Path,
         waiting: Callable[[], None] = lambda: None,
-    ) -> Iterator[tuple[Backend, Callable[[], None]]]:
-        """Yield the back end, and a quick call that raises if its server has gone."""
-        settings = self.settings
+    ) -> Iterator[tuple[Generator, Callable[[], None]]]:
+        """Yield the generator, and a quick check that raises if its server has stopped."""
+        settings, prompts = self.settings, self.prompts
         if settings.backend == "transformers":
-            yield (
-                InProcessBackend(settings, placement.generator, seed, self.trainable),
-                lambda: None,
-            )
+            local = InProcessBackend(settings, placement.generator)
+            trainer = self._trainer(local.model, seed) if self.trainable else None
+            yield Generator(local, prompts, settings, trainer), lambda: None
         elif settings.backend == "openai":
-            yield OpenAIBackend(self._endpoint(), self.prompts.parts), lambda: None
+            remote = OpenAIBackend(self._endpoint(), prompts.parts)
+            yield Generator(remote, prompts, settings), lambda: None
         else:
             with self._vllm_server(placement, run, folder, waiting) as adapters:
-                backend = VllmBackend(adapters.endpoint, self._context(), bool(self.prompts.parts))
+                backend = VllmBackend(adapters.endpoint, self._context(), bool(prompts.parts))
+                trainer = None
                 if self.trainable:
-                    backend.train_with(self._trainer(placement.server, seed), adapters)
-                yield backend, adapters.endpoint.watch
+                    model = load_causal_model(settings.model, placement.server)
+                    trainer = self._trainer(model, seed)
+                    backend.enable_adapters(adapters, model)
+                    backend.load_adapter(trainer.save)  # Fail now if the server rejects adapters.
+                yield Generator(backend, prompts, settings, trainer), adapters.endpoint.watch
 
     def caching(self, backend: Backend, folder: Path, compute: Compute) -> CachingBackend:
-        writer = self.settings.model_dump(mode="json", include=DECIDES_TEXTS)
+        settings = self.settings.model_dump(mode="json", include=CACHE_KEY_SETTINGS)
         where = compute.device.type, compute.precision, version_of(self.settings.model)
-        return CachingBackend(backend, folder, [writer, self.prompts.parts, *where])
+        return CachingBackend(backend, folder, [settings, self.prompts.parts, *where])
 
     def clear_adapters(self, run: str, folder: Path) -> list[Path]:
         """Remove the run's adapters, and return those that a server may still have registered."""
@@ -93,7 +99,7 @@ class GeneratorSpec:
             return []
         if self.settings.url:
             Adapters(self._endpoint(), run, folder).clear()
-        else:  # our own server has ended by now
+        else:  # The server that this run started has ended by now.
             for adapter in published(self.settings, run, folder):
                 shutil.rmtree(adapter)
         return published(self.settings, run, folder)
@@ -111,7 +117,7 @@ class GeneratorSpec:
                     dtype=placement.server.precision,
                     context=max(self._context(), MIN_CONTEXT),
                     gpus=placement.vllm_gpus,
-                    memory_share=placement.vllm_memory,
+                    memory_fraction=placement.vllm_memory,
                     log=folder / "vllm.log",
                 )
                 server = own_server(self.settings, hosting, self.trainable, waiting)
@@ -126,8 +132,7 @@ class GeneratorSpec:
             endpoint.watch = watch
             yield Adapters(endpoint, run, folder)
 
-    def _trainer(self, compute: Compute, seed: int) -> RewardTrainer:
-        model = load_causal_model(self.settings.model, compute)
+    def _trainer(self, model: Any, seed: int) -> RewardTrainer:
         return RewardTrainer(model, self.settings, derive_seed(seed, "adapter"))
 
     def _endpoint(self) -> Endpoint:

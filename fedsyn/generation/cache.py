@@ -1,4 +1,4 @@
-"""Texts that an untrained generator has written, kept for the next run that asks for the same."""
+"""A disk cache of an untrained generator's texts, shared between runs."""
 
 import hashlib
 import json
@@ -8,34 +8,32 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from fedsyn.generation.backend import Backend, Chat, Completion, Preference, Trace
+from fedsyn.generation.backend import Backend, Chat, Completion
 from fedsyn.utils.files import locked, write_json
 
-FORMAT = 1  # part of each file's name, so a file of another is never read
+FORMAT = 1  # It is hashed into each file's name, so other formats are never read.
 
 
-class CachingBackend:
-    """`writer` is all that decides a completion, besides its request and seed."""
+class CachingBackend(Backend):
+    """`key` holds everything that determines a completion, besides its prompt and seed."""
 
-    def __init__(self, backend: Backend, folder: Path, writer: Any) -> None:
-        self.backend, self.folder, self.writer = backend, folder, writer
+    def __init__(self, backend: Backend, folder: Path, key: Any) -> None:
+        self.backend, self.folder, self.key = backend, folder, key
         self.seconds_saved = 0.0
         self._trained = False
 
     def complete(
         self, chats: Sequence[Chat], seed: int, advance: Callable[[int], None]
     ) -> list[Completion]:
-        if self._trained:  # it now reflects the clients' rows
+        if self._trained:  # Its texts now depend on the clients' private data.
             return self.backend.complete(chats, seed, advance)
-        request = json.dumps([FORMAT, self.writer, [asdict(chat) for chat in chats], seed])
+        request = json.dumps([FORMAT, self.key, [asdict(chat) for chat in chats], seed])
         file = self.folder / f"{hashlib.sha256(request.encode()).hexdigest()}.json"
         self.folder.mkdir(parents=True, exist_ok=True)
         asked = time.monotonic()
-        with locked(file.with_suffix(".lock")):  # another run may be writing these very texts
-            if kept := _read(file):
-                completions, seconds = kept
+        with locked(file.with_suffix(".lock")):  # Another run may be generating the same texts.
+            if cached := _read(file):
+                completions, seconds = cached
                 self.seconds_saved += seconds - (time.monotonic() - asked)
                 return completions
             began = time.monotonic()
@@ -47,27 +45,9 @@ class CachingBackend:
             write_json(file, content, indent=None)
         return completions
 
-    def reinforce(
-        self, traces: Sequence[Trace], rewards: Tensor, seed: int, advance: Callable[[int], None]
-    ) -> None:
-        self._trained = self._trained or bool(traces)
-        self.backend.reinforce(traces, rewards, seed, advance)
-
-    def prefer(
-        self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
-    ) -> None:
-        self._trained = self._trained or bool(pairs)
-        self.backend.prefer(pairs, beta, seed, advance)
-
-    def save(self, folder: Path) -> None:
-        self.backend.save(folder)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.backend.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_adapter(self, save: Callable[[Path], None]) -> None:
         self._trained = True
-        self.backend.load_state_dict(state)
+        self.backend.load_adapter(save)
 
 
 def _read(file: Path) -> tuple[list[Completion], float] | None:

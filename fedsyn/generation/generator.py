@@ -1,24 +1,28 @@
-"""The generator as a strategy sees it: labels in, usable texts out, and a reward to learn from."""
+"""The generator that strategies use: it writes texts for labels and learns from feedback."""
 
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.data.examples import Text
-from fedsyn.generation.backend import Backend, Chat, Completion, Trace
+from fedsyn.generation.backend import Backend, Chat, Completion, Preference, Trace
 from fedsyn.generation.prompts import Prompts
 from fedsyn.utils.errors import RunError
 from fedsyn.utils.seeds import derive_seed, random_stream
 
+if TYPE_CHECKING:  # Importing peft takes seconds.
+    from fedsyn.generation.reward import RewardTrainer
+
 QUOTES = '"“”'
 FEWEST_DISTINCT = 4
-# Narrow, since "I can't log in" is a fine support ticket.
+# The pattern is narrow, because "I can't log in" is a valid support ticket.
 REFUSAL = re.compile(
     r"\bas an? (ai|language model)\b|\bI(.m| am) (just |only )?an? (ai|(large )?language model)\b"
     r"|\bI(.m| am)? ?(can.?not|can.t|won.t|will not|unable to|not able to) "
@@ -30,12 +34,12 @@ REFUSAL = re.compile(
 
 @dataclass(frozen=True)
 class Sample:
-    """A text stays in one piece with its label, so dropping one can never shift the other."""
+    """A generated text with its label."""
 
     text: Text
     label: int
     trace: Trace
-    request: int = 0  # its place among the texts that were asked for
+    request: int = 0  # This is its index among the requested texts.
 
 
 def labels_of(samples: Sequence[Sample]) -> Tensor:
@@ -43,13 +47,13 @@ def labels_of(samples: Sequence[Sample]) -> Tensor:
 
 
 def replacement_cap(settings: GeneratorConfig) -> int:
-    """How many unusable texts a round may generate again."""
+    """Return how many unusable texts a round may replace."""
     return math.floor(round(settings.max_replaced * settings.texts_per_round, 9))
 
 
 @dataclass
 class Tally:
-    """A round's generations: generated = kept + replaced + dropped."""
+    """A round's counts of texts, where generated = kept + replaced + dropped."""
 
     generated: int = 0
     kept: int = 0
@@ -58,7 +62,7 @@ class Tally:
 
 
 class _Novelty:
-    """Tells whether a text is usable, no refusal, and new but for case and punctuation."""
+    """Rejects empty texts, refusals, and duplicates up to case and punctuation."""
 
     def __init__(self, known: Iterable[Text]) -> None:
         self._seen = set(map(self._key, known))
@@ -79,9 +83,16 @@ class _Novelty:
 
 
 class Generator:
-    def __init__(self, backend: Backend, prompts: Prompts, settings: GeneratorConfig) -> None:
-        self.backend = backend
-        self.prompts = prompts
+    """Without a `trainer`, the generator is frozen."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        prompts: Prompts,
+        settings: GeneratorConfig,
+        trainer: "RewardTrainer | None" = None,
+    ) -> None:
+        self.backend, self.prompts, self.trainer = backend, prompts, trainer
         self.replacement_cap = replacement_cap(settings)
         self.tally = Tally()
 
@@ -94,10 +105,10 @@ class Generator:
         chats: list[Chat] | None = None,
         known: Iterable[Text] | None = None,
     ) -> list[Sample]:
-        """Up to `count` texts, for those labels and chats, or else for ones drawn uniformly.
+        """Write up to `count` texts. Labels and chats that are not given are drawn uniformly.
 
         An unusable text is replaced by one of the same label until the round's cap is reached.
-        Given the texts that are `known`, duplicates and refusals are unusable too.
+        If `known` texts are given, duplicates and refusals count as unusable too.
         """
         is_usable = all if known is None else _Novelty(known)
         labels = labels or (
@@ -144,7 +155,18 @@ class Generator:
         seed: int,
         advance: Callable[[int], None] = lambda texts: None,
     ) -> None:
-        self.backend.reinforce([sample.trace for sample in samples], rewards, seed, advance)
+        """Train the adapter by policy gradient, on texts written since its last update."""
+        self._trainer.update([sample.trace for sample in samples], rewards, seed, advance)
+        if samples:
+            self.backend.load_adapter(self._trainer.save)
+
+    def prefer(
+        self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
+    ) -> None:
+        """Train the adapter by direct preference optimisation (DPO)."""
+        self._trainer.prefer(pairs, beta, seed, advance)
+        if pairs:
+            self.backend.load_adapter(self._trainer.save)
 
     def end_round(self) -> Tally:
         tally, self.tally = self.tally, Tally()
@@ -156,7 +178,24 @@ class Generator:
         return tally
 
     def save(self, folder: Path) -> None:
-        self.backend.save(folder)
+        """Write the adapter, if there is one, in peft's format."""
+        if self.trainer:
+            self.trainer.save(folder)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.trainer.state_dict() if self.trainer else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._trainer.load_state_dict(state)
+        self.backend.load_adapter(self._trainer.save)
+
+    @property
+    def _trainer(self) -> "RewardTrainer":
+        if self.trainer is None:
+            raise ValueError(
+                'The generator is frozen; its strategy needs Spec(generator="trained").'
+            )
+        return self.trainer
 
     def _attempt(
         self, chats: list[Chat], seed: int, advance: Callable[[int], None]
@@ -175,7 +214,7 @@ class Generator:
 
 
 def _clean(line: str, completion: Completion) -> str:
-    """The sentence without the quotes around it, or "" if the model wrote none."""
+    """Strip the quotes around a sentence. Return "" if the model wrote no sentence."""
     says_something = any(character.isalnum() for character in completion.text)
-    is_preamble = line.endswith(":")  # "Here is an example:", with the example on the next line
+    is_preamble = line.endswith(":")  # An example is "Here is a review:".
     return line.strip(QUOTES + " ") if says_something and not is_preamble else ""

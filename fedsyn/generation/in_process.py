@@ -3,39 +3,28 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import chain
-from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.generation.backend import Chat, Completion, Preference, Trace
+from fedsyn.generation.backend import Backend, Chat, Completion
 from fedsyn.generation.causal_model import load_causal_model
 from fedsyn.generation.chat import continuation, encode_chat, ending_tokens
 from fedsyn.generation.decoding import decode
-from fedsyn.generation.reward import RewardTrainer
 from fedsyn.models.hub import load_tokenizer
 from fedsyn.runtime.arithmetic import fast_arithmetic, parallel_map, shard_count
 from fedsyn.runtime.devices import Compute
-from fedsyn.utils.seeds import derive_seed, random_stream
+from fedsyn.utils.seeds import random_stream
 
 
-class InProcessBackend:
-    """One copy of the weights both samples and, through its adapter, learns."""
-
-    def __init__(
-        self, settings: GeneratorConfig, compute: Compute, seed: int, trainable: bool
-    ) -> None:
+class InProcessBackend(Backend):
+    def __init__(self, settings: GeneratorConfig, compute: Compute) -> None:
         self.settings = settings
         self.tokenizer = load_tokenizer(settings.model)
         self.model = load_causal_model(settings.model, compute)
         endings = ending_tokens(self.tokenizer, self.model.generation_config)
         vocabulary = torch.arange(self.model.config.get_text_config().vocab_size)
         self.ends_text = torch.isin(vocabulary, torch.tensor(list(endings))).to(compute.device)
-        self.trainer = (
-            RewardTrainer(self.model, settings, derive_seed(seed, "adapter")) if trainable else None
-        )
 
     def complete(
         self, chats: Sequence[Chat], seed: int, advance: Callable[[int], None]
@@ -44,7 +33,7 @@ class InProcessBackend:
         prompts = [encoded[chat] for chat in chats]
         shape = (len(chats), self.settings.max_new_tokens)
         uniforms = torch.from_numpy(random_stream(seed).random(shape, dtype="float32"))
-        # Sorted, the prompts of a batch share the most.
+        # Sorting puts prompts with a common prefix into the same batch.
         order = sorted(range(len(chats)), key=prompts.__getitem__)
         shards = shard_count(self.model.device)
         size = math.ceil(min(self.settings.batch_size, len(chats)) / shards) or 1
@@ -60,29 +49,3 @@ class InProcessBackend:
             Completion(continuation(self.tokenizer, prompts[row], ids), prompts[row], ids, log_prob)
             for row, (ids, log_prob) in sorted(zip(order, samples, strict=True))
         ]
-
-    def reinforce(
-        self, traces: Sequence[Trace], rewards: Tensor, seed: int, advance: Callable[[int], None]
-    ) -> None:
-        self._learner.update(traces, rewards, seed, advance)
-
-    def prefer(
-        self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
-    ) -> None:
-        self._learner.prefer(pairs, beta, seed, advance)
-
-    def save(self, folder: Path) -> None:
-        if self.trainer is not None:
-            self.trainer.save(folder)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.trainer.state_dict() if self.trainer else {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._learner.load_state_dict(state)
-
-    @property
-    def _learner(self) -> RewardTrainer:
-        if self.trainer is None:
-            raise ValueError("This generator is frozen; its strategy must set trains_generator.")
-        return self.trainer

@@ -30,7 +30,6 @@ def preview(config: Config, each: int, only: list[str]) -> str:
     prompts = Prompts.of(complete_prompt(config.prompt, task), names, len(task.text_columns))
 
     from fedsyn.generation.backends import GeneratorSpec  # transformers takes seconds
-    from fedsyn.generation.generator import Generator
 
     # Without replacements, so that the user sees how many texts are of no use.
     settings = config.generator.model_copy(update={"max_replaced": 0.0})
@@ -39,12 +38,10 @@ def preview(config: Config, each: int, only: list[str]) -> str:
         raise InputError("\n".join(missing_requirements))
     with (
         tempfile.TemporaryDirectory() as folder,
-        spec.open(Placement.of(config), config.seed, uuid4().hex, Path(folder)) as (backend, _),
+        spec.open(Placement.of(config), config.seed, uuid4().hex, Path(folder)) as (generator, _),
     ):
         labels = [label for label in shown for _ in range(each)]
-        samples = Generator(backend, prompts, settings).write(
-            len(labels), config.seed, labels=labels
-        )
+        samples = generator.write(len(labels), config.seed, labels=labels)
 
     lines = [prompts.draw(shown[0], random_stream(config.seed)).system]
     for label in shown:

@@ -1,5 +1,6 @@
 """What a strategy works with: the clients, the global model and the generator."""
 
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -25,14 +26,15 @@ from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.privacy.randomness import SecureRng
 from fedsyn.runs.embedding_cache import scratch_of
-from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
+from fedsyn.runs.synthetic import ledger_of, write_synthetic_set
 from fedsyn.runtime.devices import explaining_memory
+from fedsyn.runtime.distributed import ProcessGroup
 from fedsyn.server.client_sampler import mean_request
 from fedsyn.server.clients import Clients
 from fedsyn.server.head_fitter import HeadFitter
-from fedsyn.server.progress import Progress, ProgressPhase
-from fedsyn.server.synthesis import Synthesis, write_synthetic_set
+from fedsyn.server.progress import Progress
 from fedsyn.training.objectives import Objective
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.errors import BudgetUsedUp, RunError, printable
@@ -45,12 +47,13 @@ class Server:
 
     def __init__(self, grid: Grid, plan: Plan, folder: RunFolder, progress: Progress) -> None:
         self.config = plan.config
-        self.labels = plan.task.label_names
+        self.labels, self.text_columns = plan.task.label_names, plan.task.text_columns
+        self.test = plan.task.test
         self.clients = Clients(grid, plan, folder, progress)
         if plan.config.clients.head == "ridge":
             self.clients.head = lambda: self.model.frozen()
         self._plan = plan
-        self._folder = folder
+        self.folder = folder
         self._progress = progress
         self._resources = ExitStack()
         self._resources.callback(remove, scratch_of(self.clients.common.run))
@@ -59,7 +62,7 @@ class Server:
         self._cache: CachingBackend | None = None
 
     def close(self) -> None:
-        """Let go of the generator's server, and of what simulated clients have cached."""
+        """Stop the generator's server, and delete what simulated clients have cached."""
         self._progress.watch = lambda: None
         self._resources.close()
 
@@ -69,7 +72,7 @@ class Server:
         return self.new_model(self.config.server.model)
 
     def new_model(self, name: str, labels: list[str] | None = None) -> Classifier:
-        """A pretrained classifier, tuned as the global model is."""
+        """Load a pretrained classifier, with the global model's fine-tuning method."""
         config, plan = self.config, self._plan
         task = replace(plan.task, label_names=labels or self.labels)
         return new_classifier(name, task, config, config.server, plan.compute)
@@ -86,7 +89,7 @@ class Server:
         self.head.fit(self.clients.everyone(), self.labels)
 
     def refit_head(self) -> None:
-        """After fine-tuning, on the averaged embedder. Every client then holds the global model.
+        """Solve for the head again on the fine-tuned embedder, and give clients the result.
 
         Averaging shifts all embeddings alike, which would leave the old head's threshold far off.
         """
@@ -98,7 +101,7 @@ class Server:
         self.clients.everyone().load(self.model.frozen())
 
     def embed_globally(self, texts: Sequence[Text]) -> Tensor:
-        """By the embedder beneath that head."""
+        """Embed texts with the embedder beneath the closed-form head."""
         with self._progress.phase("embed", len(texts), "texts"):
             return self.head.model.embedder(texts)
 
@@ -111,11 +114,11 @@ class Server:
         return max([*spent, *(client.epsilon or 0.0 for client in self.clients.all)])
 
     def private_mean(self, clipping_norm: float, quantile: float | None) -> PrivateMean:
-        """For a strategy that protects whole clients: one call of it a round spends the target."""
+        """Build the mechanism of client-level DP. One call of it a round spends the target ε."""
         privacy, phase = self.config.dp_guarantee, self._plan.client_level_phase()
         if privacy is None or phase is None:
             raise RunError("A private mean needs [privacy], and the setting 'client-level-dp'.")
-        ledger, run = Ledger(self._folder.ledger()), self._folder.read_result()["run_id"]
+        ledger, run = Ledger(self.folder.ledger()), self.folder.read_result()["run_id"]
         rng = SecureRng(self.config.seed if privacy.reproducible else None)
 
         def charge(step: Phase) -> None:
@@ -125,14 +128,14 @@ class Server:
         return PrivateMean(phase, len(self.clients.all), charge, rng, clipping_norm, quantile)
 
     def score_clients_alone(self) -> None:
-        """For a strategy whose clients have so far trained just as they would under `local`."""
+        """Record the clients' scores as the baseline, if they have only trained alone so far."""
         if self.config.evaluation.alone and self._plan.scores_clients:
             self.clients.evaluate()
             for client in self.clients.all:
                 client.alone = client.scores.get("accuracy")
 
     def shared_texts(self) -> list[Text]:
-        """A round's unlabelled texts: drawn from `data.public` if it is given, else generated."""
+        """Draw a round's unlabelled texts from `data.public`, or else generate them."""
         count, public = self.config.generator.texts_per_round, self._plan.public_texts
         if public:
             rows = random_stream(self.config.seed, "public", self._progress.round).permutation(
@@ -143,12 +146,15 @@ class Server:
         self.record_texts(samples)
         return [sample.text for sample in samples]
 
-    @cached_property
-    def synthesis(self) -> Synthesis:
-        return Synthesis(self, self._plan, self._folder)
+    def inherit_ledger(self, earlier: RunFolder) -> None:
+        """Count what an earlier run spent, for a strategy that continues that run's work."""
+        if self.config.dp_guarantee:
+            shutil.copyfile(ledger_of(earlier), self.folder.ledger())
 
-    def use_generator(self, model: Path, prompts: Prompts) -> None:
-        """Before the first text: write with that model and those prompts, not the config's."""
+    def use_generator(self, model: Path, requests: list[str]) -> None:
+        """Generate with that model, and with one plain prompt for each label of `generate`."""
+        ProcessGroup.current().shut_down()  # the other ranks' GPUs are needed no longer
+        prompts = Prompts("", "{label}", requests, {}, [""], [])
         settings = self.config.generator.model_copy(update={"model": str(model), "cache": None})
         self._spec = GeneratorSpec(settings, prompts, trainable=False)
 
@@ -158,31 +164,32 @@ class Server:
 
     @cached_property
     def generator(self) -> Generator:
-        plan, run = self._plan, self._folder.read_result()["run_id"]
+        plan, run = self._plan, self.folder.read_result()["run_id"]
         waiting = self._progress.waiting_for("the generator's server")
         spec = self._spec or plan.generator
-        opening = spec.open(plan.placement, self.config.seed, run, self._folder.path, waiting)
-        backend, self._progress.watch = self._resources.enter_context(opening)
+        opening = spec.open(plan.placement, self.config.seed, run, self.folder.path, waiting)
+        generator, self._progress.watch = self._resources.enter_context(opening)
         if cache := spec.settings.cache:
-            backend = self._cache = spec.caching(backend, cache, plan.placement.generator)
-        return Generator(backend, spec.prompts, spec.settings)
+            self._cache = spec.caching(generator.backend, cache, plan.placement.generator)
+            generator.backend = self._cache
+        return generator
 
     @property
     def seconds_saved(self) -> float:
-        """By texts that another run had already written."""
+        """The time saved by texts that another run had already generated."""
         return self._cache.seconds_saved if self._cache else 0.0
 
     def generate(
         self, count: int, labels: list[int] | None = None, known: Iterable[Text] | None = None
     ) -> list[Sample]:
-        """Texts for `count` labels, by default uniformly drawn, less those that were unusable.
+        """Generate texts for `count` labels, by default uniformly drawn, and drop unusable ones.
 
         Given the texts that are `known`, duplicates and refusals are unusable too.
         """
         return self._generate(count, labels, None, known)
 
     def generate_from(self, requests: Sequence[tuple[int, Chat]]) -> list[Sample]:
-        """The same for these labels and chats, as `generator.prompts.draw` gives them."""
+        """Generate texts for these labels and chats, as `generator.prompts.draw` gives them."""
         return self._generate(len(requests), [y for y, _ in requests], [c for _, c in requests])
 
     def embed(self, name: str, texts: Sequence[Text]) -> Tensor:
@@ -193,12 +200,15 @@ class Server:
 
     def publish(self, texts: Sequence[Text], labels: Sequence[int]) -> None:
         """Write them as the run's synthetic data set, in place of any earlier one."""
-        columns, label = self._plan.task.text_columns, self.config.data.label or "label"
+        label = self.config.data.label or "label"
         rows = [
-            {**dict(zip(columns, text, strict=True)), label: self.labels[own]}
+            {**dict(zip(self.text_columns, text, strict=True)), label: self.labels[own]}
             for text, own in zip(texts, labels, strict=True)
         ]
-        write_synthetic_set(self._folder, rows, self.config, self.epsilon)
+        self.publish_rows(rows)
+
+    def publish_rows(self, rows: Sequence[Record]) -> None:
+        write_synthetic_set(self.folder, rows, self.config, self.epsilon)
 
     def prefer(self, pairs: Sequence[tuple[Sample, Sample]], beta: float) -> None:
         """Train the generator by DPO towards the first of each pair, which share their prompt."""
@@ -207,7 +217,7 @@ class Server:
             explaining_memory("training the generator", "Lower generator.micro-batch-tokens"),
         ):
             traces = [(better.trace, worse.trace) for better, worse in pairs]
-            self.generator.backend.prefer(traces, beta, self._seed(phase), phase.advance)
+            self.generator.prefer(traces, beta, self._seed("prefer"), phase.advance)
 
     def reinforce(self, samples: Sequence[Sample], rewards: Tensor) -> None:
         """Train the generator on texts that it has written since its last update."""
@@ -215,7 +225,7 @@ class Server:
             self._progress.phase("reward", len(samples), "texts") as phase,
             explaining_memory("training the generator", "Lower generator.micro-batch-tokens"),
         ):
-            self.generator.reinforce(samples, rewards, self._seed(phase), phase.advance)
+            self.generator.reinforce(samples, rewards, self._seed("reward"), phase.advance)
 
     def fit(self, texts: Sequence[Text], objective: Objective, passes: int) -> None:
         """Train the global model, with one optimizer for the whole run."""
@@ -229,14 +239,14 @@ class Server:
         passes: int,
         schedule: Callable[[float], float],
     ) -> None:
-        """Train any model with a new optimizer, at `schedule(share done)` of the server's rate."""
+        """Train any model with a new optimizer, whose learning rate follows `schedule`."""
         trainer = Trainer(model, self.config.server)
         trainer.schedule = schedule
         self._fit(trainer, texts, objective, passes)
 
     def record_texts(self, samples: Sequence[Sample], **figures: Tensor) -> None:
         """Add the texts to synthetic.jsonl, each with its entry of every one of `figures`."""
-        self._folder.add_texts(
+        self.folder.add_texts(
             {
                 "round": self._progress.round,
                 "label": self.labels[sample.label],
@@ -247,19 +257,19 @@ class Server:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """The weights and optimizers that it has made so far."""
+        """Return the weights and optimizers that it has made so far."""
         made = vars(self)
         return {
             "model": self.model.weights() if "model" in made else {},
             "moments": self._trainer.optimizer_state() if "_trainer" in made else {},
             "head": self.head.state_dict() if "head" in made else {},
             "entries": len(self._ledger.phases()) if self._ledger else 0,
-            "generator": self.generator.backend.state_dict() if self.has_generated else {},
+            "generator": self.generator.state_dict() if self.has_generated else {},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("entries"):
-            Ledger(self._folder.ledger()).check_not_older(state["entries"])
+            Ledger(self.folder.ledger()).check_not_older(state["entries"])
         if state["model"]:
             self.model.load_weights(state["model"])
         if state["moments"]:
@@ -267,11 +277,11 @@ class Server:
         if state.get("head"):
             self.head.load_state_dict(state["head"])
         if state["generator"]:
-            self.generator.backend.load_state_dict(state["generator"])
+            self.generator.load_state_dict(state["generator"])
 
     @property
     def _ledger(self) -> Ledger | None:
-        return Ledger(file) if (file := self._folder.ledger()).exists() else None
+        return Ledger(file) if (file := self.folder.ledger()).exists() else None
 
     @cached_property
     def _trainer(self) -> Trainer:
@@ -290,7 +300,7 @@ class Server:
             self._progress.phase("generate", count * sentences, unit) as phase,
             explaining_memory("generating", "Lower generator.batch-size"),
         ):
-            seed = self._seed(phase)
+            seed = self._seed("generate")
             return self.generator.write(count, seed, phase.advance, labels, chats, known)
 
     def _fit(
@@ -301,7 +311,7 @@ class Server:
             explaining_memory("training the global model", "Lower server.batch-size"),
         ):
             tokens = trainer.classifier.tokenize(texts)
-            trainer.fit(tokens, objective, passes, self._seed(phase), phase.advance)
+            trainer.fit(tokens, objective, passes, self._seed("train-global"), phase.advance)
 
-    def _seed(self, phase: ProgressPhase) -> int:
-        return derive_seed(self.config.seed, "server", phase.id)
+    def _seed(self, action: str) -> int:
+        return derive_seed(self.config.seed, "server", self.clients.next_request(action))

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from fedsyn import RunError
 from fedsyn.config.schema import GeneratorConfig
@@ -17,9 +18,7 @@ def make_generator(generator_folder, cpu):
     def make(parts=(), openings=("",), **changes):
         settings = GeneratorConfig(model=generator_folder, max_new_tokens=12, **changes)
         prompts = Prompts("", "write {label} film", LABELS, {}, list(openings), list(parts))
-        return Generator(
-            InProcessBackend(settings, cpu, seed=0, trainable=False), prompts, settings
-        )
+        return Generator(InProcessBackend(settings, cpu), prompts, settings)
 
     return make
 
@@ -85,6 +84,14 @@ def test_the_cap_spans_a_round_and_then_starts_again(make_generator):
         generator.write(8, seed=0)
         generator.write(8, seed=1)
         assert generator.end_round().generated == 16 + 4
+
+
+def test_a_frozen_generator_refuses_to_train_and_saves_nothing(make_generator, tmp_path):
+    generator = make_generator()
+    with pytest.raises(ValueError, match="frozen"):
+        generator.reinforce(generator.write(2, seed=0), torch.ones(2), seed=0)
+    generator.save(tmp_path / "adapter")
+    assert generator.state_dict() == {} and not list(tmp_path.iterdir())
 
 
 def test_a_round_without_one_usable_text_fails(make_generator):

@@ -1,3 +1,4 @@
+import copy
 import weakref
 
 import peft
@@ -9,8 +10,9 @@ from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.generator import Generator, labels_of
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.generation.prompts import Prompts
-from fedsyn.generation.reward import log_probs, policy_loss
+from fedsyn.generation.reward import RewardTrainer, log_probs, policy_loss
 from fedsyn.training.objectives import agreement
+from fedsyn.utils.seeds import derive_seed
 from tests import toy
 
 LABELS = list(toy.WORDS)
@@ -27,7 +29,9 @@ def make_generator(generator_folder, cpu):
         prompts = Prompts(
             "", "write {label} {thing}", LABELS, {"thing": toy.THINGS}, [""], list(parts)
         )
-        return Generator(InProcessBackend(settings, cpu, seed=0, trainable=True), prompts, settings)
+        backend = InProcessBackend(settings, cpu)
+        trainer = RewardTrainer(backend.model, settings, derive_seed(0, "adapter"))
+        return Generator(backend, prompts, settings, trainer)
 
     return make
 
@@ -79,7 +83,7 @@ def test_log_probabilities_count_generated_tokens_only(make_generator):
 @pytest.mark.parametrize("saving", [{}, {"micro_batch_tokens": 30, "gradient_checkpointing": True}])
 def test_one_step_has_the_gradient_of_the_papers_loss(make_generator, parts, saving):
     generator = make_generator(parts, lora_dropout=0.0, **saving)
-    trainer = generator.backend.trainer
+    trainer = generator.trainer
     samples = generator.write(16, seed=0)
     rewards = torch.linspace(-1, 1, len(samples))
     mean_log_probs = [
@@ -131,6 +135,27 @@ def test_later_steps_stop_pushing_a_text_that_has_already_moved():
         new, torch.zeros(4), torch.tensor([1.0, -1.0, 1.0, -1.0]), clip_range=0.2
     ).backward()
     assert (new.grad != 0).tolist() == [False, True, True, False]
+
+
+def test_the_back_end_gets_the_adapter_after_every_change_and_only_then(make_generator, tmp_path):
+    generator, served = make_generator(learning_rate=1e-2), []
+
+    def load_adapter(save):
+        save(tmp_path / "adapter")
+        served.append((tmp_path / "adapter/adapter_model.safetensors").read_bytes())
+
+    generator.backend.load_adapter = load_adapter
+    generator.reinforce([], torch.zeros(0), seed=0)
+    generator.prefer([], 0.1, 0, lambda pairs: None)
+    assert served == []
+
+    first, second = generator.write(2, seed=0)
+    generator.reinforce([first, second], torch.tensor([1.0, -1.0]), seed=0)
+    state = copy.deepcopy(generator.state_dict())
+    generator.prefer([(first.trace, second.trace)], 0.1, 0, lambda pairs: None)
+    generator.load_state_dict(state)
+    reinforced, preferred, restored = served
+    assert restored == reinforced != preferred
 
 
 def test_only_the_adapter_trains_and_peft_reloads_it(make_generator, generator_folder, tmp_path):

@@ -169,7 +169,7 @@ def test_attention_by_group_is_that_of_transformers(family, tmp_path, cpu):
 
 def test_lanes_write_the_same_texts_in_the_same_order(generator_folder, cpu):
     settings = GeneratorConfig(model=generator_folder, max_new_tokens=8, batch_size=8)
-    backend = InProcessBackend(settings, cpu, seed=0, trainable=False)
+    backend = InProcessBackend(settings, cpu)
     chats = [Chat("", f"write {label} film", "") for label in ["positive", "negative"] * 11]
 
     def texts(threads):

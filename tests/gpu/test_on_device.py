@@ -13,6 +13,7 @@ from fedsyn.runtime.devices import Compute, explaining_memory
 from fedsyn.training.objectives import Supervised
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.errors import RunError
+from fedsyn.utils.seeds import derive_seed
 from tests import toy
 
 NAMES = list(toy.WORDS)
@@ -39,8 +40,9 @@ def test_texts_have_the_probabilities_that_a_cpu_gives_them(
     toy_llama, device, precision, tolerance
 ):
     settings = GeneratorConfig(model=toy_llama, max_new_tokens=12)
-    backend = InProcessBackend(settings, Compute.choose(device, precision), 0, trainable=True)
-    reference = InProcessBackend(settings, Compute.choose("cpu"), 0, trainable=False)
+    backend = InProcessBackend(settings, Compute.choose(device, precision))
+    RewardTrainer(backend.model, settings, seed=0)  # A run samples through its adapter.
+    reference = InProcessBackend(settings, Compute.choose("cpu"))
     completions = backend.complete(CHATS, 0, quiet)
     expected = log_probs(reference.model, completions).tolist()
     assert [c.log_prob for c in completions] == pytest.approx(expected, abs=tolerance)
@@ -50,12 +52,13 @@ def test_a_checkpointed_bfloat16_update_favours_rewarded_texts(toy_llama, device
     settings = GeneratorConfig(
         model=toy_llama, learning_rate=3e-3, micro_batch_tokens=20, gradient_checkpointing=True
     )
-    backend = InProcessBackend(settings, Compute.choose(device, "bfloat16"), 0, trainable=True)
+    backend = InProcessBackend(settings, Compute.choose(device, "bfloat16"))
+    trainer = RewardTrainer(backend.model, settings, derive_seed(0, "adapter"))
     completions = backend.complete(CHATS, 0, quiet)
     rewards = torch.tensor([1.0, -1.0] * (len(CHATS) // 2))
     before = log_probs(backend.model, completions).cpu()
     for step in range(4):
-        backend.reinforce([[c] for c in completions], rewards, step, quiet)
+        trainer.update([[c] for c in completions], rewards, step, quiet)
     assert (log_probs(backend.model, completions).cpu() - before) @ rewards > 1
     kinds = {(p.requires_grad, p.dtype) for p in backend.model.parameters()}
     assert kinds == {(False, torch.bfloat16), (True, torch.float32)}

@@ -14,7 +14,7 @@ from fedsyn import InputError, RunError, load_config
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.backends import GeneratorSpec
-from fedsyn.generation.generator import Generator
+from fedsyn.generation.generator import Sample
 from fedsyn.generation.prompts import Prompts
 from fedsyn.runtime.placement import Placement
 from tests.served.faults import HANG_UP, faulty_server
@@ -29,15 +29,20 @@ def quiet(count):
     pass
 
 
+def reward_the_first(generator, completions):
+    samples = [Sample((c.text,), 0, [c]) for c in completions]
+    generator.reinforce(samples, torch.tensor([1.0, -1.0]), seed=0)
+
+
 @pytest.fixture
-def open_backend(vllm, tmp_path):
+def open_generator(vllm, tmp_path):
     @contextmanager
     def opened(trainable=False, prompts=PROMPTS, **changes):
         given = {"backend": "vllm", "model": vllm.model, "url": vllm.url, "max_new_tokens": 8}
         spec = GeneratorSpec(GeneratorConfig(**given | changes), prompts, trainable)
         placement = Placement.of(load_config("quickstart", ["device=cpu"]))
-        with spec.open(placement, 0, os.urandom(4).hex(), tmp_path) as (backend, _):
-            yield backend
+        with spec.open(placement, 0, os.urandom(4).hex(), tmp_path) as (generator, _):
+            yield generator
 
     yield opened
     assert not list(tmp_path.glob("fedsyn-*"))
@@ -51,22 +56,22 @@ def naive_log_prob(model, completion):
 
 
 def test_after_an_update_the_new_adapter_is_served_and_no_cache_of_the_old(
-    open_backend, vllm, tmp_path
+    open_generator, vllm, tmp_path
 ):
     long_chat = Chat("You are a film critic. " * 24, CHAT.user, CHAT.reply)
-    with open_backend(trainable=True, learning_rate=3e-3) as backend:
+    with open_generator(trainable=True, learning_rate=3e-3) as generator:
         for version in (1, 2):
-            completions = backend.complete([long_chat] * 2, version, quiet)
+            completions = generator.backend.complete([long_chat] * 2, version, quiet)
             prompt = completions[0].prompt_ids
-            again = {"model": backend.adapters.current, "prompt": prompt, "max_tokens": 1}
+            again = {"model": generator.backend.adapters.current, "prompt": prompt, "max_tokens": 1}
             usage = vllm.endpoint.ask("completions", again)["usage"]
             assert usage["prompt_tokens_details"]["cached_tokens"] >= 128
 
-            old = copy.deepcopy(backend.trainer.model)
-            backend.reinforce([[c] for c in completions], torch.tensor([1.0, -1.0]), 0, quiet)
+            old = copy.deepcopy(generator.trainer.model)
+            reward_the_first(generator, completions)
 
-            for served in backend.complete([long_chat] * 2, 0, quiet):
-                new = naive_log_prob(backend.trainer.model, served)
+            for served in generator.backend.complete([long_chat] * 2, 0, quiet):
+                new = naive_log_prob(generator.trainer.model, served)
                 assert served.log_prob == pytest.approx(new, abs=1e-3)
                 assert served.log_prob != pytest.approx(naive_log_prob(old, served), abs=0.05)
             (name,) = vllm.adapters()
@@ -74,13 +79,15 @@ def test_after_an_update_the_new_adapter_is_served_and_no_cache_of_the_old(
 
 
 @pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"temperature": 0.01}])
-def test_sampling_matches_transformers_and_bans_the_prompts_ngrams_too(open_backend, vllm, narrow):
+def test_sampling_matches_transformers_and_bans_the_prompts_ngrams_too(
+    open_generator, vllm, narrow
+):
     chat = Chat("", "Repeat: red green blue red green blue", "red green blue red")
     model = transformers.AutoModelForCausalLM.from_pretrained(vllm.model, dtype=torch.float32)
     written = {}
     for size in (0, 3):
-        with open_backend(no_repeat_ngram_size=size, **narrow) as backend:
-            (served,) = backend.complete([chat], 0, quiet)
+        with open_generator(no_repeat_ngram_size=size, **narrow) as generator:
+            (served,) = generator.backend.complete([chat], 0, quiet)
         expected = model.generate(
             torch.tensor([served.prompt_ids]),
             do_sample=False,
@@ -92,48 +99,49 @@ def test_sampling_matches_transformers_and_bans_the_prompts_ngrams_too(open_back
     assert written[0][0] != written[3][0]
 
 
-def test_like_prompts_get_unlike_texts_and_a_seed_repeats_them(open_backend):
-    with open_backend(temperature=1.5) as backend:
+def test_like_prompts_get_unlike_texts_and_a_seed_repeats_them(open_generator):
+    with open_generator(temperature=1.5) as generator:
         first, second, again = (
-            [c.text for c in backend.complete([CHAT] * 6, seed, quiet)] for seed in (1, 2, 1)
+            [c.text for c in generator.backend.complete([CHAT] * 6, seed, quiet)]
+            for seed in (1, 2, 1)
         )
     assert len({*first, *second}) == 12 and again == first
 
 
-def test_a_pairs_sentence_cannot_be_left_out(open_backend):
+def test_a_pairs_sentence_cannot_be_left_out(open_generator):
     finished = Chat("", "Say hello.", "Hello! How can I help you today?")
     pairs = Prompts("", "{label}", ["a", "b"], {}, [""], ["Premise", "Hypothesis"])
     for prompts, says_something in ((PROMPTS, False), (pairs, True)):
-        with open_backend(prompts=prompts, top_k=1) as backend:
-            (served,) = backend.complete([finished], 0, quiet)
+        with open_generator(prompts=prompts, top_k=1) as generator:
+            (served,) = generator.backend.complete([finished], 0, quiet)
         assert any(map(str.isalnum, served.text)) == says_something
 
 
 @pytest.mark.parametrize("kind", ["vllm", "openai"])
-def test_pairs_come_out_as_two_sentences(open_backend, kind):
+def test_pairs_come_out_as_two_sentences(open_generator, kind):
     prompts = Prompts(
         "", "Write two {label} questions.", ["like", "unlike"], {}, ["What"], ["First", "Second"]
     )
-    with open_backend(prompts=prompts, backend=kind, max_new_tokens=16) as backend:
-        samples = Generator(backend, prompts, backend.settings).write(4, seed=0)
+    with open_generator(prompts=prompts, backend=kind, max_new_tokens=16) as generator:
+        samples = generator.write(4, seed=0)
     assert len(samples) == 4
     for sample in samples:
         assert len(sample.text) == 2 and all(sample.text)
         assert not any(text.startswith(("First:", "Second:")) for text in sample.text)
 
 
-def test_a_short_outage_and_a_forgotten_adapter_change_no_text(open_backend, vllm):
+def test_a_short_outage_and_a_forgotten_adapter_change_no_text(open_generator, vllm):
     back_at = 0.0
     with (
         faulty_server(lambda *_: HANG_UP if time.monotonic() < back_at else None, vllm.url) as url,
-        open_backend(trainable=True, url=url, learning_rate=3e-3) as backend,
+        open_generator(trainable=True, url=url, learning_rate=3e-3) as generator,
     ):
-        completions = backend.complete([CHAT] * 2, 0, quiet)
-        backend.reinforce([[c] for c in completions], torch.tensor([1.0, -1.0]), 0, quiet)
-        before = backend.complete([CHAT] * 2, 1, quiet)
-        vllm.endpoint.ask("unload_lora_adapter", {"lora_name": backend.adapters.current})
+        completions = generator.backend.complete([CHAT] * 2, 0, quiet)
+        reward_the_first(generator, completions)
+        before = generator.backend.complete([CHAT] * 2, 1, quiet)
+        vllm.endpoint.ask("unload_lora_adapter", {"lora_name": generator.backend.adapters.current})
         back_at = time.monotonic() + 5
-        after = backend.complete([CHAT] * 2, 1, quiet)
+        after = generator.backend.complete([CHAT] * 2, 1, quiet)
     assert [c.text for c in after] == [c.text for c in before]
     assert [c.log_prob for c in after] == pytest.approx([c.log_prob for c in before], abs=1e-3)
 
@@ -157,21 +165,21 @@ def without_lora_updates(path, body):
         ({}, without_lora_updates, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
     ],
 )
-def test_a_server_that_would_not_do_is_refused(open_backend, vllm, changes, fault, message):
+def test_a_server_that_would_not_do_is_refused(open_generator, vllm, changes, fault, message):
     with (
         faulty_server(fault or (lambda *_: None), vllm.url) as url,
         pytest.raises(InputError, match=message),
-        open_backend(trainable=True, url=url, **changes),
+        open_generator(trainable=True, url=url, **changes),
     ):
         pass
 
 
 def test_another_tokenizer_or_other_weights_are_refused(
-    open_backend, vllm, generator_folder, tmp_path
+    open_generator, vllm, generator_folder, tmp_path
 ):
     with (
         pytest.raises(InputError, match="another tokenizer"),
-        open_backend(model=generator_folder, served_name=vllm.model),
+        open_generator(model=generator_folder, served_name=vllm.model),
     ):
         pass
     model = transformers.AutoModelForCausalLM.from_pretrained(vllm.model)
@@ -181,15 +189,15 @@ def test_another_tokenizer_or_other_weights_are_refused(
     transformers.AutoTokenizer.from_pretrained(vllm.model).save_pretrained(tmp_path / "other")
     with (
         pytest.raises(InputError, match="Serve the same weights"),
-        open_backend(trainable=True, model=str(tmp_path / "other"), served_name=vllm.model),
+        open_generator(trainable=True, model=str(tmp_path / "other"), served_name=vllm.model),
     ):
         pass
     shutil.rmtree(tmp_path / "other")
 
 
-def test_a_wrong_key_names_its_variable(open_backend, monkeypatch):
+def test_a_wrong_key_names_its_variable(open_generator, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "wrong")
-    with pytest.raises(RunError, match=r"rejects the API key.*VLLM_API_KEY"), open_backend():
+    with pytest.raises(RunError, match=r"rejects the API key.*VLLM_API_KEY"), open_generator():
         pass
 
 

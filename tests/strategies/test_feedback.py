@@ -11,6 +11,7 @@ from fedsyn import InputError, Payload, load_config
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.in_process import InProcessBackend
+from fedsyn.generation.reward import RewardTrainer
 from fedsyn.models.embedder import Embedder
 from fedsyn.onboarding.check import overview
 from fedsyn.privacy.accounting import Phase, epsilon_of
@@ -141,9 +142,10 @@ def test_a_preference_step_is_the_naive_dpo_step(generator_folder, cpu):
     own = GeneratorConfig(
         model=generator_folder, max_new_tokens=8, lora_dropout=0.0, micro_batch_tokens=20
     )
-    backend = InProcessBackend(own, cpu, seed=0, trainable=True)
+    backend = InProcessBackend(own, cpu)
+    trainer = RewardTrainer(backend.model, own, seed=0)
     texts = backend.complete([Chat("", "write positive film", "")] * 8, 0, lambda _: None)
-    trainer, pairs = backend.trainer, list(zip(texts[::2], texts[1::2], strict=True))
+    pairs = list(zip(texts[::2], texts[1::2], strict=True))
     reference = copy.deepcopy(backend.model)
     for parameter in trainer.parameters:
         parameter.data.normal_(std=0.1)
@@ -159,7 +161,7 @@ def test_a_preference_step_is_the_naive_dpo_step(generator_folder, cpu):
     trainer.optimizer.register_step_pre_hook(
         lambda *_: found.extend(p.grad for p in trainer.parameters)
     )
-    backend.prefer([([a], [b]) for a, b in pairs], 0.3, 0, lambda _: None)
+    trainer.prefer([([a], [b]) for a, b in pairs], 0.3, 0, lambda _: None)
     torch.testing.assert_close(found, list(expected), atol=1e-5, rtol=1e-3)
 
 

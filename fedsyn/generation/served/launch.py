@@ -35,7 +35,7 @@ class Hosting:
     dtype: str
     context: int  # the most tokens of a prompt and its text together
     gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them; none on a CPU
-    memory_share: float
+    memory_fraction: float
     log: Path
 
 
@@ -89,7 +89,7 @@ def arguments(settings: GeneratorConfig, hosting: Hosting, trainable: bool, port
     switches = ["--disable-uvicorn-access-log"]
     if hosting.gpus:
         options["tensor-parallel-size"] = len(hosting.gpus)
-        options["gpu-memory-utilization"] = hosting.memory_share
+        options["gpu-memory-utilization"] = hosting.memory_fraction
     if trainable:
         switches.append("--enable-lora")
         options["max-lora-rank"] = min(rank for rank in RANKS if rank >= settings.lora_rank)

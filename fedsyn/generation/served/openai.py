@@ -1,20 +1,17 @@
 """The `openai` back end: a frozen generator on any server with OpenAI's chat completions."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-from torch import Tensor
-
-from fedsyn.generation.backend import Chat, Completion, Preference, Trace
+from fedsyn.generation.backend import Backend, Chat, Completion
 from fedsyn.generation.served.endpoint import Endpoint, Json, Refused
 from fedsyn.utils.errors import InputError, RunError
 from fedsyn.utils.seeds import derive_seed
 
-SEEDS = 2**31  # the most that every server takes
+SEEDS = 2**31  # Some servers reject larger seeds.
 
 
-class OpenAIBackend:
-    """The protocol cannot begin a model's reply for it, so the beginning is asked for instead."""
+class OpenAIBackend(Backend):
+    """This API cannot prefill a reply, so the prompt asks the model to begin with the opening."""
 
     def __init__(self, endpoint: Endpoint, parts: Sequence[str]) -> None:
         self.endpoint, self.settings = endpoint, endpoint.settings
@@ -39,25 +36,6 @@ class OpenAIBackend:
             )
             for chat, answer in zip(chats, answers, strict=True)
         ]
-
-    def reinforce(
-        self, traces: Sequence[Trace], rewards: Tensor, seed: int, advance: Callable[[int], None]
-    ) -> None:
-        raise ValueError("This generator is frozen; its strategy must set trains_generator.")
-
-    def prefer(
-        self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
-    ) -> None:
-        raise ValueError("This generator is frozen; its strategy must set trains_generator.")
-
-    def save(self, folder: Path) -> None:
-        """There is no adapter."""
-
-    def state_dict(self) -> Json:
-        return {}
-
-    def load_state_dict(self, state: Json) -> None:
-        """Nor any state."""
 
     def _request(self, chat: Chat, seed: int) -> Json:
         *written, beginning = chat.reply.split("\n")
@@ -86,7 +64,7 @@ class OpenAIBackend:
 
 
 def sentence_in(reply: str, chat: Chat, parts: Sequence[str]) -> str:
-    """The sentence that was asked for, past any preamble or repeat of the pair's first one."""
+    """Find the requested sentence, skipping any preamble or repeat of a pair's first sentence."""
     lines = [line for raw in reply.splitlines() if (line := raw.replace("**", "").strip())]
     if parts:
         name = f"{parts[chat.reply.count(chr(10))]}:"

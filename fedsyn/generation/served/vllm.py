@@ -1,14 +1,11 @@
-"""The `vllm` back end: a server samples, and a copy of the model in this process learns."""
+"""The `vllm` back end: a vLLM server samples, and this process trains a copy of its model."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from fedsyn.generation.backend import Chat, Completion, Preference, Trace
+from fedsyn.generation.backend import Backend, Chat, Completion
 from fedsyn.generation.chat import continuation, encode_chat, end_of_turn_tokens
-from fedsyn.generation.reward import RewardTrainer
 from fedsyn.generation.served import probes
 from fedsyn.generation.served.adapters import Adapters
 from fedsyn.generation.served.endpoint import Endpoint, Json, Refused
@@ -16,26 +13,27 @@ from fedsyn.models.hub import load_generation_config, load_tokenizer
 from fedsyn.utils.errors import RunError
 from fedsyn.utils.seeds import derive_seed
 
-# One line that says something. We write the names of a pair's parts, and this does the rest.
+# This requires one line with a letter or digit, so a pair's sentence cannot be left empty.
 SENTENCE = r"[^\n]*[^\x00-/:-@\[-`{-\x7f][^\n]*\n*"
 
 
-class VllmBackend:
+class VllmBackend(Backend):
     def __init__(self, endpoint: Endpoint, context: int, pairs: bool) -> None:
-        """A frozen generator, on a server that has passed its checks."""
         self.endpoint, self.settings = endpoint, endpoint.settings
         self.tokenizer = load_tokenizer(self.settings.model)
-        self.trainer: RewardTrainer | None = None
         self.adapters: Adapters | None = None
         self._context = context
         self._sampling = self._sampling_fields(pairs)
         self._base = self._check_server()
 
-    def train_with(self, trainer: RewardTrainer, adapters: Adapters) -> None:
-        """Publishing the untrained adapter shows now whether later ones would be taken."""
-        probes.check_same_weights(self.endpoint, self._base, self.tokenizer, trainer.model)
-        self.trainer, self.adapters = trainer, adapters
-        adapters.publish(trainer.save)
+    def enable_adapters(self, adapters: Adapters, model: Any) -> None:
+        """Prepare to serve adapters for `model`, which must have the server's weights."""
+        probes.check_same_weights(self.endpoint, self._base, self.tokenizer, model)
+        self.adapters = adapters
+
+    def load_adapter(self, save: Callable[[Path], None]) -> None:
+        assert self.adapters
+        self.adapters.publish(save)
 
     def complete(
         self, chats: Sequence[Chat], seed: int, advance: Callable[[int], None]
@@ -43,7 +41,7 @@ class VllmBackend:
         encoded = {chat: encode_chat(self.tokenizer, chat) for chat in set(chats)}
         prompts = [encoded[chat] for chat in chats]
         model = self.adapters.current if self.adapters else self._base
-        # A request and a seed for each text: under one seed, like prompts get the same text.
+        # Each text needs its own seed, or equal prompts would get the same text.
         bodies = [
             {"model": model, "prompt": prompt, "seed": derive_seed(seed, row), **self._sampling}
             for row, prompt in enumerate(prompts)
@@ -59,36 +57,6 @@ class VllmBackend:
             answers = self.endpoint.ask_all("completions", bodies)
         return list(map(self._completion, prompts, answers))
 
-    def reinforce(
-        self, traces: Sequence[Trace], rewards: Tensor, seed: int, advance: Callable[[int], None]
-    ) -> None:
-        if self.trainer is None or self.adapters is None:
-            raise ValueError("This generator is frozen; its strategy must set trains_generator.")
-        if traces:
-            self.trainer.update(traces, rewards, seed, advance)
-            self.adapters.publish(self.trainer.save)
-
-    def prefer(
-        self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
-    ) -> None:
-        if self.trainer is None or self.adapters is None:
-            raise ValueError("This generator is frozen; its strategy must set trains_generator.")
-        if pairs:
-            self.trainer.prefer(pairs, beta, seed, advance)
-            self.adapters.publish(self.trainer.save)
-
-    def save(self, folder: Path) -> None:
-        if self.trainer is not None:
-            self.trainer.save(folder)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.trainer.state_dict() if self.trainer else {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        assert self.trainer and self.adapters
-        self.trainer.load_state_dict(state)
-        self.adapters.publish(self.trainer.save)
-
     def _check_server(self) -> str:
         model = probes.served_name(self.endpoint, self._context)
         probes.check_tokenizer(self.endpoint, model, self.tokenizer)
@@ -96,7 +64,7 @@ class VllmBackend:
         return model
 
     def _sampling_fields(self, pairs: bool) -> Json:
-        """Every setting, since the server fills a gap from the model's own defaults."""
+        """Give every setting, since the server takes missing ones from the model's defaults."""
         settings = self.settings
         endings = end_of_turn_tokens(self.tokenizer, load_generation_config(settings.model))
         return {
