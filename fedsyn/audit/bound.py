@@ -1,21 +1,21 @@
-"""What an attack's scores prove: the one-run bound of Steinke, Nasr and Jagielski (2023)."""
+"""Membership inference metrics, and the one-run bound on ε of Steinke et al. (2023)."""
 
 import numpy as np
+from scipy.optimize import brentq
 from scipy.special import expit
-from scipy.stats import binom, rankdata
+from scipy.stats import binom
 
 SIGNIFICANCE = 0.05
 FALSE_POSITIVES = 0.01
 
 
 def epsilon_lower_bound(canaries: int, guesses: int, right: int, delta: float) -> float:
-    """The largest ε that so many right guesses rule out, with 95% confidence."""
-    low, high = 0.0, 64.0
-    for _ in range(50):
-        middle = (low + high) / 2
-        is_ruled_out = _p_value(middle, canaries, guesses, right, delta) < SIGNIFICANCE
-        low, high = (middle, high) if is_ruled_out else (low, middle)
-    return low
+    """The largest ε that this many right guesses rule out, with 95% confidence."""
+
+    def excess(epsilon: float) -> float:
+        return _p_value(epsilon, canaries, guesses, right, delta) - SIGNIFICANCE
+
+    return float(brentq(excess, 0, 64)) if excess(0) < 0 else 0.0
 
 
 def right_guesses(scores: np.ndarray, included: np.ndarray, each_way: int) -> int:
@@ -25,13 +25,13 @@ def right_guesses(scores: np.ndarray, included: np.ndarray, each_way: int) -> in
 
 
 def auc(members: np.ndarray, others: np.ndarray) -> float:
-    """The chance that a member scores above a non-member, with half for a tie."""
-    ranks = rankdata(np.concatenate([members, others]))[: len(members)]
-    return float((ranks.mean() - (len(members) + 1) / 2) / len(others))
+    from sklearn.metrics import roc_auc_score
+
+    return float(roc_auc_score([1] * len(members) + [0] * len(others), [*members, *others]))
 
 
 def true_positive_rate(members: np.ndarray, others: np.ndarray) -> float:
-    """At the lowest threshold that lets no more than 1% of non-members through."""
+    """The true positive rate at a false positive rate of at most 1%."""
     threshold = np.sort(others)[::-1][int(FALSE_POSITIVES * len(others))]
     return float((members > threshold).mean())
 

@@ -1,4 +1,4 @@
-"""How a run's model does on each class, from its confusion matrix."""
+"""A run's per-class precision, recall and F1, from its confusion matrix."""
 
 from dataclasses import dataclass
 
@@ -18,17 +18,21 @@ class Classes:
 
     @classmethod
     def of(cls, run: ReportedRun) -> "Classes | None":
-        """The hardest classes, if there are many; and with few, what each was taken for."""
+        """Of many classes, list those with the lowest F1. With few, add the confusion matrix."""
+        from sklearn.metrics import precision_recall_fscore_support
+
         if (stored := run.folder.read_confusion()) is None:
             return None
         counts, labels = np.array(stored), run.result["data"]["labels"]
-        hits, true, predicted = counts.diagonal(), counts.sum(1), counts.sum(0)
-        f1 = 2 * hits / np.maximum(true + predicted, 1)
-        shown = np.sort(np.argsort(np.where(true, f1, 2), kind="stable")[:MAX_CLASSES])
+        cells = counts.nonzero()  # pairs of a true and a predicted label
+        precision, recall, f1, rows = precision_recall_fscore_support(
+            *cells, labels=range(len(labels)), sample_weight=counts[cells], zero_division=np.nan
+        )
+        shown = np.sort(np.argsort(np.where(rows, f1, 2), kind="stable")[:MAX_CLASSES])
         columns = range(len(labels)) if len(labels) <= MAX_MATRIX else range(0)
         lines = [
-            [labels[y], f"{true[y]:,}", _share(hits[y], predicted[y]), _share(hits[y], true[y])]
-            + [_share(2 * hits[y], true[y] + predicted[y])]
+            [labels[y], f"{rows[y]:,.0f}"]
+            + ["" if np.isnan(own[y]) else f"{own[y]:.3f}" for own in (precision, recall, f1)]
             + [f"{counts[y, other]:,}" for other in columns]
             for y in shown
         ]
@@ -40,7 +44,3 @@ class Classes:
         return cls(
             ", ".join(scores) + cut, header + [f"Taken for {labels[y]}" for y in columns], lines
         )
-
-
-def _share(part: int, whole: int) -> str:
-    return f"{part / whole:.3f}" if whole else ""

@@ -1,4 +1,4 @@
-"""How well a classifier does on a task's test sets."""
+"""A classifier's metrics on a task's test sets. scikit-learn is imported lazily, as it is slow."""
 
 from collections.abc import Mapping
 
@@ -16,40 +16,42 @@ CALIBRATION_BINS = 15
 
 
 def confusion_of(predicted: np.ndarray, true: np.ndarray, classes: int) -> np.ndarray:
-    """Counts by [true label, predicted label]."""
+    """The confusion matrix, indexed by [true label, predicted label]."""
     return np.bincount(true * classes + predicted, minlength=classes**2).reshape(classes, classes)
 
 
 def score(predicted: np.ndarray, true: np.ndarray, classes: int) -> Scores:
     """F1 is the second label's with two classes, as in GLUE, and the macro average with more."""
-    counts = confusion_of(predicted, true, classes)
-    hits, mentions = counts.diagonal(), counts.sum(0) + counts.sum(1)
-    f1 = 2 * hits / np.maximum(mentions, 1)
-    macro = float(f1[mentions > 0].mean())
-    return {
-        "accuracy": float(hits.sum() / len(true)),
-        "f1": float(f1[1]) if classes == 2 else macro,
-        "macro_f1": macro,
-    }
+    from sklearn.metrics import f1_score
+
+    macro = float(f1_score(true, predicted, average="macro"))
+    f1 = float(f1_score(true, predicted, zero_division=0)) if classes == 2 else macro
+    return {"accuracy": float((predicted == true).mean()), "f1": f1, "macro_f1": macro}
 
 
 def ranking_scores(odds: np.ndarray, true: np.ndarray) -> Scores:
-    """Of the second label or, with more, the mean of each against the rest; none for one class.
+    """AUROC and AUPRC: of the second label with two classes, else the one-vs-rest mean.
 
-    `odds` [rows, labels] may be anything that rises with the probability.
+    `odds` [rows, labels] may be anything that rises with the probability. Labels without a row are
+    left out, and a test set of one class has neither metric.
     """
+    from sklearn.metrics import average_precision_score, roc_auc_score
+
     if len(present := np.unique(true)) < 2:
         return {}
-    areas = [_areas(odds[:, y], true == y) for y in ([1] if odds.shape[1] == 2 else present)]
-    return dict(zip(("auroc", "auprc"), np.mean(areas, axis=0).clip(0, 1).tolist(), strict=True))
+    labels = [1] if odds.shape[1] == 2 else present
+    return {
+        name: float(np.mean([area(true == y, odds[:, y]) for y in labels]).clip(0, 1))
+        for name, area in (("auroc", roc_auc_score), ("auprc", average_precision_score))
+    }
 
 
 def log_odds(logits: torch.Tensor) -> torch.Tensor:
-    """Of each label. Probabilities near 1 would round to the same number, and lose their order."""
+    """Each label's log-odds, which keep their order where probabilities would round to 1."""
     best = logits.argmax(1, keepdim=True)
     others = logits.scatter(1, best, -torch.inf).logsumexp(1, keepdim=True)
-    shares = logits.log_softmax(1)
-    odds = shares - torch.log1p(-shares.exp())
+    log_probs = logits.log_softmax(1)
+    odds = log_probs - torch.log1p(-log_probs.exp())
     return odds.scatter(1, best, logits.gather(1, best) - others)
 
 
@@ -66,15 +68,6 @@ def scores_of(logits: torch.Tensor, labels: np.ndarray) -> Scores:
     scores |= ranking_scores(log_odds(logits).numpy(), labels)
     scores["test_loss"] = F.cross_entropy(logits, true).item()
     return scores | {"calibration_error": calibration_error(logits, true)}
-
-
-def _areas(odds: np.ndarray, is_it: np.ndarray) -> tuple[float, float]:
-    """Under the ROC curve, and the average precision. Ties share a threshold."""
-    level = np.unique(-odds, return_inverse=True)[1]
-    hits, misses = (np.bincount(level, own) for own in (is_it, ~is_it))
-    found, recall = hits.cumsum(), hits / hits.sum()
-    roc = (misses * (found - hits / 2)).sum() / (hits.sum() * misses.sum())
-    return roc, (recall * found / (found + misses.cumsum())).sum()
 
 
 class Evaluator:
@@ -99,6 +92,5 @@ class Evaluator:
         return self._sets[""]
 
     def confusion(self, classifier: Classifier) -> np.ndarray:
-        """On the main test set."""
         tokens, labels = self.main
         return confusion_of(classifier.logits(tokens).argmax(1).numpy(), labels, classifier.classes)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import roc_auc_score, roc_curve
+from sklearn.metrics import roc_curve
 
 from fedsyn import load_config
 from fedsyn.audit.bound import auc, epsilon_lower_bound, true_positive_rate
@@ -36,9 +36,10 @@ scores = st.lists(st.integers(0, 30), min_size=1, max_size=250).map(np.array)
 
 
 @given(scores, scores)
-def test_auc_and_true_positives_are_scikit_learns(members, others):
+def test_auc_counts_ordered_pairs_and_true_positives_lie_on_the_roc_curve(members, others):
     truth, both = [1] * len(members) + [0] * len(others), np.concatenate([members, others])
-    assert auc(members, others) == pytest.approx(roc_auc_score(truth, both))
+    wins = (members[:, None] > others) + (members[:, None] == others) / 2
+    assert auc(members, others) == pytest.approx(wins.mean())
     false, true, _ = roc_curve(truth, both, drop_intermediate=False)
     assert true_positive_rate(members, others) == pytest.approx(true[false <= 0.01].max())
 
@@ -79,7 +80,7 @@ def test_the_default_audit_fails_without_the_noise(
     assert (status, "A BOUND IS ABOVE" in printed) == ((0, False) if has_noise else (1, True))
 
 
-def test_only_canaries_whose_coin_fell_so_are_held_and_by_one_client(toy_config):
+def test_only_the_included_canaries_are_held_and_by_one_client(toy_config):
     plain, planted = (
         FederatedDataset.of(load_config(toy_config, own)) for own in (SMALL[2:], SMALL)
     )
@@ -93,7 +94,7 @@ def test_only_canaries_whose_coin_fell_so_are_held_and_by_one_client(toy_config)
 
 
 def test_an_overfitted_client_is_caught_and_an_untrained_one_is_not(fedsyn, toy_config, tmp_path):
-    """Each row is a word of its own with a random label, which can only be learnt by heart."""
+    """Each row is a word of its own with a random label, which can only be memorised."""
     random, words = np.random.default_rng(0), [f"word{row}" for row in range(400)]
     toy.save_classifier(tmp_path / "model", "bert", words)
     rows = [f"{word},{random.choice(list(toy.WORDS))}" for word in words]

@@ -6,7 +6,7 @@ import random
 import tomllib
 
 import pytest
-from sklearn.metrics import confusion_matrix, f1_score, roc_auc_score
+from sklearn.metrics import confusion_matrix
 
 import fedsyn as api
 from fedsyn.models.building import saved_classifier
@@ -146,11 +146,18 @@ def test_python_runs_and_its_scores_are_those_of_its_predictions(toy_config, tmp
     predicted, shares = result.predict(texts), [p["positive"] for p in result.probabilities(texts)]
 
     assert result == api.open_run(tmp_path / "run") and result.epsilon is None
-    assert result.scores["macro_f1"] == pytest.approx(f1_score(true, predicted, average="macro"))
-    assert result.scores["auroc"] == pytest.approx(roc_auc_score(true, shares), abs=1e-3)
+    positives, negatives = (
+        [p for p, y in zip(shares, true, strict=True) if y == label]
+        for label in ("positive", "negative")
+    )
+    wins = [(p > n) + (p == n) / 2 for p in positives for n in negatives]
+    assert result.scores["auroc"] == pytest.approx(sum(wins) / len(wins), abs=1e-3)
     lines = (result.folder / "confusion.csv").read_text().splitlines()[1:]
     counts = [[int(cell) for cell in line.split(",")[1:]] for line in lines]
     assert counts == confusion_matrix(true, predicted).tolist()
+    (tn, fp), (fn, tp) = counts
+    macro_f1 = tp / (2 * tp + fp + fn) + tn / (2 * tn + fp + fn)
+    assert result.scores["macro_f1"] == pytest.approx(macro_f1)
     assert "Taken for positive" in (result.folder / "report.html").read_text()
     with pytest.raises(api.InputError, match="a list of strings"):
         result.predict("one text")

@@ -48,7 +48,7 @@ def epsilon_by_dp_accounting(noises, others=()):
 
 @pytest.fixture
 def deviations(monkeypatch):
-    """Of the noise that each release has really added."""
+    """The deviation of the noise that each release has really added."""
     added, release, noised = [], Gaussian.sum, Gaussian._noised
 
     def watching(mechanism, phase, add_up):
@@ -140,7 +140,7 @@ def test_one_row_changes_no_digit_of_anothers_factors(classifier_folder, test_ro
     assert (total(texts) - total(texts[1:])).norm() <= 1 + 1e-9
 
 
-def test_the_descent_settles_where_its_rate_would_diverge():
+def test_the_descent_settles_where_its_learning_rate_would_diverge():
     curvature, best = torch.tensor([1.0, 0.5]), torch.tensor([3.0, -2.0])
 
     def downhill(weights):

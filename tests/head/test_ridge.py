@@ -28,7 +28,7 @@ def problem(rows=600, width=40, classes=3, noise=1.0):
     return features, labels, F.one_hot(labels, classes).float()
 
 
-def test_sums_of_parts_that_have_travelled_give_scikit_learns_ridge(monkeypatch):
+def test_packed_sums_of_parts_give_scikit_learns_ridge(monkeypatch):
     monkeypatch.setattr(ridge, "BLOCK", 16)
     features, _, targets = problem()
     parts = [
@@ -50,7 +50,7 @@ def test_the_penalty_is_as_good_as_the_best_by_leave_one_out(noise):
     assert found.error == pytest.approx(errors.min(), rel=0.02)
 
 
-def test_repeated_rows_do_not_talk_the_penalty_down():
+def test_repeated_rows_do_not_lower_the_penalty():
     features, _, targets = problem(rows=60, classes=2, noise=30.0)
     assert Sums.of([(features, targets)] * 1000).best().penalty >= 1
 

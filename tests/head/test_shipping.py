@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from sklearn.metrics import confusion_matrix, f1_score
+from sklearn.metrics import confusion_matrix
 
 import fedsyn as api
 from fedsyn import InputError
@@ -75,7 +75,7 @@ def test_a_models_files_follow_the_umask(ridge, run_locally, umask, mode):
     assert {file.stat().st_mode & 0o777 for file in files} == {mode}
 
 
-def test_evaluate_scores_new_rows_as_scikit_learn_does(
+def test_evaluate_scores_new_rows_by_their_predictions(
     fedsyn, toy_run, toy_config, test_rows, tmp_path
 ):
     same = json.loads(fedsyn("evaluate", toy_run.path, toy_config.parent / "test.csv", "--json")[1])
@@ -103,8 +103,9 @@ def test_evaluate_scores_new_rows_as_scikit_learn_does(
         json.loads(fedsyn(*options, "--json")[1]),
         api.open_run(toy_run.path).predict([row["text"] for row in test_rows], 2),
     )
-    assert facts["macro_f1"] == pytest.approx(f1_score(true, predicted, average="macro"))
     assert facts["confusion"] == confusion_matrix(true, predicted).tolist()
+    (tn, fp), (fn, tp) = facts["confusion"]
+    assert facts["macro_f1"] == pytest.approx(tp / (2 * tp + fp + fn) + tn / (2 * tn + fp + fn))
     assert "On 200 rows" in (shown := fedsyn(*options)[1]) and "skipped 1 row" in shown
 
     (tmp_path / "other.csv").write_text("text,label\nthe film,neutral\n")

@@ -1,12 +1,14 @@
 import csv
 import json
 from statistics import fmean, stdev
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy.stats import ttest_rel
 
+from fedsyn.report.classes import Classes
 from fedsyn.report.export import Report
 from fedsyn.report.statistics import Difference
 from fedsyn.report.tables import Verdict, pair_records, summary_records
@@ -53,7 +55,7 @@ def test_pairing_finds_a_steady_gap_that_the_spread_would_hide(run_like, tmp_pat
         assert record["accuracy_std"] == pytest.approx(stdev(scores[record["strategy"]]))
 
 
-def test_unlike_guarantees_and_unlike_problems_are_never_compared(run_like, tmp_path):
+def test_different_guarantees_and_different_problems_are_never_compared(run_like, tmp_path):
     run_like()
     run_like("strategy.name=feddf", "partition.alpha=0.1")
     run_like("strategy.name=fedavg", "privacy.epsilon=8", **private("example", 7.99))
@@ -192,6 +194,17 @@ def test_tables_keep_names_as_text():
     assert r"| \<b\>\|[x]\(y) \\input{z} |" in verdict.markdown([])
     assert r"\emph{a\_b \& 50\%}" in verdict.latex()
     assert r"$<$b$>$$|${[}x{]}(y) \textbackslash{}input\{z\} \\" in verdict.latex()
+
+
+def test_per_class_scores_are_blank_where_they_are_undefined():
+    folder = SimpleNamespace(read_confusion=lambda: [[3, 0, 1, 0], [2, 0, 0, 0], [0] * 4, [0] * 4])
+    run = SimpleNamespace(folder=folder, result={"data": {"labels": list("abcd")}})
+    assert [line[:5] for line in Classes.of(run).lines] == [
+        ["a", "4", "0.600", "0.750", "0.667"],
+        ["b", "2", "", "0.000", "0.000"],
+        ["c", "0", "0.000", "", "0.000"],
+        ["d", "0", "", "", ""],
+    ]
 
 
 def test_diversity_counts_distinct_word_pairs():

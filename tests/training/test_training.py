@@ -7,23 +7,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import (
-    accuracy_score,
-    average_precision_score,
-    confusion_matrix,
-    f1_score,
-    roc_auc_score,
-)
 from sklearn.utils.class_weight import compute_sample_weight
 
 from fedsyn import InputError, RunError
 from fedsyn.config.schema import ServerConfig
 from fedsyn.models.classifier import Classifier
 from fedsyn.runtime.devices import Compute
-from fedsyn.training.batching import batches_by_length
 from fedsyn.training.metrics import confusion_of, log_odds, ranking_scores, score
 from fedsyn.training.objectives import Distillation, Supervised, objective_of
-from fedsyn.training.trainer import Trainer
+from fedsyn.training.trainer import Trainer, batches_by_length
 from fedsyn.utils.seeds import random_stream
 from tests import toy
 
@@ -56,29 +48,38 @@ def test_batches_are_nearly_free_of_padding_and_differ_between_epochs():
     assert not {frozenset(rows) for rows in first} & {frozenset(rows) for rows in second}
 
 
-@given(st.integers(2, 5), st.data())
-def test_metrics_equal_scikit_learns(classes, data):
-    label = st.integers(0, classes - 1)
-    predicted, true = np.array(data.draw(st.lists(st.tuples(label, label), min_size=1))).T
-    f1 = f1_score(true, predicted, average="binary" if classes == 2 else "macro", zero_division=0)
-    expected = {"accuracy": accuracy_score(true, predicted), "f1": f1}
-    expected["macro_f1"] = f1_score(true, predicted, average="macro", zero_division=0)
-    assert score(predicted, true, classes) == pytest.approx(expected)
-    counts = confusion_matrix(true, predicted, labels=range(classes))
-    assert confusion_of(predicted, true, classes).tolist() == counts.tolist()
+@pytest.mark.parametrize(
+    ("classes", "true", "predicted", "expected"),
+    [
+        (2, [0, 0, 0, 1, 1], [0, 0, 1, 1, 0], (3 / 5, 1 / 2, (2 / 3 + 1 / 2) / 2)),
+        (2, [0, 0], [0, 0], (1, 0, 1)),
+        (2, [1, 1], [1, 0], (1 / 2, 2 / 3, 1 / 3)),
+        (4, [0, 0, 2], [0, 3, 2], (2 / 3, 5 / 9, 5 / 9)),  # label 1 is absent, and 3 only predicted
+    ],
+)
+def test_accuracy_f1_and_macro_f1_equal_those_worked_out(classes, true, predicted, expected):
+    found = score(np.array(predicted), np.array(true), classes)
+    assert (found["accuracy"], found["f1"], found["macro_f1"]) == pytest.approx(expected)
+
+
+def test_the_confusion_matrix_has_a_row_for_each_true_label():
+    counts = confusion_of(predicted=np.array([0, 1, 1]), true=np.array([0, 0, 0]), classes=3)
+    assert counts.tolist() == [[1, 2, 0], [0, 0, 0], [0, 0, 0]]
 
 
 @given(st.integers(2, 4), st.integers(1, 30), st.integers(0, 999))
-def test_areas_equal_scikit_learns_with_ties_and_absent_labels(classes, rows, seed):
+def test_areas_follow_their_definitions_with_ties_and_absent_labels(classes, rows, seed):
     stream = random_stream(seed)
     true, odds = stream.integers(classes, size=rows), stream.integers(4, size=(rows, classes)) / 4
-    scored = [1] if classes == 2 else np.unique(true)
-    oracles = {"auroc": roc_auc_score, "auprc": average_precision_score}
-    expected = {
-        name: np.mean([area(true == y, odds[:, y]) for y in scored])
-        for name, area in oracles.items()
-        if len(set(true)) > 1
-    }
+    if len(set(true)) == 1:
+        assert ranking_scores(odds, true) == {}
+        return
+    auroc, auprc = [], []
+    for y in [1] if classes == 2 else set(true):
+        positives, negatives = odds[true == y, y], odds[true != y, y]
+        auroc.append(np.mean([(p > n) + (p == n) / 2 for p in positives for n in negatives]))
+        auprc.append(np.mean([(true == y)[odds[:, y] >= p].mean() for p in positives]))
+    expected = {"auroc": np.mean(auroc), "auprc": np.mean(auprc)}
     assert ranking_scores(odds, true) == pytest.approx(expected)
 
 
