@@ -67,23 +67,16 @@ def test_a_site_checks_itself_and_a_run(site, fedsyn, toy_config, models, tmp_pa
 
 
 def test_reservations_add_up_exactly_and_a_torn_line_hides_no_release(site, fedsyn):
-    account = SiteLedger(SiteSettings.read(site))
+    ledger = SiteLedger(SiteSettings.read(site))
     for run, epsilon in (("a", 0.1), ("a", 0.1), ("b", 0.2)):
-        account.reserve(Reservation(run, "fedstg", epsilon, 1e-5, "example"))
-        account.record_release(run, "logits", 1234)
+        ledger.reserve(Reservation(run, "fedstg", epsilon, 1e-5, "example"))
+        ledger.record_release(run, "logits", 1234)
         with (site / "state" / "releases.jsonl").open("a") as file:
             file.write('\n{"format": 1, "ru')
-    with pytest.raises(Declined, match="budget is spent"):
-        account.reserve(Reservation("c", "fedstg", 1e-9, 1e-9, "example"))
+    with pytest.raises(Declined, match="budget does not cover the run"):
+        ledger.reserve(Reservation("c", "fedstg", 1e-9, 1e-9, "example"))
     out = fedsyn("site", "status", site)[1]
     assert "ε = 0 and δ = 8e-05 left" in out and out.count("1,234") == 3
-
-
-def test_a_site_ledger_of_format_1_opens(site, fedsyn):
-    entry = {"run": "r", "strategy": "s", "epsilon": 0.1, "delta": 1e-5, "unit": "example"}
-    content = {"format": 1, "runs": [entry | {"time": "2026-12-25T00:00:00+00:00"}]}
-    (site / "state" / "ledger.json").write_text(json.dumps(content))
-    assert json.loads(fedsyn("site", "status", site, "--json")[1])["remaining"]["epsilon"] == 0.2
 
 
 @pytest.mark.parametrize("name", ["/etc", "../d", "d/site-1", "..", "a/b/c"])

@@ -12,7 +12,7 @@ from fedsyn.client.site_settings import SiteSettings
 from fedsyn.deployment.scaffold import Deployment
 from fedsyn.runs.federation import terms_for_sites, without_rows
 from tests import toy
-from tests.deployment.test_sites import LIMIT, SHORT, books, kept_at
+from tests.deployment.test_sites import LIMIT, SHORT, kept_at, site_status
 from tests.sites import LABELS
 
 SHARED = ["strategy.name=fedridge", "privacy.epsilon=2", "federation.secure-aggregation=true"]
@@ -23,16 +23,19 @@ def test_a_limit_applies_to_a_sites_own_noise_unless_it_trusts_the_others(deploy
         node |= LIMIT | {"max-epsilon": 2.5}
     with pytest.raises(InputError, match="budget does not cover the run"):
         deploy(*SHARED)
-    assert books(nodes[0])["runs"] == []
+    assert site_status(nodes[0])["runs"] == []
 
     nodes[0]["max-epsilon"] = 5
     for node in nodes[1:]:
         node["limit-applies-to"] = "shared-noise"
     run = deploy(*SHARED)
-    (reserved,), own = books(nodes[0])["runs"], kept_at(nodes[0], run).read_result()["clients"][0]
+    (reserved,), own = (
+        site_status(nodes[0])["runs"],
+        kept_at(nodes[0], run).read_result()["clients"][0],
+    )
     assert reserved["shared_epsilon"] == 2 and 1.99 < own["epsilon"] <= 2
     assert 2.9 < own["epsilon_own_noise"] <= reserved["epsilon"] < own["epsilon_own_noise"] + 0.01
-    left = [books(node)["remaining"]["epsilon"] for node in nodes[:2]]
+    left = [site_status(node)["remaining"]["epsilon"] for node in nodes[:2]]
     assert left == pytest.approx([5 - reserved["epsilon"], 0.5])
 
 
@@ -52,7 +55,7 @@ def test_a_refusal_that_follows_from_the_size_is_paid_for_and_quotes_nothing(
         assert not re.search(r"\d\.\d", str(raised.value)) and str(tmp_path) not in str(
             raised.value
         )
-    runs = books(nodes[0])["runs"]
+    runs = site_status(nodes[0])["runs"]
     assert [run["strategy"] for run in runs] == ["its size alone"] * 2
     assert all(run["epsilon"] < 0.5 for run in runs)
 

@@ -27,7 +27,7 @@ MARKER = "zebra7731"
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
 
-def books(node):
+def site_status(node):
     return status(SiteSettings.of(node, Path()))
 
 
@@ -163,7 +163,7 @@ def test_without_a_test_file_sites_score_for_themselves_and_keep_usable_models(
     own = Classifier.saved(kept_at(nodes[0], run).model(0), cpu).network.config
     assert (own.model_type, own.id2label) == ("roberta", {0: "negative", 1: "positive"})
     assert fedsyn("predict", kept_at(nodes[0], run).path, renamed)[0] == 0
-    assert [books(node)["releases"][-1]["kind"] for node in nodes[1:]] == [
+    assert [site_status(node)["releases"][-1]["kind"] for node in nodes[1:]] == [
         "receipt",
         "scores on its own test rows",
     ]
@@ -177,10 +177,10 @@ def test_every_misconfigured_site_is_named_before_any_budget_is_set_aside(deploy
         InputError, match=r"(?s)Site 0: Its settings are not.*Site 1: Its data or test"
     ):
         deploy(*PRIVATE)
-    assert books(nodes[2])["runs"] == []
+    assert site_status(nodes[2])["runs"] == []
     with pytest.raises(InputError, match=r"generator\.lora-modules"):
         deploy(*PRIVATE[1:], "clients.min-replies=1", "generator.lora-modules=nothing")
-    assert books(nodes[2])["runs"] == []
+    assert site_status(nodes[2])["runs"] == []
     result = deploy(*PRIVATE, "clients.min-replies=1").read_result()
     assert [client["examples"] for client in result["clients"]] == [0, 0, 100]
 
@@ -198,7 +198,7 @@ def test_a_site_whose_budget_is_spent_declines_and_the_others_carry_on(deploy, n
     nodes[1] |= LIMIT
     first = deploy(*PRIVATE)
     spent = first.read_result()["clients"][1]["epsilon"]
-    assert 0 < spent < 2 and books(nodes[1])["remaining"] == {"epsilon": 1, "delta": 9e-5}
+    assert 0 < spent < 2 and site_status(nodes[1])["remaining"] == {"epsilon": 1, "delta": 9e-5}
     card = (kept_at(nodes[1], first).model(1) / "README.md").read_text()
     assert f"own ledger: ε = {spent + 5e-4:.3f}" in card
 
@@ -206,12 +206,12 @@ def test_a_site_whose_budget_is_spent_declines_and_the_others_carry_on(deploy, n
         result = deploy(*PRIVATE).read_result()
         assert [client["examples"] for client in result["clients"]] == [100, 0, 100]
         assert "Site 1: Its budget does not cover the run." in str(result["notes"])
-    kinds = [release["kind"] for release in books(nodes[1])["releases"]]
+    kinds = [release["kind"] for release in site_status(nodes[1])["releases"]]
     assert kinds[:2] == ["readiness", "size"] and kinds[-2:] == ["refusal or error"] * 2
-    assert len(books(nodes[1])["runs"]) == 1
+    assert len(site_status(nodes[1])["runs"]) == 1
     # What is left is still its own to spend.
     deploy(*SHORT, "privacy.epsilon=1", "privacy.noise-multiplier=9", PRIVATE[-1])
-    assert books(nodes[1])["remaining"]["epsilon"] == 0
+    assert site_status(nodes[1])["remaining"]["epsilon"] == 0
 
 
 @pytest.mark.parametrize(
@@ -236,12 +236,14 @@ def test_a_site_whose_budget_is_spent_declines_and_the_others_carry_on(deploy, n
         ({"text-pair": "second"}, SHORT, "reads 1 text column"),
     ],
 )
-def test_the_site_decides(deploy, nodes, classifier_folder, own, overrides, reason):
+def test_a_site_declines_a_run_that_breaks_its_rules(
+    deploy, nodes, classifier_folder, own, overrides, reason
+):
     del nodes[1:]
     nodes[0] |= own
     with pytest.raises(InputError, match=reason):
         deploy(*overrides, "clients.count=1", f"clients.models={classifier_folder('bert')}")
-    assert books(nodes[0])["runs"] == []
+    assert site_status(nodes[0])["runs"] == []
 
 
 def test_a_listed_plug_in_runs_within_the_limit(deploy, nodes, monkeypatch):
@@ -297,7 +299,7 @@ def test_declared_labels_may_come_in_any_order(deploy, simulate, nodes):
     )
 
 
-def test_a_key_of_another_action_is_no_address():
+def test_a_header_refuses_the_key_of_another_action():
     RequestHeader("0" * 32, "query.step", key="2-step-ab", version="1-train-ab")
     for names in ({"key": "1-train-ab"}, {"version": "1-step-ab"}, {"kept": "../x"}):
         with pytest.raises(ValueError, match="malformed"):
@@ -306,7 +308,7 @@ def test_a_key_of_another_action_is_no_address():
 
 def test_a_run_without_a_guarantee_leaves_nothing_for_a_later_limit(deploy, nodes):
     deploy(*SHORT)
-    assert books(nodes[0] | LIMIT)["remaining"] == {"epsilon": 0, "delta": 0}
+    assert site_status(nodes[0] | LIMIT)["remaining"] == {"epsilon": 0, "delta": 0}
 
 
 def test_a_file_that_changes_during_a_run_stops_its_site(deploy, nodes, tmp_path):
@@ -412,7 +414,7 @@ def test_a_deployed_run_resumes_and_reserves_once(deploy, nodes, tmp_path):
     run = deploy(*settings, out=tmp_path / "out")
     entries = json.loads(kept_at(nodes[2], run).ledger(0).read_text())["entries"]
     assert [entry["request"] for entry in entries] == ["1/train/1", "2/train/1"]
-    assert len(books(nodes[2])["runs"]) == 1 and len(run.read_metrics()) == 2
+    assert len(site_status(nodes[2])["runs"]) == 1 and len(run.read_metrics()) == 2
 
 
 @pytest.mark.parametrize(
@@ -433,7 +435,7 @@ def test_sites_aggregate_securely(deploy, simulate, nodes, cpu, classifier_folde
     runs = simulate(*settings), deploy(*settings, "federation.secure-aggregation=true")
     plain, secure = (Classifier.saved(run.model(), cpu).trained() for run in runs)
     torch.testing.assert_close(secure, plain, atol=1e-6, rtol=0)
-    kinds = [release["kind"] for release in books(nodes[0])["releases"]]
+    kinds = [release["kind"] for release in site_status(nodes[0])["releases"]]
     assert kinds[2:6] == ["keys", "keys", "weights, masked", "keys"]
 
 
