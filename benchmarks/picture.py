@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from fedsyn.report.drawing import Chart, Panel, Series, looks_of, render
+from fedsyn.report.drawing import Chart, Panel, Series, styles_of, render
 
 DOCS = Path(__file__).parents[1] / "docs"
 BETWEEN_BARS = 0.03
@@ -43,7 +43,7 @@ def main():
         ),
     ]
     chart = Chart("sst2", "", "", panels)
-    (DOCS / "sst2.png").write_bytes(render(chart, looks_of([chart]), ["png"])["png"])
+    (DOCS / "sst2.png").write_bytes(render(chart, styles_of([chart]), ["png"])["png"])
 
 
 if __name__ == "__main__":

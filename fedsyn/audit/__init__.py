@@ -1,1 +1,1 @@
-"""Attacks on a run, to see how much of its rows it gives away."""
+"""Membership inference attacks that give an empirical lower bound on a run's ε."""

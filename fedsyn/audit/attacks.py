@@ -1,6 +1,7 @@
-"""`fedsyn audit`: one run with canaries, and an attack on each thing that it gives out."""
+"""`fedsyn audit`: one run with canaries, and an attack on each of its outputs."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ from fedsyn.utils.errors import InputError, RunError
 from fedsyn.utils.files import write_json
 from fedsyn.utils.seeds import derive_seed
 
-STUDENTS_PASSES = 3
+STUDENT_EPOCHS = 3
 MECHANISM_CANARIES = 10_000
 
 
@@ -39,8 +40,8 @@ def audit(config: Config, out: Path, engine: Engine, resume: bool = False) -> st
     plan = Plan.of(config, begun=begun_in(out) if resume else None)
     if plan.strategy.spec.is_client_level_dp or not plan.strategy.spec.uses_clients:
         raise InputError(
-            f"Canaries are single rows, of which {config.strategy.name} promises nothing or reads "
-            "none. Audit another strategy."
+            f"Canaries are single rows, and {config.strategy.name} either reads no rows or gives "
+            "no guarantee for a single one. Audit another strategy."
         )
     if config.clients.fraction < 1:
         raise InputError("The audited client must be in every round; leave out clients.fraction.")
@@ -61,7 +62,7 @@ def audit(config: Config, out: Path, engine: Engine, resume: bool = False) -> st
 
 
 class Attack:
-    """It guesses by the loss, and how often it guesses was fixed before the run."""
+    """Loss-based membership inference. The number of guesses was fixed before the run."""
 
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
         assert plan.dataset.canary_set and plan.config.audit
@@ -89,7 +90,7 @@ class Attack:
         }
 
     def _on_mechanisms(self) -> Iterator[Record]:
-        """Apart from the run, but on the client's real budget."""
+        """Attack the mechanisms outside the run, but with the client's real budget."""
         config, privacy = self.plan.config, self.plan.config.dp_guarantee
         if not (privacy and (budget := self.plan.budget(self.canary_set.client))):
             return
@@ -97,15 +98,9 @@ class Attack:
 
         def view(name: str, what: str, phases: list[Phase], scores: np.ndarray) -> Record:
             members, others = scores[included], scores[~included]
-            return {
-                "view": name,
-                "attacked": what,
-                "guesses": MECHANISM_CANARIES,
-                "right_guesses": right_guesses(scores, included, MECHANISM_CANARIES // 2),
-                "epsilon_lower_bound": empirical_epsilon(members, others, phases, privacy.delta),
-                "auc": auc(members, others),
-                "tpr_at_1_percent_fpr": true_positive_rate(members, others),
-            }
+            right = right_guesses(scores, included, MECHANISM_CANARIES // 2)
+            bound = empirical_epsilon(members, others, phases, privacy.delta)
+            return _view(name, what, right, bound, members, others) | {"guesses": len(scores)}
 
         if budget.trainings:
             scores = gradient_scores(privacy, budget, included, derive_seed(config.seed, "steps"))
@@ -118,34 +113,23 @@ class Attack:
             yield view("sums", what, [budget.release], scores)
 
     def _models(self) -> Iterator[tuple[str, str, Classifier]]:
-        """What the server sees comes first, if it sees anything."""
+        """Yield the models to attack, beginning with what the server sees, if anything."""
         plan, folder, client = self.plan, self.folder, self.canary_set.client
-        is_secure = plan.config.federation.secure_aggregation
-        weights = (
-            folder.model(client)
-            if plan.scores_clients and not plan.strategy.spec.is_centralized
-            else None
-        )
-        if weights and plan.strategy.spec.sends_weights and not is_secure:
-            yield (
-                "server",
-                "the last weights that the client sent",
-                saved_classifier(weights, plan.compute),
-            )
+        spec, is_secure = plan.strategy.spec, plan.config.federation.secure_aggregation
+        load = partial(saved_classifier, compute=plan.compute)
+        weights = folder.model(client) if plan.scores_clients and not spec.is_centralized else None
+        if weights and spec.sends_weights and not is_secure:
+            yield "server", "the last weights that the client sent", load(weights)
             return
         if heard := list(folder.read_overheard()):
             yield "server", "a student of the client's own logits", self._student(heard)
         elif self.result["global_model"]:
-            yield "server", "the global model", saved_classifier(folder.model(), plan.compute)
+            yield "server", "the global model", load(folder.model())
         if weights:
-            yield (
-                "weights",
-                "the client's weights, which it keeps",
-                saved_classifier(weights, plan.compute),
-            )
+            yield "weights", "the client's weights, which it keeps", load(weights)
 
     def _student(self, heard: list[Record]) -> Classifier:
-        """Of the client's own kind, and trained as the client is."""
+        """Distil the client's logits into a new model with its architecture and settings."""
         plan, config, client = self.plan, self.plan.config, self.canary_set.client
         settings = config.clients.settings_of(client)
         name = config.clients.model_of(client).name
@@ -154,7 +138,7 @@ class Attack:
         logits = torch.tensor([row for record in heard for row in record["logits"]])
         seed = derive_seed(config.seed, "auditor")
         Trainer(student, settings).fit(
-            student.tokenize(texts), SquaredError(logits), STUDENTS_PASSES, seed
+            student.tokenize(texts), SquaredError(logits), STUDENT_EPOCHS, seed
         )
         return student
 
@@ -163,24 +147,24 @@ class Attack:
             logits, labels = model.logits(model.read(examples)), torch.from_numpy(examples.labels)
             return -F.cross_entropy(logits.double(), labels, reduction="none").numpy()
 
-        canary_set = self.canary_set
-        return self._view(
-            view, what, *map(scores, (canary_set.canaries, canary_set.members, canary_set.others))
-        )
-
-    def _view(
-        self, view: str, what: str, canaries: np.ndarray, members: np.ndarray, others: np.ndarray
-    ) -> Record:
-        right = right_guesses(canaries, self.canary_set.included, self.settings.guesses)
-        return {
-            "view": view,
-            "attacked": what,
-            "right_guesses": right,
-            "epsilon_lower_bound": self._bound(right),
-            "auc": auc(members, others),
-            "tpr_at_1_percent_fpr": true_positive_rate(members, others),
-        }
+        planted = self.canary_set
+        right = right_guesses(scores(planted.canaries), planted.included, self.settings.guesses)
+        members, others = scores(planted.members), scores(planted.others)
+        return _view(view, what, right, self._bound(right), members, others)
 
     def _bound(self, right: int) -> float:
         delta = self.result["delta"] or self.settings.delta
         return epsilon_lower_bound(self.settings.canaries, 2 * self.settings.guesses, right, delta)
+
+
+def _view(
+    name: str, what: str, right: int, bound: float, members: np.ndarray, others: np.ndarray
+) -> Record:
+    return {
+        "view": name,
+        "attacked": what,
+        "right_guesses": right,
+        "epsilon_lower_bound": bound,
+        "auc": auc(members, others),
+        "tpr_at_1_percent_fpr": true_positive_rate(members, others),
+    }

@@ -1,4 +1,4 @@
-"""Holding an attack's error rates against the accountant's whole curve (Nasr et al., 2023).
+"""Compares an attack's error rates with the whole privacy curve (Nasr et al., 2023).
 
 At δ = 1e-5, guesses that are all right prove no ε above about 8 by themselves. But the accountant
 claims a δ at every ε, and those claims can be contradicted at any target.
@@ -17,13 +17,13 @@ from fedsyn.privacy.accounting import Phase, epsilon_of, privacy_curve
 SIGNIFICANCE = 1e-3  # the bound is nearly tight, so a usual 5% would raise false alarms
 FALSE_POSITIVES = (0.0, 0.003, 0.02, 0.1, 0.3)  # the rates at which it is tested
 EPSILONS = np.linspace(0, 12, 61)
-HALVINGS = 9
+BISECTION_STEPS = 9
 
 
 def empirical_epsilon(
     members: np.ndarray, others: np.ndarray, phases: Sequence[Phase], delta: float
 ) -> float:
-    """The ε of those phases with the most noise that independent canaries' scores allow."""
+    """The ε of `phases` at the most noise that the scores of independent canaries allow."""
     true, false = _rates(members, others)
     excess = (true[:, None] - np.exp(EPSILONS) * false[:, None]).max(0)
 
@@ -38,14 +38,14 @@ def empirical_epsilon(
     if not is_contradicted(high):
         return 0.0
     low, high = (low, 1.0) if is_contradicted(1.0) else (1.0, high)
-    for _ in range(HALVINGS):
+    for _ in range(BISECTION_STEPS):
         middle = math.sqrt(low * high)
         low, high = (low, middle) if is_contradicted(middle) else (middle, high)
     return epsilon_of(scaled(high), delta)
 
 
 def _rates(members: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Above several thresholds: the least rate of true positives, and the most of false ones."""
+    """Clopper-Pearson bounds at several thresholds: the lowest TPR and the highest FPR."""
     ranks = np.array([int(rate * len(others)) for rate in FALSE_POSITIVES])
     hits = (members > np.sort(others)[::-1][ranks, None]).sum(1)
     risk = SIGNIFICANCE / (2 * len(ranks))

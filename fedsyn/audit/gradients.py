@@ -1,4 +1,4 @@
-"""The strongest attacks on our mechanisms: each canary has a coordinate to itself."""
+"""Worst-case attacks on the mechanisms, by Dirac canaries: each has a coordinate to itself."""
 
 from dataclasses import replace
 from functools import cache
@@ -14,17 +14,17 @@ from fedsyn.privacy.randomness import SecureRng
 from fedsyn.privacy.step import DpSgd
 from fedsyn.privacy.sums import bounded_sum
 
-FAR_BEYOND_THE_BOUND = 100  # so that a step which failed to clip would show
+CANARY_SCALE = 100  # far above the clipping norm, so that a failure to clip would show
 
 
 def gradient_scores(
     privacy: PrivacyConfig, budget: Budget, included: np.ndarray, seed: int
 ) -> np.ndarray:
-    """Each coordinate's sum over all that the real step puts out, on a client's real budget."""
+    """Sum each coordinate over all noisy gradients of DP-SGD, run on a client's real budget."""
     table, planted = nn.Embedding(len(included), 1), torch.from_numpy(np.flatnonzero(included))
 
     def losses(rows: np.ndarray) -> Tensor:
-        return table(planted[rows, None])[:, 0, 0] * FAR_BEYOND_THE_BOUND * privacy.max_grad_norm
+        return table(planted[rows, None])[:, 0, 0] * CANARY_SCALE * privacy.max_grad_norm
 
     units, lengths = list(np.arange(len(planted))[:, None]), np.ones(len(planted), dtype=np.int64)
     scores = torch.zeros(len(included), dtype=torch.float64)
@@ -40,17 +40,15 @@ def gradient_scores(
 def release_scores(
     privacy: PrivacyConfig, budget: Budget, included: np.ndarray, seed: int, holders: int = 0
 ) -> np.ndarray:
-    """The same for the noisy sums that a client sends, or for those of `holders` who share it."""
+    """Sum each coordinate over a client's noisy sums, whose noise `holders` may share."""
     size, rng = len(included), SecureRng(seed if privacy.reproducible else None)
-    mechanism, once = (
-        Gaussian(Clipper(1.0), lambda phase: None, rng),
-        replace(budget.release, steps=1),
-    )
+    mechanism = Gaussian(Clipper(1.0), lambda phase: None, rng)
+    once = replace(budget.release, steps=1)
 
     @cache
     def planted(bound: Clipper) -> Tensor:
         places = torch.from_numpy(np.flatnonzero(included))
-        vectors = ((torch.arange(size) == place) * float(FAR_BEYOND_THE_BOUND) for place in places)
+        vectors = ((torch.arange(size) == place) * float(CANARY_SCALE) for place in places)
         return bounded_sum(vectors, size, bound)
 
     def release() -> Tensor:

@@ -1,4 +1,4 @@
-"""What `fedsyn epsilon` works out."""
+"""The accounting behind `fedsyn epsilon`."""
 
 import math
 from dataclasses import replace
@@ -13,7 +13,7 @@ def answer(
     rate: float, delta: float, written: list[str], target: float | None, steps: int | None
 ) -> dict[str, Any]:
     if not 0 < rate <= 1:
-        raise InputError("--sample-rate is batch size ÷ data size: above 0, and at most 1.")
+        raise InputError("--sample-rate (batch size ÷ data size) must be above 0, and at most 1.")
     if not MIN_DELTA <= delta < 1:
         raise InputError(f"--delta must be at least {MIN_DELTA:g}, and below 1.")
     if bool(written) == (steps is not None) or (target is None and not written):

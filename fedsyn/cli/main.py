@@ -1,4 +1,4 @@
-"""The `fedsyn` command. Heavy imports wait inside the commands that need them."""
+"""The `fedsyn` command. Each command imports its heavy modules only once it needs them."""
 
 import io
 import json
@@ -16,9 +16,11 @@ from fedsyn.cli.options import (
     ConfigArgument,
     Engine,
     EngineOption,
+    JsonOption,
     Overrides,
     TextOption,
 )
+from fedsyn.config.load import load_config
 from fedsyn.utils.errors import InputError, RunError
 from fedsyn.utils.importing import heavy_imports
 from fedsyn.utils.network import NO_TELEMETRY
@@ -46,7 +48,7 @@ def init(
     test: Annotated[Path | None, typer.Option(help="A file of public test rows.")] = None,
     epsilon: Annotated[float | None, typer.Option(help="Make the run private, at this ε.")] = None,
     strategy: Annotated[
-        str | None, typer.Option(help="A built-in one. By default, the best for such a file.")
+        str | None, typer.Option(help="A built-in strategy. By default, the best for the file.")
     ] = None,
     examples: Annotated[
         Path | None, typer.Option(help="A few public texts for a generator to imitate.")
@@ -56,21 +58,18 @@ def init(
     """Write a config for your own file, and say what was guessed."""
     from fedsyn.onboarding.drafting import Wishes, initialise
 
-    print(
-        initialise(file, out, text or [], label, Wishes(about, strategy, epsilon, test, examples))
-    )
+    wishes = Wishes(about, strategy, epsilon, test, examples)
+    print(initialise(file, out, text or [], label, wishes))
 
 
 @app.command()
 def preview(
     config: ConfigArgument,
     overrides: Overrides = None,
-    texts: Annotated[int, typer.Option(min=1, max=1000, help="For each label.")] = 4,
-    label: Annotated[list[str] | None, typer.Option(help="Only this one. May be repeated.")] = None,
+    texts: Annotated[int, typer.Option(min=1, max=1000, help="Texts for each label.")] = 4,
+    label: Annotated[list[str] | None, typer.Option(help="Only this label. Repeatable.")] = None,
 ) -> None:
     """Show what the generator writes for each label. Reads no row and spends no ε."""
-    from fedsyn.config.load import load_config
-
     loaded = load_config(config, overrides or [])
     from fedsyn.onboarding.preview import preview as texts_by_label
 
@@ -96,8 +95,6 @@ def run(
     ] = False,
 ) -> None:
     """Run an experiment and write its run folder."""
-    from fedsyn.config.load import load_config
-
     if federation and engine:
         raise InputError("--engine is for simulations; leave it out with --federation.")
     if resume and os.path.isfile(saved := Path(config, "config.toml")):  # noqa: PTH113
@@ -117,14 +114,12 @@ def run(
 @app.command()
 def audit(
     config: ConfigArgument,
-    out: Annotated[Path, typer.Option(help="Gets the run, and audit.json.")],
+    out: Annotated[Path, typer.Option(help="The folder for the run and its audit.json.")],
     overrides: Overrides = None,
     engine: EngineOption = Engine.local,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
 ) -> None:
-    """Run once with canaries planted, attack the result, and show how low ε cannot be."""
-    from fedsyn.config.load import load_config
-
+    """Run once with canaries planted, attack the result, and give a lower bound on ε."""
     loaded = load_config(config, overrides or [])
     from fedsyn.audit.attacks import audit as run_audit
 
@@ -134,20 +129,20 @@ def audit(
 @app.command()
 def deploy(
     out: Annotated[Path, typer.Argument(help="A new folder.")],
-    sites: Annotated[int, typer.Option(help="How many.")],
+    sites: Annotated[int, typer.Option(help="The number of sites.")],
     address: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="The server's, as the sites reach it.")
+        str,
+        typer.Option(metavar="HOST:PORT", help="The address at which the sites reach the server."),
     ] = "127.0.0.1:8000",
-    name: Annotated[str, typer.Option(help="For --federation.")] = "sites",
-    max_epsilon: Annotated[float | None, typer.Option(help="Each site's limit at first.")] = None,
-    max_delta: Annotated[float | None, typer.Option(help="Likewise.")] = None,
+    name: Annotated[str, typer.Option(help="The name to give to --federation.")] = "sites",
+    max_epsilon: Annotated[float | None, typer.Option(help="Each site's limit on ε.")] = None,
+    max_delta: Annotated[float | None, typer.Option(help="Each site's limit on δ.")] = None,
 ) -> None:
     """Write a deployment: certificates, keys, and a folder for the server and for each site."""
     from fedsyn.deployment.scaffold import Deployment
 
-    Deployment(sites, address, name, max_epsilon, max_delta).write(
-        out := out.expanduser().resolve()
-    )
+    out = out.expanduser().resolve()
+    Deployment(sites, address, name, max_epsilon, max_delta).write(out)
     print(
         f"Wrote {out}. Start server/start.sh on the server. Hand each site its folder, which holds "
         "its private key; there, edit site.toml, run `fedsyn site check`, and start start.sh."
@@ -166,22 +161,14 @@ def serve(folder: Annotated[Path, typer.Argument(help="A deployment's server fol
 def check(
     config: ConfigArgument,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Validate a config, read its data, and show the partition and the cost. Trains nothing."""
-    from fedsyn.config.load import load_config
-
     loaded = load_config(config, overrides or [])
-    from fedsyn.onboarding import check_declared as declared
+    from fedsyn.onboarding.check import describe, facts_of
 
-    if facts := declared.overview(loaded):
-        print(json.dumps(facts, indent=2) if as_json else declared.describe(facts))
-        return
-    from fedsyn.onboarding.check import describe, overview
-    from fedsyn.runs.plan import Plan
-
-    plan = Plan.draft(loaded).foreseen()
-    print(json.dumps(overview(plan), indent=2) if as_json else describe(plan))
+    facts = facts_of(loaded)
+    print(json.dumps(facts, indent=2) if as_json else describe(loaded, facts))
 
 
 @app.command()
@@ -206,7 +193,7 @@ def evaluate(
     client: ClientOption = None,
     text: TextOption = None,
     label: Annotated[str | None, typer.Option(help="Its label column, if not the run's.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Score a run's model on new labelled rows."""
     from fedsyn.runs import evaluate as scoring
@@ -219,7 +206,7 @@ def evaluate(
 @app.command()
 def epsilon(
     sample_rate: Annotated[float, typer.Option(help="Each unit's chance of being in a batch.")],
-    delta: Annotated[float, typer.Option(help="δ.")] = 1e-5,
+    delta: Annotated[float, typer.Option(help="The δ of the guarantee.")] = 1e-5,
     phase: Annotated[
         list[str] | None,
         typer.Option(metavar="SIGMA:STEPS", help="Steps at a noise multiplier. May be repeated."),
@@ -232,9 +219,9 @@ def epsilon(
         ),
     ] = None,
     steps: Annotated[int | None, typer.Option(help="With --epsilon, in place of phases.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
-    """The ε of DP-SGD with Poisson sampling, or the noise that reaches an ε."""
+    """Compute the ε of DP-SGD with Poisson sampling, or the noise multiplier for a target ε."""
     from fedsyn.cli.epsilon import answer, describe
 
     facts = answer(sample_rate, delta, phase or [], target, steps)
@@ -257,7 +244,7 @@ def strategies() -> None:
 @app.command()
 def keys() -> None:
     """List every key of a config, with its default and its meaning."""
-    from fedsyn.config.reference import reference
+    from fedsyn.onboarding.reference import reference
 
     print(reference(), end="")
 

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from fedsyn.config.schema import METRICS
+
 ConfigArgument = Annotated[
     str, typer.Argument(help="A TOML file, or a shipped config such as quickstart or cpu/sst2.")
 ]
@@ -15,6 +17,7 @@ Overrides = Annotated[
 ClientOption = Annotated[
     int | None, typer.Option(help="Use this client's model instead of the global one.")
 ]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TextOption = Annotated[
     list[str] | None,
     typer.Option(help="The file's text column, if it differs from the run's. Twice for pairs."),
@@ -33,14 +36,5 @@ JobsOption = Annotated[
     int | None,
     typer.Option(min=1, help="Runs at a time. By default one per GPU, or what the cores allow."),
 ]
-
-
-class Metric(StrEnum):
-    accuracy = "accuracy"
-    f1 = "f1"
-    macro_f1 = "macro_f1"
-    auroc = "auroc"
-    auprc = "auprc"
-
-
+Metric = StrEnum("Metric", list(METRICS))  # type: ignore[misc]
 MetricOption = Annotated[Metric, typer.Option(help="The score that ranks the runs.")]

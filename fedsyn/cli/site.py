@@ -6,6 +6,9 @@ from typing import Annotated
 
 import typer
 
+from fedsyn.cli.options import JsonOption
+from fedsyn.config.load import load_config
+
 app = typer.Typer(help="Check, start and audit a site of a deployment.", no_args_is_help=True)
 
 Folder = Annotated[Path, typer.Argument(help="The site's folder, with its site.toml.")]
@@ -15,11 +18,10 @@ Folder = Annotated[Path, typer.Argument(help="The site's folder, with its site.t
 def check(
     folder: Folder = Path(),
     config: Annotated[
-        str | None, typer.Option(help="A run's config: would the site join that run?")
+        str | None, typer.Option(help="Also check whether the site would join this run.")
     ] = None,
 ) -> None:
     """Read the site's settings, files and ledger, and send nothing."""
-    from fedsyn.config.load import load_config
     from fedsyn.deployment.inspection import check_site
 
     print(check_site(folder, load_config(config) if config else None))
@@ -34,10 +36,7 @@ def start(folder: Folder = Path()) -> None:
 
 
 @app.command()
-def status(
-    folder: Folder = Path(),
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
+def status(folder: Folder = Path(), as_json: JsonOption = False) -> None:
     """Show the remaining budget, each run, and everything that has left the site."""
     from fedsyn.client.site_settings import SiteSettings
     from fedsyn.deployment import inspection

@@ -1,6 +1,6 @@
-"""A client's side of a message: from Flower's ClientApp to a step, and back.
+"""Routes each Flower message to the function that answers it at a client.
 
-A site starts a process per message, so PyTorch is imported only by those that need it.
+A site starts a process per message, so PyTorch is imported only for the messages that need it.
 """
 
 import traceback
@@ -32,12 +32,12 @@ class Router:
         self._register("query.mask")
 
     def on(self, kind: str) -> Callable[[RequestFunction], RequestFunction]:
-        """Have a step answer that message type. A failure becomes a reply naming its cause."""
+        """Register a function for that message type. A failure becomes a reply naming its cause."""
         self._register(kind)
         return partial(self._steps.setdefault, kind)
 
     def at_sites(self, kind: str, control_handler: ControlHandler) -> None:
-        """The same, for what only a site of a deployment is asked."""
+        """Register a handler for a message type that only the sites of a deployment receive."""
         self._register(kind)
         self._control_handlers[kind] = control_handler
 
@@ -106,8 +106,8 @@ class Router:
 
 
 def report_failure(error: Exception, private: bool, at_site: bool = False) -> str:
-    """Log an error, and say what to tell the server: a library's message may quote a row."""
-    if at_site:  # its log stays with it
+    """Log an error, and return what the server may see. A library's message may quote a row."""
+    if at_site:  # a site's log never leaves it
         traceback.print_exception(error)
         withheld = f"{type(error).__name__}, whose message is in the site's own log."
         return error.words if isinstance(error, ForServer) else withheld

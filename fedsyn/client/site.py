@@ -1,4 +1,4 @@
-"""A site, as each message finds it: its settings, its books, and what it will not do."""
+"""A site of a deployment, which admits or declines each message and logs what it sends."""
 
 import json
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fedsyn.client.site_run import SiteRun
     from fedsyn.client.worker import Worker
 
-SIMULATIONS_KEYS = {"partition-id", "num-partitions"}
+SIMULATION_KEYS = {"partition-id", "num-partitions"}
 RELEASES = {
     "greet": "readiness",
     "join": "size",
@@ -31,8 +31,8 @@ RELEASES = {
 
 
 def is_site(node_config: Mapping[str, Any]) -> bool:
-    """The node decides this, and never a message."""
-    return not node_config.keys() <= SIMULATIONS_KEYS
+    """Only the node's own config decides this, so that no message can switch its rules off."""
+    return not node_config.keys() <= SIMULATION_KEYS
 
 
 class Site:
@@ -52,10 +52,8 @@ class Site:
     def admit(self, batch: RequestBatch) -> None:
         self.site_ledger.open()
         run = batch.header.run
-        if [request.header.kind for request in batch.requests] in (
-            ["query.greet"],
-            ["query.join"],
-        ):
+        kinds = [request.header.kind for request in batch.requests]
+        if kinds in (["query.greet"], ["query.join"]):
             return
         if not self.site_ledger.has_reserved(run):
             raise Declined("It has not joined this run.")
@@ -69,7 +67,7 @@ class Site:
                 raise Declined("It does not send weights.")
 
     def greet(self, header: RequestHeader, terms: Payload) -> Payload:
-        """Whether it could take part. This costs it nothing, and tells nothing of its size."""
+        """Check that the site could join. This spends no ε and reveals nothing of its size."""
         if terms.values.get("protocol") != PROTOCOL:
             raise Misconfigured(
                 "Its fedsyn and the server's do not match. Install one version on both."
@@ -104,7 +102,7 @@ class Site:
         )
 
     def record_refusal(self, batch: RequestBatch | None, reason: str) -> None:
-        with suppress(OSError):  # which may be the very reason
+        with suppress(OSError):  # a failing disk may be the reason for the refusal
             run = batch.header.run if batch else None
             self.site_ledger.record_release(run, "refusal or error", len(reason.encode()))
 

@@ -1,4 +1,4 @@
-"""What a site must set aside for a run."""
+"""The (ε, δ) that a site must reserve for a run."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from fedsyn.privacy.sizes import size_phase
 from fedsyn.runs.budgets import budget_of, most_epsilon, releases_size, shares_noise
 from fedsyn.strategy import find_strategy
 
-ANY_SIZE = 1000  # the noise of shared sums is the same at all
+ANY_SIZE = 1000  # the noise of shared sums does not depend on the size
 
 
 def cost_of(run: str, config: Config, site: int, size: int) -> Reservation:
@@ -27,7 +27,7 @@ def cost_of(run: str, config: Config, site: int, size: int) -> Reservation:
 
 
 def least_cost(run: str, config: Config, site: int) -> Reservation:
-    """All of it that does not follow from the site's size."""
+    """The part of the cost that does not depend on the site's size."""
     cost, privacy = _unbounded(run, config), config.dp_guarantee
     if not (privacy and _gives_guarantee(config)):
         return cost
@@ -42,7 +42,7 @@ def least_cost(run: str, config: Config, site: int) -> Reservation:
 
 
 def size_cost(config: Config, phases: Sequence[Phase]) -> Reservation:
-    """Of a run that it has declined once it had drawn its noisy size."""
+    """The cost of a run that the site declines after it has drawn its noisy size."""
     assert config.dp_guarantee
     epsilon = float(round_up(epsilon_of(phases, MIN_DELTA)))
     return Reservation(uuid4().hex, "its size alone", epsilon, MIN_DELTA, config.dp_guarantee.unit)
@@ -58,7 +58,7 @@ def _unbounded(run: str, config: Config) -> Reservation:
 
 
 def _with_own_noise(cost: Reservation, own_noise: float) -> Reservation:
-    """`own_noise` is for the smallest share that the server can ask for."""
+    """`own_noise` is the ε at the smallest share of the noise that the server can ask for."""
     alone = max(float(round_up(own_noise)), cost.epsilon or 0) if own_noise < math.inf else None
     return replace(cost, epsilon=alone, shared_epsilon=cost.epsilon)
 

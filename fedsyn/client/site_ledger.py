@@ -1,4 +1,4 @@
-"""A site's own books, over all runs: the ε that it has set aside, and all that it has sent."""
+"""A site's records over all runs: the ε that it has reserved, and everything that it has sent."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from typing import Any
 
 from fedsyn.client.site_settings import SiteSettings
 from fedsyn.utils.errors import Declined, InputError
-from fedsyn.utils.files import durably, locked
+from fedsyn.utils.files import durably, locked, open_versioned
 
 FORMAT = 2  # 1 lacked `shared_epsilon`
 RELEASES_FORMAT = 1
@@ -40,7 +40,7 @@ class Reservation:
 
 
 def start_ledger(state_folder: Path) -> None:
-    """For a site that has never taken part in a run."""
+    """Write an empty ledger, for a site that has never taken part in a run."""
     if any((state_folder / name).exists() for name in (LEDGER, RELEASES, "runs")):
         raise InputError(
             f"{state_folder} has been used, and a new ledger would forget what was spent. Restore "
@@ -62,30 +62,27 @@ class SiteLedger:
         file = self.folder / LEDGER
         if not (self.settings.has_limit or file.exists() or (self.folder / "runs").exists()):
             return []
-        try:
-            content = json.loads(file.read_text(encoding="utf-8"))
-            if content["format"] > FORMAT:
-                raise Declined("Its ledger was written by a newer fedsyn; upgrade to open it.")
+        damaged = Declined(
+            "Its ledger is missing, damaged or out of date, so what it has spent is unknown.",
+            f"Restore {file} from a recent copy or, at a new site, run `fedsyn site init`.",
+        )
+        newer = Declined("Its ledger was written by a newer fedsyn; upgrade to open it.")
+        with open_versioned(file, FORMAT, damaged, newer) as content:
             known = [Reservation(**entry) for entry in content["runs"]]
             if self._runs_worked_on() - {own.run for own in known}:
                 raise ValueError("it is older than the runs beside it")
             return known
-        except (OSError, ValueError, KeyError, TypeError):
-            raise Declined(
-                "Its ledger is missing, damaged or out of date, so what it has spent is unknown.",
-                f"Restore {file} from a recent copy or, at a new site, run `fedsyn site init`.",
-            ) from None
 
     def has_reserved(self, run: str) -> bool:
         return any(own.run == run for own in self.reservations())
 
     def counted(self, run: Reservation) -> float | None:
-        """The ε that its limit applies to."""
+        """The run's ε that counts towards the site's limit."""
         trusts_others = self.settings.limit_applies_to == "shared-noise"
         return (trusts_others and run.shared_epsilon) or run.epsilon
 
     def spent(self, *more: Reservation) -> tuple[Fraction, Fraction] | None:
-        """Σε and Σδ, exactly. None if some run gave no guarantee for the site's unit."""
+        """The exact sums of ε and δ, or None if some run gave no guarantee for the site's unit."""
         runs = list({own.run: own for own in (*more, *self.reservations())}.values())
         if any(self.counted(own) is None or own.unit != self.settings.unit for own in runs):
             return None
@@ -93,7 +90,7 @@ class SiteLedger:
         return sum(epsilons, Fraction()), sum(deltas, Fraction())
 
     def remaining(self, *more: Reservation) -> tuple[float, float] | None:
-        """Of its limit, if it has one; below zero if that is passed."""
+        """The (ε, δ) left of the limit: negative if it is exceeded, and None without a limit."""
         spent, settings = self.spent(*more), self.settings
         if not settings.has_limit:
             return None
@@ -120,7 +117,7 @@ class SiteLedger:
             )
 
     def reserve(self, wanted: Reservation) -> None:
-        """Once for a run, and for good."""
+        """Reserve a run's budget, at most once. It is never refunded."""
         with self._locked():
             if not self.has_reserved(wanted.run):
                 self.check_room(wanted)
@@ -134,7 +131,7 @@ class SiteLedger:
                 _write(self.folder / LEDGER, known)
 
     def record_release(self, run: str | None, kind: str, size: int) -> None:
-        """Before it leaves. Each line starts with its break, so a torn one spoils no other."""
+        """Log before sending. An entry starts with a newline, so a torn one spoils no other."""
         entry = {"format": RELEASES_FORMAT, "run": run, "time": now(), "kind": kind, "bytes": size}
         with (self.folder / RELEASES).open("a", encoding="utf-8") as file:
             file.write("\n" + json.dumps(entry))
@@ -156,7 +153,7 @@ class SiteLedger:
 
 
 def _exact(figure: float | None) -> Fraction:
-    """As it was written, so that 0.1 and 0.2 fit in 0.3."""
+    """Read a number as the decimal that was written, so that 0.1 and 0.2 fit in 0.3."""
     return Fraction(repr(figure))
 
 

@@ -8,7 +8,7 @@ from fedsyn.utils.errors import Declined, Misconfigured
 
 
 def check_new_run(site: SiteSettings, config: Config) -> None:
-    """A run that it has joined goes on by the rules under which it began."""
+    """These rules apply only to new runs. One that the site has joined keeps its earlier rules."""
     privacy = config.dp_guarantee
     if not privacy or find_strategy(config.strategy.name).spec.is_client_level_dp:
         return
@@ -48,5 +48,5 @@ def check_rules(site: SiteSettings, config: Config) -> None:
             raise Declined(f"Its limit is per {site.unit}, and the run's ε per {privacy.unit}.")
     if privacy and privacy.unit_column and not site.unit_column:
         raise Misconfigured(
-            "The run protects persons, and the site has no unit-column to tell them by."
+            "The run protects persons, and the site has no unit-column to identify them."
         )

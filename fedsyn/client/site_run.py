@@ -48,7 +48,7 @@ AGREEMENT = "agreement.json"
 
 class SiteRun:
     def __init__(self, site: SiteSettings, run: str, terms: Record | None = None) -> None:
-        """Without `terms`, it goes by those on which it joined."""
+        """Without `terms`, use those that were stored when the site joined."""
         self.site, self.run, self.site_ledger = site, run, SiteLedger(site)
         self.folder = RunFolder(site.state_folder / "runs" / run)
         self.ledger = Ledger(self.folder.ledger(site.id))
@@ -65,7 +65,7 @@ class SiteRun:
 
     @cached_property
     def model(self) -> ClientModel:
-        """Its own, unless the strategy averages weights."""
+        """The site's own model if it names one, unless the strategy averages weights."""
         clients, own = self.asked.clients, self.site.model
         if not own or self.strategy.spec.sends_weights:
             return clients.model_of(self.site.id)
@@ -102,7 +102,7 @@ class SiteRun:
 
     @cached_property
     def own_task(self) -> Task:
-        """Its rows, and its held-out ones. What is wrong with them is for its own log."""
+        """Read the site's training and test rows. The details of an error stay in its own log."""
         if self.terms["columns"] != len(self.site.text_columns):
             raise Misconfigured(
                 f"The run reads {self.terms['columns']} text column(s); set text-pair to fit."
@@ -149,7 +149,7 @@ class SiteRun:
         return self.worker.dataset.sizes[self.site.id]
 
     def check(self) -> None:
-        """Whether it could join. Nothing here follows from its size, which has no noise yet."""
+        """Raise if the site could not join. No check uses its size, which has no noise yet."""
         config, task = self.config, self.worker.task
         if self.site_ledger.has_reserved(self.run):
             stored = _config_in((self.agreed or {})["terms"], is_stored=True)
@@ -167,8 +167,8 @@ class SiteRun:
         if self.privacy and not (self.site.public_start or self.site_ledger.has_reserved(self.run)):
             self._check_provenance()
 
-    def foresee(self) -> Reservation:
-        """What joining would cost, by its true size. It is for the site's own eyes."""
+    def estimate_cost(self) -> Reservation:
+        """What joining would cost at the true size. The result must not leave the site."""
         self.check()
         return self._affordable_cost()
 
@@ -193,7 +193,7 @@ class SiteRun:
         return self.folder.read_result()["held_out"]
 
     def _check_provenance(self) -> None:
-        """The server counts the ε of the models that it names, and a limit does not rely on it."""
+        """The server counts the ε of the models that it names, but a limit cannot rely on that."""
         config, names = self.config, [*self.worker.embedder_places.values()]
         names += [config.server.model] * self.opens_global_model
         own = [config.clients.models[0].name] * self.strategy.spec.trains_clients
@@ -202,7 +202,7 @@ class SiteRun:
         unknown = earlier_runs(own) if self.model.name == self.site.model else []
         if found := [run for run in unknown + unpaid * self.site.has_limit if not run["task"]]:
             raise Declined(
-                "A model that it would start from may have learnt from its rows, outside this ε.",
+                "A model that it would start from may have learnt from its rows, beyond this ε.",
                 f"If {found[0]['model']} has seen none of them, set public-start = true here.",
             )
 
@@ -215,7 +215,7 @@ class SiteRun:
         try:
             cost = self._affordable_cost()
         except (Declined, InputError):
-            if paid:  # the refusal tells of the noisy size
+            if paid:  # the refusal reveals something of the noisy size
                 self.site_ledger.reserve(size_cost(self.config, paid))
             raise
         # In this order, so that no reservation lacks a ledger, and no ledger its terms.
@@ -223,7 +223,7 @@ class SiteRun:
         with durably(self.folder.path / AGREEMENT) as draft:
             draft.write_text(json.dumps(content), encoding="utf-8")
         if privacy:
-            remove(self.ledger.file)  # that of a kill before the reservation, when nothing had left
+            remove(self.ledger.file)  # left by a kill before the reservation, so nothing was sent
             limit = cost.shared_epsilon or cost.epsilon or privacy.epsilon
             self.ledger.open(replace(terms_of(privacy, privacy.unit), limit=limit), self.run, paid)
         self.site_ledger.reserve(cost)
@@ -299,7 +299,7 @@ def check_held_out(site: SiteSettings, task: Task) -> None:
     is_released = site.release_scores and task.tests
     if is_released and share_in_common(task.train.texts, task.test.texts) > BY_CHANCE:
         raise InputError(
-            "Released scores are outside ε, and many rows of site.test are also in site.data. "
+            "ε does not cover released scores, and many rows of site.test are also in site.data. "
             "Remove them from one of the two, or leave out release-scores."
         )
 
@@ -315,7 +315,7 @@ def _meaning(config: Config) -> Record:
 
 
 def _relabelled(task: Task, names: list[str]) -> Task:
-    """From the labels that the site has declared to the run's, whichever of them its rows have."""
+    """Map the site's declared labels to the run's, whichever of them occur in its rows."""
     known = label_ids(names, by_number=True)
     if foreign := [name for name in task.label_names if label_key(name) not in known]:
         raise Misconfigured("It lists labels that the run lacks.", f"They are {listing(foreign)}.")

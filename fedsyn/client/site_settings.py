@@ -28,7 +28,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def _from_json(value: Any) -> Any:
-    """Flower's node config has no lists, so there one is JSON text."""
+    """Flower's node config has no lists, so a list arrives as JSON text."""
     return json.loads(value) if isinstance(value, str) and value.startswith("[") else value
 
 
@@ -43,7 +43,7 @@ class SiteSettings(Settings):
     text: Name = "text"
     text_pair: Name | None = None
     label: Name = "label"
-    labels: Listed | None = None  # that its rows may have
+    labels: Listed | None = None  # the labels that its rows may have
     unit_column: Name | None = None
     public_size: Count | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -57,7 +57,7 @@ class SiteSettings(Settings):
     limit_applies_to: Literal["own-noise", "shared-noise"] = "own-noise"
     public_start: bool = False
     plugins: Listed | None = None
-    own_code: bool | None = None  # unset: if it has any rule, which other code could ignore
+    own_code: bool | None = None  # by default on if it has a rule, which other code could ignore
     send_weights: bool = True
     release_scores: bool = False
 
@@ -78,7 +78,7 @@ class SiteSettings(Settings):
             settings.release_scores
             and paths.get("test", Path()).resolve() == paths["data"].resolve()
         ):
-            raise InputError("Released scores are outside ε, so site.test cannot be site.data.")
+            raise InputError("ε does not cover released scores, so site.test cannot be site.data.")
         return settings.model_copy(update=paths | model)
 
     def as_node_config(self) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class SiteSettings(Settings):
         if self.has_limit and not (self.labels and self.models):
             raise Misconfigured(
                 "A site with a limit must list its `labels` and name a folder of `models`. Else a "
-                "run's own labels, or a tokenizer that it names, could probe the rows outside ε."
+                "run's own labels or tokenizer could probe the rows without spending ε."
             )
 
     @classmethod
@@ -118,7 +118,7 @@ class SiteSettings(Settings):
         return name in self.plugins
 
     def data_for(self, public: DataConfig) -> DataConfig:
-        """The server names neither a file nor a column."""
+        """Files and columns come from the site's settings, never from the server."""
         own: dict[str, Any] = {"train": self.data, "test": self.test, "text": self.text_columns}
         return DataConfig.model_construct(
             labels=self.labels or public.labels,
@@ -129,7 +129,7 @@ class SiteSettings(Settings):
         )
 
     def copy_of(self, name: str) -> str:
-        """A model that the server names is in `models` or on the hub, and nowhere else."""
+        """Look for a model that the server names in `models` or on the hub, and nowhere else."""
         is_on_hub = _HUB_NAME.fullmatch(name) is not None
         for place in (name, Path(name).name) if self.models else ():
             if _HUB_NAME.fullmatch(place) and self.models and (self.models / place).is_dir():

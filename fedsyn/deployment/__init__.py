@@ -1,1 +1,1 @@
-"""Real sites: their settings and rules, the server's roll call, and the commands for both."""
+"""The operator's commands for a deployment on real sites."""

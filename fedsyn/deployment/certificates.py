@@ -21,7 +21,7 @@ VALID_DAYS = 3 * 365
 
 @dataclass(frozen=True)
 class ServerIdentity:
-    """As PEM. The authority's own key is thrown away, so nobody can sign for another server."""
+    """PEM files for TLS. The authority's key is discarded, so nobody can certify another server."""
 
     authority: bytes
     certificate: bytes
@@ -60,7 +60,7 @@ class ServerIdentity:
 
 
 def new_site_keys() -> tuple[bytes, bytes]:
-    """The private and the public one, in OpenSSH's format."""
+    """A new private key and its public key, in OpenSSH's format."""
     key = _new_key()
     private = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
     return private, key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"

@@ -1,7 +1,7 @@
-"""Flower's SuperLink, behind a gate.
+"""Runs Flower's SuperLink behind an allowlist of submitters' addresses.
 
-It serves sites and submitters on one port, and asks no submitter who they are. So any address that
-is not a submitter's may call only what a site needs, for which Flower demands a registered key.
+The SuperLink serves sites and submitters on one port, and does not authenticate submitters. So any
+other address may call only the Fleet API, for which Flower demands a registered key.
 """
 
 import os
@@ -29,11 +29,10 @@ def main() -> None:
     refusal = PlainTextResponse("This address is not among the server's `submitters`.", 403)
 
     async def gated(app: FastAPI, scope: Any, receive: Any, send: Any) -> None:
-        await (
-            serve(app, scope, receive, send)
-            if is_let_through(scope)
-            else refusal(scope, receive, send)
-        )
+        if is_let_through(scope):
+            await serve(app, scope, receive, send)
+        else:
+            await refusal(scope, receive, send)
 
     FastAPI.__call__ = gated  # type: ignore[method-assign, assignment]
     flower_superlink()

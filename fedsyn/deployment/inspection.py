@@ -1,4 +1,4 @@
-"""`fedsyn site check` and `fedsyn site status`: for the site's own eyes."""
+"""`fedsyn site check` and `fedsyn site status`, whose output stays at the site."""
 
 from collections import Counter
 from pathlib import Path
@@ -14,7 +14,7 @@ from fedsyn.utils.errors import Declined, InputError, printable
 
 
 def check_site(folder: Path, run: Config | None) -> str:
-    """With `run`, also all that the site would check when asked to join it."""
+    """Check the site's settings and files and, given a `run`, whether it would join that run."""
     from fedsyn.client.site_run import check_held_out
     from fedsyn.data.tasks import labels_in, read_text_task
     from fedsyn.models.classifier import check_classifier
@@ -34,7 +34,7 @@ def check_site(folder: Path, run: Config | None) -> str:
     if site.has_limit or (run and run.dp_guarantee):
         check_held_out(site, task)
     if site.models and not site.models.is_dir():
-        raise InputError(f"site.models is {site.models}, which is no folder.")
+        raise InputError(f"site.models is {site.models}, which is not a folder; create it.")
     if site.model:
         is_folder = Path(site.model).is_absolute()
         check_classifier(site.model if is_folder else site.copy_of(site.model), max_length=8)
@@ -53,13 +53,9 @@ def check_site(folder: Path, run: Config | None) -> str:
 
 
 def status(site: SiteSettings) -> Record:
-    site_ledger = SiteLedger(site)
+    ledger = SiteLedger(site)
     try:
-        reservations, spent, left = (
-            site_ledger.reservations(),
-            site_ledger.spent(),
-            site_ledger.remaining(),
-        )
+        reservations, spent, left = ledger.reservations(), ledger.spent(), ledger.remaining()
     except Declined as error:
         raise InputError(str(error)) from None
     return {
@@ -67,13 +63,8 @@ def status(site: SiteSettings) -> Record:
         "limit": _pair((site.max_epsilon, site.max_delta) if site.has_limit else None),
         "reserved": _pair(spent and (float(spent[0]), float(spent[1]))),
         "remaining": _pair(left and (max(left[0], 0.0), max(left[1], 0.0))),
-        "runs": [
-            vars(own) | {"folder": str(site_ledger.folder / "runs" / own.run)}
-            for own in reservations
-        ],
-        "releases": [
-            {k: v for k, v in own.items() if k != "format"} for own in site_ledger.releases()
-        ],
+        "runs": [vars(r) | {"folder": str(ledger.folder / "runs" / r.run)} for r in reservations],
+        "releases": [{k: v for k, v in r.items() if k != "format"} for r in ledger.releases()],
     }
 
 
@@ -87,15 +78,10 @@ def describe(facts: Record) -> str:
     releases = [
         [r["time"], r["run"] or "", r["kind"], f"{r['bytes']:,}"] for r in facts["releases"]
     ]
-    return "\n\n".join(
-        [
-            f"Budget: {_budget_in_words(facts)}",
-            plain_table(
-                ["joined", "strategy", "folder", "ε", "δ", "ε with shared noise"], runs, left=3
-            ),
-            plain_table(["sent", "run", "kind", "bytes"], releases, left=3),
-        ]
-    )
+    header = ["joined", "strategy", "folder", "ε", "δ", "ε with shared noise"]
+    joined = plain_table(header, runs, left=3)
+    sent = plain_table(["sent", "run", "kind", "bytes"], releases, left=3)
+    return f"Budget: {_budget_in_words(facts)}\n\n{joined}\n\n{sent}"
 
 
 def _verdict(site: SiteSettings, config: Config) -> str:
@@ -115,7 +101,7 @@ def _verdict(site: SiteSettings, config: Config) -> str:
         config = config.model_copy(update={"data": data})
     config, dataset = without_rows(config)
     try:
-        cost = SiteRun(site, uuid4().hex, terms_for_sites(config, dataset.task)).foresee()
+        cost = SiteRun(site, uuid4().hex, terms_for_sites(config, dataset.task)).estimate_cost()
     except Declined as refusal:
         raise InputError(f"The site would decline this run. {refusal}") from None
     if cost.epsilon is None:

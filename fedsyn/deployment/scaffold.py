@@ -1,4 +1,4 @@
-"""`fedsyn deploy`: a folder for the server, and one for each site."""
+"""`fedsyn deploy` writes a folder for the server, and one for each site."""
 
 import re
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ label = "label"
 state-folder = "state"
 device = "auto"
 # test = "held-out.csv"      # to score both models here
-# model = "models/my-model"  # in place of the one that the run deals out
+# model = "models/my-model"  # in place of the one that the run assigns
 
 # A limit needs `labels`, as the file spells them, and `models`, a folder of those it may load.
 {limit}
@@ -112,7 +112,7 @@ class Deployment:
         address = re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9.-]*):([0-9]{1,5})", self.address)
         if not (address and 0 < int(address[2]) < 2**16):
             raise InputError(
-                "--address is HOST:PORT, with a name or an IPv4 address, as sites dial it."
+                "--address must be HOST:PORT, with the name or IPv4 address that sites connect to."
             )
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", self.name) or self.name == "default":
             raise InputError("--name takes letters, digits and hyphens, and cannot be `default`.")

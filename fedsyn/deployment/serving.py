@@ -39,7 +39,7 @@ class ServerSettings(Settings):
 
 
 def serve(folder: Path) -> None:
-    """Until it is stopped."""
+    """Run the SuperLink until it is stopped."""
     folder = folder.resolve()
     settings = validate(ServerSettings, read_toml(folder / "server.toml"), "server.")
     keys = {_public_key(file): file.stem for file in sorted((folder / "sites").glob("*.pub"))}
@@ -74,7 +74,7 @@ def _public_key(file: Path) -> bytes:
         key = None
     if not isinstance(key, EllipticCurvePublicKey):
         raise InputError(
-            f"{file} is no ECDSA public key; make one by `ssh-keygen -t ecdsa -b 384`."
+            f"{file} is not an ECDSA public key; make one with `ssh-keygen -t ecdsa -b 384`."
         )
     return public_key_to_bytes(key)
 

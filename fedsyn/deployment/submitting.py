@@ -1,4 +1,4 @@
-"""`fedsyn run --federation`: hand a run to a SuperLink, and watch it for as long as one likes."""
+"""`fedsyn run --federation`: submit a run to a SuperLink, and stream its log."""
 
 import json
 import os
@@ -52,7 +52,7 @@ def _check_connection(name: str) -> None:
 
 
 def _flwr(*arguments: str) -> dict[str, Any]:
-    """Its exit status is 0 whatever happens."""
+    """Run `flwr` and read its JSON output, since its exit status is 0 even on failure."""
     command = ["flwr", *arguments, "--format", "json"]
     done = subprocess.run(command, env=_environment(), capture_output=True, text=True, check=False)
     try:

@@ -1,1 +1,1 @@
-"""A linear head on frozen sentence embeddings, solved for from sums over the clients."""
+"""A linear head on frozen sentence embeddings, fitted from sums over the clients."""

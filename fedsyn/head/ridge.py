@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 PENALTIES = [10 ** (power / 2) for power in range(-3, 7)]  # λ, for features of length about 1
-USUAL_PENALTY = 0.3  # where the search starts
+INITIAL_PENALTY = 0.3
 # Cross-validation takes rows to be independent, and the near-duplicates of a large file lead it to
 # too small a penalty. With many rows of each label, a larger one costs next to nothing.
-LEAST_PENALTY_PER_ROW = 5e-5
-PROBES = 64  # of Hutchinson's estimate of the degrees of freedom
+MIN_PENALTY_PER_ROW = 5e-5
+PROBES = 64  # for Hutchinson's estimate of the degrees of freedom
 BLOCK = 1024
 
 
@@ -36,7 +36,7 @@ class Sums:
 
     @classmethod
     def of(cls, batches: Iterable[tuple[Tensor, Tensor]]) -> "Sums":
-        """From one or more batches of features and their targets."""
+        """Sum over one or more batches of features and their targets."""
         gram = cross = torch.zeros(())
         for features, targets in batches:
             x = F.pad(features, (0, 1), value=1.0)
@@ -69,12 +69,12 @@ class Sums:
         return self.gram[:-1, -1] / self.rows
 
     def centred(self) -> tuple[Tensor, Tensor]:
-        """Both sums, about the means of the features and of the targets."""
+        """Both sums, centred on the means of the features and of the targets."""
         gram = self.gram[:-1, :-1].addr(self.mean, self.mean, alpha=-self.rows)
         return gram, self.cross[:-1].addr(self.mean, self.cross[-1], alpha=-1)
 
     def solve(self, penalty: float) -> Solution:
-        """The least squared error plus `penalty`·‖weight‖². The bias is not penalised."""
+        """Minimise the squared error plus `penalty`·‖weight‖². The bias is not penalised."""
         (gram, cross), totals, rows = self.centred(), self.cross[-1], self.rows
         gram.diagonal().add_(penalty)
         signs = torch.randint(2, (len(gram), PROBES), generator=torch.Generator().manual_seed(0))
@@ -92,11 +92,11 @@ class Sums:
         return Solution(weight.T, totals / rows - self.mean @ weight, penalty, leverage, error)
 
     def best(self) -> Solution:
-        """At the penalty where generalised cross-validation stops improving."""
-        least = min(LEAST_PENALTY_PER_ROW * self.rows / self.cross.shape[1], PENALTIES[-1])
+        """Solve at the penalty where generalised cross-validation stops improving."""
+        least = min(MIN_PENALTY_PER_ROW * self.rows / self.cross.shape[1], PENALTIES[-1])
         penalties = [penalty for penalty in PENALTIES if penalty >= least]
         at = cache(lambda place: self.solve(penalties[place]))
-        place = sum(penalty < USUAL_PENALTY for penalty in penalties)
+        place = sum(penalty < INITIAL_PENALTY for penalty in penalties)
         for step in (-1, 1):
             while 0 <= place + step < len(penalties) and (
                 at(place + step).error < at(place).error
@@ -107,10 +107,10 @@ class Sums:
 
 
 def random_projection(sums: Sums, count: int, seed: int) -> Tensor:
-    """[count, width] for ReLU features of the centred and normalised embeddings that were summed.
+    """A [count, width] matrix for random ReLU features of the centred, normalised embeddings.
 
     Half of each row's variance lies in the directions that separate the labels, which makes the
-    features go further than isotropic ones.
+    features more useful than isotropic ones.
     """
     (gram, cross), rows = sums.centred(), sums.rows
     width, trace = len(gram), gram.trace().clamp(min=1e-6)

@@ -11,26 +11,26 @@ from torch import Tensor
 from fedsyn.head.calibration import left_out, overconfidence
 from fedsyn.head.ridge import Sums
 from fedsyn.models.sentence_classifier import Head
-from fedsyn.privacy.sums import ROWS_AT_ONCE
+from fedsyn.privacy.sums import ROWS_AT_ONCE, Factors
 from fedsyn.protocol.messages import Payload
 from fedsyn.utils.errors import RunError
 
 if TYPE_CHECKING:
     from fedsyn import Holder
 
-BIAS_FEATURE = 0.15  # beside the features in a gradient, which together have a length of 1
+BIAS_FEATURE = 0.15  # it is appended to the features, which then have a norm of 1
 OFFSET_SCALES = (0.93, 0.33)  # so that a row is clipped only beyond a distance of 1.1
 RESIDUAL_NORM = 0.3  # a longer residual is scaled to a length of 1, and a shorter one in proportion
 
 
 def ridge_sums(holder: "Holder", request: Payload) -> Payload:
-    """Of the features of the head that is sent or, without one, of the embeddings themselves."""
+    """The sufficient statistics of the sent head's features or, without one, of the embeddings."""
     features_of = Head.of(request.tensors).features if request.tensors else lambda own: own
     return _scaled(Sums.of(_batches(holder, features_of)).packed(), request)
 
 
 def accuracy_alone(holder: "Holder", request: Payload) -> Payload:
-    """On the test rows that are sent, of a head on the same features from its own rows alone."""
+    """Fit a head to this client's rows alone, and score it on the test rows that were sent."""
     head = Head.of(request.tensors)
     own = Sums.of(_batches(holder, head.features)).solve(request.values["penalty"])
     head = head.with_output(own.weight, own.bias)
@@ -40,7 +40,7 @@ def accuracy_alone(holder: "Holder", request: Payload) -> Payload:
 
 
 def offset_sum(holder: "Holder", request: Payload) -> Payload:
-    """Two columns: the embeddings' directions from an origin, and their offsets from it."""
+    """Sum the embeddings' directions from an origin, and their offsets from it, as two columns."""
 
     def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         offsets = embeddings - request.tensors["origin"]
@@ -56,8 +56,8 @@ def gram_matrix(holder: "Holder", request: Payload) -> Payload:
 
 
 def gradient_sum(holder: "Holder", request: Payload) -> Payload:
-    """Downhill in the cross-entropy, for the output layer's weight and, last, for its bias."""
-    head = _whole_head(holder, request)
+    """Sum the negative cross-entropy gradients of the output layer's weight and, last, its bias."""
+    head = _checked_head(holder, request)
 
     def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         features = head.features(embeddings)
@@ -70,7 +70,7 @@ def gradient_sum(holder: "Holder", request: Payload) -> Payload:
 
 
 def overconfidence_sum(holder: "Holder", request: Payload) -> Payload:
-    head, values = _whole_head(holder, request), request.values
+    head, values = _checked_head(holder, request), request.values
 
     def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = left_out(head(embeddings), labels, values["leverage"], values["target"])
@@ -82,7 +82,7 @@ def overconfidence_sum(holder: "Holder", request: Payload) -> Payload:
 
 def brier_gains(holder: "Holder", request: Payload) -> Payload:
     """How much the Brier score falls as each of `weights` of a correction is added to the head."""
-    head, values, tensors = _whole_head(holder, request), request.values, request.tensors
+    head, values, tensors = _checked_head(holder, request), request.values, request.tensors
 
     def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         features, truth = head.features(embeddings), F.one_hot(labels, len(holder.labels))
@@ -109,8 +109,8 @@ STEPS = {
 }
 
 
-def _whole_head(holder: "Holder", request: Payload) -> Head:
-    """One with too few outputs would fail on a row of a later label, and so give that row away."""
+def _checked_head(holder: "Holder", request: Payload) -> Head:
+    """A head with too few outputs would fail on a row of a later label, and so leak that row."""
     if len((head := Head.of(request.tensors)).output.weight) != len(holder.labels):
         raise RunError("The head that was sent must have one output for each label.")
     return head
@@ -124,13 +124,11 @@ def _batches(
     return zip(map(features_of, parts), labels.split(ROWS_AT_ONCE), strict=True)
 
 
-def _summed(
-    holder: "Holder", request: Payload, factors: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-) -> Payload:
+def _summed(holder: "Holder", request: Payload, factors: Factors) -> Payload:
     return _scaled({"sum": holder.product_sum(factors, request.values["releases"])}, request)
 
 
 def _scaled(sums: dict[str, Tensor], request: Payload) -> Payload:
-    """Into the range of a secure sum."""
+    """Scale the sums into the range of secure aggregation."""
     scale = request.values["scale"]
     return Payload(tensors={k: (v if scale == 1 else v * scale).float() for k, v in sums.items()})

@@ -1,4 +1,4 @@
-"""ε from noise and noise from ε, for Poisson-sampled Gaussian steps.
+"""Privacy accounting and noise calibration for the Poisson-subsampled Gaussian mechanism.
 
 Neighbouring data sets differ by adding or removing one unit. Every figure comes from a privacy loss
 distribution (PLD) that is rounded pessimistically, so it is an upper bound.
@@ -16,10 +16,10 @@ import numpy as np
 from fedsyn.config.schema import MAX_NOISE, MIN_DELTA, MIN_NOISE
 from fedsyn.utils.errors import InputError
 
-MAX_EPSILON = 1e6  # beyond it there is no guarantee to speak of, and no grid to find it on
+MAX_EPSILON = 1e6  # a larger ε is reported as infinite
 FINE_GRID = 1e-4
-MAX_POINTS, COARSE_POINTS = 100_000, 3000  # for one step's losses, and for ε
-KNOTS, TAIL_DELTA = 801, 1e-11  # of an earlier run's curve, and the δ down to which it is followed
+MAX_POINTS, COARSE_POINTS = 100_000, 3000  # grid sizes for reporting, and for searching
+KNOTS, TAIL_DELTA = 801, 1e-11  # the points on an earlier run's privacy curve, and its least δ
 LARGEST_EXPONENT = 700  # beyond it, exp overflows
 TOLERANCE = 2e-3  # how far under its target a calibrated ε may be
 
@@ -35,13 +35,13 @@ class Phase:
 
 @dataclass(frozen=True)
 class EarlierRun:
-    """What its holders spent. A unit was at any one of them, so the worst counts at every ε."""
+    """An earlier run's ledgers. A unit was at any one holder, so the worst counts at every ε."""
 
     ledgers: tuple[tuple[Phase, ...], ...]
 
     @classmethod
     def of(cls, ledgers: Iterable[Iterable[Sequence[float]]]) -> "EarlierRun":
-        """From each holder's phases, as lists of the sample rate, the noise and the steps."""
+        """Read each holder's phases, which are lists of [sample rate, noise, steps]."""
         phases = ([Phase(rate, noise, int(steps)) for rate, noise, steps in own] for own in ledgers)
         return cls(tuple(sorted(set(map(_merged, phases)) - {()})))
 
@@ -61,7 +61,7 @@ def calibrate(
 ) -> float:
     """The factor on every phase's noise at which they spend `epsilon`, or just under it.
 
-    What is `beside` them counts too, and stays as it is.
+    The costs in `beside` count towards `epsilon` too, but their noise is not scaled.
     """
 
     def spent(factor: float, points: int = MAX_POINTS) -> float:
@@ -75,25 +75,25 @@ def calibrate(
             f"ε = {epsilon:g} is out of reach: even a noise multiplier of {MAX_NOISE:g} spends "
             f"{least:.2g}. Raise ε or δ, or take fewer steps."
         )
-    # A coarse grid finds the neighbourhood cheaply, and the one that we report with decides.
+    # A coarse grid gives a cheap first guess, which the reporting grid then refines.
     rough = _solve(lambda factor: spent(factor, COARSE_POINTS), epsilon, 1 / quietest, low, high)
     return _solve(spent, epsilon, rough, low, high)
 
 
 def privacy_curve(costs: Iterable[Cost], epsilons: np.ndarray) -> np.ndarray:
-    """The δ at each of those rising values of ε."""
+    """The δ at each of `epsilons`, which must be increasing."""
     return np.asarray(_composed(_parts(costs), COARSE_POINTS).get_delta_for_epsilon(epsilons))
 
 
 def round_up(value: float, decimals: int = 3) -> str:
-    """So that an ε or a noise that is copied from the screen errs on the safe side."""
+    """Round upwards, so that a printed ε or noise multiplier errs on the safe side."""
     return f"{math.ceil(round(value * 10**decimals, 6)) / 10**decimals:.{decimals}f}"
 
 
 def _solve(
     spent: Callable[[float], float], target: float, guess: float, low: float, high: float
 ) -> float:
-    """Where the falling function `spent` is at most `target`, and near it. `high` is enough."""
+    """Find where the decreasing `spent` is just under `target`. At `high` it must be under it."""
     floor, aim = low, math.log(target * (1 - TOLERANCE / 2))
     last: tuple[float, float] | None = None
     for _ in range(60):
@@ -122,7 +122,7 @@ def _merged(phases: Iterable[Phase]) -> tuple[Phase, ...]:
 
 
 def _parts(costs: Iterable[Cost]) -> tuple[Cost, ...]:
-    """As few as can stand for them, and in a fixed order."""
+    """Merge the costs into as few equivalent ones as possible, in a fixed order."""
     phases: list[Phase] = []
     runs: list[EarlierRun] = []
     for cost in costs:
@@ -160,12 +160,12 @@ def _distribution(part: Cost, grid: float) -> Any:
         return _repeated(_one_step(part.sample_rate, part.noise, grid), part.steps)
     from dp_accounting.pld import pld_pmf, privacy_loss_distribution
 
-    # Connecting dots on the highest of the holders' curves bounds them all (Doroshenko, 2022).
+    # Connect-the-dots (Doroshenko, 2022) on the highest of the holders' curves bounds them all.
     holders = _holders_distributions(part)
     reach = max(own.get_epsilon_for_delta(TAIL_DELTA) for own in holders) / grid + 1
     knots = np.unique(np.linspace(-reach, reach, KNOTS).round())
     deltas = np.max([own.get_delta_for_epsilon(knots * grid) for own in holders], 0).clip(0, 1)
-    deltas = np.maximum.accumulate(deltas[::-1])[::-1]  # it falls, but for rounding
+    deltas = np.maximum.accumulate(deltas[::-1])[::-1]  # rounding can make δ rise
     masses = pld_pmf.create_pmf_pessimistic_connect_dots(grid, knots, deltas)
     return privacy_loss_distribution.PrivacyLossDistribution(masses.to_dense_pmf())
 
@@ -195,7 +195,7 @@ def _repeated(one_step: Any, steps: int) -> Any:
 
 
 def _rough_epsilon(parts: Sequence[Cost], delta: float) -> float:
-    """Only to size the grid: the mean and a few deviations of the total loss."""
+    """Estimate ε from the mean and the spread of the privacy loss, only to size the grid."""
     mean = sum(_mean_loss(_typical(part)) for part in parts)
     return mean + math.sqrt(4 * mean * math.log(1 / delta))
 

@@ -1,4 +1,4 @@
-"""From [privacy] and a holder's size to the rate, steps and noise of its training."""
+"""The sample rate, steps and noise of a data holder, derived from [privacy] and its size."""
 
 import math
 from collections.abc import Sequence
@@ -17,13 +17,13 @@ MAX_NOISES = 200  # each has a privacy loss distribution of its own
 
 @dataclass(frozen=True)
 class Budget:
-    phase: Phase  # of one training, at the first epoch's noise
-    expected_batch_size: int  # the expected batch size. The real one is private
-    trainings: int
-    release: Phase = NO_RELEASE  # all of its private sums
+    phase: Phase  # one DP-SGD run, at the first epoch's noise
+    expected_batch_size: int  # the real batch size is private
+    trainings: int  # the number of DP-SGD runs
+    release: Phase = NO_RELEASE  # all of its noisy queries
     decay: float = 0.0  # in epoch e of the run, the noise is divided by e to this power
-    epochs: int = 1  # of one training
-    beside: tuple[Cost, ...] = ()  # the release of its size, and the runs that its models come from
+    epochs: int = 1  # per DP-SGD run
+    beside: tuple[Cost, ...] = ()  # its noisy size, and the runs that its models come from
 
     @classmethod
     def of(
@@ -36,40 +36,31 @@ class Budget:
         releases_size: bool = False,
         shares_noise: bool = False,
     ) -> "Budget":
-        """For a holder of `size` units that trains, and releases a sum, at most so often."""
+        """Plan at most `trainings` DP-SGD runs and `releases` noisy queries on `size` units."""
         expected_batch_size = min(settings.batch_size, size)
         steps = settings.steps or math.ceil(settings.epochs * size / expected_batch_size)
         if steps * trainings > MAX_STEPS:
-            raise InputError(f"Over {MAX_STEPS:,} private steps; raise clients.batch-size.")
+            raise InputError(f"DP-SGD needs over {MAX_STEPS:,} steps; raise clients.batch-size.")
         if privacy.noise_decay and settings.stages * trainings > MAX_NOISES:
             raise InputError(f"Noise can decay over {MAX_NOISES} epochs at most; take fewer.")
-        phase, release = (
-            Phase(expected_batch_size / size, 1.0, steps),
-            replace(NO_RELEASE, steps=releases),
-        )
+        phase = Phase(expected_batch_size / size, 1.0, steps)
+        release = replace(NO_RELEASE, steps=releases)
         beside: tuple[Cost, ...] = (*inherited(privacy), *[size_phase(privacy)] * releases_size)
-        shape = cls(
-            phase,
-            expected_batch_size,
-            trainings,
-            release,
-            privacy.noise_decay,
-            settings.stages,
-            beside,
-        )
+        decay, epochs = privacy.noise_decay, settings.stages
+        draft = cls(phase, expected_batch_size, trainings, release, decay, epochs, beside)
         if shares_noise and releases and not privacy.noise_multiplier:
-            noise, release_noise = _common_noises(privacy, shape)
+            noise, release_noise = _common_noises(privacy, draft)
         else:
             shares = [1.0, privacy.release_share]
             noise, release_noise = noises_for(
-                privacy, shape.all_phases(), [release], shares=shares, beside=beside
+                privacy, draft.all_phases(), [release], shares=shares, beside=beside
             )
         return replace(
-            shape, phase=replace(phase, noise=noise), release=replace(release, noise=release_noise)
+            draft, phase=replace(phase, noise=noise), release=replace(release, noise=release_noise)
         )
 
     def phases(self, training: int) -> list[Phase]:
-        """Of one training, counted from 1."""
+        """The phases of one DP-SGD run. Runs are numbered from 1."""
         if not self.decay:
             return [self.phase]
         ends = [self.phase.steps * epoch // self.epochs for epoch in range(self.epochs + 1)]
@@ -84,7 +75,7 @@ class Budget:
         return [phase for number in range(self.trainings) for phase in self.phases(number + 1)]
 
     def epsilon(self, delta: float, holders: int = 1) -> float:
-        """With `holders`, by its own share alone of the noise that so many add to a sum."""
+        """If `holders` share the noise of the sums, only this holder's own share counts."""
         release = replace(self.release, noise=self.release.noise / math.sqrt(holders))
         return epsilon_of([*self.all_phases(), release, *self.beside], delta)
 
@@ -95,9 +86,9 @@ def noises_for(
     shares: Sequence[float] = (1.0,),
     beside: Sequence[Cost] = (),
 ) -> list[float]:
-    """A factor on the noise of each: the config's or, for a target, so that they share it.
+    """Each mechanism's noise factor: the config's, or calibrated so that together they spend ε.
 
-    One with a smaller share gets that much more noise.
+    A mechanism's noise is divided by its entry in `shares`.
     """
     target, delta = privacy.epsilon, privacy.delta
 
@@ -133,13 +124,13 @@ def inherited(privacy: PrivacyConfig) -> list[EarlierRun]:
     return list(map(EarlierRun.of, privacy.inherited))
 
 
-def _common_noises(privacy: PrivacyConfig, shape: Budget) -> tuple[float, float]:
-    """For training and for the sums. Shares add up only if the latter is every holder's."""
-    target, delta, training = privacy.epsilon, privacy.delta, shape.all_phases()
+def _common_noises(privacy: PrivacyConfig, draft: Budget) -> tuple[float, float]:
+    """The noise of training and of the sums. Shares add up only if all holders use the latter."""
+    target, delta, training = privacy.epsilon, privacy.delta, draft.all_phases()
     assert target, "a private config has a target or a noise multiplier"
-    common = calibrate([shape.release], target, delta, [*inherited(privacy), size_phase(privacy)])
-    if not shape.trainings:
+    common = calibrate([draft.release], target, delta, [*inherited(privacy), size_phase(privacy)])
+    if not draft.trainings:
         return 1.0, common
     common *= math.hypot(1, 1 / privacy.release_share)
-    sums = replace(shape.release, noise=common)
-    return calibrate(training, target, delta, [*shape.beside, sums]), common
+    sums = replace(draft.release, noise=common)
+    return calibrate(training, target, delta, [*draft.beside, sums]), common

@@ -1,4 +1,4 @@
-"""A mean of clients' updates that hides whether any one client took part (Andrew et al., 2021)."""
+"""The mean of clients' updates under client-level DP (Andrew et al., 2021)."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -42,21 +42,21 @@ class PrivateMean:
         self.update_noise = (phase.noise**-2 - shared) ** -0.5
 
     def state_dict(self) -> dict[str, float]:
-        """All that a checkpoint may keep: never the secret."""
+        """A checkpoint must never hold the state of the random generator."""
         return {"clipping_norm": self.clipping_norm}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
         self.clipping_norm = state["clipping_norm"]
 
     def __call__(self, like: Update, updates_of: Callable[[list[int]], Iterable[Update]]) -> Update:
-        """One round. `updates_of` is given the sampled clients, and must keep them secret."""
+        """Run one round. `updates_of` receives the sampled clients, and must keep them secret."""
         # The count is one more entry of the sum, scaled so that the updates' noise suits it too.
         clipping = Clipper(self.clipping_norm)
         scale = (self.quantile is not None) * self.update_noise * clipping.norm / self.count_noise
 
         def add_up(sample: np.ndarray, _: Clipper) -> list[Tensor]:
             totals = {name: torch.zeros(tensor.shape) for name, tensor in like.items()}
-            unclipped = torch.zeros(1)  # each client adds ½ if it is not clipped, and else takes ½
+            unclipped = torch.zeros(1)  # each client adds ½ if it is not clipped, and −½ if it is
             for update in updates_of(sample.tolist()):
                 norm = torch.stack([update[name].norm(dtype=torch.float64) for name in like]).norm()
                 unclipped += scale * (0.5 if norm <= clipping.norm else -0.5)
@@ -67,10 +67,10 @@ class PrivateMean:
         mechanism = Gaussian(Clipper(math.hypot(clipping.norm, scale / 2)), self.charge, self.rng)
         ((unclipped, *totals),) = mechanism.steps(self.phase, self.population, add_up)
         if self.quantile is not None:
-            share = 0.5 + unclipped.item() / scale / self.expected_clients
+            fraction = 0.5 + unclipped.item() / scale / self.expected_clients
             # Among few clients the noise dwarfs the count, and would send the norm out of range.
             self.clipping_norm *= math.exp(
-                -ADAPTATION_RATE * min(max(share - self.quantile, -1), 1)
+                -ADAPTATION_RATE * min(max(fraction - self.quantile, -1), 1)
             )
         return {
             name: total.div_(self.expected_clients)

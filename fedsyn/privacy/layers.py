@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from fedsyn.models.scaling import Scaling
 from fedsyn.models.vision.normalizer_free import Gain, StandardisedConv
 
-SMALL_MATRIX = 4096  # entries, up to which a gradient costs less than avoiding it
+SMALL_MATRIX = 4096  # up to this many entries, building a gradient beats ghost clipping
 # Where the tokens' gradients cancel, rounding can make a norm from Gram matrices far too small.
 # So its square is raised by this much of (Σ ‖a‖‖g‖)², the most that its terms can add up to.
 ROUNDING_MARGIN = 32 * 2.0**-24
@@ -25,7 +25,7 @@ ROUNDING_MARGIN = 32 * 2.0**-24
 
 class Gradients(Protocol):
     def squared_norms(self) -> Tensor:
-        """[units]"""
+        """Each unit's squared gradient norm."""
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         """Add each unit's gradient, times its weight."""
@@ -35,10 +35,10 @@ class Gradients(Protocol):
 class Grouping:
     """Which rows of a batch belong to each unit; `rows` is None where each row is a unit."""
 
-    rows: Tensor | None  # [units, most rows], filled up with the batch's size
+    rows: Tensor | None  # [units, most rows], padded with the batch size
 
     def join(self, values: Tensor) -> Tensor:
-        """From [rows, tokens, ...] to [units, all its rows' tokens, ...], filled with zeros."""
+        """Regroup [rows, tokens, ...] as [units, all its rows' tokens, ...], padded with zeros."""
         if self.rows is None:
             return values
         return torch.cat([values, torch.zeros_like(values[:1])])[self.rows].flatten(1, 2)
@@ -52,7 +52,7 @@ class PerSampleGrad:
     values: Tensor  # [units, *the parameter's shape]
 
     def squared_norms(self) -> Tensor:
-        # Not by `norm`, which comes out too small for millions of values; in pieces, for memory.
+        # `norm` comes out too small for millions of values. The pieces save memory.
         first, *rest = self.values.flatten(1).split(2**16, dim=1)
         return sum((torch.linalg.vecdot(p, p) for p in rest), torch.linalg.vecdot(first, first))
 
@@ -81,7 +81,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Lookup:
-    """An embedding table's gradient: the same, with one-hot inputs."""
+    """An embedding matrix's gradient, which is a `Product` with one-hot inputs."""
 
     ids: Tensor  # [units, tokens]
     grad_output: Tensor  # [units, tokens, width]
@@ -106,7 +106,7 @@ def has_rule(layer: nn.Module) -> bool:
 def gradients_of(
     layer: nn.Module, inputs: Tensor, grad_output: Tensor, grouping: Grouping, whole: bool
 ) -> Iterator[tuple[Tensor, Gradients]]:
-    """For one call of `layer`. With `whole`, the gradients are built whatever they cost."""
+    """Each parameter's gradients from one call of `layer`. `whole` turns ghost clipping off."""
     if type(layer) is nn.Embedding:
         if layer.padding_idx is not None:  # that row never learns, which Opacus overlooks
             grad_output = grad_output * (inputs != layer.padding_idx)[..., None]
@@ -138,11 +138,13 @@ def gradients_of(
         if bias.requires_grad:
             yield bias, PerSampleGrad(grad_output.sum(1))
         return
-    for parameter, values in _by_row(layer, inputs, grad_output).items():
+    for parameter, values in _per_row_gradients(layer, inputs, grad_output).items():
         yield parameter, PerSampleGrad(grouping.sum(values))
 
 
-def _by_row(layer: nn.Module, inputs: Tensor, grad_output: Tensor) -> dict[Tensor, Tensor]:
+def _per_row_gradients(
+    layer: nn.Module, inputs: Tensor, grad_output: Tensor
+) -> dict[Tensor, Tensor]:
     if type(layer) is Scaling:
         return {layer.weight: _by_token(inputs * grad_output).sum(1)}
     if type(layer) is Gain:
@@ -157,7 +159,7 @@ def _by_row(layer: nn.Module, inputs: Tensor, grad_output: Tensor) -> dict[Tenso
         weight, gain = torch.vmap(back)(filters)
         assert layer.bias is not None
         return {layer.weight: weight, layer.gain: gain, layer.bias: grad_output.sum((2, 3))}
-    # Opacus unfolds a convolution's input by its strides, and takes them for the usual ones.
+    # Opacus unfolds a convolution's input by its strides, and assumes that it is contiguous.
     return GradSampleModule.GRAD_SAMPLERS[type(layer)](layer, [inputs.contiguous()], grad_output)
 
 
@@ -178,7 +180,7 @@ def _by_token(values: Tensor) -> Tensor:
 
 
 def _sum_with_margin(terms: Tensor) -> Tensor:
-    """Of [units, tokens, tokens], whose diagonal holds each token's own squared norm."""
+    """`terms` is [units, tokens, tokens], with each token's own squared norm on the diagonal."""
     most = terms.diagonal(dim1=1, dim2=2).sqrt().sum(1).square()
     return terms.sum((1, 2)).clamp(min=0) + ROUNDING_MARGIN * most
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from fedsyn.privacy.accounting import EarlierRun, Phase, epsilon_of
 from fedsyn.utils.errors import NotStored, RunError
-from fedsyn.utils.files import durably, locked
+from fedsyn.utils.files import durably, locked, open_versioned
 
 FORMAT = 2  # 1 lacked `inherited`, `kind` and `shares`
 
@@ -35,7 +35,7 @@ class Terms:
 
 @dataclass(frozen=True)
 class Ledger:
-    """With a limit, it also holds a holder to the steps that were `planned`, of each kind.
+    """With a limit on ε, it also refuses any steps beyond those `planned` for their kind.
 
     ε is proven for steps that were fixed beforehand, and not for a server's choice among them.
     """
@@ -67,7 +67,7 @@ class Ledger:
         return terms.epsilon(map(_phase, entries))
 
     def own_noise_epsilon(self) -> float | None:
-        """If the other holders' shares of the noise are not counted; None if it shared none."""
+        """The ε without the other holders' shares of the noise, or None if none was shared."""
         terms, entries = self._read()
         if not any("shares" in entry for entry in entries):
             return None
@@ -78,12 +78,12 @@ class Ledger:
 
     @contextmanager
     def spending(self, is_stored: Callable[[str], bool] = lambda key: False) -> Iterator[None]:
-        """Surround work of which nothing may be sent until it has ended.
+        """Wrap work of which nothing may be sent until it has ended.
 
-        Its charges are pending until then, under the key of its result, and count. If the result
-        is never stored, as after a kill, the next work takes them off. An error counts as a result.
+        Until then its charges count, but are pending under the key of its result. If the result is
+        never stored, as after a kill, the next work removes them. An error counts as a result.
         """
-        with self._locked("spending"):  # so whatever is pending now is of work that is over
+        with self._locked("spending"):  # with this lock, any pending charge is from work that ended
             self._resolve_pending(keep=is_stored)
             try:
                 yield
@@ -117,7 +117,7 @@ class Ledger:
         """Record steps before they are taken. Steps that would pass the limit are refused.
 
         A request that comes again is charged again: its noise would be new. With `shares`, the
-        holder adds one of so many shares of the noise.
+        holder adds one of that many shares of the noise.
         """
         with self._locked():
             terms, entries = self._read()
@@ -125,7 +125,7 @@ class Ledger:
                 raise RunError(
                     f"It refuses to use its rows again, which would go past {terms.limit:g}, its "
                     "limit on ε, or past the steps that were planned within it. A strategy must "
-                    "say how often it uses them, in its `trainings` and `releases` methods."
+                    "declare every use in its `trainings` and `releases` methods."
                 )
             more = {key: own for key, own in (("pending", pending), ("shares", shares)) if own}
             self._write(
@@ -154,19 +154,16 @@ class Ledger:
                 self._write(terms, [entry for entry, key in pairs if not key or keep(key)])
 
     def _read(self) -> tuple[Terms, list[Entry]]:
-        try:
-            content = json.loads(self.file.read_text(encoding="utf-8"))
-            if content["format"] > FORMAT:
-                raise RunError(f"{self.file} was written by a newer fedsyn; upgrade to open it.")
+        damaged = RunError(
+            f"The privacy ledger {self.file} is missing or damaged, so what has been spent is "
+            "unknown. Restore it from a recent copy."
+        )
+        newer = RunError(f"{self.file} was written by a newer fedsyn; upgrade to open it.")
+        with open_versioned(self.file, FORMAT, damaged, newer) as content:
             phases = [_phase(entry) for entry in content["entries"]]
             if not all(0 < p.sample_rate <= 1 and p.noise > 0 and p.steps > 0 for p in phases):
                 raise ValueError("an entry is out of range")
             return Terms(**content["terms"]), content["entries"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise RunError(
-                f"The privacy ledger {self.file} is missing or damaged, so what has been spent is "
-                "unknown. Restore it from a recent copy."
-            ) from error
 
     def _write(self, terms: Terms, entries: list[Entry]) -> None:
         content = {"format": FORMAT, "terms": asdict(terms), "entries": entries}

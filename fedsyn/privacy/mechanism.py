@@ -16,13 +16,13 @@ from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.randomness import CHUNK, SecureRng
 from fedsyn.utils.errors import RunError
 
-STABILITY = 0.01  # of normalising, as a share of C
+STABILITY = 0.01  # added to a norm before normalising, as a fraction of C
 GRID_BITS = 10  # a release is rounded to about 2⁻¹⁰ of its noise's standard deviation
 
 
 @dataclass(frozen=True)
 class Clipper:
-    """Scales a unit's vector to a norm of at most C: only if it is longer, or always."""
+    """Scales a unit's vector to a norm of at most C, by clipping or by normalising."""
 
     norm: float
     normalize: bool = False
@@ -39,9 +39,9 @@ class Clipper:
 
 @dataclass(frozen=True)
 class Share:
-    """A holder's sum with a share of the noise. It may leave only inside a secure sum."""
+    """A holder's sum with a share of the noise. It may be sent only by secure aggregation."""
 
-    multiples: Tensor  # of the grid, as whole numbers
+    multiples: Tensor  # the value is these integers times `grid`
     grid: float
 
 
@@ -69,7 +69,7 @@ class Gaussian:
         return self._noised(add_up(self.bound), self._deviation(phase)).float()
 
     def share(self, phase: Phase, add_up: Callable[[Clipper], Tensor], holders: int) -> Share:
-        """The same with a share of the noise, so that the shares of `holders` hold all of it.
+        """Like `sum`, but add only a share of the noise: the shares of `holders` make it whole.
 
         This is the distributed discrete Gaussian (Kairouz et al., 2021). The sum is not rounded
         before the noise, which would raise its sensitivity; the noise is centred on it instead.
@@ -87,7 +87,7 @@ class Gaussian:
         return phase.noise * self.bound.norm / math.sqrt(phase.steps)
 
     def _noised(self, total: Tensor, deviation: float) -> Tensor:
-        """In place. Unrounded, the last digits would tell of the sum beneath the noise."""
+        """Add noise in place, and round, since the lowest bits would leak the exact sum."""
         grid = grid_for(deviation)
         for part in total.view(-1).split(CHUNK if total.is_cpu else max(total.numel(), 1)):
             noise = torch.empty(part.shape, device=part.device)

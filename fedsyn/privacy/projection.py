@@ -15,21 +15,21 @@ class Projection:
         count, self.shape = max(1, math.floor(round(kept * size, 9))), like.shape
         self.signs = (2.0 * torch.randint(2, (size,), generator=random) - 1).to(device)
         self.kept = torch.randperm(size, generator=random)[:count].to(device)
-        # Makhoul's DCT: evens forwards and odds backwards, one FFT, and a turn of each entry.
+        # Makhoul's DCT: even entries forwards and odd ones backwards, one FFT, twiddle factors.
         places = torch.arange(size, device=device)
         self._order = torch.cat([places[::2], places[1::2].flip(0)])
         lengths = torch.where(self.kept == 0, 1.0, math.sqrt(2)) / math.sqrt(count)
-        self._turns = torch.polar(lengths, -math.pi / 2 * (self.kept / size))
+        self._twiddles = torch.polar(lengths, -math.pi / 2 * (self.kept / size))
 
     def forward(self, values: Tensor) -> Tensor:
-        """From [units, *shape] to [units, kept]."""
+        """Project [units, *shape] to [units, kept]."""
         spectrum = torch.fft.fft((values.flatten(1) * self.signs)[:, self._order])
-        return (spectrum[:, self.kept] * self._turns).real.contiguous()
+        return (spectrum[:, self.kept] * self._twiddles).real.contiguous()
 
     def back(self, values: Tensor) -> Tensor:
-        """Pᵀ, from [kept] to the shape."""
-        spectrum = torch.zeros_like(self.signs, dtype=self._turns.dtype)
-        spectrum[self.kept] = values * self._turns
+        """Apply Pᵀ, which maps [kept] back to the original shape."""
+        spectrum = torch.zeros_like(self.signs, dtype=self._twiddles.dtype)
+        spectrum[self.kept] = values * self._twiddles
         restored = torch.empty_like(self.signs)
         restored[self._order] = torch.fft.fft(spectrum).real
         return (restored * self.signs).view(self.shape)

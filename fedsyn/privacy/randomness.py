@@ -32,7 +32,7 @@ class SecureRng:
         return int.from_bytes(self._cipher.update(bytes(7)))
 
     def poisson_sample(self, population: int, rate: float) -> np.ndarray:
-        """Each of range(population), independently, with probability `rate` and never more."""
+        """Take each of range(population) independently, with probability `rate` and never more."""
         draws = np.frombuffer(self._cipher.update(bytes(8 * population)), np.uint64) >> 1
         return np.flatnonzero(draws < np.uint64(math.floor(rate * 2**63)))
 
@@ -45,7 +45,7 @@ class SecureRng:
             out.view(-1).copy_(values)
 
     def discrete_normal(self, centres: Tensor) -> Tensor:
-        """Whole numbers, from a discrete Gaussian around each of the float64 centres."""
+        """Draw an integer from a discrete Gaussian around each of the float64 centres."""
         offsets, drawn = torch.arange(-DISCRETE_REACH, DISCRETE_REACH + 1), []
         for part in centres.flatten().split(CHUNK // len(offsets)):
             nearest = part.round()

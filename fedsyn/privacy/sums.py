@@ -14,7 +14,6 @@ ROWS_AT_ONCE = 4096
 
 
 def bounded_sum(vectors: Iterable[Tensor], size: int, bound: Clipper) -> Tensor:
-    """In float64."""
     total = torch.zeros(size, dtype=torch.float64)
     for vector in vectors:
         if vector.shape != (size,):
@@ -48,6 +47,6 @@ def bounded_products(
 
 
 def products(factors: Factors, rows: Tensor, labels: Tensor) -> Tensor:
-    """The same sum without any bound, for a run without privacy."""
+    """The same sum without clipping, for a run without privacy."""
     batches = map(factors, rows.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE))
     return torch.stack([left.double().T @ right.double() for left, right in batches]).sum(0)

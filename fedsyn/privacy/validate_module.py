@@ -1,4 +1,4 @@
-"""Choosing how to clip: in one pass only where that agrees with one example at a time."""
+"""Checks that a network can be trained by DP-SGD, and that ghost clipping is right for it."""
 
 import numpy as np
 import torch
@@ -21,11 +21,11 @@ TOLERANCE = 1e-3
 
 
 def ghost_clipping_problem(network: nn.Module, probe_batch: Losses, whole: bool) -> str | None:
-    """Why the network needs the slow path, if it does. One that no path can clip is refused.
+    """Say why the network needs microbatches, if it does. Refuse one that cannot be clipped.
 
-    `probe_batch` gives the losses of three public rows of unlike lengths, in float32.
+    `probe_batch` gives the losses of three public rows of different lengths, in float32.
     """
-    _refuse_remembering(network, probe_batch)
+    _refuse_stateful_layers(network, probe_batch)
     layers = trainable_layers(network)
     for name, layer in layers.items():
         if not has_rule(layer):
@@ -48,8 +48,8 @@ def ghost_clipping_problem(network: nn.Module, probe_batch: Losses, whole: bool)
     return None if all(e <= TOLERANCE for e in errors.values()) else f"{worst} is used unusually"
 
 
-def _refuse_remembering(network: nn.Module, probe_batch: Losses) -> None:
-    """What a layer learns in its forward pass, as batch statistics, would be free of noise."""
+def _refuse_stateful_layers(network: nn.Module, probe_batch: Losses) -> None:
+    """What a layer learns in its forward pass, such as batch statistics, gets no noise."""
     state = dict([*network.named_buffers(), *network.named_parameters()])
     buffers = {name: tensor.clone() for name, tensor in network.named_buffers()}
     versions = {name: tensor._version for name, tensor in state.items()}

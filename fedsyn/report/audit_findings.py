@@ -1,4 +1,4 @@
-"""audit.json in words, for the terminal and the report."""
+"""The table and the caveats of audit.json, for the terminal and the report."""
 
 import math
 
@@ -37,7 +37,7 @@ def warnings(findings: Record) -> list[str]:
         f"would give {findings['highest_possible_bound']:.2f}, with 95% confidence.",
         f"Of {findings['canaries']:,} canaries, about half were planted at client "
         f"{findings['client']}. An attack that learns nothing has an AUC near 0.5.",
-        "These figures come from the rows without noise, and are outside ε.",
+        "These figures come from the rows without noise, so the guarantee does not cover them.",
     ]
 
 

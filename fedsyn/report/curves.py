@@ -5,21 +5,21 @@ from statistics import fmean
 
 from fedsyn.privacy.accounting import round_up
 from fedsyn.report.drawing import Chart, Panel, Series
-from fedsyn.report.rows import Row, spelt
+from fedsyn.report.rows import Row
 from fedsyn.report.statistics import Spread
-from fedsyn.report.verdict import epsilon_of
+from fedsyn.report.verdict import epsilon_of, full_name, is_private
 from fedsyn.runs.folder import Record
 
 
 def curves_of(rows: Sequence[Row]) -> dict[str, Record]:
-    """For each scored round: means over seeds, and the largest ε. Null without a guarantee."""
+    """Each scored round's means over seeds, and its largest ε, which is null without privacy."""
     return {
         name: {
             "round": [records[0]["round"] for records in _rounds(row)],
             "loss": [fmean(r["test_loss"] for r in records) for records in _rounds(row)],
             "acc": [fmean(r["accuracy"] for r in records) for records in _rounds(row)],
             "ep": [
-                max(r["epsilon"] for r in records) if _is_private(row) else None
+                max(r["epsilon"] for r in records) if is_private(row) else None
                 for records in _rounds(row)
             ],
             "sigma": [records[0].get("noise_multiplier") for records in _rounds(row)],
@@ -32,7 +32,7 @@ def loss_and_accuracy(rows: Sequence[Row]) -> Chart:
     def series(name: str, row: Row, key: str) -> Series:
         spent = f"ε = {round_up(epsilon_of(row) or 0, 2)} per {row.guarantee.unit}"
         points = {own[0]["round"]: Spread.of(r[key] for r in own) for own in _rounds(row)}
-        return Series.of(f"{name}, {spent if _is_private(row) else 'not private'}", points)
+        return Series.of(f"{name}, {spent if is_private(row) else 'not private'}", points)
 
     panels = [
         Panel(title, "round", unit, [series(*entry, key) for entry in _named(rows).items()])
@@ -46,20 +46,16 @@ def loss_and_accuracy(rows: Sequence[Row]) -> Chart:
 
 
 def _named(rows: Sequence[Row]) -> dict[str, Row]:
-    """By the one value in which they differ, such as a mode, or else by their whole names."""
+    """Name the centralized rows by the one value in which they differ, or else in full."""
     pooled = [
         row for row in rows if row.is_pooled and all("test_loss" in r.result for r in row.runs)
     ]
     short = {row.variant[0][1]: row for row in pooled if len(row.variant) == 1}
     if len(short) == len(pooled) and len({(row.strategy, row.setting) for row in pooled}) == 1:
         return short
-    return {", ".join(filter(None, [row.name, spelt(row.setting)])): row for row in pooled}
+    return {full_name(row): row for row in pooled}
 
 
 def _rounds(row: Row) -> list[tuple[Record, ...]]:
     rounds = zip(*(run.metrics for run in row.runs), strict=True)
     return [records for records in rounds if records[0]["accuracy"] is not None]
-
-
-def _is_private(row: Row) -> bool:
-    return bool(row.guarantee.unit) and not row.guarantee.in_name_only

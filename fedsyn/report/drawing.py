@@ -47,7 +47,7 @@ STYLE: Any = {
     "pdf.fonttype": 42,  # publishers refuse Type 3
 }
 
-Looks = Mapping[str, dict[str, Any]]
+Styles = Mapping[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Chart:
 
     @classmethod
     def of(cls, name: str, title: str, caption: str, panels: Iterable[Panel]) -> "Chart":
-        """Without its empty series and panels."""
+        """Build a chart, leaving out empty series and panels."""
         trimmed = (replace(p, series=[s for s in p.series if s.x]) for p in panels)
         kept = [panel for panel in trimmed if panel.series]
         if len(kept) > MAX_PANELS:
@@ -91,32 +91,32 @@ class Chart:
         return cls(name, title, caption, kept[:MAX_PANELS])
 
 
-def looks_of(charts: Iterable[Chart]) -> Looks:
+def styles_of(charts: Iterable[Chart]) -> Styles:
     """A strategy keeps its colour and marker in every chart."""
     panels = (panel for chart in charts for panel in chart.panels if panel.kind != "bars")
-    styles = zip(cycle(COLOURS), cycle(MARKERS))
-    looks: dict[str, dict[str, Any]] = {}
+    unused = zip(cycle(COLOURS), cycle(MARKERS))
+    styles: dict[str, dict[str, Any]] = {}
     for label in dict.fromkeys(series.label for panel in panels for series in panel.series):
-        # Against ε a strategy goes by its bare name, and before that with its guarantee.
-        twin = next((other for other in looks if other.startswith(f"{label}, ε")), None)
-        looks[label] = (
-            looks[twin] if twin else dict(zip(("color", "marker"), next(styles), strict=True))
+        # A strategy's label carries its guarantee in earlier charts, but not in the one against ε.
+        twin = next((other for other in styles if other.startswith(f"{label}, ε")), None)
+        styles[label] = (
+            styles[twin] if twin else dict(zip(("color", "marker"), next(unused), strict=True))
         )
-    return looks
+    return styles
 
 
-def render(chart: Chart, looks: Looks, formats: Sequence[str]) -> dict[str, bytes]:
+def render(chart: Chart, styles: Styles, formats: Sequence[str]) -> dict[str, bytes]:
     files = {format: io.BytesIO() for format in formats}
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        figure = _figure(chart, looks)
+        figure = _figure(chart, styles)
         for format, file in files.items():
             figure.savefig(file, format=format, dpi=150, metadata=WITHOUT_TIME.get(format))
             figure.set_layout_engine("none")  # it is slow, and once is enough
     return {format: file.getvalue() for format, file in files.items()}
 
 
-def _figure(chart: Chart, looks: Looks) -> Figure:
+def _figure(chart: Chart, styles: Styles) -> Figure:
     columns = min(2, len(chart.panels))
     rows = math.ceil(len(chart.panels) / columns)
     figure = Figure((5.4 * columns + 0.6, 3.1 * rows + 0.5), layout="constrained")
@@ -131,7 +131,7 @@ def _figure(chart: Chart, looks: Looks) -> Figure:
         axes.set_title(textwrap.fill(_short(panel.title, 180), 64))
         axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
         draw = {"lines": _lines, "bytes": _bytes, "bars": _bars, "dots": _dots}[panel.kind]
-        legend |= draw(axes, panel, looks)
+        legend |= draw(axes, panel, styles)
     if legend:
         across = max(1, min(3 * columns, 62 * columns // (max(map(len, legend)) + 6)))
         figure.set_figheight(figure.get_figheight() + 0.2 * (math.ceil(len(legend) / across) - 1))
@@ -142,37 +142,37 @@ def _figure(chart: Chart, looks: Looks) -> Figure:
     return figure
 
 
-def _lines(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
+def _lines(axes: Axes, panel: Panel, styles: Styles) -> dict[str, Any]:
     if panel.ticks:
         axes.set_xticks(range(len(panel.ticks)), panel.ticks)
         axes.set_xlim(-0.4, len(panel.ticks) - 0.6)
     else:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return _points(axes, panel, looks)
+    return _points(axes, panel, styles)
 
 
-def _bytes(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
+def _bytes(axes: Axes, panel: Panel, styles: Styles) -> dict[str, Any]:
     axes.set_xscale("symlog", linthresh=1000, linscale=0.6)  # some strategies send nothing
     ticks = [0, *(10.0**power for power in range(3, 16, 2))]
     axes.xaxis.set_major_locator(FixedLocator(ticks))
-    # Out to a tick on either side: around a single size, the axis would have no width.
+    # Extend the axis to a tick on either side. Around a single value it would have no width.
     places = [bisect(ticks, x, hi=len(ticks) - 1) for series in panel.series for x in series.x]
     axes.update_datalim([(ticks[n - side], 0) for n in places for side in (0, 1)], updatey=False)
     axes.xaxis.set_major_formatter(EngFormatter("B"))
-    return _points(axes, panel, looks)
+    return _points(axes, panel, styles)
 
 
-def _points(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
+def _points(axes: Axes, panel: Panel, styles: Styles) -> dict[str, Any]:
     drawn = {}
     for series in panel.series:
         every = math.ceil(len(series.x) / MAX_MARKED_ROUNDS)
-        look: Any = dict(looks[series.label], markevery=every, errorevery=every, elinewidth=0.7)
-        bars = axes.errorbar(series.x, series.y, series.deviation, **look)
+        style: Any = dict(styles[series.label], markevery=every, errorevery=every, elinewidth=0.7)
+        bars = axes.errorbar(series.x, series.y, series.deviation, **style)
         drawn[series.label] = bars.lines[0]
     return drawn
 
 
-def _bars(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
+def _bars(axes: Axes, panel: Panel, styles: Styles) -> dict[str, Any]:
     axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
     axes.grid(False, axis="x")
     drawn, bottom = {}, np.zeros(len(panel.series[0].x))
@@ -182,12 +182,12 @@ def _bars(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
     return drawn
 
 
-def _dots(axes: Axes, panel: Panel, looks: Looks) -> dict[str, Any]:
+def _dots(axes: Axes, panel: Panel, styles: Styles) -> dict[str, Any]:
     for line, series in enumerate(panel.series):
         places = np.linspace(0, len(series.y) - 1, min(len(series.y), MAX_DOTS)).round()
         scores = np.sort(series.y)[places.astype(int)]
         heights = line + np.random.default_rng(0).uniform(-0.22, 0.22, len(scores))
-        axes.scatter(scores, heights, 16, alpha=0.65, linewidths=0, **looks[series.label])
+        axes.scatter(scores, heights, 16, alpha=0.65, linewidths=0, **styles[series.label])
     axes.set_yticks(range(len(panel.series)), [series.label for series in panel.series])
     axes.set_ylim(len(panel.series) - 0.4, -0.6)
     return {}

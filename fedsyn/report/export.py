@@ -1,16 +1,16 @@
-"""The files of a report."""
+"""Writes a report's page, tables and figures."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fedsyn.report.curves import curves_of
-from fedsyn.report.drawing import looks_of, render
+from fedsyn.report.drawing import render, styles_of
 from fedsyn.report.figures import charts_of
 from fedsyn.report.gathering import gather
 from fedsyn.report.notes import reading_notes
 from fedsyn.report.page import page
 from fedsyn.report.tables import Verdict, pair_records, run_records, summary_records
-from fedsyn.report.texts import Writing
+from fedsyn.report.texts import GeneratedTexts
 from fedsyn.report.verdict import blocks_of
 from fedsyn.runs.folder import Record
 from fedsyn.utils.errors import InputError
@@ -34,18 +34,20 @@ class Report:
         self.blocks = blocks_of(gather(folders, metric))
         self.rows = [row for block in self.blocks for row in block.rows]
         self.verdict, self.notes = Verdict.of(self.blocks), reading_notes(self.rows)
-        self.writings = {run.folder: Writing.of(run.folder) for r in self.rows for run in r.runs}
-        self.charts = charts_of(self.blocks, self.writings)
+        self.texts = {
+            run.folder: GeneratedTexts.of(run.folder) for r in self.rows for run in r.runs
+        }
+        self.charts = charts_of(self.blocks, self.texts)
 
     def write_page(self, out: Path, figure_formats: Sequence[str] = ()) -> None:
-        looks, drawn = looks_of(self.charts), []
+        styles, drawn = styles_of(self.charts), []
         for chart in self.charts:
-            files = render(chart, looks, ["svg", *figure_formats])
+            files = render(chart, styles, ["svg", *figure_formats])
             drawn.append((chart, files.pop("svg")))
             for format, content in files.items():
                 with atomically(out / "figures" / f"{chart.name}.{format}") as draft:
                     draft.write_bytes(content)
-        write_text(out / PAGE, page(self.rows, self.verdict, self.notes, drawn, self.writings))
+        write_text(out / PAGE, page(self.rows, self.verdict, self.notes, drawn, self.texts))
 
     def write_all(self, out: Path) -> None:
         # A file of an earlier report must not pass for a part of this one.
@@ -69,13 +71,8 @@ class Report:
 
     def _samples(self) -> Iterator[Record]:
         for row in (row for row in self.rows if row.runs):
-            for record in self.writings[row.runs[0].folder].samples:
-                yield {
-                    "strategy": row.name,
-                    **dict(row.setting),
-                    "seed": row.runs[0].seed,
-                    **record,
-                }
+            for record in self.texts[row.runs[0].folder].samples:
+                yield {"strategy": row.name, **dict(row.setting), "seed": row.runs[0].seed} | record
 
 
 def write_report(folders: Sequence[Path], out: Path | None = None, metric: str = "accuracy") -> str:

@@ -9,8 +9,17 @@ from fedsyn.report.curves import loss_and_accuracy
 from fedsyn.report.drawing import Chart, Panel, Series
 from fedsyn.report.rows import ReportedRun, Row, Setting, spelt
 from fedsyn.report.statistics import Spread
-from fedsyn.report.texts import MEASURED_TEXTS, Writing
-from fedsyn.report.verdict import CLIENTS, GLOBAL, Block, Score, client_scores, mean_of, metric_of
+from fedsyn.report.texts import MEASURED_TEXTS, GeneratedTexts
+from fedsyn.report.verdict import (
+    CLIENTS,
+    GLOBAL,
+    Block,
+    Score,
+    client_scores,
+    is_private,
+    mean_of,
+    metric_of,
+)
 from fedsyn.runs.folder import RunFolder
 
 MAX_BARS = 50
@@ -19,8 +28,7 @@ MAX_LABELS = 10
 K = TypeVar("K")
 
 
-def charts_of(blocks: Sequence[Block], writings: Mapping[RunFolder, Writing]) -> list[Chart]:
-    """Those that have something to show."""
+def charts_of(blocks: Sequence[Block], texts: Mapping[RunFolder, GeneratedTexts]) -> list[Chart]:
     rows = [row for block in blocks for row in block.rows if row.runs]
     settings = _grouped(rows, lambda row: row.setting)
     metric = METRICS[metric_of(rows)]
@@ -31,7 +39,7 @@ def charts_of(blocks: Sequence[Block], writings: Mapping[RunFolder, Writing]) ->
         _by_bytes(settings, metric),
         _label_mix(settings),
         _clients(settings, metric),
-        _generator(settings, writings),
+        _generator(settings, texts),
     ]
     return [chart for chart in charts if chart.panels]
 
@@ -54,11 +62,11 @@ def _by_epsilon(rows: Sequence[Row], metric: str) -> Chart:
         return tuple(k for k in keys if k[0] not in ("privacy.epsilon", "privacy.noise-multiplier"))
 
     panels = []
-    for setting, alike in _grouped(rows, lambda row: others(row.setting)).items():
-        private = [row for row in alike if row.guarantee.unit and not row.guarantee.in_name_only]
+    for setting, group in _grouped(rows, lambda row: others(row.setting)).items():
+        private = [row for row in group if is_private(row)]
         for kind, of_kind in _grouped(private, lambda row: row.guarantee.kind).items():
             lines = _grouped(of_kind, lambda row: (row.strategy, others(row.variant)))
-            for row in (row for row in alike if not row.guarantee.unit):
+            for row in (row for row in group if not row.guarantee.unit):
                 lines.get((row.strategy, others(row.variant)), []).append(row)
             budgets = sorted({row.guarantee.epsilon for row in of_kind})
             has_plain = any(not row.guarantee.unit for line in lines.values() for row in line)
@@ -90,7 +98,7 @@ def _by_bytes(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
         for setting, rows in settings.items()
         for s in (GLOBAL, CLIENTS)
     ]
-    caption = "Over the whole run. A strategy that pools the rows is left out."
+    caption = "Over the whole run. Centralized strategies are left out."
     return Chart.of("accuracy-by-bytes", f"{_capital(metric)} against bytes", caption, panels)
 
 
@@ -129,11 +137,11 @@ def _clients(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
 
 
 def _generator(
-    settings: Mapping[Setting, list[Row]], writings: Mapping[RunFolder, Writing]
+    settings: Mapping[Setting, list[Row]], texts: Mapping[RunFolder, GeneratedTexts]
 ) -> Chart:
     measures: dict[tuple[str, str], Callable[[ReportedRun], Mapping[int, float | None]]] = {
         ("Reward", "mean reward"): lambda run: {r["round"]: r.get("reward") for r in run.metrics},
-        ("Diversity", "distinct word pairs"): lambda run: writings[run.folder].diversity,
+        ("Diversity", "distinct word pairs"): lambda run: texts[run.folder].diversity,
     }
     panels = [
         Panel(_title(title, setting), "round", unit, _curves(rows, measure))
@@ -141,7 +149,7 @@ def _generator(
         for (title, unit), measure in measures.items()
     ]
     caption = (
-        "Diversity is the share of pairs of neighbouring words that are distinct, in a round's "
+        "Diversity (distinct-2) is the fraction of word bigrams that are distinct, in a round's "
         f"first {MEASURED_TEXTS} texts. Strategies that share a frozen generator's texts coincide."
     )
     return Chart.of("generator", "The generator", caption, panels)
@@ -161,7 +169,7 @@ def _curves(
 
 
 def _label(row: Row, neighbours: Sequence[Row]) -> str:
-    """With its guarantee, wherever it is drawn beside rows that have another."""
+    """The row's name, with its guarantee if it is drawn beside rows that have another."""
     guarantee = row.guarantee
     if not guarantee.unit or all(other.guarantee == guarantee for other in neighbours):
         return row.name

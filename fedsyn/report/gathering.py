@@ -1,4 +1,4 @@
-"""From folders of runs to rows, and what tells those apart."""
+"""Groups run folders into a report's rows, by the settings in which they differ."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,12 +11,12 @@ from fedsyn.runs.comparison import RECORD, read_cells
 from fedsyn.runs.folder import RunFolder
 from fedsyn.utils.errors import InputError
 
-# Runs that differ in these were set different problems, and are never ranked together.
+# Runs that differ in these solve different problems, and are never ranked together.
 PROBLEM = ("data.", "partition.", "clients.count", "audit")
 
 
 def own_settings(row: Row, rows: Sequence[Row]) -> Setting:
-    """Those in which it departs from most of the rows that were set the same problem."""
+    """The settings in which `row` differs from most rows of the same problem."""
     tables = [other.runs[0].keys for other in rows if other.runs and other.setting == row.setting]
     own = []
     for key, value in row.runs[0].keys.items() if row.runs else ():
@@ -24,7 +24,7 @@ def own_settings(row: Row, rows: Sequence[Row]) -> Setting:
         is_usual = counts[value] * 2 > counts.total()
         if not (is_usual or key.startswith("privacy.") or key in dict(row.variant)):
             own.append((key, value))
-    # An averaged model is tuned as the clients' are, which need not be said twice.
+    # An averaged model is fine-tuned as the clients' are, so its settings repeat theirs.
     echoes = {(key.replace("clients.", "server."), v) for key, v in own if "clients." in key}
     return tuple(setting for setting in own if setting not in echoes)
 
@@ -51,9 +51,9 @@ def gather(folders: Sequence[Path], metric: str = "accuracy") -> list[Row]:
             groups[run.strategy, setting, variant].append(run)
     rows: dict[tuple[str, Setting, Setting], Row] = {}
     for (strategy, setting, variant), group in groups.items():
-        telling = _differing(group, whether_set=True)
+        differing = _differing(group, whether_set=True)
         for run in group:
-            identity = strategy, setting, variant + _setting(run, telling)
+            identity = strategy, setting, variant + _setting(run, differing)
             rows.setdefault(identity, Row(*identity)).add(run)
     return list(rows.values())
 
@@ -79,7 +79,7 @@ def _runs_in(path: Path) -> list[ReportedRun]:
 def _settings_for(
     run: ReportedRun, keys: Sequence[str], runs: Sequence[ReportedRun]
 ) -> list[Setting]:
-    """One that ignores a key, as pooled rows ignore α, stands beside each of its values."""
+    """A run that ignores a key, as a centralized one ignores α, is listed under each value."""
     own = _setting(run, keys)
     if len(own) == len(keys) or not run.completed:
         return [own]
@@ -92,7 +92,7 @@ def _setting(run: ReportedRun, keys: Iterable[str]) -> Setting:
 
 
 def _differing(runs: Iterable[ReportedRun], whether_set: bool = False) -> list[str]:
-    """The keys on which those that have them disagree or, with `whether_set`, which some lack."""
+    """The keys whose values differ between runs. With `whether_set`, a missing key differs too."""
     tables = [run.keys for run in runs if run.completed]
     keys = dict.fromkeys(key for table in tables for key in table)
     return [k for k in keys if len({t.get(k) for t in tables if whether_set or k in t}) > 1]

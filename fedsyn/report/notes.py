@@ -1,4 +1,4 @@
-"""What a reader needs in order not to be misled by the verdict."""
+"""The notes and caveats below a report's table."""
 
 import math
 from collections import defaultdict
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from fedsyn.config.schema import METRICS
 from fedsyn.report.gathering import own_settings
 from fedsyn.report.rows import ReportedRun, Row, Setting, spelt
-from fedsyn.report.verdict import metric_of
+from fedsyn.report.verdict import full_name, metric_of
 from fedsyn.runs.composition import spent_total
 from fedsyn.utils.errors import listing
 
@@ -24,7 +24,7 @@ def _on_scores(rows: Sequence[Row]) -> Iterator[str]:
         yield f"A score is the {name} after the last round: mean ± standard deviation over seeds."
     if len(rows) > 1:
         yield (
-            "A gap is to the block's best strategy that does not pool the rows, paired by seed, "
+            "A gap is to the block's best federated strategy, paired by seed, "
             "with its 95% interval. ≈ marks one within the noise. Intervals are not corrected "
             "for there being several, and blocks are not ranked against each other."
         )
@@ -40,12 +40,12 @@ def _on_scores(rows: Sequence[Row]) -> Iterator[str]:
 
 def _on_privacy(rows: Sequence[Row]) -> Iterator[str]:
     if any(row.guarantee.unit for row in rows):
-        yield ("ε is the most that any client, or a trusted server, spent in one run.")
+        yield "ε is the most that any client, or a trusted server, spent in one run."
     yield from spent_total(
         run.folder for row in rows for run in row.runs + row.unfinished + row.repeats
     )
     if any(run.result.get("privacy", {}).get("sizes_disclosed") for run in _runs(rows)):
-        yield "Where ε is per example or person, clients' sizes are disclosed, outside it."
+        yield "Where ε is per example or person, it does not cover the clients' disclosed sizes."
 
 
 def _on_differences(rows: Sequence[Row]) -> Iterator[str]:
@@ -61,7 +61,7 @@ def _on_differences(rows: Sequence[Row]) -> Iterator[str]:
 
 def _on_missing_runs(rows: Sequence[Row]) -> Iterator[str]:
     for row in rows:
-        who = ", ".join(filter(None, [row.name, spelt(row.setting)]))
+        who = full_name(row)
         if row.unfinished and row.runs:
             yield f"{who}: seed {listing(run.seed for run in row.unfinished)} did not complete."
         if row.repeats:
@@ -70,14 +70,14 @@ def _on_missing_runs(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _from_runs(rows: Sequence[Row]) -> Iterator[str]:
-    """Each with the strategy, setting or seed that it is confined to."""
+    """Yield the runs' own notes, each with the strategy, setting or seed that it concerns."""
     everyone = [(row.name, spelt(row.setting), f"seed {r.seed}") for row in rows for r in row.runs]
-    speakers: dict[str, list[tuple[str, ...]]] = defaultdict(list)
+    sources: dict[str, list[tuple[str, ...]]] = defaultdict(list)
     for who, run in zip(everyone, _runs(rows), strict=True):
         for note in run.result["notes"]:
-            speakers[note].append(who)
+            sources[note].append(who)
     varied = [len(set(values)) > 1 for values in zip(*everyone, strict=True)]
-    for note, own in speakers.items():
+    for note, own in sources.items():
         sides = zip(zip(*own, strict=True), varied, strict=True)
         where = ", ".join(values[0] for values, varies in sides if varies and len(set(values)) == 1)
         yield f"{where}: {note}" if where else note

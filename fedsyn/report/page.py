@@ -10,16 +10,21 @@ from fedsyn.privacy.accounting import round_up
 from fedsyn.report import audit_findings as findings
 from fedsyn.report.classes import Classes
 from fedsyn.report.drawing import Chart
-from fedsyn.report.rows import ReportedRun, Row, spelt
+from fedsyn.report.rows import ReportedRun, Row
 from fedsyn.report.tables import Verdict
-from fedsyn.report.texts import Writing, text_of
+from fedsyn.report.texts import GeneratedTexts, text_of
+from fedsyn.report.verdict import full_name, is_private
 from fedsyn.runs.folder import RunFolder
 from fedsyn.utils.files import read_versioned
 
 MAX_CLIENTS = 50
 
-# In this module, because a Flower bundle carries no HTML files.
-TEMPLATE = """<!doctype html>
+# The template is in this module because a Flower bundle carries no HTML files.
+TEMPLATE = """\
+{% macro cells_of(tag, cells, words=1) %}{% for cell in cells %}
+<{{ tag }}{% if loop.index == words %} class="words"{% endif %}>{{ cell }}</{{ tag }}>
+{%- endfor %}{% endmacro %}
+<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -49,8 +54,7 @@ td.unit { white-space: normal }
 <p>{{ subtitle }}</p>
 
 <section id="verdict"><h2>Verdict</h2><div class="wide"><table>
-<thead><tr>{% for name in verdict.header %}
-<th{% if loop.first %} class="words"{% endif %}>{{ name }}</th>{% endfor %}</tr></thead>
+<thead><tr>{{ cells_of("th", verdict.header) }}</tr></thead>
 {% for heading, lines in verdict.blocks %}<tbody>
 <tr><th scope="rowgroup" colspan="{{ verdict.header | length }}">{{ heading }}</th></tr>
 {% for cells in lines %}<tr><th scope="row">{{ cells[0] }}</th>{% for cell in cells[1:] %}
@@ -63,8 +67,7 @@ td.unit { white-space: normal }
 
 {% for heading, lines, warnings in audits %}
 <section class="audit"><h2>Audit of {{ heading }}</h2><div class="wide"><table>
-<thead><tr>{% for name in audit_header %}
-<th{% if loop.first %} class="words"{% endif %}>{{ name }}</th>{% endfor %}</tr></thead>
+<thead><tr>{{ cells_of("th", audit_header) }}</tr></thead>
 {% for cells in lines %}<tr><th scope="row">{{ cells[0] }}</th>{% for cell in cells[1:] %}
 <td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
 </table></div>
@@ -76,10 +79,8 @@ td.unit { white-space: normal }
 <img alt="{{ chart.title }}" src="data:image/svg+xml;base64,{{ svg }}">
 {% if chart.name == "clients" %}{% for heading, header, lines in clients %}
 <details{% if loop.length == 1 %} open{% endif %}><summary>{{ heading }}</summary><table>
-<thead><tr>{% for name in header %}
-<th{% if loop.index == 2 %} class="words"{% endif %}>{{ name }}</th>{% endfor %}</tr></thead>
-{% for cells in lines %}<tr>{% for cell in cells %}
-<td{% if loop.index == 2 %} class="words"{% endif %}>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
+<thead><tr>{{ cells_of("th", header, 2) }}</tr></thead>
+{% for cells in lines %}<tr>{{ cells_of("td", cells, 2) }}</tr>{% endfor %}
 </table></details>
 {% endfor %}{% endif %}
 </section>
@@ -89,10 +90,8 @@ td.unit { white-space: normal }
 <p>The global model on the scored rows. The whole matrix is confusion.csv in its run folder.</p>
 {% for heading, table in classes %}
 <details{% if loop.first %} open{% endif %}><summary>{{ heading }}: {{ table.scores }}</summary>
-<div class="wide"><table><thead><tr>{% for name in table.header %}
-<th{% if loop.first %} class="words"{% endif %}>{{ name }}</th>{% endfor %}</tr></thead>
-{% for cells in table.lines %}<tr>{% for cell in cells %}
-<td{% if loop.first %} class="words"{% endif %}>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
+<div class="wide"><table><thead><tr>{{ cells_of("th", table.header) }}</tr></thead>
+{% for cells in table.lines %}<tr>{{ cells_of("td", cells) }}</tr>{% endfor %}
 </table></div></details>
 {% endfor %}</section>{% endif %}
 
@@ -115,7 +114,7 @@ def page(
     verdict: Verdict,
     notes: Sequence[str],
     charts: Sequence[tuple[Chart, bytes]],
-    writings: Mapping[RunFolder, Writing],
+    texts: Mapping[RunFolder, GeneratedTexts],
 ) -> str:
     done = [row for row in rows if row.runs]
     runs = [run for row in done for run in row.runs]
@@ -140,7 +139,7 @@ def page(
         samples=[
             (_heading(row), [(record["label"], text_of(record)) for record in samples])
             for row in done
-            if (samples := writings[row.runs[0].folder].samples)
+            if (samples := texts[row.runs[0].folder].samples)
         ],
         versions=", ".join(f"{name} {version}" for name, version in versions.items() if version),
     )
@@ -149,12 +148,15 @@ def page(
 def _audits(rows: Sequence[Row]) -> Iterator[tuple[str, list[list[str]], list[str]]]:
     for row, run in ((own, r) for own in rows for r in own.runs if r.folder.audit.is_file()):
         found = read_versioned(run.folder.audit, findings.FORMAT, "an audit's folder")
-        heading = ", ".join(filter(None, [row.name, spelt(row.setting), f"seed {run.seed}"]))
-        yield heading, findings.table_rows(found), findings.warnings(found)
+        yield (
+            full_name(row, f"seed {run.seed}"),
+            findings.table_rows(found),
+            findings.warnings(found),
+        )
 
 
 def _subtitle(rows: Sequence[Row]) -> str:
-    """What the runs have in common."""
+    """List what all runs have in common."""
     runs = [run for row in rows for run in row.runs]
     partitioned = [run.config for run in runs if run.is_partitioned]
     facts = [
@@ -192,26 +194,18 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _heading(row: Row) -> str:
-    return ", ".join(filter(None, [row.name, spelt(row.setting), f"seed {row.runs[0].seed}"]))
+    return full_name(row, f"seed {row.runs[0].seed}")
 
 
 def _client_tables(rows: Sequence[Row]) -> Iterator[tuple[str, list[str], list[list[str]]]]:
     for row in (row for row in rows if row.runs[0].has_clients):
         clients, guarantee = row.runs[0].result["clients"], row.guarantee
-        private = bool(guarantee.unit) and not guarantee.in_name_only
-        header = [
-            "Client",
-            "Model",
-            "Disclosed size" if guarantee.unit else "Rows",
-            "Accuracy",
-            "F1",
-        ]
+        private = is_private(row)
+        size = "Disclosed size" if guarantee.unit else "Rows"
+        header = ["Client", "Model", size, "Accuracy", "F1"]
         lines = [
             [str(client["id"]), client["model"], f"{client['examples']:,}"]
-            + [
-                "" if client.get(key) is None else f"{client[key]:.3f}"
-                for key in ("accuracy", "f1")
-            ]
+            + ["" if client.get(k) is None else f"{client[k]:.3f}" for k in ("accuracy", "f1")]
             + ([round_up(client["epsilon"])] if private else [])
             for client in clients[:MAX_CLIENTS]
         ]

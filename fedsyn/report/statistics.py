@@ -13,7 +13,7 @@ CONFIDENCE = 0.95
 @dataclass(frozen=True)
 class Spread:
     mean: float
-    deviation: float | None  # the sample's; one value has none
+    deviation: float | None  # the sample standard deviation, which one value lacks
 
     @classmethod
     def of(cls, values: Iterable[float]) -> "Spread | None":
@@ -26,10 +26,10 @@ class Spread:
 
 @dataclass(frozen=True)
 class Difference:
-    """Paired by seed, with Student's interval."""
+    """The mean difference of scores paired by seed, with Student's t interval."""
 
     mean: float
-    margin: float | None  # one pair has none
+    margin: float | None  # half the interval's width, which one pair lacks
     pairs: int
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The verdict as cells, and as CSV records, Markdown and LaTeX."""
+"""A report's main table as text, Markdown, LaTeX and CSV records."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -44,7 +44,7 @@ class Verdict:
 
     @classmethod
     def of(cls, blocks: Sequence[Block]) -> "Verdict":
-        """Without the columns that no row has."""
+        """Build the table, leaving out the columns that no row has."""
         cells = [[_cells(block, row) for row in block.rows] for block in blocks]
         used = [i for i in range(len(HEADER)) if any(row[i] for rows in cells for row in rows)]
         kept = ([[row[i] for i in used] for row in rows] for rows in cells)
@@ -86,12 +86,7 @@ def summary_records(blocks: Sequence[Block]) -> Iterator[Record]:
     rows = [row for block in blocks for row in block.rows]
     keys = dict.fromkeys(key for row in rows for key, _ in (*row.setting, *row.variant))
     for row in rows:
-        record: Record = {
-            "strategy": row.strategy,
-            **keys,
-            **dict(row.setting),
-            **dict(row.variant),
-        }
+        record: Record = {"strategy": row.strategy, **keys, **dict(row.setting + row.variant)}
         record |= {"seeds": len(row.runs), "unfinished": len(row.unfinished)}
         has_global, metric = bool(GLOBAL.by_seed(row)), metric_of(rows)
         record |= _spread(metric, (GLOBAL if has_global else CLIENTS).spread(row))
@@ -148,7 +143,7 @@ def _cells(block: Block, row: Row) -> list[str]:
         return [name, seeds] + [""] * (len(HEADER) - 2)
     epsilon, guarantee = epsilon_of(row), row.guarantee
     spent = "none" if epsilon is None else f"{round_up(epsilon, 2)} per {guarantee.unit}"
-    # The rows themselves had to travel to be pooled, and that is not counted.
+    # A centralized run's traffic is left blank, since moving its rows is not counted.
     traffic = [
         "" if row.is_pooled else size_in_words(round(mean_of(row, key)))
         for key in ("bytes_up", "bytes_down")

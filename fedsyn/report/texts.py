@@ -1,4 +1,4 @@
-"""What a run's generator wrote: how varied it was, and a sample."""
+"""The diversity of a run's synthetic texts, and a sample of them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -7,18 +7,18 @@ from itertools import pairwise
 
 from fedsyn.runs.folder import Record, RunFolder
 
-# The share of distinct pairs falls as texts are added, so each round is measured on as many.
+# Distinct-2 falls as texts are added, so every round is measured on the same number.
 MEASURED_TEXTS = 500
 SHOWN_TEXTS = 8
 
 
 @dataclass(frozen=True)
-class Writing:
+class GeneratedTexts:
     diversity: dict[int, float]  # by round
-    samples: list[Record]  # of the last round, with the labels taking turns
+    samples: list[Record]  # from the last round, alternating between the labels
 
     @classmethod
-    def of(cls, folder: RunFolder) -> "Writing":
+    def of(cls, folder: RunFolder) -> "GeneratedTexts":
         rounds: dict[int, list[Record]] = defaultdict(list)
         for record in folder.read_texts():
             if len(rounds[record["round"]]) < MEASURED_TEXTS:
@@ -38,6 +38,6 @@ def text_of(record: Record) -> str:
 
 
 def distinct_pairs(texts: Sequence[str]) -> float:
-    """Distinct-2: the share of all pairs of neighbouring words that differ."""
+    """Distinct-2, the fraction of word bigrams that are distinct."""
     pairs = [pair for text in texts for pair in pairwise(text.lower().split())]
     return len(set(pairs)) / len(pairs) if pairs else 0.0

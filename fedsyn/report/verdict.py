@@ -1,4 +1,4 @@
-"""Who is ahead, among rows that were set the same problem under the same guarantee."""
+"""Ranks the rows of a report that share a problem and a privacy guarantee."""
 
 import math
 from collections import defaultdict
@@ -14,7 +14,7 @@ from fedsyn.runs.folder import Record
 
 @dataclass(frozen=True)
 class Score:
-    """A figure that some strategies have. `read` takes a run, and its result or one round's."""
+    """A score that some strategies have. `read` takes a run, and its result or a round's record."""
 
     key: str
     title: str
@@ -31,7 +31,7 @@ class Score:
         return Spread.of(self.by_seed(row).values())
 
     def difference(self, row: Row, other: Row) -> Difference | None:
-        """Over the seeds with which both read the same rows: a file may have changed between."""
+        """Pair only the seeds at which both read the same data, since a file may have changed."""
         theirs = {run.seed: run for run in other.runs}
         paired = {r.seed for r in row.runs if r.seed in theirs and r.has_rows_of(theirs[r.seed])}
         ours = {seed: value for seed, value in self.by_seed(row).items() if seed in paired}
@@ -69,13 +69,15 @@ class Block:
     @property
     def title(self) -> str:
         guarantee = "no run completed" if self.guarantee is None else str(self.guarantee)
-        tuning = any(r.config.data.score_on == "validation" for row in self.rows for r in row.runs)
-        scored = "scored on validation rows" if tuning else ""
+        validated = any(
+            r.config.data.score_on == "validation" for row in self.rows for r in row.runs
+        )
+        scored = "scored on validation rows" if validated else ""
         metric = METRICS[metric_of(self.rows)] * (metric_of(self.rows) != "accuracy")
         return "; ".join(filter(None, [metric, spelt(self.setting), guarantee, scored]))
 
     def leader(self, score: Score) -> Row | None:
-        """Not one that pools the rows, or that lacks seeds: they may be the hard ones."""
+        """The best federated row among those with the most seeds: a missing seed may be hard."""
         scores = [(score.by_seed(row), row) for row in self.rows if not row.is_pooled]
         ranked = [((len(own), fmean(own.values())), row) for own, row in scores if own]
         return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
@@ -92,10 +94,18 @@ def blocks_of(rows: Sequence[Row]) -> list[Block]:
     for row in rows:
         grouped[row.setting].setdefault(row.guarantee if row.runs else None, []).append(row)
     return [
-        Block(setting, guarantee, sorted(alike[guarantee], key=_rank))
-        for setting, alike in grouped.items()
-        for guarantee in sorted(alike, key=lambda g: (g is None, g))
+        Block(setting, guarantee, sorted(by_guarantee[guarantee], key=_rank))
+        for setting, by_guarantee in grouped.items()
+        for guarantee in sorted(by_guarantee, key=lambda g: (g is None, g))
     ]
+
+
+def full_name(row: Row, *more: str) -> str:
+    return ", ".join(filter(None, [row.name, spelt(row.setting), *more]))
+
+
+def is_private(row: Row) -> bool:
+    return bool(row.guarantee.unit) and not row.guarantee.in_name_only
 
 
 def metric_of(rows: Iterable[Row]) -> str:
@@ -103,9 +113,9 @@ def metric_of(rows: Iterable[Row]) -> str:
 
 
 def seconds_of(row: Row) -> float | None:
-    """Texts that a run took from another count as if it had written them. No yardstick does."""
+    """The mean time, counting cached texts as if generated, and without the local baseline."""
     if not row.runs or any(run.result["seconds"]["total"] is None for run in row.runs):
-        return None  # a private run keeps its times back
+        return None  # a private run withholds its times
     times = ((run.result["seconds"], run.result.get("seconds_saved", 0.0)) for run in row.runs)
     return fmean(own["total"] - own.get("alone", 0.0) + saved for own, saved in times)
 

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -9,9 +10,11 @@ import pytest
 import transformers
 
 from fedsyn import load_config
+from fedsyn.config.schema import StrategyConfig
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.summary import plain_table
-from fedsyn.server.progress import Phase
+from fedsyn.server.progress import ProgressPhase
+from fedsyn.strategy import builtin_strategies, strategy_settings
 
 
 def test_check_reports_the_data_and_the_partition_that_a_run_uses(
@@ -31,14 +34,16 @@ def test_check_reports_the_data_and_the_partition_that_a_run_uses(
     assert not list(tmp_path.iterdir())
 
 
-def test_strategies_lists_each_with_its_settings(fedsyn):
+def test_strategies_lists_each_with_the_defaults_that_a_run_would_use(fedsyn):
     out = fedsyn("strategies")[1]
-    assert [line.split()[0] for line in out.splitlines() if line[0] != " "] == [
-        *("fedstg", "fedstg-plus", "fedridge"),
-        *("fedavg", "fedprox", "fedadam", "ffa-lora", "fedmd", "feddf", "dp-fedavg"),
-        *("private-evolution", "popri", "central"),
-        *("dp-synthetic-text", "tan", "d2p2", "local", "zero-shot"),
-    ]
+    summaries = dict(line.split(maxsplit=1) for line in out.splitlines() if line[0] != " ")
+    assert list(summaries) == list(builtin_strategies())
+    for name, summary in summaries.items():
+        assert summary.endswith("."), "the first line of the docstring is not a whole sentence"
+        defaults = strategy_settings(StrategyConfig(name=name)).model_dump(by_alias=True)
+        assert dict(re.findall(rf" strategy\.{name}\.(\S+) (.*)", out)) == {
+            key: "(unset)" if value is None else f"= {value}" for key, value in defaults.items()
+        }
     assert "strategy.fedstg.temperature = 1.0" in out
 
 
@@ -129,9 +134,8 @@ def test_predict_explains_what_it_cannot_use(fedsyn, toy_run, toy_config, tmp_pa
 def test_progress_gives_the_rate_and_the_time_left(monkeypatch):
     lines = []
     monkeypatch.setattr("time.monotonic", lambda: 20.0)
-    Phase("id", "round 1/2  train", 5000, "examples", lines.append, started=0, spoke=0).advance(
-        1000
-    )
+    phase = ProgressPhase("round 1/2  train", 5000, "examples", lines.append, started=0, spoke=0)
+    phase.advance(1000)
     assert lines == ["round 1/2  train  1,000/5,000 examples  50/s  80 s left"]
 
 

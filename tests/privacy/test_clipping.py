@@ -82,7 +82,7 @@ def naive_gradients(classifier, units):
 
 @pytest.mark.parametrize("method", TUNINGS)
 @pytest.mark.parametrize("family", ["bert", "distilbert", "roberta"])
-def test_clipped_sums_match_one_example_at_a_time(tuned, family, method, monkeypatch):
+def test_clipped_sums_match_per_example_autograd(tuned, family, method, monkeypatch):
     monkeypatch.setattr(layers, "SMALL_MATRIX", 0)  # else a toy's layers never take the norm path
     classifier = tuned(family, method)
     assert can_ghost_clip(family, classifier, PrivacyConfig())
@@ -243,7 +243,7 @@ def tied():
         (Odd(lambda n, x: n.last(n.first(x).relu_())), "used unusually"),
     ],
 )
-def test_a_network_that_one_pass_would_get_wrong_takes_the_slow_path(network, obstacle):
+def test_a_network_that_ghost_clipping_would_get_wrong_takes_microbatches(network, obstacle):
     found = ghost_clipping_problem(network, network.losses, whole=False)
     assert found is None if obstacle is None else obstacle in found
 
@@ -257,7 +257,7 @@ def test_a_layer_that_keeps_statistics_is_refused_by_name(layer):
 
 @pytest.mark.parametrize("path", ["norms", "per-example", "one-at-a-time"])
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_gpt2_is_clipped_rightly_on_every_path(tuned, method, path):
+def test_gpt2_is_clipped_correctly_on_every_path(tuned, method, path):
     classifier = tuned("gpt2", method)
     assert can_ghost_clip("gpt2", classifier, PrivacyConfig())
     expected = sum(g * 0.01 / g.norm() for g in naive_gradients(classifier, ROWS))
@@ -265,7 +265,7 @@ def test_gpt2_is_clipped_rightly_on_every_path(tuned, method, path):
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
-def test_a_layer_without_a_rule_is_named_and_takes_the_slow_path(generator_folder, cpu, capsys):
+def test_a_layer_without_a_rule_is_named_and_takes_microbatches(generator_folder, cpu, capsys):
     classifier = Classifier.pretrained(generator_folder, NAMES, 32, cpu, 0)
     assert not can_ghost_clip("llama", classifier, PrivacyConfig())
     assert "is a LlamaRMSNorm" in capsys.readouterr().out

@@ -23,7 +23,7 @@ def test_charges_add_up_across_restarts_until_the_limit_refuses_one(tmp_path):
     assert ledger.epsilon() == spent[1]
 
 
-def test_only_a_dead_processs_pending_charge_is_taken_off(tmp_path):
+def test_only_the_pending_charge_of_a_dead_process_is_removed(tmp_path):
     ledger = Ledger(tmp_path / "ledger.json")
     ledger.open(TERMS)
     ledger.charge(PHASE, "run", "killed", pending="key")

@@ -90,7 +90,7 @@ def test_every_other_row_stays_with_its_client_and_its_split(
     assert gone.total() <= len(rows) - len(fewer) and len({where for where, *_ in gone}) <= 1
 
 
-def test_a_hashed_partition_has_the_shares_that_the_seed_draws(tmp_path):
+def test_a_hashed_partition_has_the_proportions_that_the_seed_draws(tmp_path):
     (tmp_path / "empty.toml").write_text("")
     rows = [(n, f"text {n}", list(toy.WORDS)[n % 2], "", "") for n in range(20_000)]
     own = [write(tmp_path / "rows.csv", rows), "data.public-test=true", "partition.alpha=0.5"]
@@ -180,7 +180,7 @@ SHORT = ["rounds=1", "clients.steps=2", "generator.texts-per-round=12", "clients
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(place=st.sampled_from([-1, 0, 17, 41]), by_person=st.booleans())
-def test_nothing_but_a_noisy_release_tells_of_a_unit(
+def test_nothing_but_a_noisy_release_depends_on_a_unit(
     fedsyn, toy_config, classifier_folder, tmp_path, capsys, own, place, by_person
 ):
     bert, rows = classifier_folder("bert"), some_rows(60)
@@ -201,7 +201,7 @@ def test_nothing_but_a_noisy_release_tells_of_a_unit(
         whole = watched.outputs(lambda: run(rows))
         fewer = watched.outputs(lambda: run(without(rows, place, by_person)))
         assert watched.releases and whole[0]
-    # Where whole clients are protected, the trusted server gets their updates without noise.
+    # Under client-level DP, the trusted server gets their updates without noise.
     assert whole[0] == fewer[0] or "dp-fedavg" in own[0]
     assert whole[1:] == fewer[1:]
 

@@ -128,7 +128,7 @@ def test_an_unforeseen_error_quotes_no_row(run_locally, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("method", TUNINGS)
-def test_every_method_serves_unlike_private_clients(run_locally, method):
+def test_every_method_serves_heterogeneous_private_clients(run_locally, method):
     settings = ["privacy.noise-multiplier=1", "rounds=1", "generator.texts-per-round=8"]
     short = ["clients.count=2", "clients.epochs=1", "clients.batch-size=100"]
     run = run_locally(LABELS, *settings, *short, f"clients.tuning={method}")

@@ -33,7 +33,7 @@ def test_extreme_bits_give_finite_noise_far_into_the_tail(byte, reach):
     assert abs(normals(stream, 1)[0]) == pytest.approx(reach, abs=0.05)
 
 
-def test_no_seed_of_the_process_repeats_a_secret_stream():
+def test_no_seed_of_the_process_repeats_the_secure_rng():
     def draws(*seed):
         torch.manual_seed(0)
         np.random.seed(0)

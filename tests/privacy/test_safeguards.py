@@ -39,7 +39,7 @@ def write(file, numbers, spell=str, header="text,label,patient_id"):
 
 @pytest.fixture
 def plan(toy_config, tmp_path):
-    """Of 400 private rows of 100 persons, and 100 other test rows."""
+    """A config with 400 private rows of 100 persons, and 100 other test rows."""
     files = [f"data.train={write(tmp_path / 'train.csv', range(400))}"]
     files.append(f"data.test={write(tmp_path / 'test.csv', range(1000, 1100))}")
     return lambda *overrides: Plan.of(load_config(toy_config, [*PRIVATE, *files, *overrides]))
@@ -143,7 +143,7 @@ def test_what_would_void_the_guarantee_is_refused(plan, overrides, message):
         plan("rounds=1", *overrides)
 
 
-def test_privacy_is_switched_off_only_in_so_many_words(toy_config, tmp_path):
+def test_privacy_is_switched_off_only_explicitly(toy_config, tmp_path):
     with pytest.raises(InputError, match=r"\[privacy\] has no epsilon"):
         Plan.of(load_config(toy_config, ["privacy.delta=1e-6"]))
     config = Plan.of(load_config(toy_config, ["privacy.delta=1e-6", "privacy.epsilon=inf"])).config
@@ -166,7 +166,7 @@ def test_a_size_has_its_noise_and_costs_the_rest_under_a_percent(epsilon):
     assert 0.997 * epsilon < noisy.epsilon(1e-5) <= epsilon
 
 
-def test_no_exact_size_is_told(run_locally, toy_config):
+def test_no_exact_size_is_released(run_locally, toy_config):
     settings = [LABELS, "strategy.name=fedridge", "privacy.epsilon=1"]
     result = run_locally(*settings).read_result()
     true = FederatedDataset.of(load_config(toy_config, settings)).units

@@ -57,12 +57,12 @@ class Thresholding(Counting):
 
 
 def leaving(*clients):
-    """After they have shared their keys, and before they send their vectors."""
+    """Clients drop out after sharing their keys, and before sending their vectors."""
     return failing(lambda content: content["masking"]["stage"] == "collect_masked_vectors", clients)
 
 
 def epsilon_at(deviation, run):
-    """By dp-accounting, of one sum with that noise and of the noisy size."""
+    """dp-accounting's ε for one sum with that noise, and the noisy size."""
     size = json.loads(run.ledger(0).read_text())["entries"][0]["noise"]
     accountant = dp_accounting.pld.PLDAccountant()
     for noise in (deviation, size):
