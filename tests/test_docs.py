@@ -2,21 +2,23 @@
 
 import re
 import shlex
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import pytest
 import typer
 
-from fedsyn import load_config
+from fedsyn import InputError, load_config
 from fedsyn.cli.main import app
-from fedsyn.config.load import load_folder, shipped_configs
-from fedsyn.config.reference import reference
+from fedsyn.config.load import load_folder
+from fedsyn.onboarding.reference import reference
 from fedsyn.strategy import builtin_strategies, find_strategy, strategy_settings
 from fedsyn.studies.grid import load_grid
 from tests import toy
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -55,27 +57,50 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("words", [c for page in PAGES for c in commands(page)], ids=" ".join)
-def test_a_command_has_real_options_and_a_valid_config(words):
-    """Most would train for hours, so they stop where the training would start."""
+def test_the_manual_is_short_enough_to_read():
+    assert sum(len(page.read_text().split()) for page in ROOT.glob("docs/*.md")) <= 16_000
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"(?m)^\| \[.*?\]\((docs/.*?)\)", (ROOT / "README.md").read_text())
+    assert sorted(ROOT / page for page in listed) == sorted(ROOT.glob("docs/*.md"))
+
+
+def configs_of(words):
+    """The configs that a command would run."""
     command = typer.main.get_command(app)
     while hasattr(command, "commands"):
         name, *words = words
         command = command.commands[name]
     given = command.make_context(name, words).params
     source, overrides = given.get("config"), given.get("overrides") or []
-    source = source if source in shipped_configs() else "quickstart"
+    if name == "batch":
+        return list(load_folder(given["configs"], overrides).values())
+    if source is None or given.get("resume"):
+        return []
+    if str(source).endswith(".toml"):  # the reader's own file, which does not exist here
+        source = "cpu/sst2"
     if name == "compare":
-        grid = load_grid(
-            source, overrides, given["strategies"], given["vary"] or [], given["seeds"]
-        )
-        configs = grid.values()
-    elif name == "batch":
-        configs = load_folder(given["configs"], overrides).values()
-    else:
-        configs = [load_config(source, overrides)]
-    for config in configs:
-        assert strategy_settings(config.strategy) is not None
+        axes = given["vary"] or []
+        grid = load_grid(source, overrides, given["strategies"], axes, given["seeds"])
+        return list(grid.values())
+    return [load_config(source, overrides)]
+
+
+@pytest.mark.parametrize("words", [c for page in PAGES for c in commands(page)], ids=" ".join)
+def test_a_command_has_real_options_and_a_valid_config(words):
+    """Most would train for hours, so they stop where the training would start."""
+    for config in configs_of(words):
+        strategy = find_strategy(config.strategy.name)
+        settled = strategy.configure(config, strategy_settings(config.strategy))
+        for key, number in re.findall(r"(\S+)=([\d.]+)(?!\S)", " ".join(words)):
+            assert reduce(getitem, key.split("."), settled.as_table()) == float(number), key
+
+
+@pytest.mark.parametrize("command", ["run cpu/sst3", "run quickstart clients.cuont=2"])
+def test_a_misspelt_command_would_be_noticed(command):
+    with pytest.raises(InputError, match="Did you mean"):
+        configs_of(command.split())
 
 
 def test_the_tutorial_runs_as_it_is_written(fedsyn, tmp_path):
@@ -83,7 +108,7 @@ def test_the_tutorial_runs_as_it_is_written(fedsyn, tmp_path):
     toy.save_classifier(tmp_path / "intfloat/e5-small-v2", "bert", positions=512)
     for seed, name in enumerate(("tickets.csv", "new-tickets.csv")):
         toy.write_reviews(tmp_path / name, 80, seed)
-    page = ROOT / "docs/your-file.md"
+    page = ROOT / "docs/getting-started.md"
     for words in commands(page):
         status, _, error = fedsyn(*words, *["--engine", "local"] * (words[0] == "run"))
         assert status == 0, error
@@ -94,6 +119,7 @@ def test_the_tutorial_runs_as_it_is_written(fedsyn, tmp_path):
     assert names["result"].folder == tmp_path / "runs/notebook"
 
 
-def test_the_calculators_examples_run(fedsyn):
+def test_the_calculator_prints_what_the_manual_shows(fedsyn):
     examples = [words for words in commands(ROOT / "docs/privacy.md") if words[0] == "epsilon"]
-    assert [fedsyn(*words)[0] for words in examples] == [0, 0]
+    printed = "".join(fedsyn(*words)[1] for words in examples)
+    assert len(examples) == 2 and f"```\n{printed}```" in (ROOT / "docs/privacy.md").read_text()
