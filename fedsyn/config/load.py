@@ -1,4 +1,4 @@
-"""Reading a config: find the file, follow `extends`, lay the overrides over it."""
+"""Reading a config: find the file, follow `extends`, and apply the overrides."""
 
 import os
 import tomllib
@@ -16,7 +16,7 @@ from fedsyn.utils.errors import InputError, suggest
 from fedsyn.utils.files import write_text
 
 _PACKAGE = Path(__file__).parents[1]
-# A wheel carries the configs inside the package; a checkout and a Flower bundle, beside it.
+# The configs are inside the package in a wheel, and beside it in a checkout or a Flower bundle.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 PLACEMENTS = SHIPPED / "placements"
 PER_STRATEGY, SWEEP = "per-strategy", "sweep"
@@ -29,13 +29,13 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
 
 
 def load_table(source: str | Path, overrides: Iterable[str] = ()) -> TomlTable:
-    """The same, before a strategy's own settings and the defaults are filled in."""
+    """Read a config as a plain table, before [per-strategy] and the defaults are applied."""
     written = _read_with_bases(find_config(source, Path.cwd()), ())
     return overridden(written, [_resolve(_parse_override(o), Path.cwd()) for o in overrides])
 
 
 def overridden(table: TomlTable, overrides: Sequence[TomlTable]) -> TomlTable:
-    """An override beats the table's settings, even those that it holds for one strategy."""
+    """Apply the overrides, which also win over the values in [per-strategy]."""
     for override in overrides:
         own = {name: without(t, override) for name, t in table.get(PER_STRATEGY, {}).items()}
         table = merge(table | ({PER_STRATEGY: own} if own else {}), override)
@@ -50,12 +50,12 @@ def config_of(table: TomlTable) -> Config:
 
 
 def load_folder(source: str, overrides: Sequence[str] = ()) -> dict[str, Config]:
-    """Every config in a folder, or in a shipped one, by its name."""
+    """Load every config in a folder, or in a shipped folder, keyed by file name."""
     for folder in (_within(Path.cwd(), source), SHIPPED / source):
         if os.path.isdir(folder) and (files := sorted(folder.glob("[!.]*.toml"))):
             return {file.stem: load_config(file, overrides) for file in files}
     shipped = sorted({name.rpartition("/")[0] for name in shipped_configs()} - {""})
-    raise InputError(f"{source} is no folder with TOML files in it. {suggest(source, shipped)}")
+    raise InputError(f"{source} is not a folder of TOML files. {suggest(source, shipped)}")
 
 
 def save_config(config: Config, path: Path) -> None:
@@ -79,7 +79,9 @@ def find_config(source: str | Path, folder: Path) -> Path:
 
 def _resolve_per_strategy(tables: Any, folder: Path) -> TomlTable:
     if not (isinstance(tables, dict) and all(isinstance(t, dict) for t in tables.values())):
-        raise InputError(f"{PER_STRATEGY} holds a table for each, as in [{PER_STRATEGY}.fedavg].")
+        raise InputError(
+            f"{PER_STRATEGY} holds a table for each strategy, as in [{PER_STRATEGY}.fedavg]."
+        )
     builtin = import_module("strategies").BUILT_IN
     resolved = {name: _resolve(table, folder) for name, table in tables.items()}
     for name, table in resolved.items():
@@ -114,7 +116,7 @@ def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> TomlTable:
 
 
 def _resolve(table: TomlTable, folder: Path) -> TomlTable:
-    """A file's or an override's table, laid over the `placement` that it names."""
+    """Merge in the `placement` that a table names, and make its paths absolute."""
     if PER_STRATEGY in table:
         table[PER_STRATEGY] = _resolve_per_strategy(table[PER_STRATEGY], folder)
     if isinstance(table.get(SWEEP), dict) and isinstance(table[SWEEP].get("space"), dict):
@@ -179,23 +181,17 @@ def _anchor_paths(table: TomlTable, folder: Path) -> TomlTable:
         return file(entry) if is_folder else entry
 
     def command(name: Any) -> Any:
-        # Links are kept: a virtual environment is known by where its command seems to be.
+        # Resolving symbolic links would take the command out of its virtual environment.
         is_path = isinstance(name, str) and os.sep in name
         return os.path.abspath(folder / os.path.expanduser(name)) if is_path else name
 
     for section, key, anchor in (
-        ("data", "train", file),
-        ("data", "sites", file),
-        ("data", "test", file),
-        ("data", "validation", file),
-        ("data", "public", file),
+        *(("data", key, file) for key in ("train", "sites", "test", "validation", "public")),
         ("clients", "models", model),
         ("server", "model", model),
         ("generator", "model", model),
         ("generator", "executable", command),
-        ("generator", "adapter-folder", file),
-        ("generator", "cache", file),
-        ("generator", "from-run", file),
+        *(("generator", key, file) for key in ("adapter-folder", "cache", "from-run")),
         ("clients", "state-folder", file),
     ):
         if isinstance(table.get(section), dict) and key in table[section]:

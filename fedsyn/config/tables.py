@@ -25,7 +25,7 @@ def without(table: TomlTable, keys: TomlTable) -> TomlTable:
 
 
 def dotted(table: TomlTable, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value, with its whole key."""
+    """Yield each value with its dotted key."""
     for key, value in table.items():
         if isinstance(value, dict):
             yield from dotted(value, f"{prefix}{key}.")
@@ -34,7 +34,7 @@ def dotted(table: TomlTable, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def as_override(table: TomlTable) -> str:
-    """KEY=VALUE, for a table that holds one value."""
+    """Write a table that holds one value as KEY=VALUE."""
     ((key, value),) = table.items()
     key = tomli_w.dumps({key: 0}).removesuffix(" = 0\n")
     if isinstance(value, dict):

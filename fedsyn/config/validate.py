@@ -22,7 +22,7 @@ def validate(schema: type[S], table: Any, prefix: str = "") -> S:
 
 
 def check_keys(schema: type[Settings], table: Any, prefix: str) -> None:
-    """Refuse unknown keys alone, for a table that is not complete."""
+    """Check only for unknown keys, because the table is not complete."""
     try:
         schema.model_validate(table, by_name=False)
     except ValidationError as error:
@@ -32,13 +32,13 @@ def check_keys(schema: type[Settings], table: Any, prefix: str) -> None:
 
 
 def _relevance(problem: ErrorDetails) -> tuple[bool, bool]:
-    """A mistyped key often causes the other complaints. A table was never meant as a word."""
+    """Rank unknown keys first, since they cause other errors, and union mismatches last."""
     is_table_for_word = problem["type"] == "literal_error" and isinstance(problem["input"], dict)
     return problem["type"] != "extra_forbidden", is_table_for_word
 
 
 def _explain(problem: ErrorDetails, schema: type[Settings], prefix: str) -> str:
-    # Pydantic adds the members of a union, such as dict[str,float], to the place.
+    # Pydantic adds the members of a union, such as dict[str,float], to the location.
     parts = (part for part in problem["loc"] if isinstance(part, str) and "[" not in part[1:])
     key = (prefix + ".".join(parts)).rstrip(".")
     match problem["type"]:

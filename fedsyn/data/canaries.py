@@ -1,4 +1,4 @@
-"""The rows that an audit plants at one client, and those that it keeps from it."""
+"""The canaries that an audit plants at one client, and the rows that it withholds from it."""
 
 from dataclasses import dataclass, replace
 
@@ -16,9 +16,9 @@ MOST_MEMBERS, FEWEST_ROWS = 1000, 8
 class CanarySet:
     client: int
     canaries: Examples  # rows taken from all clients, and given a wrong label
-    included: np.ndarray  # by a fair coin each
-    members: Examples  # of the client's own rows
-    others: Examples  # as many again of them, on which nobody trains
+    included: np.ndarray  # whether the client trains on each, by a fair coin
+    members: Examples  # ordinary rows on which the client trains
+    others: Examples  # as many of its rows, withheld from training
 
 
 def plant(
@@ -39,7 +39,7 @@ def plant(
     labels[taken] = (labels[taken] + random.integers(1, classes, count)) % classes
     train = replace(train, labels=labels)
 
-    # Both from the client's own mix of labels, or its skew would look like leakage.
+    # Both come from the client's own rows, or its label skew would look like leakage.
     size = min(MOST_MEMBERS, len(rows[client]) // 4)
     members, others = random.permutation(rows[client])[: 2 * size].reshape(2, size)
     included = random.random(count) < 0.5

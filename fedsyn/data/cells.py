@@ -8,17 +8,9 @@ from fedsyn.data.table import Table, fold, missing_column
 from fedsyn.utils.errors import InputError
 
 MAX_LINES_ABOVE_HEADER = 20
-SAMPLE_LINES = 200  # that show a file's layout
+SAMPLE_LINES = 200  # enough to detect a file's layout
 TEXT_NAMES = (
-    "text",
-    "sentence",
-    "message",
-    "review",
-    "comment",
-    "content",
-    "body",
-    "note",
-    "tweet",
+    *("text", "sentence", "message", "review", "comment", "content", "body", "note", "tweet"),
 )
 LABEL_NAMES = ("label", "class", "target", "category", "sentiment", "topic", "intent", "rating")
 
@@ -35,22 +27,22 @@ def positions(width: int) -> Cells:
 
 
 def width_of(cells: Cells) -> int:
-    """Without the empty cells at its end."""
+    """Count a row's cells, without the empty ones at its end."""
     return max((place + 1 for place, cell in enumerate(cells) if cell.strip()), default=0)
 
 
 def usual_width(rows: Iterable[Cells]) -> tuple[int, int]:
-    """The commonest width above one, and how many rows have it."""
+    """Return the most common width above one, and how many rows have it."""
     counts = Counter(width for width in map(width_of, rows) if width > 1)
     return counts.most_common(1)[0] if counts else (1, 0)
 
 
 def likely_top(rows: Sequence[Cells]) -> int:
-    """The first row with a usual column name, or else the first that is as wide as most."""
+    """Guess the header: the first row with a usual column name, or else of the usual width."""
     width = usual_width(rows)[0]
     above = list(enumerate(rows[: MAX_LINES_ABOVE_HEADER + 1]))
     wide = [top for top, row in above if width_of(row) >= width] or [0]
-    # A label may be "review" too, but a header's word does not come again.
+    # A label may be "review" too, but a column name occurs only once.
     counts = Counter(fold(cell) for row in set(map(tuple, rows)) for cell in row)
     usual = {name for name in TEXT_NAMES + LABEL_NAMES if counts[name] == 1}
     named = [top for top, row in above if width_of(row) > 1 and usual.intersection(map(fold, row))]
@@ -62,7 +54,7 @@ def absent_from(cells: Cells, wanted: Sequence[str]) -> list[str]:
 
 
 def no_header(source: str, candidates: Iterable[Cells], wanted: Sequence[str]) -> InputError:
-    """It shows the likeliest header: one with some wanted column, else the first that splits."""
+    """Build the error for a missing column, showing the row that looks most like a header."""
     nearest = min(
         candidates, key=lambda cells: (len(absent_from(cells, wanted)), len(cells) < 2), default=[]
     )
@@ -72,7 +64,7 @@ def no_header(source: str, candidates: Iterable[Cells], wanted: Sequence[str]) -
 def table_of(
     source: str, header: Cells, top: int, lines: Iterable[tuple[int, Cells]], advice: str
 ) -> Table:
-    """`top` lines stood above the header. `advice` is for a row that does not fit it."""
+    """Build a table. `top` lines were above the header, and `advice` is for malformed rows."""
     header = [name.strip() for name in header]
     named, rows, numbers, repeats = width_of(header), [], [], 0
     for line, cells in lines:

@@ -1,4 +1,4 @@
-"""Control codes: every combination of a task's label and its attributes is a cell."""
+"""Control codes. Each combination of a label and attribute values is one histogram cell."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ MAX_CELLS = 10_000
 
 @dataclass(frozen=True)
 class Codes:
-    columns: dict[str, list[str]]  # each one's values, the label first; all of it is public
+    columns: dict[str, list[str]]  # each column's public values, with the label first
 
     @classmethod
     def of(cls, data: DataConfig, labels: Sequence[str]) -> "Codes":
@@ -43,12 +43,3 @@ class Codes:
     @property
     def _shape(self) -> list[int]:
         return [len(names) for names in self.columns.values()]
-
-
-def allocate(counts: Sequence[float], total: int) -> np.ndarray:
-    """`total` shared out by largest remainder. Noisy counts may be negative, even all of them."""
-    weights = np.maximum(counts, 0.0) if max(counts) > 0 else np.ones(len(counts))
-    quotas = total * weights / weights.sum()
-    shares = np.floor(quotas).astype(np.int64)
-    shares[np.argsort(shares - quotas, kind="stable")[: total - shares.sum()]] += 1
-    return shares

@@ -29,9 +29,9 @@ QUOTED = re.compile('"(?:[^"]|"")*+"')
 
 
 def read_delimited(source: str, content: str, wanted: Sequence[str], likely: str) -> Table:
-    """The header is the first line that holds the `wanted` columns; it also tells the delimiter.
+    """Read a table whose header is the first line that has the `wanted` columns.
 
-    If none is wanted, it is the first line that is as wide as most.
+    That line also decides the delimiter. If no column is wanted, both are guessed.
     """
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     lines, header = io.StringIO(content.rstrip("\n")).readlines(), None
@@ -47,14 +47,14 @@ def read_delimited(source: str, content: str, wanted: Sequence[str], likely: str
         return _parse(source, lines, top, header, delimiter, quoted=True)
 
     # Spreadsheets quote fields in a TSV. GLUE does not, and its texts open quotes that never close.
-    readings, complaints = [], []
+    readings, errors = [], []
     for quoted in (True, False):
         try:
             readings.append(_parse(source, lines, top, header, delimiter, quoted))
-        except InputError as complaint:
-            complaints.append(complaint)
+        except InputError as error:
+            errors.append(error)
     if not readings:
-        raise complaints[-1]
+        raise errors[-1]
     if len(readings[0].columns) == 1:
         return readings[0]  # any line fits one column, so only the quotes can tell
     # If both fit but quoting gives fewer rows, a stray quote has swallowed whole lines.
@@ -68,7 +68,7 @@ def read_delimited(source: str, content: str, wanted: Sequence[str], likely: str
 
 
 def unquoted(table: Table) -> Table:
-    """One row can decide whether a TSV's quotes are text, and must not change the others by it."""
+    """Strip a TSV's quotes, so that one stray quote cannot change how other private rows read."""
 
     def cell(text: str) -> str:
         return text[1:-1].replace('""', '"') if QUOTED.fullmatch(text) else text
@@ -83,11 +83,11 @@ def _split(line: str, delimiter: str) -> Cells:
 
 
 def _likeliest_split(lines: list[str], likely: str) -> tuple[str, dict[int, Cells]]:
-    """The delimiter that gives the most rows one width, and the first rows by the lines above."""
+    """Find the delimiter that gives most rows one width, and the first rows by line number."""
 
     def sample(delimiter: str) -> dict[int, Cells]:
         reader, rows, top = csv.reader(lines, delimiter=delimiter), {}, 0
-        with suppress(csv.Error):  # the whole reading will name it
+        with suppress(csv.Error):  # `_parse` reports it later
             for cells in islice(reader, SAMPLE_LINES):
                 rows[top], top = cells, reader.line_num
         return rows or {0: [""]}

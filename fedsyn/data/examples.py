@@ -1,4 +1,4 @@
-"""Labelled texts or pictures, and the task they make up."""
+"""Labelled texts or images, and the task that they make up."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ import numpy as np
 if TYPE_CHECKING:
     from fedsyn.data.images.pixels import ImageFormat, Images
 
-VALIDATION = "validation"  # among the test sets, until it has replaced them
+VALIDATION = "validation"  # the validation set's key in `Task.tests`
 
 Text = tuple[str, ...]  # one sentence, or the two of a pair
 
@@ -20,12 +20,12 @@ Text = tuple[str, ...]  # one sentence, or the two of a pair
 class Examples:
     texts: list[Text]
     labels: np.ndarray  # positions in the task's label names
-    persons: np.ndarray | None = None  # a number for whom each row is about, if that is known
-    images: "Images | None" = None  # then `texts` only names them
+    persons: np.ndarray | None = None  # each row's person, under user-level DP
+    images: "Images | None" = None  # if set, `texts` only holds their names
     attributes: np.ndarray | None = None  # [rows, data.attributes]: positions among their values
     owners: np.ndarray | None = None  # positions in the task's holders, if a column names them
     sites: np.ndarray | None = None  # positions in `data.sites`
-    names: Sequence[str] = ()  # of the persons, by their numbers
+    names: Sequence[str] = ()  # the persons' names, indexed by `persons`
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -41,12 +41,12 @@ class Examples:
 
     @property
     def label_columns(self) -> np.ndarray:
-        """[rows, the label and the attributes]"""
+        """The label and the attributes, as one column each."""
         return np.column_stack([c for c in (self.labels, self.attributes) if c is not None])
 
     @property
     def inputs(self) -> "list[Text] | Images":
-        """What a classifier's `tokenize` takes."""
+        """The texts or images that a classifier's `tokenize` takes."""
         return self.texts if self.images is None else self.images
 
     def fingerprint(self) -> str:
@@ -65,13 +65,11 @@ class Task:
     label_names: list[str]
     train: Examples
     tests: dict[str, Examples]  # by the suffix their metrics carry: "" for the main test set
-    notes: list[str]  # what was skipped or assumed on the way
+    notes: list[str]  # what was skipped or assumed while reading
     holders: tuple[str, ...] = ()  # the values of `partition.column`
-    # Notes on rows that take no part, which depend on no row that does. For their holder alone.
+    # These notes on skipped rows reveal nothing of the others, and only the data holder sees them.
     left_out: list[str] = field(default_factory=list)
-    person_columns: tuple[
-        str, ...
-    ] = ()  # other columns, whose names suggest that they name persons
+    person_columns: tuple[str, ...] = ()  # unused columns whose names suggest persons
 
     @property
     def test(self) -> Examples:
@@ -79,5 +77,5 @@ class Task:
 
     @property
     def format(self) -> "ImageFormat | None":
-        """None for a task of texts."""
+        """The format of the images, or None for a text task."""
         return None if self.train.images is None else self.train.images.decoder.format

@@ -19,13 +19,13 @@ from fedsyn.utils.errors import InputError
 @dataclass(frozen=True)
 class FederatedDataset:
     task: Task
-    rows: list[np.ndarray]  # by client
-    sizes: list[int]  # by client: all that the server is told of its rows
-    canary_set: CanarySet | None = None  # in an audit
+    rows: list[np.ndarray]  # each client's row numbers
+    sizes: list[int]  # each client's size, as the server knows it
+    canary_set: CanarySet | None = None  # set only in an audit
 
     @classmethod
     def of(cls, config: Config) -> "FederatedDataset":
-        """The server and each worker derive the same from the config."""
+        """Load and partition the data. The server and every worker get the same result."""
         unit_column = config.privacy.unit_column if config.privacy else None
         by_hash, partition = config.partitions_by_hash, config.partition
         task = load_task(config.data, config.seed, unit_column, partition, by_hash)
@@ -47,7 +47,7 @@ class FederatedDataset:
 
     @classmethod
     def partitioned(cls, config: Config, task: Task, rows: list[np.ndarray]) -> "FederatedDataset":
-        """With exact sizes, unless the config has a public one."""
+        """Wrap a partition. Its sizes are exact, unless `privacy.public-size` replaces them."""
         dataset = cls(task, rows, [len(own) for own in rows])
         return dataset._sized(config, dataset.units) if config.dp_noise else dataset
 
@@ -58,13 +58,13 @@ class FederatedDataset:
         return [len(own if persons is None else np.unique(persons[own])) for own in self.rows]
 
     def with_sizes(self, config: Config, sizes: Sequence[int]) -> "FederatedDataset":
-        """With those that the clients have released, from which a private file's limit follows."""
+        """Take the clients' released noisy sizes, and apply a private file's `data.limit`."""
         if not (config.partitions_by_hash and config.data.limit):
             return self._sized(config, sizes)
-        rate = min(config.data.limit / sum(sizes), 1)
-        is_kept = draws(self.task.train, config.seed, "limit") < rate
+        fraction = min(config.data.limit / sum(sizes), 1)
+        is_kept = draws(self.task.train, config.seed, "limit") < fraction
         limited = replace(self, rows=[own[is_kept[own]] for own in self.rows])
-        return limited._sized(config, [max(round(rate * size), 1) for size in sizes])
+        return limited._sized(config, [max(round(fraction * size), 1) for size in sizes])
 
     def examples(self, client: int) -> Examples:
         return self.task.train.take(self.rows[client])
@@ -72,9 +72,8 @@ class FederatedDataset:
     @cached_property
     def fingerprint(self) -> str:
         partitioned = np.concatenate([[len(own) for own in self.rows], *self.rows])
-        return hashlib.sha256(
-            self.task.train.fingerprint().encode() + partitioned.tobytes()
-        ).hexdigest()
+        content = self.task.train.fingerprint().encode() + partitioned.tobytes()
+        return hashlib.sha256(content).hexdigest()
 
     def _sized(self, config: Config, sizes: Sequence[int]) -> "FederatedDataset":
         public = config.dp_noise and config.dp_noise.public_size

@@ -1,8 +1,7 @@
-"""Splitting, partitioning and limiting a private file, each unit by a hash of its own.
+"""Splitting, partitioning and subsampling a private file by a hash of each privacy unit.
 
-A shuffle would let one row move hundreds of others, and so change several clients' rows at once.
-Here a unit's place depends on no other unit, so what holds at each client holds for the file. The
-hash need not be secret for that.
+With a shuffle, adding one row could move hundreds of others between clients. With a hash, no unit
+affects another, so each client's guarantee holds for the whole file. The hash need not be secret.
 """
 
 import numpy as np
@@ -17,12 +16,12 @@ from fedsyn.utils.seeds import derive_seed, random_stream
 
 
 def text_key(text: Text) -> str:
-    """Texts that differ only in case or spaces are one."""
+    """Normalize a text, so that texts which differ only in case or spaces are equal."""
     return "\t".join(" ".join(fold(part).split()) for part in text)
 
 
 def draws(examples: Examples, *purpose: int | str) -> np.ndarray:
-    """A number from 0 to 1 for each row, which follows from its person's name or else its text."""
+    """Hash each row's person, or else its text, to a number between 0 and 1."""
     if examples.persons is None:
         keys = list(map(text_key, examples.texts))
     else:
@@ -31,7 +30,7 @@ def draws(examples: Examples, *purpose: int | str) -> np.ndarray:
 
 
 def hashed_split(examples: Examples, fraction: float, key: str) -> tuple[Examples, Examples]:
-    """No seed enters, or every further seed would give up other rows."""
+    """Hold out rows without a seed, since each further seed would expose other private rows."""
     held_out = draws(examples, key) < fraction
     if held_out.all() or not held_out.any():
         raise InputError(f"There are too few rows to hold some out; add rows, or set data.{key}.")
@@ -41,17 +40,17 @@ def hashed_split(examples: Examples, fraction: float, key: str) -> tuple[Example
 def hashed_partition(
     examples: Examples, classes: int, clients: int, config: PartitionConfig, seed: int
 ) -> list[np.ndarray]:
-    """Each client's row numbers. The chance of each client, given the label, is from the seed."""
+    """Return each client's row numbers. The seed decides each label's client probabilities."""
     if clients == 1:
         return [np.arange(len(examples))]
-    shares = np.full((classes, clients), 1 / clients)
+    proportions = np.full((classes, clients), 1 / clients)
     if config.kind != "iid":
         count = classes if config.kind == "dirichlet" else 1
-        shares[:] = random_stream(seed, "partition").dirichlet([config.alpha] * clients, count)
+        proportions[:] = random_stream(seed, "partition").dirichlet([config.alpha] * clients, count)
     labels, unit_of_row = unit_labels(examples)
     labels, drawn = labels[unit_of_row], draws(examples, seed, "partition")
     owners = np.empty(len(examples), dtype=np.int64)
     for label in np.unique(labels):
-        ends = shares[label].cumsum()[:-1]
+        ends = proportions[label].cumsum()[:-1]
         owners[labels == label] = np.searchsorted(ends, drawn[labels == label], side="right")
     return rows_by_owner(owners, clients)

@@ -21,7 +21,7 @@ def label_key(label: str) -> str:
 
 
 def discover_labels(values: Iterable[str], source: str) -> list[str]:
-    """The distinct labels in sorted order, each in its commonest spelling."""
+    """List the distinct labels in sorted order, each in its most common spelling."""
     spelling: dict[str, str] = {}
     for value, _ in Counter(values).most_common():
         spelling.setdefault(label_key(value), _tidy(value))
@@ -46,7 +46,7 @@ def discover_labels(values: Iterable[str], source: str) -> list[str]:
 
 
 def label_ids(names: Sequence[str], by_number: bool) -> dict[str, int]:
-    """Each label's id by its key. With `by_number`, a named label may also be given by its id."""
+    """Map each label's key to its id. With `by_number`, the id itself is also a key."""
     ids = {label_key(name): index for index, name in enumerate(names)}
     if len(ids) < len(names):
         raise InputError(f"data.labels lists a label twice: {listing(names)}.")
@@ -56,7 +56,7 @@ def label_ids(names: Sequence[str], by_number: bool) -> dict[str, int]:
 
 
 def _is_several(label: str, known: Container[str]) -> bool:
-    """A list in brackets, or a label of the file joined to another."""
+    """Tell whether a cell is a list in brackets, or joins several of the file's labels."""
     parts = [] if re.fullmatch(r"-?\d+,\d+", label) else re.split("[,;|\n]", label)
     joined = len(parts) > 1 and sum(label_key(part) in known for part in parts) > 1
     return joined or label[:1] + label[-1:] in ("[]", "{}")

@@ -12,7 +12,7 @@ from fedsyn.utils.seeds import random_stream
 def partition_units(
     examples: Examples, clients: int, config: PartitionConfig, seed: int
 ) -> list[np.ndarray]:
-    """Each client's row numbers. A person goes to one client, by their commonest label."""
+    """Return each client's row numbers. A person goes to one client, by their majority label."""
     if examples.persons is None:
         return partition(examples.labels, clients, config, seed)
     units, no_rows = units_of(examples), np.empty(0, dtype=np.int64)
@@ -23,9 +23,9 @@ def partition_units(
 def partition(
     labels: np.ndarray, clients: int, config: PartitionConfig, seed: int
 ) -> list[np.ndarray]:
-    """Each client's row numbers. Every row goes to exactly one client.
+    """Return each client's row numbers. Every row goes to exactly one client.
 
-    Dirichlet shares are drawn once per class. Drawing again until every client has rows would
+    Dirichlet proportions are drawn once per class. Drawing again until every client has rows would
     make the partition less skewed than α says, so at a small α a client may get none.
     """
     if clients > len(labels):
@@ -38,12 +38,12 @@ def partition(
     if config.kind == "iid":
         owners[random.permutation(len(labels))] = np.arange(len(labels)) % clients
     else:
-        # Quantity skew is one draw for all rows alike.
+        # Quantity skew makes one draw for all rows, whatever their labels.
         groups = np.zeros_like(labels) if config.kind == "quantity" else labels
         for group in np.unique(groups):
             rows = random.permutation(np.flatnonzero(groups == group))
-            shares = random.dirichlet(np.full(clients, config.alpha))
-            sizes = np.diff(np.rint(shares.cumsum() * len(rows)), prepend=0).astype(np.int64)
+            ends = random.dirichlet(np.full(clients, config.alpha)).cumsum()
+            sizes = np.diff(np.rint(ends * len(rows)), prepend=0).astype(np.int64)
             owners[rows] = np.repeat(np.arange(clients), sizes)
     return rows_by_owner(owners, clients)
 

@@ -18,7 +18,7 @@ MAX_FILE_BYTES = 2 * 2**30  # a table is held in memory
 
 
 def read_table(path: Path, wanted: Sequence[str]) -> Table:
-    """Read a file that should have the `wanted` columns, or any. Its name tells its format."""
+    """Read a file in the format that its suffix names. `wanted` columns locate the header."""
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
     if kind not in {".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json", ".xlsx", ".parquet"}:
         raise InputError(f"Cannot read {path}: save it as .csv, .tsv, .xlsx, .jsonl or .parquet.")
@@ -96,7 +96,7 @@ def _read_parquet(source: str, raw: bytes) -> Table:
 
 
 def _read_json(source: str, content: str) -> Table:
-    """An object on each line, or one list of them, whose places then stand for lines."""
+    """Read JSON Lines, or one JSON list whose positions then serve as line numbers."""
     is_list = content.lstrip().startswith("[")
     lines = [(1, content)] if is_list else enumerate(content.split("\n"), start=1)
     records = {}

@@ -8,7 +8,7 @@ from fedsyn.utils.errors import InputError
 from fedsyn.utils.seeds import random_stream
 
 SENTENCE_WORDS = 12  # a row this long is taken for a sentence
-SHARED_WORDS = 6  # rows that share a run this long were cut from one sentence
+SHARED_WORDS = 6  # rows that share an n-gram this long come from one sentence
 
 
 def stratified_split(
@@ -31,20 +31,20 @@ def stratified_split(
 
 
 def split_phrases(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
-    """For rows that are phrases of one another, where a plain split would reward memorising.
+    """Hold out `fraction` of the sentences, and drop the training rows that overlap them.
 
-    Hold out `fraction` of the sentences, and keep no row that overlaps one of them.
+    Where rows are phrases of one another, as in SST-2, a plain split would reward memorization.
     """
     words = [" ".join(text).split() for text in examples.texts]
     sentences = np.flatnonzero([len(row) >= SENTENCE_WORDS for row in words])
     held_out = random_stream(seed, "validation").permutation(sentences)
     held_out = np.sort(held_out[: round(fraction * len(sentences))])
     lengths = range(1, SHARED_WORDS + 1)
-    seen = {run for row in held_out for length in lengths for run in _runs(words[row], length)}
+    seen = {ngram for row in held_out for n in lengths for ngram in _ngrams(words[row], n)}
     kept = [
         row
         for row, own in enumerate(words)
-        if seen.isdisjoint(_runs(own, min(len(own), SHARED_WORDS)))
+        if seen.isdisjoint(_ngrams(own, min(len(own), SHARED_WORDS)))
     ]
     if not (kept and len(held_out)):
         return stratified_split(examples, fraction, seed, "validation")
@@ -61,5 +61,5 @@ def subsample(examples: Examples, limit: int | None, seed: int) -> Examples:
     return examples.take(np.flatnonzero(np.isin(unit_of_row, kept)))
 
 
-def _runs(words: list[str], length: int) -> list[tuple[str, ...]]:
+def _ngrams(words: list[str], length: int) -> list[tuple[str, ...]]:
     return [tuple(words[start : start + length]) for start in range(len(words) - length + 1)]

@@ -18,13 +18,13 @@ def local_split(task: str, split: str) -> Path | None:
     if not (folder := data_folder()):
         return None
     if not folder.is_dir():
-        raise InputError(f"{DATA_FOLDER} is '{folder}', which is no folder; fix or unset it.")
+        raise InputError(f"{DATA_FOLDER} is '{folder}', which is not a folder; fix or unset it.")
     file = folder / task / f"{split}.parquet"
     return file if file.is_file() else None
 
 
 def hub_split(task: str, split: str, repository: str, subset: str | None) -> Any:
-    """An Arrow table, mapped from the disk."""
+    """Load a split from the Hugging Face hub as a memory-mapped Arrow table."""
     import datasets  # slow to import, and needed only here
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False

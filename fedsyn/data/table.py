@@ -13,13 +13,13 @@ MAX_CELL_CHARACTERS = 1_000_000
 
 
 def fold(name: str) -> str:
-    """What is left of a header or a label without stray spaces, case and Unicode variants."""
+    """Normalize a header or a label by removing stray spaces, case and Unicode variants."""
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def as_cell(value: Any) -> str:
     if isinstance(value, str):
-        # JSON can spell half an emoji, which no tokenizer takes.
+        # JSON can hold a lone surrogate, which tokenizers reject.
         return value if value.isascii() else value.encode(errors="replace").decode()
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
@@ -34,7 +34,7 @@ class Table:
     columns: list[str]
     rows: list[list[str]]
     lines: Sequence[int]  # where each row stands in the source, for messages
-    class_names: dict[str, list[str]] = field(default_factory=dict)  # of numbered labels, by column
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # for columns of label ids
     notes: list[str] = field(default_factory=list)
     keeps_quotes: bool = False  # a TSV whose quotes were read as text
 

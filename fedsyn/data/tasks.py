@@ -9,7 +9,7 @@ import numpy as np
 from fedsyn.config.schema import NO_ROWS, DataConfig, PartitionConfig
 from fedsyn.data.builtin import BUILTINS, Builtin
 from fedsyn.data.delimited import unquoted
-from fedsyn.data.examples import VALIDATION, Examples, Task, Text
+from fedsyn.data.examples import NO_EXAMPLES, VALIDATION, Examples, Task, Text
 from fedsyn.data.hashing import hashed_split
 from fedsyn.data.images.builtin import BUILTIN_IMAGES
 from fedsyn.data.images.tasks import has_images, read_image_task
@@ -23,7 +23,7 @@ from fedsyn.utils.errors import InputError, listing, suggest
 
 DEFAULT_TEXT = ["text"]
 UNLABELLED = "-1"
-AT_LINE = ", at line "  # a line's number counts the rows before it
+AT_LINE = ", at line "  # a line number reveals how many private rows precede it
 
 
 def load_task(
@@ -33,7 +33,7 @@ def load_task(
     partition: PartitionConfig | None = None,
     by_hash: bool = False,
 ) -> Task:
-    """`by_hash` is for private rows. Their `data.limit` has to wait for their noisy size."""
+    """Load a task. Private rows are split `by_hash`, and limited once their noisy size is known."""
     if partition and partition.column and (data.sites or has_images(data)):
         raise InputError("partition.column needs one file of texts; leave it out.")
     if not (data.name or data.is_own):
@@ -43,7 +43,7 @@ def load_task(
     elif not has_images(data):
         task = read_text_task(data, unit_column, partition, by_hash)
     elif unit_column:
-        raise InputError("Pictures have no column that names a person; leave out unit-column.")
+        raise InputError("Images have no column that names a person; leave out unit-column.")
     else:
         task = read_image_task(data, by_content=by_hash)
     train, tests, notes = task.train, dict(task.tests), list(task.notes)
@@ -63,11 +63,11 @@ def load_task(
 
     if "" not in tests:
         train, tests[""] = split(train, data.test_fraction, "test")
-    if data.score_on == "validation":  # the test rows then serve for nothing
+    if data.score_on == "validation":  # the test rows are then unused
         if not data.validation:
             train, tests[VALIDATION] = split(train, data.validation_fraction, VALIDATION)
         if shared := len(set(tests[VALIDATION].texts).intersection(tests[""].texts)):
-            notes.append(f"{shared:,} validation texts are also test texts, which flatters those.")
+            notes.append(f"{shared:,} validation texts are also test texts, which biases scores.")
         tests = {"": tests[VALIDATION]}
     train = train if by_hash else subsample(train, data.limit, seed)
     tests = {suffix: subsample(test, data.test_limit, seed) for suffix, test in tests.items()}
@@ -80,8 +80,17 @@ def load_task(
     return replace(task, train=train, tests=tests, notes=notes, left_out=left_out)
 
 
+def task_without_rows(data: DataConfig) -> Task:
+    """Build a text task's columns and labels from the config alone, without opening a file."""
+    builtin = BUILTINS.get(data.name or "")
+    labels = list(data.labels or (builtin.labels if builtin else []))
+    text = data.text or (builtin.text if builtin else DEFAULT_TEXT)
+    is_builtin = builtin and (text, set(labels)) == (builtin.text, set(builtin.labels))
+    return Task(data.name if is_builtin else None, text, labels, NO_EXAMPLES, {"": NO_EXAMPLES}, [])
+
+
 def public_texts(data: DataConfig, task: Task) -> dict[str, list[Text]]:
-    """By the key that names their file."""
+    """Return the texts that the run treats as public, by the config key of their file."""
     texts = {f"data.{suffix or 'test'}": rows.texts for suffix, rows in task.tests.items()}
     if data.public and not task.format:
         texts["data.public"] = load_public_texts(data.public, task.text_columns, [])[0]
@@ -89,7 +98,7 @@ def public_texts(data: DataConfig, task: Task) -> dict[str, list[Text]]:
 
 
 def _read_sites(data: DataConfig, unit_column: str | None, private: bool) -> Task:
-    """Each file as its site would read it, one after the other. A name is one person in all."""
+    """Concatenate the sites' files. A person's name means the same person in all of them."""
     alone = (data.model_copy(update={"train": file}) for file in data.sites or ())
     tasks = [read_text_task(own, unit_column, private=private) for own in alone]
     parts = [task.train for task in tasks]
@@ -113,11 +122,11 @@ def read_text_task(
     partition: PartitionConfig | None = None,
     private: bool = False,
 ) -> Task:
-    """With every row, and only the test sets that were given."""
+    """Read every row and the given test sets, without splitting or subsampling."""
     builtin = BUILTINS.get(data.name or "")
     if not (builtin or (data.train and data.name in (None, *BUILTIN_IMAGES))):
         raise InputError(
-            f"data.name is {data.name!r}, which is no built-in task. "
+            f"data.name is {data.name!r}, which is not a built-in task. "
             f"{suggest(str(data.name), [*BUILTINS, *BUILTIN_IMAGES])} "
             "For a file of your own, set data.train."
         )
@@ -174,17 +183,16 @@ def read_text_task(
 
 
 def labels_in(files: Sequence[Path], text: Sequence[str], label: str) -> list[str]:
-    """However few they are: a site may hold one class."""
+    """List the labels in the files. One is enough, since a site may hold a single class."""
     rows = (_Rows.of(read_table(file, [*text, label]), text, label, []) for file in files)
-    return list(
-        {label_key(name): name for own in rows for name in sorted(set(own.labels))}.values()
-    )
+    by_key = {label_key(name): name for own in rows for name in sorted(set(own.labels))}
+    return list(by_key.values())
 
 
 def load_public_texts(
     file: Path, columns: Sequence[str], tests: Sequence[Text]
 ) -> tuple[list[Text], list[str]]:
-    """The unlabelled texts of `data.public`, and notes on them."""
+    """Read the unlabelled texts of `data.public`, and return them with notes on the file."""
     table = read_table(file, columns)
     rows = list(zip(*map(table.column, columns), strict=True))
     if not (texts := [text for text in rows if all(text)]):
@@ -193,11 +201,11 @@ def load_public_texts(
     if len(texts) < len(rows):
         notes.append(f"{file}: skipped {len(rows) - len(texts):,} row(s) without a text.")
     if shared := len(set(texts).intersection(tests)):
-        notes.append(f"{shared:,} test texts are also in {file}, which flatters the scores.")
+        notes.append(f"{shared:,} test texts are also in {file}, which inflates the scores.")
     return texts, notes
 
 
-def _hint_on(label: str) -> str:
+def _label_hint(label: str) -> str:
     if label_key(label) == UNLABELLED:
         return " GLUE marks unlabelled rows with -1, as in all its test sets; leave those out."
     return " Numbered labels count from 0, in its order." if is_number(label) else ""
@@ -231,14 +239,14 @@ def _read_tables(
 
 @dataclass(frozen=True)
 class _Rows:
-    """A table's complete rows, with labels still as it spells them."""
+    """The rows of a table that have both a text and a label, spelt as in the file."""
 
     source: str
     texts: list[Text]
     labels: list[str]
     lines: list[int]
     stored_names: list[str] | None
-    kept: list[int]  # their places in the table
+    kept: list[int]  # their positions in the table
 
     @classmethod
     def of(cls, table: Table, text: Sequence[str], label: str, notes: list[str]) -> "_Rows":
@@ -271,18 +279,16 @@ class _Rows:
         return self.stored_names or discover_labels(self.labels, self.source)
 
     def fit(self, names: Sequence[str], by_number: bool) -> bool:
-        return {label_key(value) for value in set(self.labels)} <= label_ids(
-            names, by_number
-        ).keys()
+        return set(map(label_key, set(self.labels))) <= label_ids(names, by_number).keys()
 
     def ids(self, names: Sequence[str], by_number: bool = False, key: str = "") -> np.ndarray:
-        """`key` names the attribute, if the labels are one's."""
+        """Turn the labels into positions in `names`. `key` names the attribute, if they are one."""
         listed = f"data.attributes.{key}" if key else "data.labels"
         known = label_ids(names, by_number)
         ids = {value: known.get(label_key(value)) for value in set(self.labels)}
         for value, line in zip(self.labels, self.lines, strict=True):
             if ids[value] is None:
-                hint = "" if key else _hint_on(value)
+                hint = "" if key else _label_hint(value)
                 raise InputError(
                     f"{self.source}, line {line}: the label {value[:40]!r} is not among the task's "
                     f"({listing(names)}). Correct the row, or list every label in {listed}." + hint

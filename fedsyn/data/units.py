@@ -18,7 +18,7 @@ PERSON_WORDS = {
 
 
 def person_columns(table: Table, used: Sequence[str]) -> tuple[str, ...]:
-    """Those whose names suggest that they say whom a row is about. No row is read."""
+    """Find the unused columns whose names suggest that they identify persons."""
 
     def words(column: str) -> list[str]:
         return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])|(?i:id$)", " ", column).lower())
@@ -30,13 +30,13 @@ def person_columns(table: Table, used: Sequence[str]) -> tuple[str, ...]:
 def person_numbers(
     table: Table, rows: Sequence[int], column: str, tests: Iterable[Table]
 ) -> tuple[list[str], np.ndarray]:
-    """The persons' names in order, and the place among them of each of those rows'."""
+    """Return the persons' sorted names, and each row's index into them."""
     persons = _names_of(table, rows, column, "privacy.unit-column")
     for test in tests:
         if shared := set(persons).intersection(_names(test, column) or ()):
             raise InputError(
                 f"{len(shared):,} person(s) have rows both in {table.source} and in "
-                f"{test.source}, which is outside ε. Keep each person in one of the two."
+                f"{test.source}, which is public. Keep each person in one of the two."
             )
     return numbered(persons)
 
@@ -49,7 +49,7 @@ def numbered(persons: Sequence[str]) -> tuple[list[str], np.ndarray]:
 def owners_in(
     table: Table, rows: Sequence[int], partition: PartitionConfig, persons: np.ndarray | None
 ) -> tuple[list[str], np.ndarray]:
-    """The column's values in order, and the place among them of each of those rows'."""
+    """Return the values of `partition.column` in order, and each row's index into them."""
     keys = _names_of(table, rows, column := str(partition.column), "partition.column")
     found = sorted(set(keys), key=lambda key: (len(key) * key.isdecimal(), key))
     names = list(dict.fromkeys(map(_name_key, partition.values or ()))) or found
@@ -64,8 +64,8 @@ def owners_in(
     owners = np.array([places[key] for key in keys])
     if persons is not None and len(set(zip(persons, owners, strict=True))) > len(set(persons)):
         raise InputError(
-            f"In {table.source}, a person has rows under two values of {column!r}, and would pay "
-            "ε at each. Keep each person at one."
+            f"In {table.source}, a person has rows under two values of {column!r}, and would spend "
+            "ε at both clients. Keep each person at one."
         )
     return names, owners
 
@@ -92,13 +92,13 @@ def _names(table: Table, column: str) -> list[str] | None:
 
 
 def _name_key(name: str) -> str:
-    """Spellings that may be one person are: to join two costs accuracy, to split one privacy."""
+    """Merge similar spellings, since splitting one person in two would weaken their privacy."""
     key = label_key(" ".join(name.split()))
     return key.lstrip("0") or "0" if key.isdecimal() else key
 
 
 def units_of(examples: Examples) -> list[np.ndarray]:
-    """The rows of each person or, if persons are not known, each row alone."""
+    """Group the row numbers by person or, if persons are not known, one row to a group."""
     if examples.persons is None or not len(examples):
         return list(np.arange(len(examples))[:, None])
     by_person = np.argsort(examples.persons, kind="stable")
@@ -106,7 +106,7 @@ def units_of(examples: Examples) -> list[np.ndarray]:
 
 
 def unit_labels(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
-    """Each unit's commonest label, and each row's unit."""
+    """Return each unit's majority label, and each row's unit."""
     if examples.persons is None:
         return examples.labels, np.arange(len(examples))
     labels = [np.bincount(examples.labels[rows]).argmax() for rows in units_of(examples)]

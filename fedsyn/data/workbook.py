@@ -29,11 +29,11 @@ from fedsyn.data.table import Table, as_cell
 from fedsyn.utils.errors import InputError, listing
 
 MAX_UNPACKED_BYTES = 512 * 2**20
-MAX_ROWS, MAX_COLUMNS = 2**20, 1000  # the first is Excel's own
+MAX_ROWS, MAX_COLUMNS = 2**20, 1000  # the row limit is Excel's own
 
 
 def read_workbook(source: str, raw: bytes, wanted: Sequence[str]) -> Table:
-    """The one visible sheet that has the `wanted` columns. A formula is read as its last value."""
+    """Read the one visible sheet with the `wanted` columns. Formulas give their last value."""
     sheets = _sheets(source, raw)
     tops = {name: top for name, rows in sheets.items() if (top := _top(rows, wanted)) is not None}
     if not tops and (by_position(wanted) or not wanted):
@@ -60,7 +60,7 @@ def read_workbook(source: str, raw: bytes, wanted: Sequence[str]) -> Table:
 
 
 def _top(rows: list[Cells], wanted: Sequence[str]) -> int | None:
-    """How many rows stand above the header, if the sheet has one that will do."""
+    """Count the rows above the header, or return None if the sheet has no suitable one."""
     if by_position(wanted):
         return 0
     if not wanted:
@@ -76,7 +76,7 @@ def _sheets(source: str, raw: bytes) -> dict[str, list[Cells]]:
             raise InputError(
                 f"{source} unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB; save it as CSV."
             )
-        with warnings.catch_warnings(action="ignore"):  # on styles, which are not read
+        with warnings.catch_warnings(action="ignore"):  # they concern styles, which are unused
             book = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True)
             shown = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
             return {sheet.title: rows for sheet in shown if (rows := _rows(source, sheet))}
@@ -89,7 +89,7 @@ def _sheets(source: str, raw: bytes) -> dict[str, list[Cells]]:
 
 
 def _rows(source: str, sheet: Any) -> list[Cells]:
-    sheet.reset_dimensions()  # some programs declare too few
+    sheet.reset_dimensions()  # some programs declare too few rows
     rows = []
     for cells in islice(sheet.iter_rows(), MAX_ROWS):
         row = list(map(_text, cells))
@@ -105,7 +105,7 @@ def _rows(source: str, sheet: Any) -> list[Cells]:
 
 def _text(cell: Any) -> str:
     value = cell.value
-    if cell.data_type == "e":  # such as #N/A, which is no text and no label
+    if cell.data_type == "e":  # an error such as #N/A counts as empty
         return ""
     if isinstance(value, str):
         value = unescape(value).replace("\r\n", "\n").replace("\r", "\n")

@@ -1,1 +1,1 @@
-"""From a file to a first config, and a look at what its prompts give."""
+"""The commands for getting started: `init`, `preview`, `check` and `keys`."""

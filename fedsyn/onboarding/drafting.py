@@ -1,4 +1,4 @@
-"""`fedsyn init`: a short config for a user's file. It holds the file's labels, and no row."""
+"""`fedsyn init`: a short config for a user's file. It lists the file's labels, but no row."""
 
 import math
 import os
@@ -21,10 +21,10 @@ from fedsyn.onboarding.guessing import Guess, guess_columns
 from fedsyn.utils.errors import InputError, listing, printable
 from fedsyn.utils.files import write_text
 
-CLIENTS, FEWEST_ROWS = 4, 16  # for each of them
-FEW, FEW_IF_PRIVATE = 5, 20  # rows, under which a label's very name could give one away
-USUAL_ROWS = 8000  # stands for the number of private rows
-RARE = 0.2  # a label with fewer rows than this share of the commonest's
+CLIENTS, ROWS_PER_CLIENT = 4, 16  # a small file gets fewer clients
+FEW, FEW_IF_PRIVATE = 5, 20  # the name of a label with fewer rows could reveal one of them
+USUAL_ROWS = 8000  # assumed for a private file, whose size must not shape the config
+RARE = 0.2  # a label is rare below this fraction of the largest class
 EXAMPLES, EXAMPLE_WORDS = 20, 40
 
 TABLES = (
@@ -32,13 +32,13 @@ TABLES = (
     *("privacy", "evaluation"),
 )
 REMARKS = {
-    "data.max-length": "tokens; `fedsyn check` says how many texts that cuts",
-    "partition.alpha": "of the simulated clients' Dirichlet partition: lower is more skewed",
+    "data.max-length": "in tokens; `fedsyn check` says how many texts are truncated",
+    "partition.alpha": "lower values make the simulated clients more non-IID",
     "clients.head": "fine-tuning starts from the closed-form head",
     "clients.class-weights": "since some labels are rare",
     "generator.model": "a larger one writes better texts",
     "prompt.user": "prompts are public, so never quote a row in them",
-    "prompt.labels": "what stands for {label}",
+    "prompt.labels": "these words replace {label}",
     "privacy.epsilon": "data.labels is public, so list only labels whose existence is no secret",
 }
 WITHOUT_PRIVACY = (
@@ -48,7 +48,7 @@ WITHOUT_PRIVACY = (
 
 @dataclass(frozen=True)
 class Wishes:
-    """What the user has asked of `init`."""
+    """The options that the user gave to `init`."""
 
     about: str | None = None
     strategy: str | None = None
@@ -78,7 +78,7 @@ def initialise(
         write_text(out, "\n".join(draft.lines()) + "\n")
     except OSError as error:
         raise InputError(f"Cannot write {out} ({error.strerror}); name another --out.") from None
-    return "\n".join(map(printable, draft.account()))
+    return "\n".join(map(printable, draft.summary()))
 
 
 @dataclass
@@ -116,7 +116,7 @@ class _Draft:
         yield "# shows those that follow from your rows."
         yield from [f"rounds = {self.table['rounds']}"] if "rounds" in self.table else []
         column = spell(self.guess.clients or "site")
-        asides = {"partition": f"# column = {column}  # or a client for each value of a column"}
+        asides = {"partition": f"# column = {column}  # makes each value of a column a client"}
         if not self.wishes.test:
             why = (
                 "a private run needs one, of public rows"
@@ -131,7 +131,7 @@ class _Draft:
             yield from _table(name, self.table[name], asides.get(name))
         yield from [] if self.is_private else ["", WITHOUT_PRIVACY]
 
-    def account(self) -> list[str]:
+    def summary(self) -> list[str]:
         def choice(names: Sequence[str], others: Sequence[str], option: str) -> str:
             hint = (
                 f" (not {listing(map(repr, others), most=4)}; {option} chooses)" if others else ""
@@ -153,7 +153,7 @@ class _Draft:
         ]
 
     def _own(self) -> TomlTable:
-        """What follows from the file, whatever the strategy."""
+        """Build the settings that follow from the file, whatever the strategy."""
         guess, counts, names = self.guess, self.counts, self.task.label_names
         # In a private run, nothing in the config may follow from how common a label is.
         is_skewed = counts.min() < RARE * counts.max() and not self.is_private
@@ -168,7 +168,7 @@ class _Draft:
             "strategy": {"name": self.strategy},
             "data": {key: _seen_from(self.out, own) for key, own in files.items()},
             "partition": {"alpha": 10.0},
-            "clients": {"count": min(CLIENTS, max(self.rows // FEWEST_ROWS, 1))},
+            "clients": {"count": min(CLIENTS, max(self.rows // ROWS_PER_CLIENT, 1))},
         }
         # Without privacy a run reads the labels itself. With it, the user must add the rare ones.
         names = [name for name in names if name not in self.rare]
@@ -181,7 +181,7 @@ class _Draft:
         return table | ({"prompt": self._prompt(names)} if self.has_prompt else {})
 
     def _prompt(self, names: Sequence[str]) -> TomlTable:
-        """A small model writes what its own reply has announced, far more than what it is asked."""
+        """Announce the texts in the reply, which a small model follows better than a request."""
         about = " ".join((self.wishes.about or "short texts").split()).rstrip(".").replace("{", "(")
         is_pair, examples = len(self.guess.text) == 2, self._examples()
         start = "\n" if is_pair else '\n- "' if examples else '\n1. "'
@@ -251,6 +251,6 @@ def _table(name: str, table: TomlTable, aside: str | None = None) -> Iterator[st
 
 
 def _seen_from(config: Path, file: Path) -> str:
-    """Relative if they can be moved together."""
+    """Give the path relative to the config if it is beneath it, so that both can be moved."""
     folder, file = config.resolve().parent, file.expanduser().resolve()
     return str(file.relative_to(folder) if file.is_relative_to(folder) else file)

@@ -1,4 +1,4 @@
-"""How long a run will take: its models' arithmetic, at the speed that this machine shows."""
+"""Estimating a run's duration from its floating-point operations and this machine's speed."""
 
 import math
 import time
@@ -16,15 +16,15 @@ from fedsyn.runs.plan import Plan
 from fedsyn.runtime.arithmetic import fast_arithmetic
 
 START_SECONDS = 25  # imports, Flower and Ray
-EFFICIENCY = 0.65  # of a model's layers, against one large product of matrices
+EFFICIENCY = 0.65  # a model's speed, relative to one large matrix product
 BACKWARD = 3.5  # a training step's work, in forward passes
-SMALL_MODEL = 1.5e6  # operations a token that any model takes, however few its weights
+SMALL_MODEL = 1.5e6  # the overhead per token of any model, in operations
 DECODING = 2.0  # a generated token's work, in forward passes
 SAMPLED_TEXTS = 1000
 
 
 def estimated_seconds(plan: Plan) -> float | None:
-    """None for images, whose networks' work is not known."""
+    """Return None for images and for fine-tuning a generator, whose costs are not modelled."""
     if plan.task.format or plan.strategy.spec.tunes_generator:
         return None
     return START_SECONDS + _Work(plan).total() / (EFFICIENCY * _speed(plan))
@@ -32,7 +32,7 @@ def estimated_seconds(plan: Plan) -> float | None:
 
 @dataclass
 class _Work:
-    """In floating-point operations."""
+    """Counts a run's floating-point operations."""
 
     plan: Plan
 
@@ -73,16 +73,14 @@ class _Work:
         distillation = (settings.distil_epochs or 1) * distilled * self._text(name)
         if distilled and plan.has_head and not config.dp_noise:
             distillation += (settings.distil_epochs or 1) * rows * self.row(name)
-        scoring = scored * self._text(name) + (self._scorings + len(plan.task.test)) * self.row(
-            name
-        )
+        test_rows = self._scorings + len(plan.task.test)
+        scoring = scored * self._text(name) + test_rows * self.row(name)
         return (BACKWARD * (own * self.row(name) + distillation) + scoring) * bool(rows)
 
     @property
     def _scorings(self) -> int:
-        return math.ceil(self.config.rounds / self.config.evaluation.every) * len(
-            self.plan.task.test
-        )
+        evaluations = math.ceil(self.config.rounds / self.config.evaluation.every)
+        return evaluations * len(self.plan.task.test)
 
     def _row(self, name: str) -> float:
         tokenizer = load_tokenizer(name)
@@ -91,12 +89,8 @@ class _Work:
 
     def _text(self, name: str) -> float:
         """Most synthetic texts end well before their limit."""
-        return (
-            self.config.generator.max_new_tokens
-            * self.plan.prompts.sentences
-            / 2
-            * _per_token(name)
-        )
+        tokens = self.config.generator.max_new_tokens * self.plan.prompts.sentences
+        return tokens / 2 * _per_token(name)
 
 
 def _per_token(name: str, writes: bool = False) -> float:
@@ -106,7 +100,7 @@ def _per_token(name: str, writes: bool = False) -> float:
 
 
 def _speed(plan: Plan) -> float:
-    """Operations a second, at the best of a few products."""
+    """Measure operations per second, as the best of a few matrix products."""
     compute = plan.compute
     size = 1024 if compute.device.type == "cpu" else 4096
     matrix, times = torch.ones(size, size, device=compute.device, dtype=compute.dtype), []

@@ -19,7 +19,7 @@ from fedsyn.strategy import Sizes
 PROCESS_BYTES = 900_000_000  # Python with PyTorch, transformers and Flower; or a CUDA context
 BYTES_PER_TOKEN = 5  # of English text
 PROMPT_TOKENS = 64
-WRAPPING_BYTES = 250  # a round's scores, and the names and shapes of its tensors
+OVERHEAD_BYTES = 250  # a round's scores, and the names and shapes of its tensors
 
 
 def estimates(plan: Plan) -> Record:
@@ -67,7 +67,7 @@ class _Estimator:
         return shape_of(name, self.plan.task, settings)
 
     def _memory(self) -> dict[str, int]:
-        """Under the `ray` engine, where each worker is a process."""
+        """Estimate each device's memory under the `ray` engine, where a worker is a process."""
         plan, config, place = self.plan, self.plan.config, self.plan.placement
         gpus = [f"GPU {name}" for name in place.client_gpus]
         workers = (
@@ -109,7 +109,7 @@ class _Estimator:
         return {place: size for place, size in memory.items() if size}
 
     def _disk(self) -> int:
-        """A client holds its last version, and that of the checkpoint with Adam's two moments."""
+        """A client stores its last weights, and the checkpoint's with Adam's two moments."""
         saves = self.plan.config.clients.keep_models or self.plan.strategy.spec.is_centralized
         clients = sum(n * (saves * s.parameters + 4 * s.trained) for s, n in self.clients)
         return FLOAT * (clients + self.server.parameters + 3 * self.server.trained)
@@ -123,22 +123,20 @@ class _Estimator:
             logits=FLOAT * len(plan.task.label_names),
         )
         each = plan.strategy.traffic(plan.config, plan.settings, sizes)
-        wrapping = plan.strategy.spec.uses_clients * plan.config.rounds * WRAPPING_BYTES
+        overhead = plan.strategy.spec.uses_clients * plan.config.rounds * OVERHEAD_BYTES
         up, down = (plan.config.clients.count * FLOAT * values for values in self._head_traffic())
         return each and (
-            self.sampled * (each[0] + wrapping) + up,
-            self.sampled * (each[1] + wrapping) + down,
+            self.sampled * (each[0] + overhead) + up,
+            self.sampled * (each[1] + overhead) + down,
         )
 
     def _head_traffic(self) -> tuple[int, int]:
-        """The values that each client sends and receives for a closed-form head."""
+        """Count the values that each client sends and receives for a closed-form head."""
         plan, config = self.plan, self.plan.config
         if not plan.has_head:
             return 0, 0
-        width, classes = (
-            load_model_config(config.server.model).hidden_size,
-            len(plan.task.label_names),
-        )
+        width = load_model_config(config.server.model).hidden_size
+        classes = len(plan.task.label_names)
         features = random_features(config, width)
         head = width * (width + features) + (features or width) * classes
         if config.dp_noise:

@@ -1,6 +1,6 @@
-"""Which of a file's columns hold the text, the label and the clients.
+"""Guessing which of a file's columns hold the text, the label and the clients.
 
-What is guessed goes into a config, which is public. So where a guess could be a row's words or a
+The guesses go into a config, which is public. So where a guess could expose a row's words or a
 person's name, the user is asked instead.
 """
 
@@ -34,7 +34,7 @@ class Guess:
     label: str
     other_texts: list[str]
     other_labels: list[str]
-    clients: str | None  # a column that may name them
+    clients: str | None  # a column that may name the clients
 
     @property
     def has_header(self) -> bool:
@@ -42,7 +42,7 @@ class Guess:
 
 
 def guess_columns(file: Path, text: Sequence[str], label: str | None) -> Guess:
-    """Those that are given are taken as they are."""
+    """Guess the columns that the user has not named."""
     given = [*text, *filter(None, [label])]
     columns = _columns(read_table(file, given))
     if not given and not _has_header(file, columns):
@@ -72,7 +72,7 @@ def guess_columns(file: Path, text: Sequence[str], label: str | None) -> Guess:
 @dataclass(frozen=True)
 class _Column:
     name: str
-    values: list[str]  # that are not empty
+    values: list[str]  # without the empty cells
 
     @cached_property
     def counts(self) -> Counter[str]:
@@ -90,12 +90,12 @@ class _Column:
 
     @property
     def is_text(self) -> bool:
-        """Named so, or mostly words with spaces between them, or in a script that has none."""
+        """Whether the name or the values suggest prose, in a script with or without spaces."""
         wordy = fmean(_is_wordy(value) for value in self.values[:1000])
         return wordy > 0.5 or (wordy > 0 and bool(self.likeness(TEXT_NAMES)))
 
     def likeness(self, words: Sequence[str]) -> int:
-        """Highest for the first of the words; 0 if its name has none."""
+        """Score the column's name by the earliest of `words` that it contains, or 0 for none."""
         name = fold(self.name)
         return next((len(words) - place for place, word in enumerate(words) if word in name), 0)
 
@@ -139,7 +139,7 @@ def _likeliest_label(columns: Sequence[_Column]) -> str | None:
     labels = [column for column in columns if column.is_label]
     if named := [column for column in labels if column.likeness(LABEL_NAMES)]:
         full = [c for c in named if 2 * len(c.values) > max(len(own.values) for own in named)]
-        # Of GLUE's `label1` and `gold_label`, the latter.
+        # GLUE has both `label1` and `gold_label`, and the latter is the label.
         return max(
             full, key=lambda c: (c.likeness(LABEL_NAMES), "gold" in c.name, -len(c.counts))
         ).name

@@ -1,14 +1,13 @@
-"""`fedsyn preview`: what the generator writes for each label. It opens no file of rows."""
+"""`fedsyn preview`: what the generator writes for each label. It reads no data."""
 
 import tempfile
 from pathlib import Path
 from uuid import uuid4
 
-from fedsyn.config.schema import Config, DataConfig
+from fedsyn.config.schema import Config
 from fedsyn.data.builtin import BUILTINS
-from fedsyn.data.examples import NO_EXAMPLES, Task
 from fedsyn.data.images.tasks import has_images
-from fedsyn.data.tasks import DEFAULT_TEXT
+from fedsyn.data.tasks import task_without_rows
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.runtime.placement import Placement
@@ -22,16 +21,20 @@ MAX_LABELS = 20
 def preview(config: Config, each: int, only: list[str]) -> str:
     if not (find_strategy(name := config.strategy.name).spec.uses_generator or config.prompt.user):
         return f"{name} prompts no generator, so there is nothing to preview."
-    task = _task_without_rows(config.data)
+    if has_images(data := config.data):
+        raise InputError("An image task has no generator, so there is nothing to preview.")
+    if not (data.labels or (data.name in BUILTINS and not data.is_own)):
+        raise InputError("A preview reads no rows, so list the labels in data.labels.")
+    task = task_without_rows(data)
     names = task.label_names
     for name in set(only) - set(names):
         raise InputError(f"There is no label {name!r}. {suggest(name, names)}")
     shown = [names.index(name) for name in dict.fromkeys(only or names[:MAX_LABELS])]
     prompts = Prompts.of(complete_prompt(config.prompt, task), names, len(task.text_columns))
 
-    from fedsyn.generation.backends import GeneratorSpec  # transformers takes seconds
+    from fedsyn.generation.backends import GeneratorSpec  # transformers is slow to import
 
-    # Without replacements, so that the user sees how many texts are of no use.
+    # Unusable texts are not replaced, so that the user sees how many there are.
     settings = config.generator.model_copy(update={"max_replaced": 0.0})
     spec = GeneratorSpec(settings, prompts, trainable=False)
     if missing_requirements := spec.missing_requirements():
@@ -52,15 +55,3 @@ def preview(config: Config, each: int, only: list[str]) -> str:
     if not only and len(names) > len(shown):
         lines += ["", f"{len(names) - len(shown):,} more labels; name them with --label."]
     return "\n".join(map(printable, lines)).strip()
-
-
-def _task_without_rows(data: DataConfig) -> Task:
-    if has_images(data):
-        raise InputError("A task of pictures has no generator, and so nothing to preview.")
-    builtin = BUILTINS.get(data.name or "")
-    if not (data.labels or (builtin and not data.is_own)):
-        raise InputError("A preview reads no rows, so list the labels in data.labels.")
-    labels = data.labels or (builtin.labels if builtin else [])
-    text = data.text or (builtin.text if builtin else DEFAULT_TEXT)
-    is_builtin = builtin and (text, set(labels)) == (builtin.text, set(builtin.labels))
-    return Task(data.name if is_builtin else None, text, labels, NO_EXAMPLES, {}, [])

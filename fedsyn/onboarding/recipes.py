@@ -1,6 +1,6 @@
 """The strategy that `fedsyn init` picks, and the settings that it writes for each one.
 
-What a recipe leaves out follows the situation (`runs/defaults.py`).
+What a recipe leaves out gets a default that depends on the run (`runs/defaults.py`).
 """
 
 from dataclasses import dataclass
@@ -14,13 +14,7 @@ GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOR_IMAGES = ("tan", "d2p2")
 FROM_THE_HEAD = ("fedavg", "fedprox", "fedadam", "ffa-lora", "central")
 WITH_PROMPTS = (
-    "fedstg",
-    "fedstg-plus",
-    "fedmd",
-    "feddf",
-    "zero-shot",
-    "private-evolution",
-    "popri",
+    *("fedstg", "fedstg-plus", "fedmd", "feddf", "zero-shot", "private-evolution", "popri"),
 )
 WITHOUT_LOSSES = ("fedridge", "zero-shot", "private-evolution", "popri", "dp-synthetic-text")
 
@@ -34,12 +28,12 @@ class Situation:
 
 
 def choose_strategy(situation: Situation) -> tuple[str, str]:
-    """Its name, and the reason in one line. docs/benchmarks.md has the figures."""
+    """Return a strategy's name and a one-line reason. docs/benchmarks.md has the figures."""
     if situation.is_pair and not situation.is_private:
         return "fedavg", "pairs need fine-tuning, which starts from a closed-form head"
     if situation.is_private:
-        return "fedridge", "a head on a frozen embedder loses least to noise, and needs no tuning"
-    return "fedridge", "it comes close to pooled fine-tuning in far less time, at any label skew"
+        return "fedridge", "a head on a frozen embedder loses the least accuracy to DP noise"
+    return "fedridge", "it is near centralized fine-tuning at any label skew, and far faster"
 
 
 def check_strategy(name: str, is_private: bool) -> None:
@@ -65,7 +59,7 @@ def recipe(name: str, situation: Situation) -> TomlTable:
     if name in WITH_PROMPTS:
         texts = min(max(6 * situation.classes, 256), 1024)
         writer = {"model": GENERATOR, "texts-per-round": texts, "max-new-tokens": 32}
-        # A ban on repeats would count the prompt, and so forbid the label's own words.
+        # The n-gram ban would count the prompt, and so forbid the label's own words.
         table |= {
             "server": {"model": CLASSIFIER},
             "generator": writer | {"no-repeat-ngram-size": 0},
@@ -73,10 +67,10 @@ def recipe(name: str, situation: Situation) -> TomlTable:
     if name in FROM_THE_HEAD:
         model = CLASSIFIER if situation.is_pair else DEFAULT_EMBEDDER
         table["clients"] |= {"models": [model], "head": "ridge"}
-    return merge(table, _particulars(name, situation))
+    return merge(table, _own_settings(name, situation))
 
 
-def _particulars(name: str, situation: Situation) -> TomlTable:
+def _own_settings(name: str, situation: Situation) -> TomlTable:
     if name == "fedstg-plus":
         splices = min(max(60 * situation.classes, 1500), 6000)
         return {
@@ -84,7 +78,7 @@ def _particulars(name: str, situation: Situation) -> TomlTable:
             "strategy": {name: {"final-splices": splices, "swaps": 0.0, "client-texts": 8192}},
             "server": {"model": DEFAULT_EMBEDDER, "head": "ridge"},
         }
-    if name == "dp-fedavg":  # its noise hides whole clients, and is worth paying only among many
+    if name == "dp-fedavg":  # client-level DP is accurate only with many clients
         clients = {"count": min(max(situation.rows // 8, 1), 2000), "fraction": 0.25, "epochs": 1}
         return {
             "rounds": 20,

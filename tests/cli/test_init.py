@@ -27,7 +27,12 @@ def init(fedsyn, tmp_path, embedder, generator_folder):
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).symlink_to(folder)
     toy.write_reviews(tmp_path / "train.csv", 400, seed=1)
-    toy.write_reviews(tmp_path / "test.csv", 100, seed=2)
+    # The toy language has few sentences, and a private run refuses test texts that it trains on.
+    train = (tmp_path / "train.csv").read_text().splitlines()[1:]
+    seen = {row.partition(",")[0] for row in train}
+    test = toy.write_reviews(tmp_path / "test.csv", 200, seed=2)
+    rows = test.read_text().splitlines()
+    test.write_text("\n".join(row for row in rows if row.partition(",")[0] not in seen))
     return lambda *options: fedsyn("init", "train.csv", "--text", "text", *options)
 
 

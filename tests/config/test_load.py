@@ -1,4 +1,4 @@
-import math
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -7,6 +7,10 @@ from hypothesis import strategies as st
 from fedsyn import InputError, load_config
 from fedsyn.config.load import save_config, shipped_configs
 from fedsyn.config.schema import ClientsConfig
+from fedsyn.data.tasks import task_without_rows
+from fedsyn.generation.generator import Generator
+from fedsyn.generation.prompts import Prompts
+from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.strategy import strategy_settings
 
 
@@ -18,10 +22,19 @@ def test_shipped_configs_are_valid_and_survive_saving(name, tmp_path):
     assert load_config(tmp_path / "saved.toml") == config
 
 
-def test_the_cpu_experiment_cannot_generate_more_than_2048_texts():
-    config = load_config("cpu/sst2")
-    texts = config.generator.texts_per_round
-    assert config.rounds * (texts + math.floor(texts * config.generator.max_replaced)) <= 2048
+def test_the_cpu_experiment_requests_at_most_2048_texts_even_if_all_are_unusable():
+    config, requests = load_config("cpu/sst2"), []
+
+    def complete(chats, seed, advance):
+        requests.extend(chats)
+        return [SimpleNamespace(text="", whole=True)] * len(chats)
+
+    task = task_without_rows(config.data)
+    prompts = Prompts.of(complete_prompt(config.prompt, task), task.label_names, 1)
+    for seed in range(config.rounds):
+        generator = Generator(SimpleNamespace(complete=complete), prompts, config.generator)
+        assert generator.write(config.generator.texts_per_round, seed) == []
+    assert config.rounds * config.generator.texts_per_round < len(requests) <= 2048
 
 
 def test_paths_are_relative_to_their_file_and_in_overrides_to_the_working_directory(
@@ -107,12 +120,12 @@ def test_an_infinite_epsilon_means_no_privacy():
 
 
 @given(models=st.integers(1, 8), extra_clients=st.integers(0, 30))
-def test_models_are_dealt_in_equal_blocks(models, extra_clients):
+def test_models_are_assigned_in_equal_blocks(models, extra_clients):
     names = [f"m{index}" for index in range(models)]
     clients = ClientsConfig(count=models + extra_clients, models=names)
-    partitioned = [clients.model_of(client).name for client in range(clients.count)]
-    sizes = [partitioned.count(name) for name in names]
-    assert partitioned == sorted(partitioned)
+    assigned = [clients.model_of(client).name for client in range(clients.count)]
+    sizes = [assigned.count(name) for name in names]
+    assert assigned == sorted(assigned)
     assert min(sizes) >= 1 and max(sizes) - min(sizes) <= 1
 
 

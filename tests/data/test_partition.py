@@ -24,7 +24,7 @@ def test_every_row_goes_to_exactly_one_client(labels, clients, kind, alpha, seed
 
 
 @pytest.mark.parametrize("alpha", [0.1, 1.0, 100.0])
-def test_shares_of_a_class_have_the_dirichlets_variance(alpha):
+def test_proportions_of_a_class_have_the_dirichlets_variance(alpha):
     shares = [
         (TWO_CLASSES[rows] == 0).sum() / 1000
         for seed in range(400)

@@ -17,7 +17,7 @@ def write(path, numbers):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_validation_rows_are_cut_from_the_training_rows_alone(tmp_path, seed):
+def test_validation_rows_are_split_from_the_training_rows_alone(tmp_path, seed):
     data = DataConfig(train=write(tmp_path / "all.csv", range(200)))
     plain = load_task(data, seed)
     tuning = load_task(data.model_copy(update={"score_on": "validation"}), seed)
@@ -39,6 +39,7 @@ def test_a_validation_file_is_scored_only_when_asked_and_costs_no_training_row(t
 
 def test_a_private_run_does_not_validate_on_private_rows_unasked(toy_config):
     private = ["strategy.name=local", "privacy.epsilon=8", 'data.labels=["negative", "positive"]']
+    private += ["data.public-test=false"]
     with pytest.raises(InputError, match=r"data\.validation"):
         Plan.of(load_config(toy_config, [*private, "data.score-on=validation"]))
 

@@ -1,4 +1,4 @@
-"""The typed experiment config. The string beneath a key is its entry in `fedsyn keys`."""
+"""The typed experiment config. The docstring beneath a key is its entry in `fedsyn keys`."""
 
 from fedsyn.config.schema.base import (
     Count,

@@ -1,16 +1,10 @@
-"""What every table of settings is made of."""
+"""The base class and the field types of every table of settings."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    model_serializer,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer
 
 
 def as_list(value: Any) -> Any:
@@ -41,10 +35,10 @@ class Settings(BaseModel):
         frozen=True,
         strict=True,
         allow_inf_nan=False,
+        use_attribute_docstrings=True,
     )
 
-    # Keys whose defaults follow the situation. Left unset, they stay out of a table until a plan
-    # has settled them.
+    # These keys' defaults depend on the run. While unset, they are left out of a dumped table.
     SITUATIONAL: ClassVar[tuple[str, ...]] = ()
 
     @model_serializer(mode="wrap")

@@ -3,17 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
 from fedsyn.config.schema.base import Count, File, Name, Names, NonNegativeInt, Positive, Settings
 from fedsyn.utils.plugins import is_plugin
 
 NO_ROWS = "set data.name to a built-in task, or data.train to your own file"
-# These belong to a method. Runs that differ in another key of [data] were set different problems.
+# These keys are part of a method. Runs that differ in any other key of [data] are not comparable.
 METHODS_DATA_KEYS = (
     "data.max-length",
     "data.keep",
@@ -24,56 +20,55 @@ METHODS_DATA_KEYS = (
 
 
 class DataConfig(Settings):
-    """[The task and its files](data.md)."""
+    """These keys choose [the task and its files](data.md)."""
 
     name: Name | None = None
-    """A [built-in task](data.md#built-in-tasks), of texts or of [images](images.md)."""
+    """This names a built-in task, such as `sst2` or `cifar10`."""
     train: File | None = None
-    """Your own file; it replaces the task's rows, test rows included."""
+    """This is your own training file or image folder. It replaces the task's rows."""
     sites: Annotated[list[File], Field(min_length=1)] | None = None
-    """In place of `train` and the partition, a file for each client; needs `labels` and `test`."""
+    """This lists one file per client, in place of `train`. It needs `labels` and `test`."""
     test: File | None = None
-    """A held-out file; otherwise the task's test set, or a seeded, stratified split."""
+    """This is the test file. Unset, the task's test set or a stratified split is used."""
     validation: File | None = None
-    """A file of validation rows; otherwise they are cut from the training rows."""
+    """This is the validation file. Unset, it is split off the training rows."""
     public: File | None = None
-    """Unlabelled texts for [`fedmd` and `feddf`](strategies.md#fedmd-and-feddf) to share."""
+    """`fedmd` and `feddf` distil on this file's unlabelled texts instead of generated ones."""
     text: Annotated[Names, Field(max_length=2)] | None = None
-    """One column, or a list of two for pairs. Unset: the task's, or `text`."""
+    """This names the text column, or two for pairs. Unset, it is the task's, or `text`."""
     label: Name | None = None
-    """The label's column. Unset: `label`."""
+    """This names the label column. Unset, it is `label`."""
     labels: Annotated[Names, Field(min_length=2)] | None = None
-    """The label names, in order; a file may give them by number, from 0. Unset: those of the
-    training rows."""
+    """This lists the label names in order, and a file may then give them by number from 0. Unset,
+    they are read from the training rows, which a private run refuses."""
     attributes: dict[Name, Annotated[Names, Field(min_length=2)]] = {}
-    """Further label columns and their values, for
-    [`dp-synthetic-text`](centralized.md#dp-synthetic-text)."""
+    """This table maps further label columns to their values, for the control codes."""
     max_length: Annotated[int, Field(ge=8)] = 128
-    """In tokens; longer texts are cut."""
+    """Texts are truncated to this many tokens."""
     keep: Literal["head", "head-and-tail"] = "head"
-    """What a classifier keeps of a longer text: its start, or half from each end. Not for pairs."""
+    """Truncation keeps a text's start (`head`) or both its ends (`head-and-tail`)."""
     image_size: Annotated[int, Field(ge=8, le=2048)] | None = None
-    """Pictures are cropped to their central square, and resized to this. Unset: the test pictures'
-    median shorter side, up to 224."""
+    """Images are cropped to their central square and resized to this side. Unset, it is the test
+    images' median shorter side, up to 224."""
     channels: Literal[1, 3] | None = None
-    """Of pictures. Unset: those of the test pictures."""
+    """Images are read as grey (`1`) or colour (`3`). Unset, the test images decide."""
     workers: Annotated[int, Field(ge=1, le=256)] = 1
-    """Threads that decode a batch of pictures."""
+    """This many threads decode each batch of images."""
     limit: Count | None = None
-    """A seeded subsample of the training rows; of a private file, about that many units."""
+    """Training uses a random subsample of this many rows (approximately, if private)."""
     test_limit: Count | None = None
-    """Likewise, of each test set."""
+    """Each test set is subsampled to this many rows."""
     public_test: bool = False
-    """Lets a [private run](privacy.md) take test and validation rows from its training file, and so
-    gives those rows up."""
+    """If true, a private run may take test and validation rows from its training file. The
+    guarantee does not cover those rows."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    """The share of each class that such a split holds out."""
+    """Without a test set, this fraction of each class is held out for testing."""
     test_seed: NonNegativeInt | None = None
-    """Of that split. Unset: `seed`. [A sweep](sweeps.md#validation-rows) fixes it."""
+    """This seeds the test split. Unset, it is `seed`."""
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    """The share that such a cut holds out."""
+    """Without a validation file, this fraction is held out for validation."""
     score_on: Literal["test", "validation"] = "test"
-    """Which rows are scored; [sweeps](sweeps.md#validation-rows) use `validation`."""
+    """Models are scored on the `test` rows or, as in sweeps, the `validation` rows."""
 
     @field_validator("label", mode="before")
     @classmethod
@@ -91,29 +86,30 @@ class DataConfig(Settings):
         if self.sites and not (self.labels and self.test):
             raise ValueError("with sites, give data.labels and a common data.test")
         if self.validation and self.validation in (self.train, self.test):
-            raise ValueError("validation must be a file of its own; leave it out to cut one")
+            raise ValueError("validation must be a file of its own; leave it out for a split")
         return self
 
     @property
     def is_own(self) -> bool:
-        """Whether the training rows are the user's, and not a public task's."""
+        """Whether the training rows are the user's own, and not those of a built-in task."""
         return bool(self.train or self.sites) or is_plugin(self.name or "")
 
     @property
     def labelled_files(self) -> list[Path]:
-        """Those that a run reads."""
+        """The labelled files that a run reads."""
         validation = self.validation if self.score_on == "validation" else None
         return list(filter(None, (self.train, *(self.sites or ()), self.test, validation)))
 
 
 class PartitionConfig(Settings):
-    """[How rows are dealt to simulated clients](data.md#partitions)."""
+    """These keys divide the training rows among simulated clients."""
 
     kind: Literal["dirichlet", "iid", "quantity"] = "dirichlet"
-    """Skewed by label, equal random parts, or skewed by size alone."""
+    """`dirichlet` skews the clients' labels (non-IID), `quantity` skews only their sizes, and `iid`
+    makes equal random parts."""
     alpha: Positive = 1.0
-    """Of the Dirichlet draws; lower is more skewed."""
+    """This is the Dirichlet concentration. Lower values give more skew."""
     column: Name | None = None
-    """Each value of this column is a client. It replaces `kind`, `alpha` and `clients.count`."""
+    """Each value of this column becomes a client, replacing `kind` and `clients.count`."""
     values: Names | None = None
-    """That column's values, in the clients' order. A private run cannot read them from its rows."""
+    """This lists that column's values in client order. A private run requires it."""

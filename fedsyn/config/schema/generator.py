@@ -4,12 +4,7 @@ import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import (
-    Field,
-    JsonValue,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from fedsyn.config.schema.base import (
     Count,
@@ -28,81 +23,81 @@ _KEY_ADVICE = "since the config is saved with the run; keys come from the enviro
 
 
 class GeneratorConfig(Settings):
-    """The language model that writes the synthetic texts."""
+    """These keys describe the language model that writes synthetic texts."""
 
     backend: Literal["transformers", "vllm", "openai"] = "transformers"
-    """In the server's process, or [on a server of its own](vllm.md)."""
+    """The generator runs in the server's process (`transformers`), on a `vllm` server, or on an
+    `openai`-compatible server, where it cannot be trained."""
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A causal language model."""
+    """This is the hub name or folder of a causal language model."""
     texts_per_round: Count = 512
-    """How many it writes."""
+    """The generator writes this many texts in each round."""
     max_replaced: NonNegative = 0.5
-    """A round's cap on replacements, as a share of `texts-per-round`."""
+    """Unusable texts are generated again, up to this fraction of `texts-per-round`."""
     batch_size: Count = 256
-    """Texts sampled at once, or requests in flight; lower it to save memory."""
+    """This many texts are sampled at once. Lower it to save memory."""
     cache: File | None = None
-    """A folder in which runs share an untrained generator's texts; `compare` and `sweep` bring
-    their own."""
+    """Runs reuse an untrained generator's texts through this folder."""
     from_run: File | None = None
-    """An earlier run that [`dp-synthetic-text`](centralized.md#dp-synthetic-text) takes up."""
+    """A run that skips the first stages continues from this earlier run's folder."""
     tuning_length: Annotated[int, Field(ge=8)] | None = None
-    """Tokens of a row that `dp-synthetic-text` learns. Unset: `data.max-length`."""
+    """Fine-tuning reads this many tokens of each row. Unset, it is `data.max-length`."""
 
     max_new_tokens: Count = 100
-    """Per sentence."""
+    """A generated sentence ends after at most this many tokens."""
     temperature: Positive = 0.8
-    """Of sampling."""
+    """This is the sampling temperature. Higher values give more varied texts."""
     top_k: NonNegativeInt = 50
-    """0 for none, which is slower."""
+    """Sampling keeps this many of the likeliest tokens, or all if it is 0."""
     top_p: Share = 0.9
-    """Of sampling; 1 for none."""
+    """Sampling keeps the likeliest tokens up to this total probability."""
     no_repeat_ngram_size: NonNegativeInt = 3
-    """Counts the prompt too, as transformers does; 0 for none."""
+    """No n-gram of this length may repeat, counting the prompt. 0 allows repeats."""
 
     learning_rate: Positive = 3e-6
-    """Of the adapter."""
+    """The generator's LoRA adapter trains with this learning rate."""
     train_batch_size: Count = 16
-    """Texts per reward step."""
+    """Each training step of the adapter uses this many texts."""
     max_grad_norm: Positive = 10.0
-    """Of a reward step."""
+    """The adapter's gradient is clipped to this norm."""
     clip_range: Positive = 0.2
-    """Of the probability ratio in off-policy steps."""
+    """Off-policy steps clip the probability ratio to 1 ± this value, as in PPO."""
     lora_rank: Count = 16
-    """Of the adapter."""
+    """This is the adapter's LoRA rank."""
     lora_alpha: Count = 32
-    """Of the adapter."""
+    """This is the adapter's LoRA scale α."""
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """Of the adapter."""
+    """This is the adapter's dropout probability."""
     lora_modules: Names | None = None
-    """Names of the layers to adapt. Unset: the query and the value."""
+    """LoRA adapts the layers with these names. Unset, it adapts query and value."""
     micro_batch_tokens: Count = 512
-    """Generated tokens whose logits a step holds at once."""
+    """Training holds the logits of this many tokens at once. Lower it to save memory."""
     gradient_checkpointing: bool | None = None
-    """Recompute activations instead of keeping them. Unset: on a GPU."""
+    """If true, training recomputes activations to save memory. Unset, it does on a GPU."""
 
     url: Name | None = None
-    """A running server, with or without `/v1`."""
+    """This is the address of a generator server that is already running."""
     served_name: Name | None = None
-    """The server's name for the model, if it is not `model`."""
+    """This is that server's name for the model, if it differs from `model`."""
     api_key_variable: Name | None = None
-    """The environment variable with the key; a key in a config is refused. Unset: `VLLM_API_KEY`,
-    or `OPENAI_API_KEY`."""
+    """This environment variable holds the API key. Unset, it is `VLLM_API_KEY` or
+    `OPENAI_API_KEY`."""
     timeout: Positive = 600.0
-    """Seconds for one request, queueing included."""
+    """One request may take this many seconds, including queueing."""
     outage: Positive = 30.0
-    """Seconds for which a server may be gone."""
+    """Requests to an unreachable server are retried for this many seconds."""
     adapter_folder: File | None = None
-    """Where adapters are handed over. Unset: the run folder."""
+    """vLLM loads trained adapters from this shared folder. Unset, it is the run folder."""
     adapter_folder_on_server: Annotated[str, Field(pattern="^/")] | None = None
-    """That folder as the server sees it, if its path differs."""
+    """This is that folder's path on vLLM's machine, if it differs."""
     executable: Name | None = None
-    """What to start, if there is no `url`. Unset: `vllm` on `PATH`."""
+    """Without `url`, fedsyn starts this program. Unset, it is `vllm` on `PATH`."""
     serve_arguments: list[str] = []
-    """More arguments for `vllm serve`, which win over fedsyn's."""
+    """These arguments are added to `vllm serve`, and override fedsyn's own."""
     start_timeout: Positive = 1800.0
-    """Seconds for vLLM to download and load the model."""
+    """vLLM may take this many seconds to download and load the model."""
     request_fields: dict[str, JsonValue] = {}
-    """`openai` only: a table added to each request, such as `{ top_k = 50 }`."""
+    """The `openai` back end adds this table, such as `{ top_k = 50 }`, to each request."""
 
     @field_validator("url")
     @classmethod
@@ -142,22 +137,22 @@ class GeneratorConfig(Settings):
 
 
 class PromptConfig(Settings):
-    """[What the generator is asked](configuration.md#prompts). What is unset comes from the
-    task."""
+    """These keys make up the generator's prompt. Unset ones come from the task."""
 
     system: str | None = None
-    """The system line; `""` for none."""
+    """This is the system message, or `""` for none."""
     user: Name | None = None
-    """The request; it or `system` must hold `{label}`."""
+    """This is the user message. It or `system` must contain `{label}`."""
     labels: dict[str, Name] | None = None
-    """What stands for `{label}`, by label name; otherwise the name itself."""
+    """This table gives each label the words that replace `{label}`."""
     attributes: dict[str, Names] | None = None
-    """Lists from which each other `{name}` is drawn, anew for every text."""
+    """Every other `{name}` is drawn, for each text, from its list in this table."""
     lead: str | None = None
-    """What the reply starts with, before the text. It may hold `{label}` and other names."""
+    """The reply starts with these words, which may contain `{label}` and are not part of the
+    text."""
     examples: Annotated[Names, Field(max_length=MAX_EXAMPLES)] | None = None
-    """Public texts of the right kind. Two are drawn for each reply, and listed before `lead`."""
+    """Two of these public example texts are drawn for each reply, and precede `lead`."""
     openings: list[str] | None = None
-    """Words to start the reply with, one drawn per text; they become part of the text."""
+    """Each text begins with one of these openings, drawn at random."""
     parts: Names | None = None
-    """For pairs: the two sentences' names, such as `["Premise", "Hypothesis"]`."""
+    """This names the two sentences of a pair, as in `["Premise", "Hypothesis"]`."""

@@ -3,19 +3,9 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
-from fedsyn.config.schema.base import (
-    Count,
-    Name,
-    NonNegativeInt,
-    Settings,
-    Share,
-)
+from fedsyn.config.schema.base import Count, Name, NonNegativeInt, Settings, Share
 
 MIN_NOISE, MAX_NOISE = 0.1, 10_000.0
 MIN_DELTA = 1e-9  # below it, the rounding errors of many compositions can make ε too small
@@ -23,7 +13,8 @@ MAX_STEPS = 10**6  # beyond it, composing takes minutes
 
 
 class PrivacyConfig(Settings):
-    """[Differential privacy](privacy.md)."""
+    """These keys set [differential privacy](privacy.md). The privacy unit is a row, or a person
+    with `unit-column`."""
 
     SITUATIONAL = (
         "delta",
@@ -34,47 +25,45 @@ class PrivacyConfig(Settings):
     )
 
     epsilon: Annotated[float, Field(gt=0, allow_inf_nan=True)] | None = None
-    """The target for the whole run, or `inf` for no privacy."""
+    """This is the privacy budget ε of the whole run. `inf` switches privacy off."""
     delta: Annotated[float, Field(ge=MIN_DELTA, lt=1)] = 1e-5
-    """δ, which must be below one over the number of units."""
+    """This is the guarantee's δ. It must be below one over the number of units."""
     noise_multiplier: Annotated[float, Field(ge=MIN_NOISE, le=MAX_NOISE)] | None = None
-    """σ. Unset: from `epsilon`, which beside it is only a limit."""
+    """This fixes DP-SGD's noise σ, and `epsilon` is then only a limit. Unset, σ is calibrated to
+    `epsilon`."""
     max_grad_norm: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
-    """C, the bound on a unit's gradient."""
+    """Each unit's gradient is clipped to this norm, C."""
     clipping: Literal["clip", "normalize"] = "clip"
-    """Scale a gradient by min(1, C/‖g‖), or by C/(‖g‖ + C/100)."""
+    """`clip` scales a gradient g by min(1, C/‖g‖), and `normalize` by C/(‖g‖ + C/100)."""
     noise_decay: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """In epoch e of the run, σ is divided by e to this power; for up to 200 epochs, or rounds with
-    `clients.steps`."""
+    """In epoch e, σ is divided by e to this power, for up to 200 epochs."""
     projection: Share | None = None
-    """The share of each tensor's coordinates that a step keeps."""
+    """Each step keeps this fraction of each tensor's coordinates."""
     release_share: Share = 1.0
-    """A smaller one gives noisy sums that much more noise, and leaves more of ε to training."""
+    """Lower values give noisy sums more noise, and leave more of ε to training."""
     reference_batch_size: Count | None = None
-    """Makes the run [a simulation](centralized.md#tan) of one with that batch size, **without any
-    guarantee**."""
+    """This makes the run a low-batch proxy, without privacy, for one of this batch size."""
     physical_batch_size: Count = 128
-    """Rows in memory at once; it does not change the step."""
+    """This many rows are in memory at once. It does not change the step."""
     gradients: Literal["norms", "per-example", "one-at-a-time"] = "norms"
-    """How they are bounded. The sums are the same but for rounding, and `norms` is quickest."""
+    """Clipping uses ghost clipping (`norms`, the fastest), `per-example` gradients, or microbatches
+    of one (`one-at-a-time`). They differ only by rounding."""
     unit_column: Name | None = None
-    """The column that says whose each row is."""
+    """This column names each row's person, which gives user-level DP."""
     public_size: Count | None = None
-    """[Stands for every client's size](privacy.md#the-guarantee); in persons, if they are the
-    unit."""
+    """This public number of units replaces every client's noisy size."""
     public_partition: bool = False
-    """Treats as public which client holds how many rows: sizes are exact, and the partition is that
-    of a run without privacy. **ε is then not for each row of the file**, and the result says so."""
+    """If true, sizes are exact and the partition is treated as public. **ε then covers each
+    client's rows, but not how the file was partitioned.**"""
     public_start: bool = False
-    """Declares that [the saved models that the run starts from](privacy.md#several-runs) have
-    learnt from none of its rows."""
+    """If true, you declare that the run's initial models never trained on its rows."""
     inherited: list[list[list[list[float]]]] = []
-    """Written by fedsyn: the ledgers of the earlier runs that those models come from."""
+    """Here fedsyn records the ledgers of the runs that trained the initial models."""
     inherited_conditions: list[str] = []
-    """Written by fedsyn: the conditions on which the guarantees of those runs hold."""
+    """Here fedsyn records the conditions of those runs' guarantees."""
     reproducible: bool = False
-    """Derive noise and batches from `seed`, for experiments on public data. **This protects
-    nobody**, and the result says so."""
+    """If true, noise and batches derive from `seed`. **This protects nobody**, so use it only on
+    public data."""
 
     @model_validator(mode="before")
     @classmethod
@@ -95,7 +84,7 @@ class PrivacyConfig(Settings):
 
     @property
     def is_switched_off(self) -> bool:
-        """By `epsilon = inf`, as opposed to an ε that was forgotten."""
+        """Whether the user wrote `epsilon = inf`, as opposed to forgetting ε."""
         return "epsilon" in self.model_fields_set and not (self.epsilon or self.noise_multiplier)
 
     @property
@@ -104,19 +93,22 @@ class PrivacyConfig(Settings):
 
 
 class AuditConfig(Settings):
-    """[What `fedsyn audit` plants and guesses](audit.md)."""
+    """These keys set up the membership inference attack of `fedsyn audit`."""
 
     canaries: Annotated[int, Field(ge=2, le=10**6)] = 1000
-    """Rows taken from all clients and given a wrong label; at most half of the rows."""
+    """This many rows, at most half of all, are mislabelled to serve as canaries."""
     guesses: Count = 50
-    """Each way. Fix it beforehand: trying several voids the confidence."""
+    """The attack guesses "in" for this many canaries and "out" for as many. Trying several values
+    voids the confidence level."""
     client: NonNegativeInt | None = None
-    """Gets each canary by a fair coin. Unset: the largest."""
+    """This client trains on a random half of the canaries. Unset, it is the largest."""
     delta: Annotated[float, Field(ge=0, lt=1)] = 1e-5
-    """For a run without privacy."""
+    """The audit of a run without privacy uses this δ."""
 
     @model_validator(mode="after")
     def _guesses_each_canary_once(self) -> Self:
         if 2 * self.guesses > self.canaries:
-            raise ValueError("guesses are made each way, so make them half of canaries at most")
+            raise ValueError(
+                "guesses are both in and out, so lower them to half of canaries at most"
+            )
         return self

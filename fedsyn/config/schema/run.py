@@ -3,13 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from fedsyn.config.schema.base import (
     Count,
@@ -25,7 +19,7 @@ from fedsyn.config.schema.generator import GeneratorConfig, PromptConfig
 from fedsyn.config.schema.privacy import AuditConfig, PrivacyConfig
 from fedsyn.config.schema.training import ClientsConfig, ServerConfig
 
-# Each is a share, of which more is better.
+# Each metric lies between 0 and 1, and higher is better.
 METRICS = {
     "accuracy": "accuracy",
     "f1": "F1",
@@ -37,12 +31,12 @@ Gpus = Annotated[list[NonNegativeInt], BeforeValidator(as_list), Field(min_lengt
 
 
 class StrategyConfig(Settings):
-    """Beside the name stands a table for each strategy, which the strategy itself validates."""
+    """Each strategy's own keys go in a table of its name, listed below."""
 
     model_config = ConfigDict(extra="allow")
 
     name: Name = "fedstg"
-    """A [built-in strategy](strategies.md), or `module:Class`."""
+    """This names a [built-in strategy](strategies.md), or your own as `module:Class`."""
 
     @property
     def tables(self) -> dict[str, Any]:
@@ -50,16 +44,18 @@ class StrategyConfig(Settings):
 
 
 class GpusConfig(Settings):
-    """[GPUs](gpus.md), by their numbers in PyTorch."""
+    """These keys place work on GPUs, numbered as in PyTorch. Setting any requires CUDA."""
 
     generator: Gpus | None = None
-    """Where texts are written; vLLM splits the model over several. Unset: 0."""
+    """The generator uses these GPUs (only vLLM can use several). Unset, it uses GPU 0."""
     server: NonNegativeInt | None = None
-    """The global model and, beside vLLM, the copy of the generator that is trained. Unset: 0."""
+    """This GPU holds the global model and, with vLLM, the generator's trained copy. Unset, it is
+    GPU 0."""
     clients: Gpus | None = None
-    """Unset: all."""
+    """Clients are spread over these GPUs. Unset, they use all."""
     generator_memory: Share | None = None
-    """The share of each that vLLM takes. Unset: 0.9 alone, else 0.35."""
+    """vLLM takes this fraction of each GPU's memory. Unset, it takes 0.9, or 0.35 of a shared
+    GPU."""
 
     @field_validator("generator", "clients")
     @classmethod
@@ -74,57 +70,56 @@ class GpusConfig(Settings):
 
 
 class FederationConfig(Settings):
-    """[Sites, and secure sums](deployment.md)."""
+    """These keys control secure aggregation and [deployed sites](deployment.md)."""
 
     SITUATIONAL = ("shared_noise",)
 
     secure_aggregation: bool = False
-    """The server sees sums of replies, and no single one."""
+    """If true, the server sees only the sum of the clients' replies."""
     shared_noise: bool = True
-    """Under secure aggregation, each client adds only [its share](privacy.md#shared-noise) of the
-    noise in a sum."""
+    """If true, each client adds only part of a secure sum's noise (distributed DP)."""
     secure_range: Annotated[float, Field(gt=0, le=1e6)] = 64.0
-    """The largest size of a value in such a sum; each is rounded to 2⁻²⁹ of it."""
+    """Values in a secure sum may be this large, and are rounded to 2⁻²⁹ of it."""
     join_timeout: Positive = 600.0
-    """Seconds for sites to connect, and to answer before round 1."""
+    """Sites have this many seconds to connect and answer before round 1."""
     score_sites: bool = True
-    """Send sites the server's test rows, to score their models each round."""
+    """If true, sites receive the server's test rows and score their models on them."""
 
 
 class EvaluationConfig(Settings):
-    """Scoring on the test rows."""
+    """These keys control scoring on the test rows."""
 
     every: Count = 1
-    """Rounds between scores; the last round is always scored."""
+    """Models are scored once in this many rounds, and after the last."""
     alone: bool = True
-    """Also train each client alone, as [a yardstick](results.md#the-yardstick). That can double
-    the clients' work."""
+    """If true, each client also trains alone as a baseline, which can double its work."""
     batch_size: Count = 256
-    """Pictures scored at once; texts are batched by their length."""
+    """This many images are scored at once."""
 
 
 class TrackingConfig(Settings):
-    """[Reports and trackers](sweeps.md#weights--biases-and-tensorboard)."""
+    """These keys switch on reports and experiment trackers."""
 
     report: bool = True
-    """Write `report.html` when the run ends."""
+    """If true, the run ends by writing `report.html`."""
     tensorboard: bool = False
-    """Write events to the run's `tensorboard/`."""
+    """If true, TensorBoard events are written to the run's `tensorboard/`."""
     wandb: bool = False
-    """Log to Weights & Biases; `WANDB_MODE=offline` keeps it in the run's `wandb/`."""
+    """If true, metrics go to Weights & Biases, or stay local with `WANDB_MODE=offline`."""
     wandb_project: Name = "fedsyn"
-    """Its project there."""
+    """This names the Weights & Biases project."""
 
 
 class Config(Settings):
     seed: NonNegativeInt = 0
-    """The source of every random choice, including the test split and `data.limit`."""
+    """This seeds every random choice, except the noise and batches of a private run."""
     rounds: Count = 3
-    """How many the strategy runs."""
+    """The strategy runs for this many rounds."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`cuda` is an error where there is none."""
+    """Models run on `cpu` or `cuda`, and `auto` takes a GPU if there is one."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 on GPUs that have it, else float32. Private clients take float32."""
+    """Models compute in `float32` or `bfloat16`. `auto` takes bfloat16 on GPUs that have it, except
+    for private clients."""
     strategy: StrategyConfig = StrategyConfig()
     data: DataConfig
     partition: PartitionConfig = PartitionConfig()
@@ -140,33 +135,33 @@ class Config(Settings):
     tracking: TrackingConfig = TrackingConfig()
 
     @model_validator(mode="after")
-    def _weighs_by_no_private_count(self) -> Self:
+    def _refuses_private_label_counts(self) -> Self:
         if self.dp_guarantee and self.clients.class_weights == "balanced":
             raise ValueError(
-                'clients.class-weights = "balanced" counts labels, which is outside ε. Give each '
+                'clients.class-weights = "balanced" would use label counts outside ε. Give each '
                 "label's weight instead, as in { rare = 5.0 }"
             )
         return self
 
     @property
     def dp_guarantee(self) -> PrivacyConfig | None:
-        """[privacy], if it asks for any. A simulation's noise is too little to protect anyone."""
+        """[privacy], if the run has a guarantee. A low-batch proxy run has noise but none."""
         return self.dp_noise if self.dp_noise and not self.dp_noise.reference_batch_size else None
 
     @property
     def dp_noise(self) -> PrivacyConfig | None:
-        """[privacy], if training is clipped and noised."""
+        """[privacy], if training clips gradients and adds noise."""
         privacy = self.privacy
         return privacy if privacy and (privacy.epsilon or privacy.noise_multiplier) else None
 
     @property
     def protects_own_rows(self) -> bool:
-        """A built-in task's rows are public, and a run on them only shows what privacy costs."""
+        """A built-in task's rows are public, so a run on them only shows what privacy costs."""
         return bool(self.dp_guarantee and self.data.is_own)
 
     @property
     def partitions_by_hash(self) -> bool:
-        """An audit plants rows by their positions, and its figures are outside ε."""
+        """An audit does not, since it plants rows by position and claims no guarantee."""
         privacy = self.dp_guarantee
         return bool(privacy and self.data.is_own and not (privacy.public_partition or self.audit))
 
@@ -177,7 +172,7 @@ class Config(Settings):
         return table
 
 
-# Where a run takes place, and how it saves memory, may change between attempts.
+# These keys say where a run takes place and how it saves memory, so a resumed run may change them.
 RUNTIME_ONLY_KEYS: dict[str, Any] = {
     "gpus": True,
     "tracking": True,

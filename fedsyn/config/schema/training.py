@@ -3,12 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PrivateAttr,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from fedsyn.config.schema.base import (
     Count,
@@ -34,7 +29,7 @@ def _as_model_tables(value: Any) -> Any:
 
 
 class ClientModel(Settings):
-    """A client's model. What it leaves unset comes from [clients]."""
+    """A client's model. Settings that it leaves unset come from [clients]."""
 
     name: Name
     epochs: Count | None = None
@@ -43,56 +38,53 @@ class ClientModel(Settings):
 
 
 class TrainingConfig(Settings):
-    """How a classifier trains, at a client or at the server."""
+    """These keys set the training of the clients' models or of the global model.
 
-    # What two models must agree on for their weights to be averaged.
+    A value may be a table by fine-tuning method, as in `{ full = 3e-4, others = 0.01 }`.
+    """
+
+    # Two models must agree on these keys for their weights to be averaged.
     SHAPING: ClassVar = (
-        "head",
-        "tuning",
-        "lora_rank",
-        "lora_alpha",
-        "lora_modules",
-        "lora_frozen_a",
-        "prompt_length",
-        "replace_batch_norm",
+        *("head", "tuning", "lora_rank", "lora_alpha", "lora_modules", "lora_frozen_a"),
+        *("prompt_length", "replace_batch_norm"),
     )
 
     batch_size: Count = 16
-    """Rows in a step."""
+    """Each training step uses this many rows."""
     learning_rate: Positive = 2e-5
-    """The optimizer's."""
+    """This is the optimizer's learning rate."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    """What takes the steps."""
+    """The optimizer is `adamw` or `sgd`."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """SGD's."""
+    """This is the momentum of the `sgd` optimizer."""
     weight_decay: NonNegative = 0.01
-    """The optimizer's."""
+    """This is the optimizer's weight decay."""
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """Replaces every dropout rate in the model."""
+    """This replaces every dropout probability in the model."""
     head: Literal["random", "ridge"] = "random"
-    """`ridge` pools the model's output, and [solves for its head](fedridge.md) from the clients'
-    sums. `random` is transformers' classifier, whose head is new unless it was saved with one."""
+    """The classification head is initialized at `random`, unless the model was saved with one, or
+    solved in closed form by `ridge` regression."""
     tuning: Tuning = "full"
-    """[Which weights train](tuning.md)."""
+    """This fine-tuning method decides which weights train besides the head."""
     lora_rank: Count = 8
-    """r, in LoRA's term (α/r)·BA, whose B starts at zero."""
+    """This is the rank r of LoRA's update (α/r)·BA."""
     lora_alpha: Count = 16
-    """α, in that term."""
+    """This is the scale α of LoRA's update."""
     lora_modules: Names | None = None
-    """Names of the layers to adapt. Unset: the query and the value."""
+    """LoRA adapts the layers with these names. Unset, it adapts query and value."""
     lora_frozen_a: bool = False
-    """Train B alone; A is then the same for every holder."""
+    """If true, LoRA trains B alone, and every client has the same A."""
     prompt_length: Count = 20
-    """Of a soft prompt or prefix; it takes up as many of the model's positions."""
+    """A soft prompt or prefix has this many virtual tokens."""
     replace_batch_norm: bool = False
-    """Puts GroupNorm in its place, in [a network for pictures](images.md#networks)."""
+    """If true, GroupNorm replaces BatchNorm in an image network."""
 
     _by_method: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="wrap")
     @classmethod
     def _takes_its_methods_values(cls, table: Any, validate: Callable[[Any], Self]) -> Self:
-        """A value may be a table by method, since one rate does not suit them all."""
+        """Resolve values that are tables by fine-tuning method, such as { lora = 1e-3 }."""
         if not isinstance(table, dict) or (method := table.get("tuning", "full")) not in TUNINGS:
             return validate(table)
         by_method = {
@@ -112,11 +104,11 @@ class TrainingConfig(Settings):
         return settings
 
     def table_for(self, tuning: str) -> dict[str, Any]:
-        """These settings as if they had named that method."""
+        """Return these settings as they would be with another fine-tuning method."""
         return self.as_table() | self._by_method | {"tuning": tuning}
 
     def __eq__(self, other: object) -> bool:
-        """A saved config holds the chosen values alone, and is the same config."""
+        """Ignore the tables by method, since a saved config holds only the chosen values."""
         return type(other) is type(self) and vars(other) == vars(self)
 
     def __hash__(self) -> int:
@@ -124,7 +116,7 @@ class TrainingConfig(Settings):
 
 
 class ClientsConfig(TrainingConfig):
-    """The clients, and how each trains."""
+    """These keys describe the clients and their local training."""
 
     SITUATIONAL = (
         *("batch_size", "learning_rate", "epochs", "threads"),
@@ -132,52 +124,51 @@ class ClientsConfig(TrainingConfig):
     )
 
     count: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 10
-    """K."""
+    """The federation has this many clients."""
     fraction: Share = 1.0
-    """C, the share sampled each round."""
+    """Each round samples this fraction of the clients."""
     models: Annotated[list[ClientModel], BeforeValidator(_as_model_tables), Field(min_length=1)] = [
         ClientModel(name="bert-base-uncased")
     ]
-    """Sequence classifiers, dealt in equal blocks or one per client. Each may bring [settings of
-    its own](configuration.md#models)."""
+    """These hub names or folders are assigned to the clients in equal blocks. An entry may be a
+    table with a `name` and its own `epochs`, `batch-size` and `learning-rate`."""
     epochs: Count = 3
-    """Per round."""
+    """A client trains for this many epochs in each round."""
     steps: Count | None = None
-    """Per round, in place of `epochs`."""
+    """A client takes this many steps in each round, in place of `epochs`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """`linear` lowers the rate of local training to zero over the whole run; `cosine` uses (1 +
-    cos(πe/(E + 1)))/2 of it in epoch e of E."""
+    """The learning rate stays `constant`, or decays over the whole run, by a `linear` schedule or a
+    per-epoch `cosine` one."""
     distil_batch_size: Count | None = None
-    """In distillation, which has no noise and so needs no large batches. Without privacy it is
-    `batch-size` by default."""
+    """Clients distil with this batch size, which without privacy is `batch-size`."""
     distil_learning_rate: Positive | None = None
-    """Likewise, for `learning-rate`."""
+    """Clients distil with this learning rate, which without privacy is `learning-rate`."""
     distil_epochs: Count | None = None
-    """Of a client that learns from a closed-form head under `fedstg-plus`."""
+    """Under `fedstg-plus`, clients distil from a closed-form head for this many epochs."""
     class_weights: Literal["balanced"] | dict[str, Positive] | None = None
-    """What a row's loss is multiplied by: [balanced, or by label](data.md#rare-classes)."""
+    """The loss weights classes by a table such as `{ fraud = 20.0 }`, or by inverse frequency
+    (`balanced`, refused under privacy)."""
     augment: Literal["none", "crop-flip", "crop-flip-jitter"] = "none"
-    """[Of pictures](images.md#augmentation)."""
+    """Training images are left alone (`none`), randomly cropped and mirrored (`crop-flip`), or also
+    changed in colour (`crop-flip-jitter`)."""
     views: Annotated[int, Field(ge=1, le=1024)] = 1
-    """How often a step reads each row."""
+    """Each step averages this many augmented copies of a row (augmentation multiplicity)."""
     ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """After each training the model is the moving average of its weights, with a decay of min(this,
-    (1 + t)/(10 + t)) at step t; centralized runs carry it over, and also report
-    `accuracy_unaveraged`."""
+    """The trained model is an exponential moving average of the weights, with this decay after a
+    warm-up. Centralized runs also report `accuracy_unaveraged`."""
     threads: Count = 2
-    """CPU threads per client; fewer let more clients run at once."""
+    """Each client uses this many CPU threads."""
     at_once: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """How many clients run at the same time. Unset: [what fits](gpus.md)."""
+    """This many clients run concurrently. Unset, it follows the GPUs or cores."""
     state_folder: File | None = None
-    """Where clients keep their working state. Unset: the run folder."""
+    """Clients keep their working state here. Unset, they use the run folder."""
     keep_models: bool = True
-    """Save each simulated client's model. Each is a whole model, even with LoRA."""
+    """If true, each simulated client's whole model is saved with the run."""
     timeout: Positive = 6 * 3600.0
-    """Seconds that a site has for one exchange. In a simulation, seconds without any reply before
-    the awaited client fails; the `local` engine cannot interrupt one."""
+    """A site has this many seconds for each reply. A simulated client fails after this long without
+    any reply, except on the `local` engine."""
     min_replies: Count | None = None
-    """How many of a round's clients must stay in it, if [others drop
-    out](deployment.md#drop-outs-and-secure-aggregation). Unset, or if it has fewer: all."""
+    """A round survives drop-outs while this many clients remain. Unset, all must reply."""
 
     @model_validator(mode="after")
     def _has_a_client_for_every_model(self) -> Self:
@@ -190,23 +181,23 @@ class ClientsConfig(TrainingConfig):
 
     @property
     def stages(self) -> int:
-        """The parts of a training that a schedule by the epoch tells apart."""
+        """The number of learning rates that a per-epoch schedule has in one local training."""
         return 1 if self.steps else self.epochs
 
     def examples_read(self, size: int) -> int:
-        """In one training on that many."""
+        """Count the examples that one local training reads from a data set of that size."""
         return self.steps * min(self.batch_size, size) if self.steps else self.epochs * size
 
     def model_of(self, client: int) -> ClientModel:
-        """Models are dealt in equal blocks: of two, the first goes to half the clients."""
+        """Models are assigned in equal blocks: of two, the first goes to half the clients."""
         return self.models[client * len(self.models) // self.count]
 
     def model_like(self, name: str) -> ClientModel:
-        """The clients' model of that name, or else their first."""
+        """Return the clients' model of that name, or else their first model."""
         return next((model for model in self.models if model.name == name), self.models[0])
 
     def settings_of(self, client: int) -> "ClientsConfig":
-        """These settings, with those of the client's own model laid over them."""
+        """Return these settings, overridden by those of the client's own model."""
         own = self.model_of(client).model_dump(exclude={"name"}, exclude_none=True)
         return self.model_copy(update=own)
 
@@ -216,9 +207,10 @@ class ClientsConfig(TrainingConfig):
 
 
 class ServerConfig(TrainingConfig):
-    """The global model, and how it trains."""
+    """This table describes the global model."""
 
     SITUATIONAL = ("model", "tuning", "learning_rate")
 
     model: Name = "bert-base-uncased"
-    """The global model. Under a closed-form head, the default is `intfloat/e5-small-v2`."""
+    """This is the global model's hub name or folder. With a closed-form head, the default is
+    `intfloat/e5-small-v2`."""

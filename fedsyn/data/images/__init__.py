@@ -1,1 +1,1 @@
-"""Image tasks: where their pictures come from, and how they are decoded."""
+"""Loading and decoding the images of image tasks."""

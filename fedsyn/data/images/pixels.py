@@ -1,4 +1,4 @@
-"""Pictures as arrays of one shape, decoded when they are first needed."""
+"""Images as arrays of one shape, decoded when they are first needed."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,18 +12,18 @@ MAX_KEPT_BYTES = 2 << 30  # a larger set is decoded again for every batch
 
 @dataclass(frozen=True)
 class ImageFormat:
-    """What a model reads. All of it is public: none is measured on training pictures."""
+    """A model's input format. It is public, so none of it is measured on training images."""
 
     channels: int
     size: int
     mean: Sequence[float] = (0.5,)
     deviation: Sequence[float] = (0.5,)
-    kept: float = 1.0  # the share of the shorter side that the central crop keeps
+    kept: float = 1.0  # the fraction of the shorter side that the central crop keeps
 
     def fit(self, image: Image.Image) -> np.ndarray:
-        """[channels, size, size]"""
+        """Crop and resize an image to an array of [channels, size, size]."""
         image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # of 16 bits, which Pillow would clip instead of scaling
+        if image.mode.startswith("I"):  # Pillow would clip 16-bit pixels instead of scaling them
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         image = image.convert("L" if self.channels == 1 else "RGB")
         if image.size != (self.size, self.size) or self.kept < 1:
@@ -44,7 +44,7 @@ class Decoder:
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         if self._kept is None:
-            distinct, places = np.unique(rows, return_inverse=True)  # views repeat a row
+            distinct, places = np.unique(rows, return_inverse=True)  # augmented views repeat a row
             return self._decode(distinct)[places]
         if len(new := np.unique(rows[~self._known[rows]])):
             self._kept[new], self._known[new] = self._decode(new), True
@@ -56,7 +56,7 @@ class Decoder:
 
         if self._workers == 1:
             return np.stack([one(row) for row in rows.tolist()])
-        with ThreadPoolExecutor(self._workers) as pool:  # Pillow lets other threads run
+        with ThreadPoolExecutor(self._workers) as pool:  # Pillow releases the GIL
             return np.stack(list(pool.map(one, rows.tolist())))
 
 
@@ -72,5 +72,5 @@ class Images:
         return Images(self.decoder, self.rows[list(rows)])
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        """[rows, channels, size, size], as bytes."""
+        """Return a uint8 array of [rows, channels, size, size]."""
         return self.decoder.read(self.rows[rows])

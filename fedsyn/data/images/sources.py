@@ -1,4 +1,4 @@
-"""Labelled pictures from class folders, from Parquet, from the hub, or from a user's function."""
+"""Labelled images from class folders, from Parquet, from the hub, or from a user's function."""
 
 import hashlib
 import io
@@ -17,7 +17,7 @@ from fedsyn.utils.errors import InputError, listing
 from fedsyn.utils.plugins import load_plugin
 
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-SAMPLED = 64  # pictures that stand for a set which is too large to hash
+SAMPLED = 64  # a data set's digest hashes about this many images
 NAMING_BYTES = 2**16
 
 
@@ -27,12 +27,12 @@ class Source:
     image: Callable[[int], Image.Image]
     labels: list[str]  # by row
     classes: list[str]
-    digest: str  # changes when the pictures do
+    digest: str  # changes when the images do
     notes: list[str] = field(default_factory=list)
     files: list[Path] | None = None
 
     def name_by_content(self, row: int) -> str:
-        """A file's start tells it from others, without the cost of decoding it."""
+        """Hash an image. The start of a file identifies it without the cost of decoding."""
         if self.files is None:
             return hashlib.sha256(self.image(row).tobytes()).hexdigest()
         with self.files[row].open("rb") as file:
@@ -40,7 +40,7 @@ class Source:
 
 
 def image_files(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The pictures beneath a folder, and its other files. Hidden ones are neither."""
+    """List the images under a folder, and its other files. Hidden files are ignored."""
     images: list[Path] = []
     others: list[Path] = []
     for entry in sorted(folder.glob("[!.]*")):
@@ -57,20 +57,20 @@ def open_image(file: Path) -> Image.Image:
         with Image.open(file) as image:
             return image.copy()
     except (OSError, Image.DecompressionBombError) as error:
-        # Not one of our own errors, so that a private run withholds the file's name.
-        raise OSError(f"{file} is no readable picture ({error}); repair or remove it.") from None
+        # A private run would show an InputError, and with it the file's name.
+        raise OSError(f"{file} is not a readable image ({error}); repair or remove it.") from None
 
 
 def from_folders(folder: Path) -> Source:
     images, others = image_files(folder)
     if not images or any(file.parent == folder for file in images):
         raise InputError(
-            f"{folder} should hold a folder for each class, with all its pictures "
+            f"{folder} should hold a folder for each class, with all its images "
             f"({listing(sorted(SUFFIXES), most=10)}) inside those."
         )
     labels = [file.relative_to(folder).parts[0] for file in images]
     stamps = [(str(f), (stat := f.stat()).st_size, stat.st_mtime_ns) for f in images]
-    notes = [f"{folder}: skipped {len(others):,} file(s) that are no pictures."] if others else []
+    notes = [f"{folder}: skipped {len(others):,} file(s) that are not images."] if others else []
 
     def image(row: int) -> Image.Image:
         return open_image(images[row])
@@ -92,7 +92,7 @@ def from_builtin(task: BuiltinImages, split: str) -> Source:
 
 
 def from_function(name: str, split: str) -> Source:
-    """`function(split)` gives a sequence of (picture, label), as a PyTorch data set is."""
+    """`function(split)` gives a sequence of (image, label), as a PyTorch data set is."""
     rows = load_plugin(name, "data set")(split)
     targets = getattr(rows, "targets", None)
     given = [rows[row][1] for row in range(len(rows))] if targets is None else targets
@@ -116,7 +116,7 @@ def _from_arrow(name: str, table: Any) -> Source:
     numbers, encoded = table["label"].to_pylist(), table[column]
     names = stored.get("info", {}).get("features", {}).get("label", {}).get("names")
     names = names or [str(number) for number in range(max(numbers, default=0) + 1)]
-    if len(set(names)) < len(names):  # ImageNet has a crane that flies, and one that lifts
+    if len(set(names)) < len(names):  # ImageNet has two classes named "crane"
         names = [f"{number} {name}" for number, name in enumerate(names)]
     if min(numbers, default=-1) < 0:
         raise InputError(f"{name} has no rows, or rows without a label; use a labelled split.")

@@ -1,4 +1,4 @@
-"""From [data] to an image task's labelled pictures."""
+"""Loading an image task from [data]."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from fedsyn.data.labels import MAX_CLASSES
 from fedsyn.utils.errors import InputError, listing
 from fedsyn.utils.plugins import is_plugin
 
-INSPECTED = 32  # test pictures, for the channels and the size
+INSPECTED = 32  # this many test images decide the channels and the size
 MIN_SIZE, LARGEST_DEFAULT = 8, 224
 
 
@@ -26,9 +26,9 @@ def has_images(data: DataConfig) -> bool:
 
 
 def read_image_task(data: DataConfig, by_content: bool = False) -> Task:
-    """With every row, and only the test sets that were given.
+    """Read every row and the given test sets, without splitting or subsampling.
 
-    `by_content`, a picture's name does not change with the others, and its copies share it.
+    With `by_content`, an image is named by its own hash, so that no other image affects its name.
     """
     builtin = None if data.train else BUILTIN_IMAGES.get(data.name or "")
 
@@ -76,7 +76,7 @@ def _format_of(source: Source) -> ImageFormat:
     except OSError as error:
         raise InputError(str(error)) from None
     if not images:
-        raise InputError(f"{source.name} has no pictures.")
+        raise InputError(f"{source.name} has no images.")
     is_grey = all(p.mode != "P" and Image.getmodebase(p.mode) == "L" for p in images)
     side = int(np.median([min(image.size) for image in images]))
     return ImageFormat(1 if is_grey else 3, min(max(side, MIN_SIZE), LARGEST_DEFAULT))
