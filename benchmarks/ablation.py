@@ -19,8 +19,7 @@ KEYS = ("accuracy", "auroc")
 STEPS = {
     "regression on the ensemble": {"centre": "none", "final_splices": 0},
     "+ centring": {"final_splices": 0},
-    "+ splices": {"rarity": 0.0, "swaps": 0.0},
-    "+ around rare words": {"swaps": 0.0},
+    "+ splices": {"swaps": 0.0},
     "+ swaps": {},
 }
 

@@ -23,9 +23,8 @@ from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.step import DpSgd
 from fedsyn.runtime.devices import Compute
-from fedsyn.training.batching import batches_by_length
 from fedsyn.training.objectives import Supervised
-from fedsyn.training.trainer import Trainer
+from fedsyn.training.trainer import Trainer, batches_by_length
 from fedsyn.utils.seeds import random_stream
 
 PRIVACY = PrivacyConfig(noise_multiplier=1.0, reproducible=True)  # the same batches in every turn

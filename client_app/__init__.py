@@ -23,6 +23,10 @@ router.at_sites("query.finish", Site.finish)
 
 @router.on("train")
 def train(handler: "RequestHandler", request: Payload) -> Payload | None:
+    from fedsyn.client.custom_training import train_with
+
+    if "custom" in request.values:
+        return train_with(handler, request)
     if "proximal" in request.values:
         return Payload(tensors=handler.train_from(request.tensors, request.values["proximal"]))
     borrowed = request.values.get("borrowed", ())
@@ -47,15 +51,14 @@ def score(handler: "RequestHandler", request: Payload) -> Payload:
 
 @router.on("train.distil")
 def distil(handler: "RequestHandler", request: Payload) -> None:
+    from fedsyn.client.holder import update_with
     from fedsyn.training.objectives import decode_loss
 
-    if "lesson" not in request.values:
-        from fedsyn.client.student import Student
-
-        handler.distil_by(Student.of(handler, request).learn)
-        return
-    objective = decode_loss(request.values["lesson"], request.tensors)
-    handler.distil(request.values["texts"], objective, request.values["passes"])
+    if "step" in request.values:
+        update_with(handler, request)
+    else:
+        objective = decode_loss(request.values["lesson"], request.tensors)
+        handler.distil(request.values["texts"], objective, request.values["passes"])
 
 
 @router.on("query.step")

@@ -1,4 +1,4 @@
-"""The built-in strategies, one file each. They are imported only when used."""
+"""The built-in strategies, a module each. They are imported only when used."""
 
 BUILT_IN = {
     "fedstg": "strategies.fedstg:FedSTG",
@@ -7,9 +7,11 @@ BUILT_IN = {
     "fedavg": "strategies.fedavg:FedAvg",
     "fedprox": "strategies.fedprox:FedProx",
     "fedadam": "strategies.fedadam:FedAdam",
+    "scaffold": "strategies.scaffold:Scaffold",
     "ffa-lora": "strategies.ffa_lora:FfaLora",
     "fedmd": "strategies.fedmd:FedMD",
     "feddf": "strategies.feddf:FedDF",
+    "fedproto": "strategies.fedproto:FedProto",
     "dp-fedavg": "strategies.dp_fedavg:DpFedAvg",
     "private-evolution": "strategies.private_evolution:PrivateEvolution",
     "popri": "strategies.popri:Popri",

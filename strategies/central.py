@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from fedsyn import Config, Settings, Spec, Strategy
-from strategies.fedavg import with_global_model
+from fedsyn import Config, Settings, Spec, Strategy, with_changes, with_global_model
 
 
 class CentralSettings(Settings):
-    keep_optimizer: bool = True  # false: a fresh one each round, as a federated client has
+    keep_optimizer: bool = True
+    """One optimizer lasts the whole run; otherwise each round has a new one."""
 
 
 class Central(Strategy):
-    """One holder has all the rows, and trains as a client would; its model is the result."""
+    """One data holder has all the rows, and trains as a client would."""
 
     settings_class = CentralSettings
     spec = Spec(setting="centralized", global_model="none")
@@ -21,10 +21,9 @@ class Central(Strategy):
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:
         model = config.clients.model_like(config.server.model)
-        clients = config.clients.model_copy(update={"count": 1, "models": [model]})
-        config = config.model_copy(update={"clients": clients})
+        config = with_changes(config, clients={"count": 1, "models": [model]})
         # The server solves for the head, and needs the same model to do so.
-        return with_global_model(config, model.name) if clients.head == "ridge" else config
+        return with_global_model(config, model.name) if config.clients.head == "ridge" else config
 
     def run_round(self, number: int) -> dict[str, float]:
         self.server.clients.sample(number).train(self.settings.keep_optimizer)

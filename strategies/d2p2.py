@@ -2,16 +2,19 @@
 
 from typing import Any, Literal
 
-from fedsyn import Config, InputError
-from fedsyn.config.schema import Positive, Share
+from fedsyn import Config, InputError, Positive, Share, with_changes
 from strategies.central import Central, CentralSettings
 
 
 class D2p2Settings(CentralSettings):
     mode: Literal["none", "static", "dynamic", "projection", "both"] = "both"
+    """This chooses constant or decaying noise, a projection, both, or no privacy."""
     kept: Share = 0.3
+    """The projection keeps this fraction of the dimensions."""
     decay: Positive = 0.25
-    plain_learning_rate: Positive | None = None  # gradients that are not clipped want a lower one
+    """The noise falls as the epoch's number to minus this power."""
+    plain_learning_rate: Positive | None = None
+    """The mode `none` uses this learning rate, since unclipped gradients need a lower one."""
 
 
 class D2p2(Central):
@@ -24,8 +27,7 @@ class D2p2(Central):
         config = super().configure(config, settings)
         if settings.mode == "none":
             rate = settings.plain_learning_rate or config.clients.learning_rate
-            clients = config.clients.model_copy(update={"learning_rate": rate})
-            return config.model_copy(update={"privacy": None, "clients": clients})
+            return with_changes(config, privacy=None, clients={"learning_rate": rate})
         if config.dp_noise is None:
             raise InputError(
                 f"The mode {settings.mode!r} needs privacy.epsilon or privacy.noise-multiplier. "
@@ -35,4 +37,4 @@ class D2p2(Central):
             "noise_decay": settings.decay if settings.mode in ("dynamic", "both") else 0.0,
             "projection": settings.kept if settings.mode in ("projection", "both") else None,
         }
-        return config.model_copy(update={"privacy": config.dp_noise.model_copy(update=options)})
+        return with_changes(config, privacy=options)

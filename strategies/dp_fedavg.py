@@ -2,15 +2,17 @@
 
 from typing import Any
 
-from fedsyn import Config, InputError, Server, Settings, Spec
-from fedsyn.config.schema import Positive, Share
+from fedsyn import Config, InputError, Positive, Server, Settings, Share, Spec
 from strategies.fedavg import FedAvg
 
 
 class DpFedAvgSettings(Settings):
-    clipping_norm: Positive = 0.1  # where it starts, if it adapts
+    clipping_norm: Positive = 0.1
+    """Each client's update is clipped to this norm, at first."""
     adaptive: bool = True
+    """The norm follows a quantile of the updates' norms, inside ε."""
     quantile: Share = 0.5
+    """The adaptive norm follows this quantile."""
 
 
 class DpFedAvg(FedAvg):

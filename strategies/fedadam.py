@@ -5,8 +5,7 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from fedsyn import Server, Settings
-from fedsyn.config.schema import Positive
+from fedsyn import Positive, Server, Settings
 from strategies.fedavg import FedAvg
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -14,9 +13,13 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 
 class FedAdamSettings(Settings):
     eta: Positive = 1e-3
+    """The server's Adam has this learning rate."""
     beta1: Decay = 0.9
+    """Its first moment decays at this rate."""
     beta2: Decay = 0.99
+    """Its second moment decays at this rate."""
     tau: Positive = 1e-3
+    """This constant is added to the root of the second moment."""
 
 
 class FedAdam(FedAvg):

@@ -2,10 +2,7 @@
 
 from typing import Any
 
-from fedsyn import Config, InputError, Spec, Strategy
-from fedsyn.config.schema import ServerConfig, TrainingConfig
-from fedsyn.config.validate import validate
-from fedsyn.utils.errors import listing
+from fedsyn import Config, InputError, Spec, Strategy, with_global_model
 
 
 class FedAvg(Strategy):
@@ -18,8 +15,8 @@ class FedAvg(Strategy):
         names = list(dict.fromkeys(model.name for model in config.clients.models))
         if len(names) > 1:
             raise InputError(
-                f"{config.strategy.name} averages weights, but the clients have unlike models "
-                f"({listing(names)}). Give them one, or choose fedstg, fedmd or feddf."
+                f"{config.strategy.name} averages weights, but the clients are heterogeneous "
+                f"({', '.join(names)}). Give them one model, or choose fedstg, fedmd or feddf."
             )
         return with_global_model(config, names[0])
 
@@ -27,11 +24,3 @@ class FedAvg(Strategy):
         model = self.server.model
         model.load_trained(self.server.clients.sample(number).average_from(model.trained()))
         return {}
-
-
-def with_global_model(config: Config, name: str) -> Config:
-    """The global model is that client model, tuned as the clients tune it."""
-    shared = {key: getattr(config.clients, key) for key in TrainingConfig.SHAPING}
-    server = validate(ServerConfig, config.server.table_for(config.clients.tuning), "server.")
-    server = server.model_copy(update={"model": name, **shared})
-    return config.model_copy(update={"server": server})

@@ -4,15 +4,23 @@ import math
 from collections import Counter
 from typing import Any
 
-from fedsyn import Config, InputError, Server, Settings, Spec, Strategy
-from fedsyn.config.schema import Count
-from fedsyn.strategy import Sizes
-from fedsyn.training.objectives import Imitation
-from strategies.fedavg import with_global_model
+from fedsyn import (
+    Config,
+    Count,
+    Imitation,
+    InputError,
+    Server,
+    Settings,
+    Sizes,
+    Spec,
+    Strategy,
+    with_global_model,
+)
 
 
 class FedDFSettings(Settings):
     passes: Count = 1
+    """Each of the server's models distils for this many epochs a round."""
 
 
 class FedDF(Strategy):

@@ -2,15 +2,12 @@
 
 from typing import Any
 
-from fedsyn import Config, Settings, Spec, Strategy
-from fedsyn.config.schema import Count
-from fedsyn.server.cohort import Cohort
-from fedsyn.strategy import Sizes
-from fedsyn.training.objectives import AbsoluteError
+from fedsyn import AbsoluteError, Cohort, Config, Count, Settings, Sizes, Spec, Strategy
 
 
 class FedMDSettings(Settings):
     passes: Count = 1
+    """Each client distils for this many epochs a round."""
 
 
 class FedMD(Strategy):

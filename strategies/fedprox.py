@@ -1,12 +1,12 @@
 """FedProx (Li et al., 2020)."""
 
-from fedsyn import Settings
-from fedsyn.config.schema import NonNegative
+from fedsyn import NonNegative, Settings
 from strategies.fedavg import FedAvg
 
 
 class FedProxSettings(Settings):
     mu: NonNegative = 0.01
+    """The proximal term has this weight, μ."""
 
 
 class FedProx(FedAvg):

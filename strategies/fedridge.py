@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from fedsyn import Config, Spec, Strategy
-from fedsyn.strategy import Sizes, with_frozen_embedder
+from fedsyn import Config, Sizes, Spec, Strategy, with_changes, with_frozen_embedder
 
 
 class FedRidge(Strategy):
@@ -15,10 +14,8 @@ class FedRidge(Strategy):
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:
-        server = config.server.model_copy(update={"head": "ridge"})
-        clients = config.clients.model_copy(update={"head": "random"})  # they have no model
-        update = {"rounds": 1, "server": server, "clients": clients}
-        return with_frozen_embedder(config.model_copy(update=update))
+        changes = {"server": {"head": "ridge"}, "clients": {"head": "random"}}  # they have no model
+        return with_frozen_embedder(with_changes(config, rounds=1, **changes))
 
     @classmethod
     def trainings(cls, rounds: int, settings: Any) -> int:

@@ -8,20 +8,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsyn import Config, Server, Settings, Spec, Strategy
-from fedsyn.config.schema import Count, NonNegativeInt, Positive
-from fedsyn.generation.generator import Sample, labels_of
-from fedsyn.server.cohort import Cohort
-from fedsyn.strategy import Sizes
-from fedsyn.training.objectives import Distillation
+from fedsyn import (
+    Cohort,
+    Config,
+    Count,
+    Distillation,
+    NonNegativeInt,
+    Positive,
+    Sample,
+    Server,
+    Settings,
+    Sizes,
+    Spec,
+    Strategy,
+    labels_of,
+)
 
 
 class FedSTGSettings(Settings):
     temperature: Positive = 1.0
-    texts_per_exchange: Count = 4096  # the paper's is 16
+    """Distillation softens the logits by this temperature, τ."""
+    texts_per_exchange: Count = 4096
+    """This many texts are generated, scored and distilled together; the paper takes 16."""
     passes: Count = 1
-    client_passes: NonNegativeInt | None = None  # unset: as many as the global model's
-    reward_texts: NonNegativeInt | None = None  # of each exchange; unset: all of them
+    """The global model distils each exchange for this many epochs."""
+    client_passes: NonNegativeInt | None = None
+    """Clients distil for this many epochs, or else for `passes`."""
+    reward_texts: NonNegativeInt | None = None
+    """This many of an exchange's texts train the generator, or else all; 0 freezes it."""
 
 
 class FedSTG(Strategy):

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from fedsyn import Config, InputError
-from fedsyn.config.schema import ClientsConfig
-from fedsyn.config.validate import validate
+from fedsyn import Config, InputError, with_tuning
 from strategies.fedavg import FedAvg
 
 
@@ -15,8 +13,5 @@ class FfaLora(FedAvg):
     def configure(cls, config: Config, settings: Any) -> Config:
         tuning = "lora" if config.clients.tuning == "full" else config.clients.tuning
         if "lora" not in tuning:
-            raise InputError(f"ffa-lora cannot tune by {tuning}; set clients.tuning=lora.")
-        clients = validate(
-            ClientsConfig, config.clients.table_for(tuning) | {"lora-frozen-a": True}, "clients."
-        )
-        return super().configure(config.model_copy(update={"clients": clients}), settings)
+            raise InputError(f"ffa-lora cannot fine-tune by {tuning}; set clients.tuning=lora.")
+        return super().configure(with_tuning(config, tuning, lora_frozen_a=True), settings)

@@ -9,11 +9,17 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from flwr.serverapp import Grid
 from pydantic import ConfigDict
 
-from fedsyn import Config, InputError, RunError, Server, Settings, Spec
-from fedsyn.server.cohort import Cohort
-from fedsyn.training.averaging import Weights
-from fedsyn.utils.errors import cause_of
-from fedsyn.utils.seeds import derive_seed
+from fedsyn import (
+    Cohort,
+    Config,
+    InputError,
+    RunError,
+    Server,
+    Settings,
+    Spec,
+    Weights,
+    derive_seed,
+)
 from strategies.fedavg import FedAvg
 
 FIRST_NODE = 2  # Flower keeps the lower ids for itself
@@ -58,7 +64,7 @@ class FlowerStrategy(FedAvg):
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        """The attributes of Flower's strategy, such as its momentum."""
+        """Return the attributes of Flower's strategy, such as its momentum."""
         own = {name: value for name, value in vars(self.flower).items() if not callable(value)}
         records = {n: _to_arrays(own.pop(n)) for n in list(own) if isinstance(own[n], ArrayRecord)}
         return {"attributes": own, "records": records}
@@ -76,16 +82,12 @@ class FlowerStrategy(FedAvg):
         asked = {request.metadata.dst_node_id - FIRST_NODE: request for request in requests}
         cohort = Cohort(clients, [clients.all[id] for id in asked])
         proximal = cast(float, options.get("proximal-mu", 0.0))
-        trained = list(cohort.train_from(_from_record(arrays), proximal))
-        return [
-            Message(
-                RecordDict(
-                    {key: _to_record(own), "metrics": MetricRecord({"num-examples": c.examples})}
-                ),
-                reply_to=asked[c.id],
-            )
-            for c, (_, own) in zip(cohort.present, trained, strict=True)
-        ]
+        messages = []
+        for reply in cohort.train_from(_from_record(arrays), proximal):
+            metrics = MetricRecord({"num-examples": clients.all[reply.client].examples})
+            answer = RecordDict({key: _to_record(reply.value), "metrics": metrics})
+            messages.append(Message(answer, reply_to=asked[reply.client]))
+        return messages
 
     @classmethod
     def _build(cls, settings: Arguments) -> Any:
@@ -94,7 +96,7 @@ class FlowerStrategy(FedAvg):
             return cls.flower_class(**arguments)
         except (TypeError, ValueError) as error:
             raise InputError(
-                f"Cannot make a {cls.flower_class.__name__} ({cause_of(error)}). Its arguments go "
+                f"Cannot make a {cls.flower_class.__name__} ({error}). Its arguments go "
                 'in the table [strategy."module:Class"].'
             ) from error
 

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from fedsyn import Config, Spec, Strategy
-from fedsyn.strategy import Sizes
+from fedsyn import Config, Sizes, Spec, Strategy, with_changes
 
 
 class Local(Strategy):
@@ -13,8 +12,7 @@ class Local(Strategy):
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:
-        evaluation = config.evaluation.model_copy(update={"alone": False})  # it is that yardstick
-        return config.model_copy(update={"evaluation": evaluation})
+        return with_changes(config, evaluation={"alone": False})  # this run is that baseline
 
     @classmethod
     def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:

@@ -8,21 +8,31 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from fedsyn import Config, Holder, InputError, Payload, client_step
-from fedsyn.config.schema import Positive
-from fedsyn.generation.generator import Sample, labels_of
-from fedsyn.utils.seeds import random_stream
+from fedsyn import (
+    Config,
+    Holder,
+    InputError,
+    Payload,
+    Positive,
+    Sample,
+    client_step,
+    labels_of,
+    random_stream,
+)
 from strategies.feedback import FeedbackSettings, FeedbackStrategy
 
 
 class PopriSettings(FeedbackSettings):
-    completions: Annotated[int, Field(ge=2)] = 10  # of each prompt
+    completions: Annotated[int, Field(ge=2)] = 10
+    """The generator writes this many completions of each prompt."""
     rejected_rank: Annotated[int, Field(ge=2)] = 5
+    """DPO prefers a prompt's best completion to the one of this rank."""
     beta: Positive = 0.01
+    """DPO's β keeps the generator near its start."""
 
 
 class Popri(FeedbackStrategy):
-    """Rows score a prompt's completions by likeness; the generator learns to prefer the best."""
+    """Rows score a prompt's completions by similarity; the generator learns to prefer the best."""
 
     settings_class = PopriSettings
     spec = replace(FeedbackStrategy.spec, generator="trained")
@@ -85,8 +95,8 @@ class Popri(FeedbackStrategy):
         )
         centred = vectors - sums[groups] / groups.bincount()[groups, None]
 
-        def likeness(rows: Tensor, labels: Tensor) -> Tensor:
+        def similarity(rows: Tensor, labels: Tensor) -> Tensor:
             return F.normalize(((rows @ centred.T) * (labels[:, None] == own_labels)).sum(0), dim=0)
 
         name = request.values["embedder"]
-        return Payload(tensors={"scores": holder.embedded_sum(name, likeness, len(vectors), 1.0)})
+        return Payload(tensors={"scores": holder.embedded_sum(name, similarity, len(vectors), 1.0)})

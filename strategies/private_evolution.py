@@ -6,17 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsyn import Holder, Payload, Server, client_step
-from fedsyn.config.schema import Share
-from fedsyn.data.examples import Text
-from fedsyn.generation.backend import Chat
-from fedsyn.generation.generator import QUOTES
-from fedsyn.utils.seeds import random_stream
+from fedsyn import QUOTES, Chat, Holder, Payload, Server, Share, Text, client_step, random_stream
 from strategies.feedback import FeedbackSettings, FeedbackStrategy
 
 
 class PrivateEvolutionSettings(FeedbackSettings):
-    survivors: Share = 0.5  # of generator.texts-per-round
+    survivors: Share = 0.5
+    """This fraction of `generator.texts-per-round` survives each vote."""
 
 
 class PrivateEvolution(FeedbackStrategy):
@@ -58,7 +54,7 @@ class PrivateEvolution(FeedbackStrategy):
         return {"votes_per_survivor": votes[kept].mean().item()}
 
     def _variations(self, number: int) -> list[tuple[int, Chat]]:
-        """The generator carries on from the first half of a survivor, which any model can."""
+        """Have the generator continue the first half of a survivor, which any model can do."""
         server = self.server
         random = random_stream(server.config.seed, "variations", number)
         order, requests = random.permutation(len(self.survivors)), []

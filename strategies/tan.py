@@ -4,19 +4,21 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from fedsyn import Config, InputError
-from fedsyn.config.schema import MAX_NOISE, MIN_NOISE, Count, PrivacyConfig
+from fedsyn import MAX_NOISE, MIN_NOISE, Config, Count, InputError, PrivacyConfig, with_changes
 from strategies.central import Central, CentralSettings
 
 
 class TanSettings(CentralSettings):
     batch_size: Count = 4096
+    """The private reference run has this batch size."""
     noise_multiplier: Annotated[float, Field(ge=MIN_NOISE, le=MAX_NOISE)] = 3.0
+    """It has this noise multiplier."""
     steps: Count = 2500
+    """It takes this many steps in all."""
 
 
 class Tan(Central):
-    """Central DP-SGD at a reference batch size or, at a smaller one, a cheap imitation of it."""
+    """Central DP-SGD at a reference batch size, or a low-batch proxy run without privacy."""
 
     settings_class = TanSettings
 
@@ -56,6 +58,6 @@ class Tan(Central):
             "noise_multiplier": settings.noise_multiplier,
             "reference_batch_size": settings.batch_size if batch < settings.batch_size else None,
         }
-        privacy = asked.model_copy(update=noise)
-        clients = config.clients.model_copy(update={"steps": steps})
-        return config.model_copy(update={"clients": clients, "privacy": privacy})
+        return with_changes(
+            config, clients={"steps": steps}, privacy=asked.model_copy(update=noise)
+        )

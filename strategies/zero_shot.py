@@ -1,13 +1,11 @@
 """The baseline without clients."""
 
-from fedsyn import Settings, Spec, Strategy
-from fedsyn.config.schema import Count
-from fedsyn.generation.generator import labels_of
-from fedsyn.training.objectives import Supervised
+from fedsyn import Count, Settings, Spec, Strategy, Supervised, labels_of
 
 
 class ZeroShotSettings(Settings):
     passes: Count = 1
+    """The global model trains on the synthetic texts for this many epochs."""
 
 
 class ZeroShot(Strategy):

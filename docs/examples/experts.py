@@ -29,15 +29,14 @@ class Experts(Strategy):
     def run_round(self, number):
         cohort = self.server.clients.everyone()
         if number == 1:
-            replies = cohort.run(self.count_labels)
-            pairs = zip(cohort.present, replies, strict=True)  # some may have dropped out
             # Noise can make a count negative.
-            self.held = {c.id: reply.tensors["counts"].clamp(min=1) for c, (_, reply) in pairs}
+            replies = cohort.run(self.count_labels)
+            self.held = {r.client: r.value.tensors["counts"].clamp(min=1) for r in replies}
         cohort.train()
         texts = self.server.shared_texts()
-        logits = torch.stack([logits for _, logits in cohort.score(texts)])
-        unknown = torch.ones(len(self.server.labels))
-        held = torch.stack([self.held.get(client.id, unknown) for client in cohort.present])
+        replies, unknown = list(cohort.score(texts)), torch.ones(len(self.server.labels))
+        logits = torch.stack([reply.value for reply in replies])
+        held = torch.stack([self.held.get(reply.client, unknown) for reply in replies])
         teacher = ((held / held.sum(0))[:, None] * logits).sum(0)
         self.server.fit(texts, Imitation(teacher), passes=2)
         return {}

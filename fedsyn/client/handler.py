@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -41,9 +41,11 @@ if TYPE_CHECKING:
 CENTRING_ROWS = 1000
 MEMORY_ADVICE = "Lower {batch}, clients.at-once or data.max-length"
 
+Change = Callable[[Trainer], Payload | None]  # trains a model, and may return a reply
+
 
 class RequestHandler:
-    """One client, for the length of one request. A real site brings its own worker."""
+    """One client while it handles one request. A deployed site passes its own worker."""
 
     def __init__(self, header: RequestHeader, worker: Worker | None = None) -> None:
         self.header = header
@@ -62,7 +64,7 @@ class RequestHandler:
 
     @contextmanager
     def at_work(self) -> Iterator[None]:
-        """Around all that a message asks, of which this is the first request."""
+        """Surround all the requests of a message, of which this is the first."""
         batch = "privacy.physical-batch-size" if self.privacy else "clients.batch-size"
         self.worker.compute.reset_peak_memory()
         with ExitStack() as stack:
@@ -88,8 +90,14 @@ class RequestHandler:
     def classifier(self) -> Classifier:
         return self.worker.classifier(self.header.client, self.header.version)
 
+    @cached_property
+    def state(self) -> Weights:
+        """What the strategy keeps at this client. It is stored with each version of the model."""
+        version = self.header.version
+        return self.store.read(version, ["state"]).state if version else {}
+
     def head_embeddings(self) -> torch.Tensor:
-        """Of its rows, by the embedder beneath the run's closed-form head.
+        """Embed its rows with the embedder beneath the run's closed-form head.
 
         Where clients fine-tune that embedder, it is the one that this client holds now.
         """
@@ -108,7 +116,7 @@ class RequestHandler:
         return kept_embeddings(file, self.header.cache_key, embed)
 
     def load(self, weights: Weights) -> None:
-        """Make those the weights of its model."""
+        """Overwrite those tensors of its model."""
         if self.settings.head != "ridge":
             raise Declined(
                 "It takes weights only in a run that fine-tunes from a closed-form head."
@@ -117,7 +125,7 @@ class RequestHandler:
         def overwrite(trainer: Trainer) -> None:
             trainer.classifier.load_weights(trainer.classifier.weights() | weights)
 
-        self._update(overwrite, self.settings, keep_optimizer=False)
+        self.update(overwrite, self.settings, keep_optimizer=False)
 
     def train(self, keep_optimizer: bool, borrowed: Sequence[Text], frozen: Weights) -> None:
         """`frozen` is the closed-form head, if its model has one."""
@@ -125,27 +133,32 @@ class RequestHandler:
             raise Declined("Borrowing counts its labels without noise, and the run is private.")
 
         def on_all_ranks(trainer: Trainer) -> None:
-            head = {name: frozen[name] for name in frozen.keys() & trainer.classifier.frozen()}
-            trainer.classifier.load_weights(trainer.classifier.weights() | head)
-            if self._may_train():
+            self.load_head(trainer.classifier, frozen)
+            if self.may_train():
                 if self.process_group.is_main:
                     request = [asdict(self.header), keep_optimizer, borrowed]
                     self.process_group.broadcast_text(json.dumps(request))
                 self._share_head(trainer.classifier)
-                self._fit_own_rows(trainer, borrowed)
+                self.fit_own_rows(trainer, borrowed)
 
-        self._update(on_all_ranks, self.settings, keep_optimizer)
+        self.update(on_all_ranks, self.settings, keep_optimizer)
+
+    def load_head(self, model: Classifier, tensors: Weights) -> Weights:
+        """Load the closed-form head that came with a request, and return the other tensors."""
+        head = {name: tensors[name] for name in tensors.keys() & model.frozen()}
+        model.load_weights(model.weights() | head)
+        return {name: tensor for name, tensor in tensors.items() if name not in head}
 
     def train_from(self, weights: Weights, proximal: float) -> Weights:
         def from_there(trainer: Trainer) -> None:
             trainer.classifier.load_trained(weights)
             trainer.add_proximal_term(proximal)
-            if self._may_train():
-                self._fit_own_rows(trainer)
+            if self.may_train():
+                self.fit_own_rows(trainer)
 
         client = self.header.client
         if not self.worker.strategy.spec.is_client_level_dp:
-            self._update(from_there, self.settings, keep_optimizer=False, overwrites=True)
+            self.update(from_there, self.settings, keep_optimizer=False, overwrites=True)
             return self.worker.classifier(client, self.header.key).trained()
         # A saved state would show that this client took part.
         if not len(self.worker.examples(client)):
@@ -169,12 +182,12 @@ class RequestHandler:
 
         self.distil_by(on_shared_texts)
 
-    def distil_by(self, change: Callable[[Trainer], None]) -> None:
+    def distil_by(self, change: Change) -> None:
         # A new optimizer for every exchange would turn Adam into sign descent.
-        self._update(change, self.settings.for_distilling(), keep_optimizer=True)
+        self.update(change, self.settings.for_distilling(), keep_optimizer=True)
 
     def once(self, answer: Callable[[], Payload]) -> Payload:
-        """The stored reply to this request, which only its first delivery works out."""
+        """Compute the reply at the request's first delivery, and return the stored one later."""
         if not self.store.has(self.header.key):
             with self._spending():
                 reply = answer() or Payload()
@@ -191,7 +204,7 @@ class RequestHandler:
         evaluator = self.worker.evaluator(client, self.classifier)
         scores = evaluator(self.classifier)
         averaged = self.settings.ema_decay and self.worker.strategy.spec.is_centralized
-        if averaged and (moments := self.store.read(version).moments):
+        if averaged and (moments := self.store.read(version, ["moments"]).moments):
             trainer = Trainer(self.classifier, self.settings)
             self.worker.mark(client, None)
             trainer.load_optimizer_state(moments)
@@ -212,7 +225,7 @@ class RequestHandler:
         return budget_of(self.worker.config, client, self.worker.dataset.sizes[client])
 
     def _centre(self) -> torch.Tensor:
-        """Its logits on a row that is as likely to have any of its labels: its label prior."""
+        """Estimate its label prior, as its mean logits on a class-balanced sample of its rows."""
         own = self.worker.examples(self.header.client)
         order = random_stream(self.seed).permutation(len(own))
         labels = np.unique(own.labels)
@@ -222,7 +235,7 @@ class RequestHandler:
         return balanced_mean(logits, torch.from_numpy(sample.labels))
 
     def _share_head(self, classifier: Classifier) -> None:
-        """Only the leading rank was sent it."""
+        """Send the closed-form head to the other ranks, since only the main one received it."""
         head = [classifier.weights()[name] for name in classifier.frozen()]
         self.process_group.all_reduce(
             head if self.process_group.is_main else [tensor.zero_() for tensor in head]
@@ -232,7 +245,7 @@ class RequestHandler:
         return [self.budget().release] if kind == "sum" else self.budget().all_phases()
 
     def _accounts(self) -> dict[str, int]:
-        """Stored with a result, so that an older copy of the ledger is noticed."""
+        """These are stored with a result, so that an older copy of the ledger is noticed."""
         entries = len(self.ledger.phases()) if self.privacy and self.process_group.is_main else 0
         return {"used_up": self.used_up, "entries": entries}
 
@@ -240,8 +253,8 @@ class RequestHandler:
         is_paying = self.privacy and self.process_group.is_main
         return self.ledger.spending(self.store.has) if is_paying else nullcontext()
 
-    def _may_train(self) -> bool:
-        """Not if repeated work has left too little ε for this, and for the sums still to come."""
+    def may_train(self) -> bool:
+        """Say whether enough ε is left for this training and for the sums still to come."""
         if self.privacy and self.process_group.is_main:
             budget = self.budget()
             made = self.ledger.steps_like(budget.release, "sum")
@@ -250,7 +263,7 @@ class RequestHandler:
             self.used_up = self.ledger.is_used_up({"training": training, "sum": [to_come]}, request)
         return not self.used_up
 
-    def _fit_own_rows(self, trainer: Trainer, borrowed: Sequence[Text] = ()) -> None:
+    def fit_own_rows(self, trainer: Trainer, borrowed: Sequence[Text] = ()) -> None:
         client, model = self.header.client, trainer.classifier
         examples = self.worker.examples(client)
         if borrowed:
@@ -263,7 +276,7 @@ class RequestHandler:
         )
 
     def fit(self, trainer: Trainer, examples: Examples, tokens: Inputs) -> None:
-        """This round's training on labelled rows, by DP-SGD if the run has noise."""
+        """Do this round's training on labelled rows, by DP-SGD if the run has noise."""
         config, settings, names = self.worker.config, self.settings, self.worker.task.label_names
         trainer.schedule = schedule_of(settings, self.header.round, config.rounds)
         trainer.views, trainer.process_group = settings.views, self.process_group
@@ -273,40 +286,50 @@ class RequestHandler:
             if config.dp_noise is None or self.worker.strategy.spec.is_client_level_dp:
                 trainer.fit(tokens, objective, settings.epochs, self.seed, steps=settings.steps)
             else:
-                dp = self._dp_sgd(config.dp_noise, trainer.classifier)
+                dp = self._dp_sgd(config.dp_noise, trainer)
                 trainer.fit_privately(tokens, objective, units_of(examples), dp, self.seed)
 
-    def _dp_sgd(self, noise: PrivacyConfig, classifier: Classifier) -> "DpSgd":
+    def _dp_sgd(self, noise: PrivacyConfig, trainer: Trainer) -> "DpSgd":
         from fedsyn.privacy.step import DpSgd  # Opacus is slow to import
 
-        ghost_clipping = self.worker.can_ghost_clip(self.header.client, classifier)
-        # A simulation promises nothing, and so has no ledger.
+        ghost_clipping = self.worker.can_ghost_clip(self.header.client, trainer.classifier)
+        if trainer.custom_loss and trainer.custom_loss.reads_parameters(trainer.classifier):
+            ghost_clipping = False
+        # A low-batch proxy run promises nothing, and so has no ledger.
         charge = self.charge if self.privacy else lambda phase: None
         return DpSgd(
             noise, self.budget(), charge, ghost_clipping, self.header.round, self.process_group
         )
 
-    def _update(
+    def update(
         self,
-        change: Callable[[Trainer], None],
+        change: Change,
         settings: ClientsConfig,
         keep_optimizer: bool,
         overwrites: bool = False,
-    ) -> None:
+    ) -> Payload:
         """Take the model to its next version, once, however often the request is delivered."""
         client, version, key = self.header.client, self.header.version, self.header.key
         if self.store.has(key):
-            self.used_up = self.store.values(key)["used_up"]
-            return
-        start = self.worker.classifier(client, None if overwrites else version)
-        trainer = Trainer(start, settings)
+            stored = self.store.read(key, ["reply"])
+            self.used_up = stored.values["used_up"]
+            return Payload(stored.values.get("reply", {}), stored.reply)
+        trainer = Trainer(self.worker.classifier(client, None if overwrites else version), settings)
         if keep_optimizer and version:
-            trainer.load_optimizer_state(self.store.read(version).moments)
+            trainer.load_optimizer_state(self.store.read(version, ["moments"]).moments)
         self.worker.mark(client, None)
         with self._spending():
-            change(trainer)
+            reply = change(trainer) or Payload()
             moments = trainer.optimizer_state() if keep_optimizer else {}
-            outcome = Outcome(trainer.classifier.weights(), moments, self._accounts())
+            state, sent = _copied(self.state), _copied(reply.tensors)
+            values = {"reply": reply.values, **self._accounts()}
             if self.process_group.is_main:
-                self.store.commit(key, outcome)
+                weights = trainer.classifier.weights()
+                self.store.commit(key, Outcome(weights, moments, state, sent, values))
         self.worker.mark(client, key)
+        return Payload(reply.values, sent)
+
+
+def _copied(tensors: Weights) -> Weights:
+    """A strategy's tensors may share memory, which safetensors refuses."""
+    return {name: own.detach().to("cpu", copy=True).contiguous() for name, own in tensors.items()}

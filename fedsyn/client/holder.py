@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING
 from uuid import uuid4
 
 import torch
 from torch import Tensor
 
+from fedsyn.client.handler import RequestHandler
+from fedsyn.client.local_baseline import trained_alone, untrained
 from fedsyn.data.examples import Examples
 from fedsyn.data.units import units_of
 from fedsyn.models.classifier import Classifier
@@ -20,26 +21,38 @@ from fedsyn.privacy.sums import Factors, bounded_products, bounded_sum, products
 from fedsyn.protocol.messages import DRAW, GRIDS, SHARES, Payload
 from fedsyn.runs.budgets import shares_noise
 from fedsyn.strategy import Step
+from fedsyn.training.trainer import Trainer
 from fedsyn.utils.errors import Declined, RunError
-
-if TYPE_CHECKING:
-    from fedsyn.client.handler import RequestHandler
 
 
 class Holder:
-    """A client, as a step sees it. A step reads the model and must not change it."""
+    """A client, as a strategy's code at that client sees it."""
 
-    def __init__(self, handler: "RequestHandler", holders: int = 0) -> None:
-        """With `holders`, the noise of its sums is shared among so many clients."""
-        self.labels = handler.worker.task.label_names
-        self._handler = handler
+    def __init__(
+        self, handler: RequestHandler, holders: int = 0, trainer: Trainer | None = None
+    ) -> None:
+        """The noise of its sums is shared among `holders` clients, if that is given."""
+        self.id, self.seed = handler.header.client, handler.seed
+        self.config, self.labels = handler.worker.config, handler.worker.task.label_names
+        self._handler, self._trainer = handler, trainer
         self._seeds = count(handler.seed)
         self._holders = holders
         self._shares: dict[int, tuple[Tensor, Share]] = {}  # by the tensor that stands for each
 
     @property
     def classifier(self) -> Classifier:
-        return self._handler.classifier
+        return self._trainer.classifier if self._trainer else self._handler.classifier
+
+    @property
+    def trainer(self) -> Trainer:
+        if not self._trainer:
+            raise RunError("Only a step that `cohort.update_with` runs may change the model.")
+        return self._trainer
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """The tensors that it keeps. Changes last only where the model may change too."""
+        return self._handler.state
 
     @property
     def rows(self) -> Examples:
@@ -48,14 +61,21 @@ class Holder:
 
     @property
     def embeddings(self) -> Tensor:
-        """Of `rows`, by the embedder beneath the run's closed-form head."""
+        """The embeddings of `rows`, by the embedder beneath the run's closed-form head."""
         self._refuse_if_private()
         return self._handler.head_embeddings()
+
+    def new_classifier(self) -> Classifier:
+        return untrained(self._handler)
+
+    def trained_alone(self, rounds: Sequence[int], rows: Examples) -> Classifier:
+        """Return a new model, trained on those rows as the strategy `local` would train it."""
+        return trained_alone(self._handler, rounds, rows)
 
     def private_sum(
         self, vector_of: Callable[[Examples], Tensor], size: int, bound: float
     ) -> Tensor:
-        """The sum over units of `vector_of(the unit's rows)`, each clipped to a norm of `bound`.
+        """Sum `vector_of(the unit's rows)` over the units, each clipped to a norm of `bound`.
 
         In a private run it is charged to the ledger and has noise; the strategy's `releases` says
         how often that may happen. The vectors have `size` entries.
@@ -68,7 +88,7 @@ class Holder:
     def embedded_sum(
         self, embedder: str, vector_of: Callable[[Tensor, Tensor], Tensor], size: int, bound: float
     ) -> Tensor:
-        """The same, of `vector_of(the embeddings of the unit's rows, their labels)`."""
+        """As `private_sum`, but `vector_of` takes the embeddings and labels of a unit's rows."""
 
         def vectors() -> Iterator[Tensor]:
             examples, handler = self._examples(), self._handler
@@ -79,24 +99,30 @@ class Holder:
 
         return self._sum(vectors(), size, bound)
 
-    def product_sum(self, factors: Factors, releases: int) -> Tensor:
-        """Σ a bᵀ over the two factors of each row's embedding and label.
+    def feature_sum(self, factors: Factors) -> Tensor:
+        """Sum a bᵀ over its rows, where a, b = `factors(features, labels)`. It is one release."""
+        model, is_private = self.classifier, bool(self.config.dp_guarantee)
+        features = model.features(self._handler.worker.tokens(self.id, model), alone=is_private)
+        return self._product_sum(factors, features, releases=1)
 
-        In a private run each unit's part is clipped to a norm of 1. The sum counts as that many
-        `releases`, and has that much less noise.
-        """
+    def product_sum(self, factors: Factors, releases: int) -> Tensor:
+        """The same on `embeddings`. It counts as so many releases, and has that much less noise."""
         if type(releases) is not int or releases < 1:
             raise RunError("A sum takes a whole number of releases, and at least one.")
-        examples, rows = self._examples(), self._handler.head_embeddings()
+        return self._product_sum(factors, self._handler.head_embeddings(), releases)
+
+    def _product_sum(self, factors: Factors, rows: Tensor, releases: int) -> Tensor:
+        """In a private run, each unit's part is clipped to a norm of 1."""
+        examples = self._examples()
         labels, persons = torch.from_numpy(examples.labels), examples.persons
-        if not self._handler.worker.config.dp_guarantee:
+        if not self.config.dp_guarantee:
             return products(factors, rows, labels).float()
         units = torch.arange(len(labels)) if persons is None else torch.from_numpy(persons)
         add_up = partial(bounded_products, factors, rows, labels, units)
         return self._release(add_up, products(factors, rows[:0], labels[:0]).shape, 1.0, releases)
 
     def shares_in(self, answer: Payload) -> Payload:
-        """The step's answer, with the share for which each of its tensors stands."""
+        """Replace each placeholder in a step's answer by this client's share of the noisy sum."""
         sums = [self._shares.pop(id(tensor), None) for tensor in answer.tensors.values()]
         shares = [own[1] for own in sums if own and not own[0]._version]
         if len(shares) < len(sums):
@@ -118,7 +144,7 @@ class Holder:
         if not handler.worker.config.dp_guarantee:
             return add_up(bound).float()
         if handler.privacy is None:
-            raise RunError("Where whole clients are protected, none may release a sum of its own.")
+            raise RunError("Under client-level DP, no client may release a sum of its own.")
         phase = Phase(1.0, handler.budget().release.noise, releases)
         rng = SecureRng(next(self._seeds) if handler.privacy.reproducible else None)
         mechanism = Gaussian(bound, partial(handler.charge, kind="sum", shares=self._holders), rng)
@@ -134,21 +160,31 @@ class Holder:
         return stand_in
 
     def _refuse_if_private(self) -> None:
-        if self._handler.worker.config.dp_guarantee:
+        if self.config.dp_guarantee:
             raise RunError("In a private run a step reaches rows only through `private_sum`.")
 
     def _examples(self) -> Examples:
-        return self._handler.worker.examples(self._handler.header.client)
+        return self._handler.worker.examples(self.id)
 
 
-def run_step(handler: "RequestHandler", request: Payload, built_in: Mapping[str, Step]) -> Payload:
-    """One of its strategy's or, in a run with a closed-form head, one that is `built_in`."""
-    name, config = request.values["step"], handler.worker.config
+def update_with(handler: RequestHandler, request: Payload) -> None:
+    step = _find_step(handler, request.values["step"], {})
+    own = Payload(request.values["values"], request.tensors)
+    handler.distil_by(lambda trainer: step(Holder(handler, trainer=trainer), own))
+
+
+def _find_step(handler: RequestHandler, name: str, built_in: Mapping[str, Step]) -> Step:
+    """The `built_in` steps are allowed only in a run with a closed-form head."""
     step = getattr(handler.worker.strategy, name, None)
     if not getattr(step, "is_client_step", False):
-        step = built_in.get(name) if config.server.head == "ridge" else None
+        step = built_in.get(name) if handler.worker.config.server.head == "ridge" else None
     if step is None:
         raise RunError(f"Its strategy has no @client_step named {name!r}.")
+    return step
+
+
+def run_step(handler: RequestHandler, request: Payload, built_in: Mapping[str, Step]) -> Payload:
+    step, config = _find_step(handler, request.values["step"], built_in), handler.worker.config
     if step is built_in.get("accuracy_alone") and not config.federation.score_sites:
         raise Declined("The run does not score its sites.")
     holders = request.values.get(SHARES, 0)

@@ -1,10 +1,11 @@
-"""What a client has worked out, on its own disk, under the key of the request that asked for it.
+"""A client's results on its own disk, each under the key of the request that asked for it.
 
 Flower's `Context.state` would travel with every message, and a client moves between workers, so
 the disk is the only place that is both cheap and always right.
 """
 
 import json
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,15 +18,18 @@ from fedsyn.protocol.messages import RequestHeader
 from fedsyn.utils.errors import NotStored, RunError
 from fedsyn.utils.files import durably, locked, remove_drafts
 
-FORMAT = "2"  # 1 belonged to runs that could not be resumed, and that removed it at their end
+FORMAT = "2"
+GROUPS = ("tensors", "moments", "state", "reply")
 
 
 @dataclass(frozen=True)
 class Outcome:
     """A version of the model, or the reply of a step."""
 
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Tensor] = field(default_factory=dict)
     moments: dict[str, Tensor] = field(default_factory=dict)  # of an optimizer that is kept
+    state: dict[str, Tensor] = field(default_factory=dict)  # what the strategy keeps at the client
+    reply: dict[str, Tensor] = field(default_factory=dict)  # of the request that made this version
     values: dict[str, Any] = field(default_factory=dict)
 
 
@@ -34,36 +38,32 @@ class ClientStore:
     folder: Path
 
     def alone(self) -> AbstractContextManager[None]:
-        """A late request may still be at work when the next one comes."""
+        """Lock the store, since a late request may still be running when the next one comes."""
         self.folder.mkdir(parents=True, exist_ok=True)
         return locked(self.folder / ".lock")
 
     def has(self, key: str) -> bool:
         return self._file(key).is_file()
 
-    def read(self, key: str) -> Outcome:
-        groups: dict[str, dict[str, Tensor]] = {"tensors": {}, "moments": {}}
+    def read(self, key: str, groups: Sequence[str] = GROUPS) -> Outcome:
+        found: dict[str, dict[str, Tensor]] = {group: {} for group in groups}
         with self._open(key) as file:
             for entry in file.keys():  # noqa: SIM118 (not a dictionary)
                 group, _, name = entry.partition("/")
-                groups[group][name] = file.get_tensor(entry)
-            return Outcome(**groups, values=json.loads(file.metadata()["values"]))
-
-    def values(self, key: str) -> dict[str, Any]:
-        with self._open(key) as file:
-            return json.loads(file.metadata()["values"])
+                if group in found:
+                    found[group][name] = file.get_tensor(entry)
+            return Outcome(**found, values=json.loads(file.metadata()["values"]))
 
     def ledger_entries(self) -> int:
-        """The most that the ledger had when any of these results was stored."""
+        """Return the most entries that the ledger had when one of these results was stored."""
         files = self.folder.glob("[0-9]*.safetensors")
-        return max((self.values(file.stem).get("entries", 0) for file in files), default=0)
+        return max((self.read(f.stem, ()).values.get("entries", 0) for f in files), default=0)
 
     def commit(self, key: str, outcome: Outcome) -> None:
-        groups = {"tensors": outcome.tensors, "moments": outcome.moments}
         tensors = {
             f"{group}/{name}": tensor.detach().contiguous()
-            for group, members in groups.items()
-            for name, tensor in members.items()
+            for group in GROUPS
+            for name, tensor in getattr(outcome, group).items()
         }
         header = {"fedsyn-format": FORMAT, "values": json.dumps(outcome.values)}
         try:
@@ -75,9 +75,9 @@ class ClientStore:
             ) from error
 
     def prune(self, header: RequestHeader, private: bool) -> None:
-        """Drop what came before this request, but for what a resumed server would ask for.
+        """Delete older results, except those that a resumed server would ask for.
 
-        That is the checkpoint's version, and whatever has cost ε since: the rest can be redone.
+        Those are the checkpoint's version and whatever has cost ε since. The rest can be redone.
         """
         remove_drafts(self.folder)
         now = int(header.key.partition("-")[0])

@@ -17,6 +17,7 @@ from fedsyn.config.schema import TrainingConfig
 from fedsyn.data.examples import Examples
 from fedsyn.data.labels import label_key
 from fedsyn.models.encoders import logits_of, quicken_dropout
+from fedsyn.models.features import output_layer_calls, pooled
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
 from fedsyn.models.tokens import Inputs, tokenize
 from fedsyn.models.tuning import check_tuning, load_tuned, save_tuned, tune
@@ -75,7 +76,7 @@ class Classifier:
         return cls(network.to(compute.device), load_tokenizer(str(folder)), compute)
 
     def weights(self) -> dict[str, Tensor]:
-        """Everything that training can change, with a tied tensor under one of its names."""
+        """Return all that training can change. A tied tensor appears under one name."""
         trained = ((n, p) for n, p in self.network.named_parameters() if p.requires_grad)
         return dict(chain(trained, self.network.named_buffers()))
 
@@ -87,12 +88,12 @@ class Classifier:
     state_dict, load_state_dict = weights, load_weights  # the names that a checkpoint looks for
 
     def trained(self) -> dict[str, Tensor]:
-        """A copy, on the CPU, of the parameters that train: all that need travel."""
+        """Return a copy of the trainable parameters on the CPU. Only these need to be sent."""
         named = self.network.named_parameters()
         return {name: p.detach().to("cpu", copy=True) for name, p in named if p.requires_grad}
 
     def frozen(self) -> dict[str, Tensor]:
-        """What must travel beside those: tensors that do not train, and that its files lack."""
+        """Return the tensors that must be sent too, since neither training nor files give them."""
         return {}
 
     def load_trained(self, weights: dict[str, Tensor]) -> None:
@@ -110,7 +111,7 @@ class Classifier:
         return self.tokenize(examples.inputs)
 
     def probe_batch(self) -> Inputs:
-        """Three rows that are nobody's, of unlike lengths."""
+        """Return three public rows of different lengths."""
         return self.tokenize(PROBE_TEXTS)
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
@@ -120,7 +121,7 @@ class Classifier:
 
     @torch.no_grad()
     def logits(self, tokens: Inputs) -> Tensor:
-        """[texts, labels] on the CPU, in the texts' order, without dropout."""
+        """Return each text's logits, on the CPU and without dropout."""
         self.network.eval()
         logits = torch.empty(len(tokens), self.classes)
         with fast_arithmetic(self.compute.device):
@@ -131,6 +132,31 @@ class Classifier:
         if not logits.isfinite().all():
             raise RunError("The model's logits are not finite: lower its learning rate.")
         return logits
+
+    def forward_with_features(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        with output_layer_calls(self.network, self.classes) as calls:
+            logits = self.forward(batch)
+        return logits, pooled(calls[-1][1], batch).float()
+
+    @torch.no_grad()
+    def features(self, tokens: Inputs, alone: bool = False) -> Tensor:
+        """Return the output layer's input for each text, on the CPU and without dropout.
+
+        With `alone` each text is a batch, so that no other can change its last digits.
+        """
+        self.network.eval()
+        features = torch.empty(len(tokens), self.output_layer.weight.shape[1])
+        for rows in np.arange(len(tokens))[:, None] if alone else self._inference_batches(tokens):
+            features[rows] = self.forward_with_features(tokens.batch(rows))[1].cpu()
+        return features
+
+    @property
+    @torch.no_grad()
+    def output_layer(self) -> Any:
+        self.network.eval()
+        with output_layer_calls(self.network, self.classes) as calls:
+            self.forward(self.probe_batch().batch(np.arange(1)))
+        return calls[-1][0]
 
     @property
     def classes(self) -> int:
@@ -145,7 +171,7 @@ def has_head(config: Any) -> bool:
 
 
 def saved_label_rows(config: Any, labels: Sequence[str]) -> dict[int, int]:
-    """For each of `labels` that a saved head knows by name, its place and its row in that head."""
+    """Map the index of each label that a saved head knows by name to its row in that head."""
     saved = {label_key(str(label)): row for row, label in config.id2label.items()}
     return {n: saved[key] for n, key in enumerate(map(label_key, labels)) if key in saved}
 

@@ -30,19 +30,10 @@ class Payload:
     values: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, "Tensor"] = field(default_factory=dict)
 
-    def encode(self) -> ConfigRecord:
-        """As one record, for a message of your own."""
-        return ConfigRecord(asdict(Body.of(self)))
-
-    @classmethod
-    def decode(cls, content: RecordDict) -> "Payload":
-        record: Any = content["payload"]
-        return Body(**record).decode()
-
 
 @dataclass(frozen=True)
 class Body:
-    """A payload as bytes, made once for all who get it."""
+    """A payload as bytes, serialised once for all its recipients."""
 
     values: bytes
     tensors: bytes
@@ -123,7 +114,7 @@ class Request:
 
 @dataclass(frozen=True)
 class RequestBatch:
-    """One message: requests to do in order, of which the last is answered."""
+    """One message. Its requests are handled in order, and the last one is answered."""
 
     requests: Sequence[Request]
     node: int | None = None  # None: any simulated one
@@ -197,6 +188,11 @@ class Reply:
 
 def action_of(kind: str) -> str:
     return kind.rpartition(".")[2]
+
+
+def request_id(round: int, action: str, repeat: int = 1) -> str:
+    """Seeds derive from this, and ledgers store it, so its form must never change."""
+    return f"{round}/{action}/{repeat}"
 
 
 def key_of(turn: int, kind: str, request: str, version: str, body: Body) -> str:

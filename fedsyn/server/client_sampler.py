@@ -1,4 +1,4 @@
-"""A round in which whole clients are protected, so that nothing may record who took part."""
+"""A round under client-level DP, in which nothing may record who took part."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def mean_request(round: int) -> str:
-    """Its name in the server's ledger."""
+    """Return the name of a round's release in the server's ledger."""
     return f"{round}/mean"
 
 
@@ -50,14 +50,13 @@ class PoissonClientSampler:
         return {name: torch.zeros_like(tensor) for name, tensor in self.weights.items()}
 
     def _updates(self, ids: Sequence[int]) -> Iterator[Weights]:
-        """Without noise, so for the mechanism alone."""
+        """These have no noise, so only the mechanism may see them."""
         clients, settings, weights = self.clients, self.config.clients, self.weights
         members = [clients.all[id] for id in ids if clients.all[id].examples]
         uncounted = Transport(clients.transport.grid, settings.timeout, settings.at_once)
         with self.progress.phase("train", 0, "clients") as phase:
-            batches = clients.batches(
-                "train", members, Payload({"proximal": 0.0}, weights), phase.id
-            )
+            payload = Payload({"proximal": 0.0}, weights)
+            batches = clients.batches("train", members, payload, clients.next_request("train"))
             watch = Watch(self._failed, phase.watch, lambda _: not self.spare, self._validate)
             for reply in uncounted.exchange(batches, watch):
                 # One without rows must not count as a short update.

@@ -1,7 +1,7 @@
 """The server's handle on its clients."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -22,6 +22,7 @@ from fedsyn.protocol.messages import (
     Usage,
     action_of,
     key_of,
+    request_id,
 )
 from fedsyn.runs.budgets import most_epsilon, opening_epsilon, shares_noise
 from fedsyn.runs.embedding_cache import new_key
@@ -41,7 +42,7 @@ from fedsyn.training.metrics import Scores
 from fedsyn.utils.errors import RunError
 from fedsyn.utils.seeds import random_stream
 
-Work = Callable[["ClientInfo"], int]  # a client's share of an exchange's progress
+Work = Callable[["ClientInfo"], int]  # how much a client adds to an exchange's progress
 
 
 @dataclass
@@ -96,18 +97,24 @@ class Clients:
         self.used_up = False  # whether a client has had too little ε left for a request
         self.turn = 0
         self._queued: dict[int, list[Request]] = defaultdict(list)
+        self._repeats: Counter[tuple[int, str]] = Counter()
         self.settle()
 
     @property
     def active(self) -> list[ClientInfo]:
         return [client for client in self.all if client.examples]
 
+    def next_request(self, action: str) -> str:
+        """Return an id that is unique in the run, and the same whenever the round is repeated."""
+        self._repeats[self.progress.round, action] += 1
+        return request_id(self.progress.round, action, self._repeats[self.progress.round, action])
+
     def sample(self, round_number: int) -> Cohort:
-        """max(ceil(C·K), 1) of the K clients that have rows, the same for every strategy."""
+        """Sample max(ceil(C·K), 1) of the K clients with rows, the same for every strategy."""
         return self._cohort(self._drawn(round_number))
 
     def rounds_drawn(self) -> dict[str, list[int]]:
-        """The rounds of the run that each client is sampled in, by its id."""
+        """Return the rounds in which each client is sampled, by its id."""
         rounds = defaultdict(list)
         for number in range(1, self.config.rounds + 1):
             for client in self._drawn(number):
@@ -125,7 +132,7 @@ class Clients:
         return self._cohort(self.active)
 
     def mean_update(self, weights: Weights, mechanism: PrivateMean) -> Weights:
-        """The noisy mean of what training from `weights` changes at a secret sample of clients."""
+        """Return the noisy mean update of a secret sample of clients that train from `weights`."""
         if not self._protected:
             raise RunError("`mean_update` needs a Spec with the setting 'client-level-dp'.")
         return PoissonClientSampler(self, weights).mean_update(mechanism)
@@ -137,7 +144,7 @@ class Clients:
             client.scores = reply.values
 
     def score_alone(self, kind: str, members: Sequence[ClientInfo], payload: Payload) -> None:
-        """The yardstick is no part of a strategy: its bytes are no traffic, and any may miss it."""
+        """The baseline is no part of the strategy, so its traffic and dropouts do not count."""
         self.flush()
         members, traffic = (
             self.present(members),
@@ -163,11 +170,11 @@ class Clients:
         unit: str = "clients",
         validator: ReplyValidator = accept_any,
     ) -> Iterator[tuple[ClientInfo, Payload]]:
-        """One exchange, with the replies of those who are present in id order."""
+        """Run one exchange, and yield the replies in the order of the clients' ids."""
         self._check_unprotected()
         members = self.present(members)
         with self.progress.phase(action_of(kind), sum(map(work, members)), unit) as phase:
-            batches = self.batches(kind, members, payload, phase.id)
+            batches = self.batches(kind, members, payload, self.next_request(action_of(kind)))
             for client, reply in self.deliver(members, batches, phase.heartbeat, validator):
                 phase.advance(work(client))
                 if client.id == self._audited and kind == "query.score":
@@ -178,17 +185,17 @@ class Clients:
     def tell(
         self, kind: str, members: Sequence[ClientInfo], payload: Payload, work: Work, unit: str
     ) -> None:
-        """A request without an answer. To a site it goes with the next that has one."""
+        """Send a request that needs no reply. A site gets it with the next one that does."""
         if not self.transport.deployed:
             list(self.ask(kind, members, payload, work, unit))
             return
         self._check_unprotected()
-        with self.progress.phase(action_of(kind), 0, unit) as phase:
-            for batch in self.batches(kind, self.present(members), payload, phase.id):
-                self._queued[batch.header.client] = list(batch.requests)
+        request = self.next_request(action_of(kind))
+        for batch in self.batches(kind, self.present(members), payload, request):
+            self._queued[batch.header.client] = list(batch.requests)
 
     def flush(self) -> None:
-        """Send what is still waiting for company."""
+        """Send the requests that are still queued."""
         if members := [client for client in self.all if self._queued.get(client.id)]:
             with self.progress.phase("update", len(members), "clients") as phase:
                 batches = [
@@ -203,7 +210,7 @@ class Clients:
     def batches(
         self, kind: str, members: Sequence[ClientInfo], payload: Payload, request: str
     ) -> list[RequestBatch]:
-        """The next turn's message for each, with all that was queued for it."""
+        """Build each member's next message, which includes its queued requests."""
         self.turn += 1
         body, batches = Body.of(payload), []
         for client in members:
@@ -265,7 +272,7 @@ class Clients:
 
     def _check_unprotected(self) -> None:
         if self._protected:
-            raise RunError("Where whole clients are protected, use `mean_update` alone.")
+            raise RunError("Under client-level DP, use `mean_update` alone.")
 
     def _miss(self, client: ClientInfo, failure: Failure) -> None:
         if failure.fatal:
@@ -273,7 +280,7 @@ class Clients:
         self.dropouts.miss(client.id, f"{client.name} {failure.words}")
         self._queued.pop(client.id, None)
         if client.epsilon is not None and not self._protected:
-            # It may have trained all the same, so until it says, the most that it can have spent.
+            # It may have trained all the same, so assume the most that it can have spent.
             most = client.reserved or most_epsilon(self.config, client.id, client.examples)
             client.epsilon = max(client.epsilon, most)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from threading import Thread
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,8 +34,20 @@ class Query:
 
 
 @dataclass(frozen=True)
+class ClientReply(Generic[T]):
+    """It also unpacks as `weight, value`."""
+
+    client: int  # the client's id
+    weight: float  # its fraction of the rows of the clients that replied
+    value: T
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.weight, self.value))
+
+
+@dataclass(frozen=True)
 class Cohort:
-    """A member's share is n_k / Σn over those that reply. Replies come in id order."""
+    """Replies come in the order of the clients' ids."""
 
     clients: "Clients"
     members: list["ClientInfo"]
@@ -48,14 +60,14 @@ class Cohort:
     def train(self, keep_optimizer: bool = False, borrowed: Sequence[Text] = ()) -> None:
         """Each trains its own model on its own rows, by default with a fresh optimizer.
 
-        `borrowed` texts stand in for the rows that it lacks of its rarer labels.
+        It uses the `borrowed` texts as synthetic negatives for its rare and missing classes.
         """
         more = {"borrowed": borrowed} if borrowed else {}
         request = Payload({"keep_optimizer": keep_optimizer, **more}, self.clients.head())
         self.clients.tell("train", self.members, request, self._examples_read, "examples")
 
     def train_during(self, work: Callable[[], T]) -> T:
-        """`train`, and the server's `work`: at once if neither slows the other, else in turn.
+        """Train while the server does `work`, or before it if they would slow each other.
 
         `work` must ask the clients nothing.
         """
@@ -77,47 +89,54 @@ class Cohort:
         outcome.result()
         return result
 
-    def train_from(
-        self, weights: Weights, proximal: float = 0.0
-    ) -> Iterator[tuple[float, Weights]]:
-        """Each member's share, and its weights after training on its rows from `weights`.
-
-        (proximal / 2)·‖w − weights‖² is added to its loss.
-        """
-        for share, reply in self._each(self._training(weights, proximal)):
-            yield share, reply.tensors
+    def train_from(self, weights: Weights, proximal: float = 0.0) -> Iterator[ClientReply[Weights]]:
+        """Each trains from `weights`, with (proximal / 2)·‖w − weights‖² added to its loss."""
+        replies = self._each(self._training(weights, proximal))
+        return (ClientReply(r.client, r.weight, r.value.tensors) for r in replies)
 
     def average_from(self, weights: Weights, proximal: float = 0.0) -> Weights:
-        """The mean, by shares, of what `train_from` gives; `weights` if none replies."""
+        """Return the weighted mean of what `train_from` gives, or `weights` if none replies."""
         return self._mean(self._training(weights, proximal), lambda c: c.examples) or weights
+
+    def train_with(self, request: Payload | None = None) -> list[ClientReply[Payload]]:
+        """Each trains by the strategy's `local_training`. Secure aggregation allows no reply."""
+        query = self._custom_training(request or Payload(), {})
+        if self._is_secure:
+            self.clients.tell(query.kind, self.members, query.payload, query.work, query.unit)
+            return []
+        return list(self._each(query, expect_finite))
+
+    def average_with(self, request: Payload, shapes: Shapes) -> Weights:
+        """Train likewise, and return the weighted mean of the replies' tensors, if any came."""
+        return self._mean(self._custom_training(request, shapes), lambda c: c.examples)
 
     def load(self, weights: Weights) -> None:
         """Each puts those tensors into its own model."""
         self.clients.tell("train.load", self.members, Payload({}, weights), lambda c: 1, "clients")
 
-    def score(self, texts: Sequence[Text]) -> Iterator[tuple[float, Tensor]]:
-        """Each member's share, and its logits [texts, labels]."""
-        for share, reply in self._each(self._scoring(texts)):
-            yield share, reply.tensors["logits"]
+    def score(self, texts: Sequence[Text]) -> Iterator[ClientReply[Tensor]]:
+        """Each replies with its logits, which have a row for each text."""
+        replies = self._each(self._scoring(texts))
+        return (ClientReply(r.client, r.weight, r.value.tensors["logits"]) for r in replies)
 
     def mean_logits(self, texts: Sequence[Text]) -> Tensor:
-        """Over the members, all alike whatever their shares."""
+        """Return the unweighted mean of their logits."""
         return _of_someone(self._mean(self._scoring(texts), lambda client: 1))["logits"]
 
     def weighted_logits(self, texts: Sequence[Text], centred: bool = False) -> Tensor:
-        """Their mean by shares. If `centred`, each first takes off its mean on its own rows."""
+        """Return their weighted mean. If `centred`, each first subtracts its label prior."""
         query = self._scoring(texts, centred=centred)
         return _of_someone(self._mean(query, lambda c: c.examples))["logits"]
 
     def consensus(self, texts: Sequence[Text]) -> tuple[Tensor, Tensor]:
-        """The means, by shares, of their logits z and of 2·softmax(z) − 1."""
+        """Return the weighted means of their logits z and of 2·softmax(z) − 1."""
         if self._is_secure:
             means = self._mean(self._scoring(texts, agreement=True), lambda c: c.examples)
         else:
             means = {}
-            for share, logits in self.score(texts):
+            for weight, logits in self.score(texts):
                 for name, own in {"logits": logits, "agreement": agreement(logits)}.items():
-                    means[name] = means.get(name, 0.0) + share * own
+                    means[name] = means.get(name, 0.0) + weight * own
         return _of_someone(means)["logits"], means["agreement"]
 
     def distil(self, texts: Sequence[Text], objective: DistillationLoss, passes: int) -> None:
@@ -127,20 +146,17 @@ class Cohort:
         work = len(texts) * passes
         self.clients.tell("train.distil", self.members, request, lambda client: work, "texts")
 
-    def teach(
-        self, texts: Sequence[Text], teacher: Tensor, head: Weights, checks: int, **terms: Any
-    ) -> None:
-        """The last distillation, as `client/student.py` does it."""
-        values = {"texts": texts, "checks": checks, "rounds": self.clients.rounds_drawn(), **terms}
-        request = Payload(values, {"teacher": teacher, **head})
-        self.clients.tell("train.distil", self.members, request, lambda c: len(texts), "texts")
+    def update_with(self, step: "Step", request: Payload) -> None:
+        """Each runs a `@client_step` that may change its model and its state, and has no reply."""
+        payload = _stepping(step, request, {}).payload
+        self.clients.tell("train.distil", self.members, payload, lambda client: 1, "clients")
 
-    def run(self, step: "Step", request: Payload | None = None) -> list[tuple[float, Payload]]:
-        """Each member's share, and its answer from one of the strategy's own `@client_step`s."""
+    def run(self, step: "Step", request: Payload | None = None) -> list[ClientReply[Payload]]:
+        """Each runs one of the strategy's `@client_step`s, and replies with what it returns."""
         return list(self._each(_stepping(step, request, {}), expect_finite))
 
     def add_up(self, step: "Step", request: Payload, shapes: Shapes) -> Weights:
-        """The plain sum of the tensors, of those names and shapes, that a step answers with."""
+        """Return the plain sum of the tensors, of those names and shapes, that a step returns."""
         query = replace(_stepping(step, request, shapes), shares_noise=self.clients.shares_noise)
         total, _ = self._sum(query, lambda client: 1.0)
         return total or {name: torch.zeros(tuple(shape)) for name, shape in shapes.items()}
@@ -159,6 +175,10 @@ class Cohort:
         request = Payload({"proximal": proximal}, weights | self.clients.head())
         return Query("train", request, shapes, self._examples_read, "examples")
 
+    def _custom_training(self, request: Payload, shapes: Shapes) -> Query:
+        payload = Payload({"custom": request.values}, request.tensors | self.clients.head())
+        return Query("train", payload, shapes, self._examples_read, "examples")
+
     def _scoring(self, texts: Sequence[Text], **flags: bool) -> Query:
         names = ["logits", "agreement"] if flags.get("agreement") else ["logits"]
         shapes = dict.fromkeys(names, (len(texts), self.clients.classes))
@@ -167,15 +187,15 @@ class Cohort:
 
     def _each(
         self, query: Query, validator: ReplyValidator | None = None
-    ) -> Iterator[tuple[float, Payload]]:
+    ) -> Iterator[ClientReply[Payload]]:
         if self._is_secure:
             raise RunError("Under secure aggregation a strategy sees sums, and no single reply.")
         replies = self._ask(query, validator)
-        if self.clients.dropouts.minimum:  # no share is known until all are in or late
+        if self.clients.dropouts.minimum:  # no weight is known until all are in or late
             replies = iter(list(replies))
         size = sum(client.examples for client in self.present)
         for client, reply in replies:
-            yield client.examples / size, reply
+            yield ClientReply(client.id, client.examples / size, reply)
 
     def _mean(self, query: Query, weight: Callable[["ClientInfo"], int]) -> Weights:
         asked = sum(map(weight, self.present))
@@ -187,7 +207,7 @@ class Cohort:
     def _sum(
         self, query: Query, factor: Callable[["ClientInfo"], float]
     ) -> tuple[Weights, list["ClientInfo"]]:
-        """Σ factor × reply, and the members that are in it."""
+        """Return Σ factor × reply, and the members whose replies are in it."""
         if self._is_secure:
             from fedsyn.server.secure_sum import SecureSum  # Flower's workflows import slowly
 

@@ -16,12 +16,11 @@ from fedsyn.server.cohort import Cohort
 from fedsyn.server.head_sums import HeadSums
 from fedsyn.server.private_head import ORDINARY_TEXTS, noisy_head
 from fedsyn.strategy import HEAD_RELEASES
+from fedsyn.strategy.base import FOR_RECALIBRATING, FOR_WEIGHING
 from fedsyn.utils.seeds import derive_seed
 
 TEACHER_WEIGHTS = [0.1, 0.2, 0.35, 0.5, 0.75]
 CORRECTION_PENALTY = 1.0
-FOR_WEIGHING, FOR_RECALIBRATING = 1, 2  # releases
-CORRECTION_RELEASES = FOR_WEIGHING + FOR_RECALIBRATING
 
 
 @dataclass

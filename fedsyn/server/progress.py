@@ -16,7 +16,6 @@ PARTS = 4  # of a phase, after each of which a run that hides its times reports
 
 @dataclass
 class ProgressPhase:
-    id: str  # unique in the run and the same on every rerun, so it can name a random stream
     title: str
     total: int
     unit: str
@@ -82,13 +81,13 @@ class Progress:
             file.write(text + "\n")
 
     def note(self, text: str) -> None:
-        """Something that the result must say too."""
+        """Say something once, and keep it for the result."""
         if text not in self.notes:
             self.notes.append(text)
             self.say(f"Note: {text}")
 
     def waiting_for(self, what: str) -> Callable[[], None]:
-        """What to call while waiting, so that a long silence is explained."""
+        """Return a function to call while waiting, which explains a long silence."""
         started = time.monotonic()
 
         def waiting() -> None:
@@ -104,10 +103,7 @@ class Progress:
         repeat = self._repeats[self.round, name]
         label = name if repeat == 1 else f"{name} #{repeat}"
         title = f"round {self.round}/{self.rounds}  {label:<14}"
-        phase = ProgressPhase(
-            f"{self.round}/{name}/{repeat}", title, total, unit, self.say, self.watch
-        )
-        phase.hides_times = self.hides_times
+        phase = ProgressPhase(title, total, unit, self.say, self.watch, self.hides_times)
         if self.hides_times and repeat > 1:
             phase.say = lambda text: None
         elif self.hides_times and total:

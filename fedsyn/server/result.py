@@ -24,29 +24,19 @@ from fedsyn.training.metrics import Scores
 from fedsyn.utils.errors import InputError
 
 PACKAGES = (
-    "fedsyn",
-    "flwr",
-    "ray",
-    "torch",
-    "transformers",
-    "peft",
-    "datasets",
-    "numpy",
-    "opacus",
-    "dp-accounting",
+    *("fedsyn", "flwr", "ray", "torch", "transformers", "peft", "datasets", "numpy"),
+    *("opacus", "dp-accounting"),
 )
 
 
 def create_run(plan: Plan, folder: RunFolder) -> Plan:
-    """Settle all that can be before training, and write it where simulated clients read it."""
+    """Open the ledgers and write the files that simulated clients read before training."""
     if folder.has_result():
         raise InputError(f"Another run has taken {folder.path}; name a new folder.")
     plan = open_ledgers(plan, folder, run := uuid4().hex)
     write_checkpoint(folder.checkpoint, {"inputs": inputs_of(plan)})
     folder.write_config(plan.config)
-    if not (
-        plan.config.dp_guarantee or plan.deployed
-    ):  # it shows true sizes, and a hash of the rows
+    if not (plan.config.dp_guarantee or plan.deployed):  # it reveals exact sizes and digests
         rows = [own.tolist() for own in plan.partition]
         train, classes = plan.task.train, len(plan.task.label_names)
         counts = [np.bincount(train.labels[own], minlength=classes) for own in plan.partition]
@@ -57,7 +47,7 @@ def create_run(plan: Plan, folder: RunFolder) -> Plan:
 
 
 def _opening_result(plan: Plan, run: str) -> Record:
-    """What is known at the start. It holds no score until the run has completed."""
+    """Return result.json as it is at the start, without any score."""
     config, task = plan.config, plan.task
     # This file gets published, and a hash lets anyone who can guess a private file confirm it.
     public = task.builtin is not None and not config.data.labelled_files
@@ -103,7 +93,7 @@ def _opening_result(plan: Plan, run: str) -> Record:
 
 
 def headline(global_scores: Scores | None, client_scores: Sequence[Scores]) -> Record:
-    """The global model's scores or, without one, the clients' mean; then the latter in any case."""
+    """Return the global model's scores, or else the clients' mean, and their mean accuracy."""
     means = mean_scores(client_scores)
     return {
         "accuracy": None,

@@ -67,13 +67,14 @@ class SecureSum:
         self.sizes = {name: math.prod(query.shapes[name]) for name in sorted(query.shapes)}
         self.counted: list[ClientInfo] = []
         self.mean: np.ndarray | None = None
+        self.request = clients.next_request(action_of(query.kind))
 
     def over(self, members: Sequence["ClientInfo"]) -> tuple[Weights, list["ClientInfo"]]:
-        """Σ factor × reply, and the members that are in it."""
+        """Return Σ factor × reply, and the members whose replies are in it."""
         action = action_of(self.query.kind)
         with self.clients.progress.phase(action, len(members), "clients") as phase:
             if self.query.shares_noise:
-                self._keep_to_earlier_clients(members, phase.id)
+                self._keep_to_earlier_clients(members)
             while not self._attempt(self.clients.present(members), phase):
                 pass
         assert self.mean is not None
@@ -84,9 +85,9 @@ class SecureSum:
             name: own.float().view(tuple(shapes[name])) for name, own in totals.items()
         }, self.counted
 
-    def _keep_to_earlier_clients(self, members: Sequence["ClientInfo"], request: str) -> None:
+    def _keep_to_earlier_clients(self, members: Sequence["ClientInfo"]) -> None:
         """If the sum was unmasked before the run was resumed, it must be of the same clients."""
-        self.earlier = summed_before(self.clients.folder.secure_sums, request)
+        self.earlier = summed_before(self.clients.folder.secure_sums, self.request)
         for client in self.clients.present(members) if self.earlier else ():
             if self.earlier and client.id not in self.earlier.clients:
                 report = f"{client.name} was missing from this sum before the run was resumed."
@@ -101,7 +102,7 @@ class SecureSum:
                 "new run."
             )
         summed = Summed([client.id for client in self.counted], self.shares, self.draws)
-        record_summed(self.clients.folder.secure_sums, self.phase.id, summed)
+        record_summed(self.clients.folder.secure_sums, self.request, summed)
 
     def _attempt(self, members: list["ClientInfo"], phase: ProgressPhase) -> bool:
         if (count := len(members)) < 2:
@@ -180,7 +181,7 @@ class SecureSum:
         if collects:
             shares = {SHARES: self.shares} if query.shares_noise else {}
             payload = replace(query.payload, values=query.payload.values | shares)
-            return clients.batches(query.kind, members, payload, self.phase.id)
+            return clients.batches(query.kind, members, payload, self.request)
         headers = (replace(clients.common, kind="query.mask", client=c.id) for c in members)
         return [RequestBatch([Request(header, Body.of(Payload()))]) for header in headers]
 

@@ -1,22 +1,11 @@
 """How a strategy changes its clients' training: their loss, their gradients and their reply."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fedsyn import Holder, Payload
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The client's model on some of its rows. Each tensor has one entry for each row."""
-
-    logits: "Tensor"
-    features: "Tensor"  # the input of the model's output layer
-    labels: "Tensor"
-    losses: "Tensor"  # the usual cross-entropy, with any class weights
+    from fedsyn import Batch, Holder, Payload
 
 
 class LocalTraining:
@@ -28,8 +17,8 @@ class LocalTraining:
     def start(self) -> None:
         """Prepare for the first step, for example by loading weights that the server has sent."""
 
-    def loss(self, batch: Batch) -> "Tensor":
-        """Return each row's loss. DP-SGD calls this on one row at a time, and keeps no changes."""
+    def loss(self, batch: "Batch") -> "Tensor":
+        """Return each row's loss. Under DP-SGD a batch is one row, and this may store nothing."""
         return batch.losses
 
     def correct_gradients(self, parameters: dict[str, "Tensor"]) -> None:

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from fedsyn.models.classifier import Classifier
 from fedsyn.models.tokens import Inputs
 from fedsyn.runtime.arithmetic import fast_arithmetic
 from fedsyn.runtime.distributed import SINGLE_PROCESS
-from fedsyn.training.batching import batches_by_length
+from fedsyn.training.custom_loss import CustomLoss
 from fedsyn.training.embedding_updates import only_words_in, reusing_gradient
 from fedsyn.training.moving_average import MovingAverage, load_raw_weights
 from fedsyn.training.objectives import Objective, OwnLoss, Supervised
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
 
 
 RAW_WEIGHTS = "unaveraged."
+# Sorting within pools, and not the whole set, changes a batch's members from epoch to epoch.
+BATCHES_PER_POOL = 50
+
+Correction = Callable[[dict[str, Tensor]], None]  # changes the parameters' gradients in place
 
 
 class Trainer:
@@ -35,14 +40,14 @@ class Trainer:
     def __init__(self, classifier: Classifier, settings: TrainingConfig) -> None:
         self.classifier = classifier
         self.settings = settings
-        # The share of the learning rate, by the share of a `fit` that is done.
+        # This maps the fraction of a `fit` that is done to a factor on the learning rate.
         self.schedule: Callable[[float], float] = lambda done: 1.0
         self.views = 1  # how often each row is read in a step, under new augmentation and dropout
         self.process_group = SINGLE_PROCESS
         trained = [p for p in classifier.network.parameters() if p.requires_grad]
         self.optimizer = _optimizer(trained, settings)
-        self._anchors: list[tuple[Tensor, Tensor]] = []
-        self._proximal_weight = 0.0
+        self.custom_loss: CustomLoss | None = None
+        self.correct_gradients: Correction | None = None
         self._average: MovingAverage | None = None
         self._raw_weights: dict[str, Tensor] = {}
 
@@ -66,7 +71,7 @@ class Trainer:
         batches = (r for _ in range(steps) for r in batches_by_length(tokens.lengths, size, random))
         network = self.classifier.network.train()
         total, seen = torch.zeros((), device=self.classifier.compute.device), 0
-        needs_every_word = self._anchors or self._average
+        needs_every_word = self.correct_gradients or self._average
         with (
             nullcontext() if needs_every_word else only_words_in(tokens, network, self.optimizer),
             reusing_gradient(network) as clear_gradients,
@@ -94,9 +99,7 @@ class Trainer:
     ) -> None:
         """Train on the gradients that `dp` gives. No loss is returned: it has no noise."""
 
-        def losses(rows: np.ndarray) -> Tensor:
-            return objective.per_row(self.classifier.forward(tokens.batch(rows)), rows)
-
+        losses = partial(self._losses, tokens, objective)
         # A unit's loss is the mean over its rows, so its views are averaged before the clipping.
         units = [unit.repeat(self.views) for unit in units] if self.views > 1 else units
         network = self.classifier.network.train()
@@ -119,14 +122,17 @@ class Trainer:
 
     def add_proximal_term(self, strength: float) -> None:
         """Add (strength / 2)·‖w − w_now‖² to every later loss."""
-        parameters = self.parameters if strength else []
-        self._anchors, self._proximal_weight = (
-            [(p, p.detach().clone()) for p in parameters],
-            strength,
-        )
+
+        def pull_back(parameters: dict[str, Any]) -> None:
+            for name, parameter in parameters.items():
+                parameter.grad.add_(parameter.detach() - anchors[name], alpha=strength)
+
+        if strength:
+            anchors = {name: p.detach().clone() for name, p in self.classifier.weights().items()}
+            self.correct_gradients = pull_back
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        """The optimizer's state as flat tensors, which safetensors can store."""
+        """Return the optimizer's state as flat tensors, which safetensors can store."""
         state = self.optimizer.state_dict()["state"]
         own = {f"{index}.{name}": state[index][name] for index in state for name in state[index]}
         return own | {RAW_WEIGHTS + key: tensor for key, tensor in self._raw_weights.items()}
@@ -146,7 +152,10 @@ class Trainer:
         own, loss = self.process_group.shard(rows), torch.zeros(())
         if len(own):
             read = own.repeat(self.views)
-            loss = objective(self.classifier.forward(tokens.batch(read)), read)
+            if self.custom_loss:
+                loss = self._losses(tokens, objective, read).mean()
+            else:
+                loss = objective(self.classifier.forward(tokens.batch(read)), read)
             (loss := loss * (len(own) / len(rows))).backward()
         if self.process_group.size > 1:
             for parameter in (p for p in self.parameters if p.grad is None):
@@ -154,16 +163,34 @@ class Trainer:
             self.process_group.all_reduce(p.grad for p in self.parameters if p.grad is not None)
         return loss.detach()
 
+    def _losses(self, tokens: Inputs, objective: Any, rows: np.ndarray) -> Tensor:
+        if self.custom_loss:
+            return self.custom_loss.per_row(self.classifier, tokens.batch(rows), objective, rows)
+        return objective.per_row(self.classifier.forward(tokens.batch(rows)), rows)
+
     def _step(self, done: float) -> None:
-        # After any clipping and noise: this term depends on no row.
-        for parameter, anchor in self._anchors:
-            if parameter.grad is not None:
-                parameter.grad.add_(parameter.detach() - anchor, alpha=self._proximal_weight)
+        if self.correct_gradients:  # after any clipping and noise, so it costs no ε
+            named = self.classifier.network.named_parameters()
+            self.correct_gradients({name: p for name, p in named if p.grad is not None})
         self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate * self.schedule(done)
         self.optimizer.step()
         self._raw_weights = {}  # they are of earlier weights now
         if self._average:
             self._average.update()
+
+
+def batches_by_length(
+    lengths: np.ndarray, batch_size: int, random: np.random.Generator
+) -> list[np.ndarray]:
+    """Split one epoch into random batches of similar length, which need little padding."""
+    batches = []
+    for pool in _split(random.permutation(len(lengths)), batch_size * BATCHES_PER_POOL):
+        batches += _split(pool[np.argsort(lengths[pool], kind="stable")], batch_size)
+    return [batches[index] for index in random.permutation(len(batches))]
+
+
+def _split(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 def _optimizer(parameters: list[Tensor], settings: TrainingConfig) -> torch.optim.Optimizer:

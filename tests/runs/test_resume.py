@@ -1,4 +1,4 @@
-"""A BaseException, which nothing of ours catches, stands for a kill. Real ones are in apps/."""
+"""A BaseException, which fedsyn never catches, stands for a kill. Real kills are in apps/."""
 
 import json
 import random
@@ -38,7 +38,7 @@ class Killed(BaseException):
 def dying(owner, method, call, after=False, error=Killed):
     original, calls = getattr(owner, method), []
 
-    def mortal(*arguments):
+    def failing(*arguments):
         calls.append(1)
         if len(calls) == call and not after:
             raise error
@@ -48,7 +48,7 @@ def dying(owner, method, call, after=False, error=Killed):
         return outcome
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises((error, RunError)):
-        patch.setattr(owner, method, mortal)
+        patch.setattr(owner, method, failing)
         yield
 
 
@@ -63,7 +63,7 @@ def requests_in(ledger):
         ["strategy.name=fedstg", "clients.fraction=0.5"],
         [
             "strategy.name=fedstg-plus",
-            "strategy.fedstg-plus={splices=50, final-splices=50, centre='jumbles'}",
+            "strategy.fedstg-plus={splices=50, final-splices=50}",
         ],
         [
             "strategy.name=fedstg-plus",
@@ -73,6 +73,8 @@ def requests_in(ledger):
         ["strategy.name=popri", *REPRODUCIBLE],
         ["strategy.name=fedadam", "clients.head=ridge", "evaluation.alone=true"],
         ["strategy.name=feddf"],
+        ["strategy.name=scaffold", "clients.fraction=0.5", *REPRODUCIBLE],
+        ["strategy.name=fedproto", *REPRODUCIBLE],
         ["strategy.name=fedmd", *REPRODUCIBLE],
         ["strategy.name=zero-shot"],
         ["strategy.name=central", "clients.ema-decay=0.9", "evaluation.every=2"],
@@ -88,7 +90,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(
     run_locally, classifier_folder, tmp_path, monkeypatch, settings
 ):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "docs" / "examples")
-    if "fedavg" in settings[0] or "fedadam" in settings[0] or "flwr" in settings[0]:
+    if any(name in settings[0] for name in ("fedavg", "fedadam", "flwr", "scaffold")):
         settings = [*settings, f"clients.models={classifier_folder('bert')}"]
     if (name := settings[0].partition("=")[2]) in ("private-evolution", "popri"):
         settings = [*settings, f"strategy.{name}.embedder={classifier_folder('bert')}"]
@@ -181,7 +183,7 @@ def test_a_run_resumes_without_the_keys_that_its_release_lacked(
     assert RunFolder(out).read_config().clients.distil_batch_size is None
 
 
-class Gambler(Strategy):
+class RandomDraws(Strategy):
     """Draws from the global streams."""
 
     spec = Spec(setting="server-only", global_model="none")
@@ -193,7 +195,7 @@ class Gambler(Strategy):
 
 
 def test_a_plug_ins_global_random_state_is_resumed(run_locally, tmp_path):
-    name = f"strategy.name={__name__}:Gambler"
+    name = f"strategy.name={__name__}:RandomDraws"
     with dying(Checkpointer, "commit", 2):
         run_locally(name, out=tmp_path)
     assert run_locally(name, out=tmp_path, resume=True).numbers() == run_locally(name).numbers()
@@ -284,7 +286,7 @@ def test_what_must_not_be_resumed_is_refused_and_left_as_it_is(
     assert fedsyn("run", "out", "clients.timeout=99", "--resume", "--engine", "local")[0] == 0
 
 
-class Hoarder(Strategy):
+class Unsavable(Strategy):
     """Keeps what no checkpoint can."""
 
     spec = Spec(global_model="none")
@@ -297,7 +299,7 @@ class Hoarder(Strategy):
 def test_a_strategy_that_cannot_be_saved_still_runs_but_is_not_resumed(
     run_locally, fedsyn, tmp_path
 ):
-    name = f"strategy.name={__name__}:Hoarder"
+    name = f"strategy.name={__name__}:Unsavable"
     assert "holds a Generator" in run_locally(name).read_result()["notes"][-1]
     with dying(Checkpointer, "commit", 2):
         run_locally(name, out=tmp_path)

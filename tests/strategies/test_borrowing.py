@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from fedsyn import RunError
 from fedsyn.data.examples import Examples
 from fedsyn.training.synthetic_negatives import fill_missing_classes
-from strategies.starvation import mixing_of
+from strategies.fedstg_plus.label_skew import diversity_of
 from tests import sites, toy
 
 PLUS = [
@@ -45,7 +45,7 @@ def test_borrowed_texts_fill_the_rarer_labels_and_never_outnumber_the_rows(count
 )
 def test_mixing_by_hand(counts, expected):
     shares = torch.tensor(counts) / np.sum(counts)
-    assert mixing_of(shares.sum(0), shares.amax(1).sum()) == pytest.approx(expected, abs=1e-4)
+    assert diversity_of(shares.sum(0), shares.amax(1).sum()) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -6,14 +5,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import ValidationError
+from safetensors.torch import load_file
 
 from fedsyn import RunError, Server, SquaredError
-from fedsyn.generation.splices import splices, swapped
 from fedsyn.models.classifier import Classifier
-from fedsyn.models.kin import nearest_words
 from fedsyn.training.objectives import balanced_mean
-from fedsyn.training.trainer import Trainer
-from strategies.fedstg_plus import scaled
+from strategies.fedstg_plus import FedSTGPlusSettings, scaled
+from strategies.fedstg_plus.augment import splices, swapped
+from strategies.fedstg_plus.nearest_words import nearest_words
 from tests import sites, toy
 
 PLUS = [
@@ -62,12 +62,11 @@ def test_a_splice_is_one_or_two_spans_of_the_same_side(lengths, sides, seed):
         assert (np.diff(words, axis=0) != [0, 0, 1]).any(1).sum() <= 1
 
 
-@pytest.mark.parametrize("rarity", [0, 0.5, 1])
-def test_a_span_is_drawn_by_the_rarity_of_its_word(rarity):
+def test_a_span_is_drawn_by_the_inverse_frequency_of_its_word():
     texts = [("Common.",), *[("common",)] * 15, ("rare",)]
-    made = splices(texts, 4000, np.random.default_rng(0), rarity)
+    made = splices(texts, 4000, np.random.default_rng(0))
     words = " ".join(text for (text,) in made).split()
-    expected = 1 / (1 + 16 ** (1 - rarity))
+    expected = 1 / (1 + 16 ** (1 - 0.7))
     assert words.count("rare") / len(words) == pytest.approx(expected, abs=0.02)
 
 
@@ -85,7 +84,7 @@ def test_a_swap_keeps_punctuation_and_what_two_sides_have_in_common():
 
 
 @pytest.mark.parametrize("count", [3, 1000])
-def test_kin_are_the_nearest_whole_words(tmp_path, cpu, count):
+def test_neighbours_are_the_nearest_whole_words(tmp_path, cpu, count):
     words = [*toy.WORDS["positive"], *toy.THINGS]
     folder = toy.save_classifier(tmp_path, "bert", [*words, "is", "##ing", "1999"])
     model = Classifier.pretrained(str(folder), ["a", "b"], 16, cpu, seed=0)
@@ -164,16 +163,26 @@ def test_swaps_teach_words_that_the_generator_never_wrote(run_locally, monkeypat
     assert run_locally(*settings, "strategy.fedstg-plus.swaps=0").read_result()["accuracy"] < 0.85
 
 
-def test_clients_distil_with_settings_of_their_own(run_locally, monkeypatch):
-    steps, step = Counter(), Trainer._step
+def test_clients_distil_with_settings_of_their_own(run_locally):
+    """With one batch of plain SGD, the change that distillation makes is linear in its rate."""
+    common = [*PLUS, "rounds=1", "clients.steps=3", "clients.optimizer=sgd", "clients.momentum=0"]
+    common += ["clients.weight-decay=0", "clients.distil-batch-size=50"]
 
-    def counting(trainer, done):
-        steps[trainer.settings.learning_rate] += 1
-        step(trainer, done)
+    def weights(texts, rate):
+        own = [f"strategy.fedstg-plus.client-texts={texts}", "strategy.fedstg-plus.held-out=0"]
+        run = run_locally(*common, *own, f"clients.distil-learning-rate={rate}")
+        return load_file(run.model(0) / "model.safetensors")["classifier.weight"]
 
-    monkeypatch.setattr(Trainer, "_step", counting)
-    training = ["clients.steps=3", "clients.learning-rate=0.01"]
-    distilling = ["clients.distil-batch-size=10", "clients.distil-learning-rate=0.002"]
-    distillation = ["strategy.fedstg-plus.client-texts=50", "strategy.fedstg-plus.held-out=0"]
-    run_locally(*PLUS, "rounds=1", *distillation, *training, *distilling)
-    assert (steps[0.01], steps[0.002]) == (4 * 3, 4 * 50 / 10)
+    start = weights(0, 0.1)
+    small, large = weights(50, 0.1) - start, weights(50, 0.3) - start
+    assert small.abs().max() > 1e-4
+    torch.testing.assert_close(large, 3 * small, atol=1e-6, rtol=1e-3)
+
+
+def test_a_stored_table_loses_the_removed_options_and_a_written_one_is_refused():
+    today = FedSTGPlusSettings().as_table()
+    stored = today | {"centre": "jumbles", "rarity": 0.7}
+    assert FedSTGPlusSettings.model_validate(stored).as_table() == today | {"centre": "texts"}
+    for written in ({"rarity": 0.5}, {"centre": "jumbles"}):
+        with pytest.raises(ValidationError):
+            FedSTGPlusSettings.model_validate(written)

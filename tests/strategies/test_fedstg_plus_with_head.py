@@ -9,10 +9,10 @@ from fedsyn.config.schema import GeneratorConfig, PromptConfig
 from fedsyn.generation.backend import Completion
 from fedsyn.generation.generator import REFUSAL, Generator
 from fedsyn.generation.prompts import Prompts
-from fedsyn.generation.splices import with_words
 from fedsyn.server.cohort import Cohort
 from fedsyn.server.head_fitter import HeadFitter
 from strategies.fedstg_plus import FedSTGPlus
+from strategies.fedstg_plus.augment import with_words
 from tests import sites
 
 PLUS = ["strategy.name=fedstg-plus", "strategy.fedstg-plus.final-splices=400", "rounds=1"]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from fedsyn import InputError
 from fedsyn.config.schema import PrivacyConfig, TrainingConfig
-from fedsyn.data.codes import Codes, allocate
+from fedsyn.data.codes import Codes
 from fedsyn.data.examples import Examples
 from fedsyn.models.language import LanguageModel
 from fedsyn.onboarding.check import overview
@@ -23,6 +23,7 @@ from fedsyn.privacy.clipping import trainable
 from fedsyn.privacy.step import DpSgd
 from fedsyn.runs.plan import Plan
 from fedsyn.training.private import can_ghost_clip
+from strategies.dp_synthetic_text.stages import allocate
 from tests import toy
 
 THINGS = ["film", "plot", "cast"]  # no row is about the cast

@@ -1,4 +1,4 @@
-"""Many texts from few: scoring a text costs far less than generating one."""
+"""Text augmentation. Scoring a text costs far less than generating one."""
 
 import re
 from collections import Counter
@@ -6,24 +6,26 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedsyn.data.examples import Text
+from fedsyn import Text
 
 SPAN_WORDS = (1, 6)
 KEPT_WORDS = 0.8
+FREQUENCY_EXPONENT = 0.7
 WORD = re.compile(r"\w+")
 
 
-def splices(
-    texts: Sequence[Text], count: int, random: np.random.Generator, rarity: float = 0.0
-) -> list[Text]:
-    """Each is one or two spans of the texts. They have no label: only a model can give one.
+def splices(texts: Sequence[Text], count: int, random: np.random.Generator) -> list[Text]:
+    """Recombine one or two spans of the texts into each new one, which has no label.
 
-    A span lies around a word, which is drawn by 1 / (how often it occurs) ** `rarity`.
+    A span lies around a word, and rarer words are more likely to be drawn.
     """
     words = [[sentence.split() or [""] for sentence in text] for text in texts]
     counts = Counter(_bare(word) for text in words for sentence in text for word in sentence)
     weights = [
-        [np.cumsum([counts[_bare(word)] ** -rarity for word in sentence]) for sentence in text]
+        [
+            np.cumsum([counts[_bare(word)] ** -FREQUENCY_EXPONENT for word in sentence])
+            for sentence in text
+        ]
         for text in words
     ]
     of_rows = np.cumsum([sum(sentence[-1] for sentence in text) for text in weights])
@@ -52,7 +54,7 @@ def words_of(texts: Sequence[Text]) -> list[str]:
 def swapped(
     text: Text, neighbours: Mapping[str, list[str]], share: float, random: np.random.Generator
 ) -> Text:
-    """Each word gives way to one of its `neighbours` with that chance, and then wherever it stands."""
+    """Replace each word, with probability `share`, by one of its `neighbours` throughout."""
     new = {
         word: neighbours[word][random.integers(len(neighbours[word]))]
         for word in words_of([text])
@@ -62,21 +64,11 @@ def swapped(
 
 
 def with_words(text: Text, words: Sequence[str], random: np.random.Generator) -> Text:
-    """Most of `words`, each put at a random place in the first sentence."""
+    """Insert most of `words` at random places in the first sentence."""
     first = text[0].split()
     for word in (word for word in words if random.random() < KEPT_WORDS):
         first.insert(int(random.integers(len(first) + 1)), word)
     return " ".join(first), *text[1:]
-
-
-def jumbles(texts: Sequence[Text], count: int, random: np.random.Generator) -> list[Text]:
-    """As long as those texts, and made of their distinct words, drawn at random."""
-    words = sorted({word for text in texts for sentence in text for word in sentence.split()})
-
-    def like(sentence: str) -> str:
-        return " ".join(words[i] for i in random.integers(len(words), size=len(sentence.split())))
-
-    return [tuple(map(like, texts[row])) for row in random.integers(len(texts), size=count)]
 
 
 def _bare(word: str) -> str:

@@ -5,21 +5,25 @@ from typing import Any, Literal
 import torch
 
 from fedsyn import (
+    ClientModel,
+    Codes,
     Config,
+    Count,
+    Examples,
     Holder,
     InputError,
     Payload,
+    RunFolder,
     Server,
     Settings,
+    Share,
     Spec,
     Strategy,
     client_step,
+    continuing,
+    with_changes,
 )
-from fedsyn.config.schema import ClientModel, Count, Share
-from fedsyn.data.codes import Codes
-from fedsyn.data.examples import Examples
-from fedsyn.runs.folder import RunFolder
-from fedsyn.server.synthesis import check_earlier_run
+from strategies.dp_synthetic_text.stages import HISTOGRAM, Synthesis
 
 Stage = Literal["tune", "generate", "classify"]
 STAGES: list[Stage] = ["tune", "generate", "classify"]
@@ -27,9 +31,13 @@ STAGES: list[Stage] = ["tune", "generate", "classify"]
 
 class DpSyntheticTextSettings(Settings):
     passes: Count = 3
+    """Each classifier trains on the synthetic texts for this many epochs."""
     histogram_share: Share = 0.1
+    """This is the label histogram's share of ε, relative to fine-tuning."""
     first: Stage = "tune"
+    """The run starts at this stage."""
     last: Stage = "classify"
+    """The run stops after this stage."""
 
     @property
     def stages(self) -> list[Stage]:
@@ -37,7 +45,7 @@ class DpSyntheticTextSettings(Settings):
 
 
 class DpSyntheticText(Strategy):
-    """A language model is tuned on the pooled rows; a classifier learns from its texts alone."""
+    """A language model is fine-tuned on the pooled rows, and its texts train a classifier."""
 
     settings_class = DpSyntheticTextSettings
     spec = Spec(setting="centralized", client_model="generator")
@@ -60,18 +68,21 @@ class DpSyntheticText(Strategy):
                 "or neither."
             )
         rounds = 1 if generator.from_run else config.rounds
-        holder = {"count": 1, "models": [ClientModel(name=generator.model)]}
-        share = {"release_share": settings.histogram_share}
-        changes = {
-            "rounds": rounds,
-            "clients": config.clients.model_copy(update=holder),
-            "evaluation": config.evaluation.model_copy(update={"every": rounds}),
-            "privacy": config.privacy and config.privacy.model_copy(update=share),
-        }
-        config = config.model_copy(update=changes)
-        if generator.from_run:
-            return check_earlier_run(config, RunFolder(generator.from_run), settings.first)
-        return config
+        config = with_changes(
+            config,
+            rounds=rounds,
+            clients={"count": 1, "models": [ClientModel(name=generator.model)]},
+            evaluation={"every": rounds},
+            privacy={"release_share": settings.histogram_share},
+        )
+        if not (earlier := generator.from_run):
+            return config
+        needed = HISTOGRAM if settings.first == "generate" else "synthetic.csv"
+        if not (earlier / needed).is_file():
+            raise InputError(
+                f"To start at {settings.first!r}, {earlier} needs a {needed}; name another."
+            )
+        return continuing(config, RunFolder(earlier))
 
     @classmethod
     def releases(cls, rounds: int, settings: Any) -> int:
@@ -85,10 +96,10 @@ class DpSyntheticText(Strategy):
         super().__init__(server, settings)
         self.ends_with_model = "classify" in settings.stages
         if earlier := server.config.generator.from_run:
-            server.synthesis.inherit(earlier)
+            server.inherit_ledger(RunFolder(earlier))
 
     def run_round(self, number: int) -> dict[str, float]:
-        stages, synthesis = self.settings.stages, self.server.synthesis
+        stages, synthesis = self.settings.stages, Synthesis(self.server)
         holder, is_last = self.server.clients.everyone(), number == self.server.config.rounds
         if "tune" in stages:
             holder.train(keep_optimizer=True)

@@ -1,4 +1,4 @@
-"""Words that a model takes for alike: those that lie near each other in its word table."""
+"""The nearest neighbours of words in a model's embedding matrix."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fedsyn.models.classifier import Classifier
-from fedsyn.runtime.arithmetic import fast_arithmetic
+from fedsyn import Classifier, fast_arithmetic
 
 MIN_LETTERS = 3
 WORDS_AT_ONCE = 256
@@ -15,7 +14,7 @@ WORDS_AT_ONCE = 256
 
 @torch.no_grad()
 def nearest_words(words: Sequence[str], model: Classifier, count: int) -> dict[str, list[str]]:
-    """The `count` nearest by cosine, nearest first. Only a word of one token has or is kin."""
+    """Find each word's `count` nearest by cosine, in order. Only one-token words take part."""
     tokenizer, table = model.tokenizer, model.network.get_input_embeddings().weight
     entries = [tokenizer.convert_tokens_to_string([token]) for token in tokenizer.get_vocab()]
     known = {id: word for word, id in _ids(sorted(map(str.strip, entries)), tokenizer).items()}
@@ -34,7 +33,7 @@ def nearest_words(words: Sequence[str], model: Classifier, count: int) -> dict[s
 
 
 def _ids(words: Sequence[str], tokenizer: Any) -> dict[str, int]:
-    """Of those that are one token after a space, which a piece of a word is not."""
+    """Return the ids of the words that are one token after a space, as no word piece is."""
     words = [word for word in words if word.isalpha() and len(word) >= MIN_LETTERS]
     spaced = [f" {word}" for word in words]
     encoded = tokenizer(spaced, add_special_tokens=False)["input_ids"] if words else []

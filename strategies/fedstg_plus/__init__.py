@@ -2,54 +2,39 @@
 
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from fedsyn import (
+    CORRECTION_RELEASES,
+    HEAD_RELEASES,
+    BudgetUsedUp,
+    Cohort,
     Config,
-    Holder,
     Payload,
     Server,
-    Settings,
+    Sizes,
     Spec,
     SquaredError,
     Strategy,
+    Text,
+    balanced_mean,
     client_step,
+    random_stream,
+    with_frozen_embedder,
 )
-from fedsyn.config.schema import Count, NonNegativeInt, Share
-from fedsyn.data.examples import Text
-from fedsyn.generation.splices import jumbles, splices, swapped, with_words, words_of
-from fedsyn.models.kin import nearest_words
-from fedsyn.server.cohort import Cohort
-from fedsyn.server.head_fitter import CORRECTION_RELEASES
-from fedsyn.strategy import HEAD_RELEASES, Sizes, with_frozen_embedder
-from fedsyn.training.objectives import balanced_mean
-from fedsyn.utils.errors import BudgetUsedUp
-from fedsyn.utils.seeds import random_stream
-from strategies import starvation
+from strategies.fedstg_plus.augment import splices, swapped, with_words, words_of
+from strategies.fedstg_plus.label_skew import label_diversity, label_shares
+from strategies.fedstg_plus.nearest_words import nearest_words
+from strategies.fedstg_plus.settings import FedSTGPlusSettings
+from strategies.fedstg_plus.student import distil_and_choose
 
-JUMBLES = 500
 CHECKED_TEXTS = 400  # on which a client compares its models
 NEIGHBOURS = 50  # that a word may be swapped for
 SPLICE_BYTES = 45  # of English text
-
-
-class FedSTGPlusSettings(Settings):
-    centre: Literal["rows", "texts", "jumbles", "none"] = "rows"
-    splices: NonNegativeInt = 2000  # scored in a round, beside the generated texts
-    final_splices: NonNegativeInt = 36_000  # in the last, whose ensemble knows the most
-    rarity: Annotated[float, Field(ge=0, le=1)] = 0.7
-    swaps: Annotated[float, Field(ge=0, le=1)] = 0.5  # the share of a splice's words
-    kept_texts: NonNegativeInt = 4096  # of earlier rounds
-    passes: Count = 2
-    client_texts: NonNegativeInt = 4096
-    held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.1  # of a client's rows, to choose its model
-    borrowed_texts: NonNegativeInt = 0  # off, since clients must tell their labels' shares
-    borrow_below: Share = 0.05
 
 
 class FedSTGPlus(Strategy):
@@ -60,6 +45,9 @@ class FedSTGPlus(Strategy):
         global_model="classifier-or-head", generator="frozen", replies="summed-with-shared-noise"
     )
     head_releases = HEAD_RELEASES + CORRECTION_RELEASES
+
+    label_shares = client_step(label_shares)
+    distil_and_choose = client_step(distil_and_choose)
 
     settings: FedSTGPlusSettings
 
@@ -80,7 +68,7 @@ class FedSTGPlus(Strategy):
 
     @staticmethod
     def _counts(config: Config, settings: FedSTGPlusSettings) -> tuple[int, int, int]:
-        """Of the generated texts and the splices that a client scores, and of those it distils."""
+        """Count the generated texts and splices that a client scores, and those it distils."""
         new, last = config.generator.texts_per_round, config.rounds - 1
         rounds = [last] if config.server.head == "ridge" else range(config.rounds)
         written = sum(new + min(done * new, settings.kept_texts) for done in rounds)
@@ -95,7 +83,7 @@ class FedSTGPlus(Strategy):
     def run_round(self, number: int) -> dict[str, float]:
         server, cohort = self.server, self.server.clients.sample(number)
         count, rounds = server.config.generator.texts_per_round, server.config.rounds
-        self.is_borrowing = self._is_starved(cohort)
+        self.is_borrowing = self._is_extremely_skewed(cohort)
         generate = partial(server.generate, count, known=[text for text, _ in self.kept])
         if self.has_head and number == 1:
             server.fit_head()
@@ -122,7 +110,7 @@ class FedSTGPlus(Strategy):
         spliced = self._splices(generated, more, random)
         texts = generated + (self._with_label_words(spliced, random) if self.has_head else spliced)
 
-        teacher = self._teacher(cohort, texts, labels, random)
+        teacher = self._teacher(cohort, texts, labels)
         agreement = teacher[: len(labels)].argmax(1) == labels
         figures = {"prompt_agreement": agreement.float().mean().item()}
         if self.has_head:
@@ -151,29 +139,26 @@ class FedSTGPlus(Strategy):
             return
         checks = min(CHECKED_TEXTS, len(texts) // 10) if settings.held_out else 0
         head = server.head.model.head.state_dict() if self.has_head and not config.dp_noise else {}
-        terms = {"held_out": settings.held_out, "was_alone": was_alone}
-        cohort.teach(texts[: taught + checks], teacher[: taught + checks], head, checks, **terms)
+        values = {"texts": texts[: taught + checks], "checks": checks, "was_alone": was_alone}
+        values |= {"held_out": settings.held_out, "rounds": server.clients.rounds_drawn()}
+        tensors = {"teacher": teacher[: taught + checks], **head}
+        cohort.update_with(self.distil_and_choose, Payload(values, tensors))
 
-    @client_step
-    @staticmethod
-    def label_shares(holder: Holder, request: Payload) -> Payload:
-        return starvation.label_shares(holder, request)
-
-    def _is_starved(self, cohort: Cohort) -> bool:
+    def _is_extremely_skewed(self, cohort: Cohort) -> bool:
         if not self.settings.borrowed_texts or self.server.config.dp_noise:
             return False
-        return starvation.mixing(cohort, self.label_shares) < self.settings.borrow_below
+        return label_diversity(cohort, self.label_shares) < self.settings.borrow_below
 
     def _splices(self, texts: list[Text], count: int, random: np.random.Generator) -> list[Text]:
-        """Swaps let the clients speak of words that the generator never wrote."""
-        made, share = splices(texts, count, random, self.settings.rarity), self.settings.swaps
+        """Word substitution covers words that the generator never produced."""
+        made, share = splices(texts, count, random), self.settings.swaps
         neighbours = (
             nearest_words(words_of(made), self.server.model, NEIGHBOURS) if made and share else {}
         )
         return [swapped(text, neighbours, share, random) for text in made]
 
     def _with_label_words(self, texts: list[Text], random: np.random.Generator) -> list[Text]:
-        """Of many labels a small generator covers few. Their own words bring out the rest."""
+        """A small generator covers few of many labels, so insert the labels' own words."""
         words = [label.split() for label in self.server.generator.prompts.labels]
         share = 1 - 2 / len(words)  # the name of one of two labels says little about a text
         return [
@@ -181,23 +166,21 @@ class FedSTGPlus(Strategy):
             for place, text in enumerate(texts)
         ]
 
-    def _teacher(
-        self, cohort: Cohort, texts: list[Text], labels: Tensor, random: np.random.Generator
-    ) -> Tensor:
-        """The ensemble's logits less the clients' label priors. `labels` are the first texts'."""
+    def _teacher(self, cohort: Cohort, texts: list[Text], labels: Tensor) -> Tensor:
+        """Return the ensemble's logits less its label prior. The first texts have `labels`."""
         centre = self.settings.centre
         if centre == "rows" and not (self.server.config.dp_noise or self.is_borrowing):
             return scaled(cohort.weighted_logits(texts, centred=True))
-        blanks = jumbles(texts[: len(labels)], JUMBLES, random) if centre == "jumbles" else []
-        logits, neutral = cohort.weighted_logits(texts + blanks).split([len(texts), len(blanks)])
-        if centre == "none":
-            return logits
-        # Taking a mean off the sum does to it what it would do to each term.
-        offset = neutral.mean(0) if blanks else balanced_mean(logits[: len(labels)], labels)
-        return scaled(logits - offset)
+        logits = cohort.weighted_logits(texts)
+        # Subtracting a mean from the sum equals subtracting it from each term.
+        return (
+            logits
+            if centre == "none"
+            else scaled(logits - balanced_mean(logits[: len(labels)], labels))
+        )
 
 
 def scaled(logits: Tensor) -> Tensor:
-    """To a spread of 1: once centred, clients with one class add almost nothing to the sum."""
+    """Scale to unit variance, since a centred client with one class adds almost nothing."""
     shifted = logits - logits.mean(1, keepdim=True)
     return shifted / shifted.square().mean().sqrt().clamp(min=1e-6)

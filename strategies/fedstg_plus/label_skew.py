@@ -1,32 +1,30 @@
-"""Whether the labels are so divided that no client sees enough of two to tell them apart."""
+"""Measuring label skew so extreme that no client can learn to tell two labels apart."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedsyn import Holder, Payload
-from fedsyn.server.cohort import Cohort
-from fedsyn.strategy import Step
+from fedsyn import Cohort, Holder, Payload, Step
 
 ROUNDING = 1e-6  # of a secure sum
 
 
 def label_shares(holder: Holder, request: Payload) -> Payload:
-    """Shares of the cohort's rows, since counts would outgrow the range of a secure sum."""
+    """Send fractions of the cohort's rows, since counts would outgrow the range of a secure sum."""
     counts = np.bincount(holder.rows.labels, minlength=len(holder.labels))
     shares = torch.from_numpy(counts / request.values["rows"]).float()
     return Payload(tensors={"labels": shares, "commonest": shares.max()[None]})
 
 
-def mixing(cohort: Cohort, step: Step) -> float:
-    """From 0 if every client has one label, to 1 if all have the same commonest one."""
+def label_diversity(cohort: Cohort, step: Step) -> float:
+    """It is 0 if every client has one label, and 1 if all have the same commonest one."""
     request = Payload({"rows": sum(client.examples for client in cohort.members)})
     sums = cohort.add_up(step, request, {"labels": [cohort.clients.classes], "commonest": [1]})
-    return mixing_of(sums["labels"], sums["commonest"])
+    return diversity_of(sums["labels"], sums["commonest"])
 
 
-def mixing_of(labels: Tensor, commonest: Tensor) -> float:
-    """Rows outside their client's commonest label, over those outside the commonest of all.
+def diversity_of(labels: Tensor, commonest: Tensor) -> float:
+    """Divide the rows outside their client's commonest label by those outside the overall one.
 
     So a label that is rare everywhere is not taken for skew.
     """

@@ -1,0 +1,118 @@
+"""A client's last distillation, whose result it keeps only if that beats training alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fedsyn import (
+    Classifier,
+    Examples,
+    Head,
+    Holder,
+    Imitation,
+    Payload,
+    SquaredError,
+    Text,
+    Trainer,
+    random_stream,
+    to_device,
+)
+
+TEXTS_WORTH = 2  # so many held-out rows, in the estimate of a label's recall
+
+
+def distil_and_choose(client: Holder, request: Payload) -> Payload:
+    head = Head.of(request.tensors) if "output.weight" in request.tensors else None
+    student = Student(client, teacher=request.tensors["teacher"], head=head, **request.values)
+    (student.learn_privately if client.config.dp_noise else student.learn)()
+    return Payload()
+
+
+@dataclass
+class Student:
+    client: Holder
+    texts: list[Text]
+    teacher: Tensor  # the teacher's logits on those texts
+    head: Head | None  # the global model's head, which labels the client's own rows
+    checks: int  # so many of the last texts judge a model, and are not learnt from
+    held_out: float  # likewise this fraction of its own rows
+    rounds: dict[str, list[int]]  # those that each client was sampled in, by its id
+    was_alone: bool  # whether its model so far has learnt from nobody else
+
+    def learn(self) -> None:
+        client, trainer, own = self.client, self.client.trainer, self.client.rows
+        model, rounds = trainer.classifier, self.rounds[str(client.id)]
+        order = random_stream(client.seed, "held out").permutation(len(own))
+        held, kept = map(np.sort, np.split(order, [int(self.held_out * len(own))]))
+        if len(held):  # its model has seen those rows, so a new one starts without them
+            trainer = Trainer(client.trained_alone(rounds, own.take(kept)), trainer.settings)
+        student, start = trainer.classifier, model.trained()
+        before = self._estimate(student, own.take(held))
+        self._distil(trainer, kept)
+        if self._estimate(student, own.take(held)) >= before:
+            model.load_trained(student.trained())
+        elif self.was_alone:
+            model.load_trained(start)
+        else:
+            model.load_trained(client.trained_alone(rounds, own).trained())
+
+    def learn_privately(self) -> None:
+        """Keep the model that agrees best with the teacher. No row is read, so this costs no ε."""
+        trainer, model = self.client.trainer, self.client.classifier
+        candidates, students = [(self._estimate(model), model.trained())], [trainer]
+        if self.held_out and self._has_ridge_teacher:  # DP noise can make a worse start than none
+            students.append(Trainer(self.client.new_classifier(), trainer.settings))
+        for student in students:
+            self._distil(student)
+            candidates.insert(0, (self._estimate(student.classifier), student.classifier.trained()))
+        model.load_trained(max(candidates, key=lambda candidate: candidate[0])[1])
+
+    @property
+    def _has_ridge_teacher(self) -> bool:
+        return self.client.config.server.head == "ridge"
+
+    def _distil(self, trainer: Trainer, rows: np.ndarray | None = None) -> None:
+        count, client = len(self.texts) - self.checks, self.client
+        texts, teacher = self.texts[:count], self.teacher[:count]
+        if not self._has_ridge_teacher:
+            trainer.fit(trainer.classifier.tokenize(texts), SquaredError(teacher), 1, client.seed)
+            return
+        priors = torch.zeros_like(teacher)
+        if self.head and rows is not None and len(own := client.rows.take(rows)):
+            # Real text carries a teacher best. Half of each target is the row's own label.
+            taught = self.head(client.embeddings[rows]).softmax(1)
+            truth = F.one_hot(torch.from_numpy(own.labels), taught.shape[1])
+            texts = texts + own.texts
+            teacher = torch.cat([teacher, ((taught + truth) / 2).clamp(min=1e-12).log()])
+            # Logit adjustment (Menon et al., 2021). Without it the model would learn that real
+            # text has only the labels that this client holds.
+            priors = torch.cat([priors, (truth.sum(0) + 0.5).log().expand_as(taught)])
+        imitation = Imitation(teacher + priors)
+
+        def objective(logits: Tensor, rows: np.ndarray) -> Tensor:
+            return imitation(logits + to_device(priors[rows], logits.device), rows)
+
+        trainer.schedule = lambda done: 1 - done
+        epochs = client.config.clients.settings_of(client.id).distil_epochs or 1
+        trainer.fit(trainer.classifier.tokenize(texts), objective, epochs, client.seed)
+
+    def _estimate(self, model: Classifier, held: Examples | None = None) -> float:
+        """Estimate its mean recall, since the federation's labels may be spread unlike its own.
+
+        Where few held-out rows have a label, agreement with the teacher stands in for them.
+        """
+        if not self.held_out:
+            return 0.0
+        start, classes = len(self.texts) - self.checks, self.teacher.shape[1]
+
+        def counts(texts: list[Text], labels: Tensor) -> tuple[Tensor, Tensor]:
+            right = model.logits(model.tokenize(texts)).argmax(1) == labels
+            return labels[right].bincount(minlength=classes), labels.bincount(minlength=classes)
+
+        agreed, asked = counts(self.texts[start:], self.teacher[start:].argmax(1))
+        hits, rows = counts(held.texts, torch.from_numpy(held.labels)) if held else (0, 0)
+        recall = (hits + TEXTS_WORTH * agreed / asked.clamp(min=1)) / (rows + TEXTS_WORTH)
+        return recall.mean().item()
