@@ -1,9 +1,9 @@
-"""Draws the README's picture from the first table of docs/benchmarks.md."""
+"""Draws the README's picture from the table of strategies in docs/benchmarks.md."""
 
 import re
 from pathlib import Path
 
-from fedsyn.report.drawing import Chart, Panel, Series, styles_of, render
+from fedsyn.report.drawing import Chart, Panel, Series, render, styles_of
 
 DOCS = Path(__file__).parents[1] / "docs"
 BETWEEN_BARS = 0.03
@@ -11,7 +11,8 @@ BETWEEN_BARS = 0.03
 
 def table():
     """Each row's cells, for the federated strategies that have a global model."""
-    first = re.search(r"(?m)(^\|.*\n)+", (DOCS / "benchmarks.md").read_text())[0]
+    page = (DOCS / "benchmarks.md").read_text()
+    first = re.search(r"(?m)^\| Strategy \| α.*\n(^\|.*\n)+", page)[0]
     rows = [line.split("|")[1:-1] for line in first.splitlines()[2:]]
     return [row for row in rows if "±" in row[1] and "`central`" not in row[0]]
 

@@ -36,7 +36,7 @@ class Run:
     def __init__(self, grid: Grid, plan: Plan, folder: RunFolder, resumed: bool = False) -> None:
         self.started = time.monotonic()
         if resumed:
-            folder.write_config(plan.config)  # its logistics may have changed
+            folder.write_config(plan.config)  # its runtime settings may have changed
             folder.mark_running()
         else:
             plan = create_run(plan, folder)
@@ -237,7 +237,7 @@ class Run:
         }
 
     def _peak_memory(self) -> int | None:
-        """Unless private rows have shared this process: it would tell of them."""
+        """It is withheld if private rows were in this process, since it would tell of them."""
         is_shared = isinstance(self.server.clients.transport.grid, LocalGrid)
         is_secret = (
             is_shared and self.plan.config.dp_guarantee

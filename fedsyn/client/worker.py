@@ -118,14 +118,14 @@ class Worker:
         return self._evaluators[name]
 
     def untrained_scores(self, client: int) -> Scores:
-        """Those of every client with that model that has never been sampled."""
+        """Score the pretrained model once, for all its clients that were never sampled."""
         if (name := self._model(client)) not in self._untrained:
             model = self.classifier(client, PRETRAINED)
             self._untrained[name] = self.evaluator(client, model)(model)
         return self._untrained[name]
 
     def classifier(self, client: int, version: str | None) -> Classifier:
-        """The client's model at that version, or with any weights. Valid until the next call."""
+        """Return the client's model at that version, or at any. The next call may change it."""
         name = self._model(client)
         network = self._networks.pop(name, None)
         if network is None or (version == PRETRAINED and not network.start and not network.is_new):

@@ -30,11 +30,11 @@ from fedsyn.utils.supervisor import supervised
 Engine = Literal["ray", "local"]
 
 MAX_NODES = 64
-LAST_WORDS_SECONDS = 5  # for a traceback to reach the log
+TRACEBACK_SECONDS = 5  # time for a traceback to reach the log
 
 
 def run_plan(plan: Plan, folder: RunFolder, engine: Engine, resume: bool = False) -> None:
-    """Return only if the run has completed."""
+    """Execute the run, and raise an error unless it completes."""
     address = cluster_address() if engine == "ray" else None
     cluster = Cluster.at(address) if address else None
     resources = ray_resources(plan, cluster)
@@ -53,6 +53,8 @@ def run_plan(plan: Plan, folder: RunFolder, engine: Engine, resume: bool = False
                     env = private_environment(home, cluster.address if cluster else None)
                     env |= {} if cluster else plan.placement.ray_environment()
                     _run_on_ray(folder, stage_app(home, run_config), resources, env)
+                if plan.hides_times:  # Flower and Ray stamp their lines with the time
+                    folder.engine_log.write_bytes(b"")
         except KeyboardInterrupt:
             _mark_stopped(folder, "interrupted", "Stopped by the user.")
             raise
@@ -61,7 +63,7 @@ def run_plan(plan: Plan, folder: RunFolder, engine: Engine, resume: bool = False
 
 
 def _run_here(config: Config, run_config: RunConfig) -> None:
-    worker_for.cache_clear()  # a resumed run may have other logistics
+    worker_for.cache_clear()  # a resumed run may have other runtime settings
     nodes = config.clients.count if config.federation.secure_aggregation else 1
     grid = LocalGrid(import_module(CLIENT_APP).app, [{}] * nodes)
     import_module(SERVER_APP).app(grid, context_with(run_config))
@@ -77,10 +79,10 @@ def _run_on_ray(folder: RunFolder, app: Path, resources: str, env: dict[str, str
             shown = _show_progress(folder, shown)
             time.sleep(0.2)
         with suppress(subprocess.TimeoutExpired):
-            flwr.wait(LAST_WORDS_SECONDS)
+            flwr.wait(TRACEBACK_SECONDS)
     _show_progress(folder, shown)
 
-    # `flwr run` exits with 0 whatever became of the run, so only the run's own word counts.
+    # `flwr run` exits with 0 even after a failure, so only result.json tells the outcome.
     result = folder.read_result() if folder.has_result() else {}
     if result.get("status") != "completed":
         error = result.get("error", "The simulation ended before the run did.")
@@ -89,14 +91,14 @@ def _run_on_ray(folder: RunFolder, app: Path, resources: str, env: dict[str, str
 
 
 def _mark_stopped(folder: RunFolder, status: str, error: str) -> None:
-    """Unless another run has taken the folder up, or the disk is full."""
+    """Record why the run stopped, unless another run holds the folder or the disk is full."""
     with suppress(InputError, OSError), folder.in_use():
         if folder.status() not in (None, "completed"):
             folder.mark_unfinished(status, error)
 
 
 def ray_resources(plan: Plan, cluster: Cluster | None) -> str:
-    """Flower's --federation-config. Flower starts as many workers as Ray has room for."""
+    """Return Flower's --federation-config. Flower starts as many workers as Ray has room for."""
     config, threads = plan.config, plan.config.clients.threads
     if cluster:
         if config.gpus.clients:
@@ -122,7 +124,7 @@ def ray_resources(plan: Plan, cluster: Cluster | None) -> str:
 
 
 def _clear_adapters(plan: Plan, folder: RunFolder) -> None:
-    """A server that was killed has had no chance to."""
+    """Remove the adapters that a killed server has left in vLLM."""
     if not folder.has_result():
         return
     run = folder.read_result()["run_id"]
@@ -131,7 +133,7 @@ def _clear_adapters(plan: Plan, folder: RunFolder) -> None:
 
 
 def _show_progress(folder: RunFolder, shown: int) -> int:
-    """Print the whole lines that the log has gained beyond `shown` bytes; return the new mark."""
+    """Print the log's complete lines after the offset `shown`, and return the new offset."""
     with folder.log.open("rb") as log:
         log.seek(shown)
         lines, newline, _ = log.read().rpartition(b"\n")

@@ -1,4 +1,4 @@
-"""Adding up a batch's gradients with each unit's bounded, in one pass or one unit at a time."""
+"""Summing clipped per-unit gradients, by ghost clipping or in microbatches."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -36,7 +36,7 @@ def trainable_layers(network: nn.Module) -> dict[str, nn.Module]:
 
 @dataclass(frozen=True)
 class MicrobatchClipping:
-    """Right for any network, since a unit never meets another. Slow, unless units are large."""
+    """This suits any network, since each unit has its own pass, but is slow for small units."""
 
     bound: Clipper
     rows_per_pass: int
@@ -73,7 +73,7 @@ class GhostClipping:
     """One backward pass gives each layer's output gradient, and those give the norms and the sum.
 
     That is right only where a layer's parameters are used by calling it, on the batch's rows along
-    the first axis, and rows do not mix. `choice.py` makes sure of it first.
+    the first axis, and rows do not mix. `validate_module.py` checks that first.
     """
 
     def __init__(
@@ -105,7 +105,7 @@ class GhostClipping:
                 self.add(totals, losses, [unit])
 
     def gradients(self, losses: Losses, units: Sequence[Unit]) -> dict[Tensor, Gradients]:
-        """Each unit's gradient, before any bound, by parameter."""
+        """Return each unit's gradient before clipping, by parameter."""
         rows, sizes = np.concatenate(units), np.array([len(unit) for unit in units])
         with self._recording(len(rows)) as calls:
             per_row = losses(rows)

@@ -106,7 +106,7 @@ class DpSgd:
 def _projections(
     parameters: Sequence[Tensor], kept: float | None, random: torch.Generator
 ) -> Projections:
-    """Fresh at every step: a fixed one would confine training to one subspace."""
+    """Draw new ones at every step, since a fixed one would confine training to one subspace."""
     return {p: Projection(p, kept, random) for p in parameters} if kept else {}
 
 
@@ -117,7 +117,7 @@ def _like(parameter: Tensor, projection: Projection | None) -> Tensor:
 def physical_batches(
     units: Sequence[Unit], lengths: np.ndarray, most_rows: int, most_padding: int
 ) -> Iterator[list[Unit]]:
-    """Whole units of like shape, in at most `most_rows` rows, unless one alone has more."""
+    """Group whole units of similar shape into `most_rows` rows, unless one alone has more."""
     if not units:
         return
     sizes = np.array([len(unit) for unit in units])
@@ -137,7 +137,7 @@ def physical_batches(
 
 
 def _tokens_per_pass(network: nn.Module) -> int:
-    """About as many tokens as one more pass costs, so that no more are spent on padding."""
+    """Estimate the cost of one more pass in tokens, so that padding never costs more."""
     if not next(network.parameters()).is_cpu:
         return 8192
     return max(40, 1_400_000_000 // sum(p.numel() for p in network.parameters()))

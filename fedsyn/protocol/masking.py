@@ -1,6 +1,7 @@
 """A client's part in Flower's SecAgg+. Its secrets stay in memory, in `Context.state`."""
 
 import hashlib
+import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,13 +28,18 @@ OUT_OF_RANGE = "out_of_range"
 WHOLE_RANGE = 2.0**40  # of a sum of whole numbers, which are added modulo 2⁵⁰ and never clipped
 FLOWERS_MOD = "flwr.client.mod.secure_aggregation.secaggplus_mod"
 
+# Flower would log several lines for every stage of every sum, some of them with its time.
+logging.getLogger("flwr").addFilter(
+    lambda line: line.levelno >= logging.WARNING or "secure_aggregation" not in line.pathname
+)
+
 
 class _OutOfRange(Exception):
     """Flower would clip the value, and say nothing."""
 
 
 def take_part(message: Message, context: Context, stage: Any, work: Callable[[], Reply]) -> Reply:
-    """One stage. That which collects the vectors does the `work`, and masks its reply."""
+    """Handle one stage. The one that collects the vectors does the `work`, and masks its reply."""
     done: list[Reply] = []
 
     def vector(request: Message, context: Context) -> Message:
@@ -71,7 +77,7 @@ def take_part(message: Message, context: Context, stage: Any, work: Callable[[],
 
 
 def as_fit_result(arrays: list[np.ndarray]) -> RecordDict:
-    """With a weight of 1, so that Flower's weighted mean is a plain one."""
+    """The weight is 1, so that Flower's weighted mean is a plain one."""
     return fitres_to_recorddict(
         FitRes(Status(Code.OK, ""), ndarrays_to_parameters(arrays), 1, {}), True
     )
@@ -103,7 +109,7 @@ def _exact(flower: Any, is_whole: bool) -> Iterator[None]:
 
 
 def masks_from(key: bytes, modulus: int, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
-    """Uniform below `modulus`, a power of two, by AES-256 in counter mode."""
+    """Draw masks uniformly below `modulus`, a power of two, by AES-256 in counter mode."""
     cipher = Cipher(algorithms.AES(hashlib.sha256(key).digest()), modes.CTR(bytes(16))).encryptor()
     words = (np.frombuffer(cipher.update(bytes(8 * math.prod(s))), np.int64) for s in shapes)
     return [(own & (modulus - 1)).reshape(shape) for own, shape in zip(words, shapes, strict=True)]

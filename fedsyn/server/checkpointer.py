@@ -37,7 +37,7 @@ class Checkpointer:
         self._inputs = saved_inputs(folder)
 
     def load(self) -> None:
-        """All that needs no model."""
+        """Restore all that needs no model."""
         checkpoint, progress = Checkpoint(self.folder.checkpoint), self.progress
         saved = checkpoint.read("run")
         self.folder.cut_back(saved["lengths"] if saved else {})
@@ -60,7 +60,7 @@ class Checkpointer:
             open_empty_ledgers(self.plan, self.folder, unasked)
 
     def commit_enrollment(self) -> None:
-        """Who has joined, before any of them can spend."""
+        """Record which sites have joined, before any of them can spend ε."""
         run = {"round": 0, "notes": self.progress.notes, "lengths": {}, "seconds": {"total": 0.0}}
         state = {"inputs": self._inputs, "clients": self.server.clients.state_dict()}
         write_checkpoint(self.folder.checkpoint, state | {"run": run | {"scores": {}, "texts": {}}})
@@ -97,7 +97,7 @@ class Checkpointer:
         self.server.clients.settle()
 
     def discard(self) -> None:
-        """Once the run has completed, and its models are safely on disk."""
+        """Flush the completed run's models to disk, and delete its working files."""
         for file in [*self.folder.path.rglob("*.safetensors"), self.folder.path / "result.json"]:
             flush(file)
         remove(self.folder.checkpoint)

@@ -24,7 +24,7 @@ class DropoutTracker:
         return id in self._expected and len(others) < self.minimum
 
     def fewest_of(self, count: int) -> int:
-        """The threshold of a secure sum among so many: with fewer, nothing is unmasked."""
+        """Return the threshold of a secure sum, below which nothing is unmasked."""
         return max(min(self.minimum or count, count), count // 2 + 1)
 
     def shares_among(self, count: int) -> int:

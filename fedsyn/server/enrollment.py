@@ -1,4 +1,4 @@
-"""The server's dealings with its sites before the first round, and after the last."""
+"""The server's exchanges with its sites before the first round, and after the last."""
 
 import math
 import time

@@ -44,7 +44,7 @@ class HeadFitter:
         self._calibrate(sums_of_rows, head, HEAD_RELEASES - taken)
 
     def correct(self, cohort: Cohort, embeddings: Tensor, teacher: Tensor) -> float:
-        """Move the head towards a teacher of those texts, as far as the clients' rows bear out.
+        """Move the head towards a teacher of those texts, as far as that helps on clients' rows.
 
         Return the teacher's weight.
         """

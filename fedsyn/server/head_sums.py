@@ -14,7 +14,7 @@ from fedsyn.strategy import Step
 from fedsyn.utils.errors import BudgetUsedUp, RunError
 
 LARGEST_SENT = 16  # a quarter of the default federation.secure-range
-DEVIATIONS = 10  # that noise stays within
+DEVIATIONS = 10  # noise stays within so many standard deviations
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,13 @@ class HeadSums:
 
     @property
     def size(self) -> int:
-        """In rows or persons, as disclosed."""
+        """The number of rows or persons, as the clients disclosed it."""
         if not (size := sum(client.examples for client in self.cohort.present)):
             raise RunError("No client sent its sums; raise clients.min-replies.")
         return size
 
     def deviation(self, releases: int) -> float:
-        """About that of the noise in each entry of a sum that takes so many releases."""
+        """Estimate the noise in each entry of a sum that takes so many releases."""
         config, present = self.cohort.clients.config, self.cohort.present
         if not (config.dp_guarantee and present):
             return 0.0
@@ -59,6 +59,6 @@ class HeadSums:
     def product(
         self, step: Step, tensors: dict[str, Tensor], shape: list[int], releases: int, **values: Any
     ) -> Tensor:
-        """Of a step that answers with a `product_sum`."""
+        """Add up the replies of a step that returns a `product_sum`."""
         request = Payload({"releases": releases, **values}, tensors)
         return self.tensors(step, request, {"sum": shape})["sum"]

@@ -30,7 +30,7 @@ def open_ledgers(plan: Plan, folder: RunFolder, run: str) -> Plan:
 
 
 def open_empty_ledgers(plan: Plan, folder: RunFolder, clients: Iterable[int]) -> None:
-    """Of those simulated clients, or the server's where it protects whole clients."""
+    """Open those simulated clients' ledgers or, under client-level DP, the server's."""
     if not (privacy := plan.config.dp_guarantee):
         return
     holders: list[int | None] = [None] if plan.strategy.spec.is_client_level_dp else []

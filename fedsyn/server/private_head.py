@@ -1,4 +1,4 @@
-"""The head from noisy sums.
+"""Solving for the closed-form head from noisy sums.
 
 With noise, a Gram matrix is too coarse to invert: it only whitens the strongest directions, and
 a few steps of full-batch DP gradient descent do the rest. Every choice here follows from public
@@ -54,7 +54,7 @@ ORDINARY_TEXTS = (
 
 
 def noisy_head(sums_of_rows: HeadSums, ordinary: Tensor, names: Tensor) -> tuple[Head, int]:
-    """From the embeddings of ORDINARY_TEXTS and of the labels' names; and the releases taken."""
+    """Return the head and the releases that it took, given embeddings of public texts."""
     head, releases = _centring(sums_of_rows, ordinary)
     classes, width = names.shape
     # Releases that the Gram matrix did not take go to calibration if it needs them, else to a step.
@@ -67,7 +67,7 @@ def noisy_head(sums_of_rows: HeadSums, ordinary: Tensor, names: Tensor) -> tuple
     rate, doubt = LEARNING_RATE / (1 + DAMPING * noise), min(noise, 1.0)
 
     def downhill(at: Tensor) -> Tensor:
-        """For the weights, [labels, width], with the bias feature's as one more column."""
+        """Return the negative gradient of the weights, with the bias as one more column."""
         tensors = head.with_output(at[:, :-1], at[:, -1] * steps.BIAS_FEATURE).state_dict()
         total = sums_of_rows.product(steps.gradient_sum, tensors, [width + 1, classes], FOR_STEP).T
         return (total - total.mean(0)).float() * classes / sums_of_rows.size  # its true mean is 0
@@ -106,7 +106,7 @@ def _descend(
 
 
 def _centring(sums_of_rows: HeadSums, ordinary: Tensor) -> tuple[Head, int]:
-    """A head that only centres, whitens and normalises; and the releases that it took."""
+    """Return a head that only centres, whitens and normalises, and the releases it took."""
     centre, width = _mean(sums_of_rows, ordinary), ordinary.shape[1]
     centring = {"centre.weight": torch.eye(width), "centre.bias": -centre}
     noise = (
@@ -123,7 +123,7 @@ def _centring(sums_of_rows: HeadSums, ordinary: Tensor) -> tuple[Head, int]:
 
 
 def _mean(sums_of_rows: HeadSums, ordinary: Tensor) -> Tensor:
-    """The rows' mean direction from the ordinary texts' mean, times their distance from it."""
+    """Estimate the rows' mean from its direction and distance from the public texts' mean."""
     origin, width = ordinary.mean(0), ordinary.shape[1]
     sums = sums_of_rows.product(steps.offset_sum, {"origin": origin}, [width, 2], FOR_MEAN).float()
     direction, offset = (sums / torch.tensor(steps.OFFSET_SCALES) / sums_of_rows.size).T

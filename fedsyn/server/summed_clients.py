@@ -27,7 +27,7 @@ def summed_before(file: Path, request: str) -> Summed | None:
 
 
 def record_summed(file: Path, request: str, summed: Summed) -> None:
-    """Before the sum is unmasked."""
+    """Call this before the sum is unmasked."""
     content = {"format": FORMAT, "sums": _sums(file) | {request: vars(summed)}}
     with durably(file) as draft:
         draft.write_text(json.dumps(content), encoding="utf-8")

@@ -30,7 +30,7 @@ LOST = {
 
 
 def is_deployed(grid: Grid) -> bool:
-    """Whether its nodes are sites, each with rows of its own."""
+    """Say whether the grid's nodes are sites, each with rows of its own."""
     return isinstance(grid, HttpGrid) or (isinstance(grid, LocalGrid) and grid.has_sites)
 
 
@@ -43,11 +43,11 @@ class Failure:
 
 @dataclass(frozen=True)
 class Watch:
-    """What the asker does while an exchange lasts. Parcels are known by their positions."""
+    """The callbacks of an exchange. Each message is identified by its position."""
 
     failed: Callable[[int, Failure], None]  # raises, unless the exchange can do without that one
     waiting: Callable[[], None] = lambda: None
-    is_needed: Callable[[int], bool] = lambda position: False  # then a lost parcel goes again
+    is_needed: Callable[[int], bool] = lambda position: False  # if so, it is sent again
     validator: Callable[[Reply], str | None] = lambda reply: None
 
 
@@ -61,7 +61,7 @@ class Transport:
         self.bytes_down = 0
 
     def exchange(self, batches: Sequence[RequestBatch], watch: Watch) -> Iterator[Reply | None]:
-        """The replies in the order of the parcels, with None for each that failed."""
+        """Yield the replies in the order of the messages, with None for each that failed."""
         flight = _Flight(self, batches, watch)
         # Weights come back as large as they went.
         size = max((batch.size for batch in batches), default=0)
@@ -94,7 +94,7 @@ class Transport:
 
 @dataclass
 class _Flight:
-    """An exchange under way."""
+    """The state of one exchange that is in progress."""
 
     transport: Transport
     batches: Sequence[RequestBatch]

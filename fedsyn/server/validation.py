@@ -1,4 +1,4 @@
-"""What can be wrong with a reply. Each check gives the flaw in words, or None."""
+"""Validation of replies. Each check returns what is wrong in words, or None."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ def expect_finite(reply: Reply) -> str | None:
 
 
 def expect_shapes(shapes: Shapes) -> ReplyValidator:
-    """For a reply that must be float32 tensors of those names and shapes."""
+    """Require float32 tensors of those names and shapes."""
     expected = {name: (tuple(shape), torch.float32) for name, shape in shapes.items()}
 
     def validator(reply: Reply) -> str | None:

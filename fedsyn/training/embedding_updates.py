@@ -1,4 +1,4 @@
-"""The word table is most of a small model, and on a CPU most of a step. Two ways to spare it."""
+"""Cheaper updates of the embedding matrix, which take most of a small model's step on a CPU."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -38,14 +38,12 @@ def reusing_gradient(network: Any) -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def only_words_in(tokens: Inputs, network: Any, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Within, the table holds only the words that can learn from these texts.
+    """Shrink the embedding matrix, for a while, to the words that these texts can change.
 
     AdamW does nothing to a row without gradient or moments but shrink it. One more row, of ones,
     measures by how much, so the result is that of training the whole table.
     """
-    table = (
-        _embedding_matrix(network) if is_encoder(network) else None
-    )  # others may add ids of their own
+    table = _embedding_matrix(network) if is_encoder(network) else None  # others may add ids
     if not (table and isinstance(tokens, Tokens) and isinstance(optimizer, torch.optim.AdamW)):
         yield
         return
@@ -86,7 +84,7 @@ def _put_in(weight: Tensor, table: nn.Embedding, optimizer: torch.optim.Optimize
 
 
 def _embedding_matrix(network: Any) -> nn.Embedding | None:
-    """If it trains on a CPU. One that is also the output layer, or is shared, is used whole."""
+    """Return it if it trains on a CPU, and is not tied to another layer."""
     table = getattr(network, "get_input_embeddings", lambda: None)()
     if not (type(table) is nn.Embedding and table.weight.is_cpu and table.weight.requires_grad):
         return None

@@ -9,7 +9,7 @@ STEPS = "steps"
 
 
 class MovingAverage:
-    """Between trainings the model is the average, and the optimizer's own weights are put by."""
+    """Between trainings the model is the average, and the optimizer's own weights are stored."""
 
     def __init__(
         self, parameters: Sequence[Tensor], decay: float, raw_weights: dict[str, Tensor]
@@ -28,7 +28,7 @@ class MovingAverage:
 
     @torch.no_grad()
     def settle(self) -> dict[str, Tensor]:
-        """Make the model the average, and return what to put by."""
+        """Make the model the average, and return the raw weights."""
         raw_weights = {str(place): p.detach().clone() for place, p in enumerate(self.parameters)}
         torch._foreach_copy_(list(self.parameters), self.means)
         return raw_weights | {STEPS: torch.tensor(self.steps)}

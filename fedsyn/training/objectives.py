@@ -1,4 +1,4 @@
-"""What a classifier is trained towards."""
+"""The losses with which a classifier is trained."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ from fedsyn.runtime.arithmetic import to_device
 
 
 def agreement(logits: Tensor) -> Tensor:
-    """2·softmax(z) − 1 for each label: from −1 where the logits rule it out, to 1."""
+    """Return 2·softmax(z) − 1 for each label: from −1 where the logits rule it out, to 1."""
     return 2 * logits.softmax(-1) - 1
 
 
 def balanced_mean(logits: Tensor, labels: Tensor) -> Tensor:
-    """Over the rows, with every label that occurs counting alike."""
+    """Average over the rows, with equal weight for every label that occurs."""
     return torch.stack([logits[labels == y].mean(0) for y in labels.unique()]).mean(0)
 
 
@@ -31,7 +31,7 @@ class Objective(Protocol):
 
 @dataclass(frozen=True)
 class Supervised:
-    """CE(z, y)."""
+    """The cross-entropy, CE(z, y)."""
 
     labels: Tensor
 
@@ -59,7 +59,7 @@ class Weighted(Supervised):
 
 
 class OwnLoss:
-    """For a model whose one output is its loss."""
+    """The loss of a language model, whose one output is that loss."""
 
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
         return logits.mean()
@@ -74,7 +74,7 @@ def objective_of(
     weights: str | Mapping[str, float] | None = None,
     names: Sequence[str] = (),
 ) -> Supervised | OwnLoss:
-    """What it learns from a holder's own rows. `weights` is `clients.class-weights`."""
+    """Return the loss on a client's own rows. `weights` is `clients.class-weights`."""
     if isinstance(model, LanguageModel):
         return OwnLoss()
     if isinstance(weights, Mapping):
@@ -100,7 +100,7 @@ class Distillation:
 
 @dataclass(frozen=True)
 class Imitation:
-    """KL(softmax(teacher) ‖ softmax(z))."""
+    """The distillation loss KL(softmax(teacher) ‖ softmax(z))."""
 
     teacher: Tensor
 
@@ -131,7 +131,7 @@ class SquaredError:
         return (error - error.mean(-1, keepdim=True)).square().mean()
 
 
-# Those that can be sent to clients.
+# These can be sent to clients.
 DistillationLoss = Supervised | Distillation | Imitation | AbsoluteError | SquaredError
 
 

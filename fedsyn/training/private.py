@@ -1,4 +1,4 @@
-"""Finding out, on made-up texts, how a classifier's gradients can be clipped."""
+"""Finding out, on a public probe batch, how a classifier's gradients can be clipped."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""How much of the learning rate is used, as a run goes on."""
+"""Learning rate schedules, which span all the rounds of a run."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from fedsyn.config.schema import ClientsConfig
 
 
 def schedule_of(settings: ClientsConfig, number: int, rounds: int) -> Callable[[float], float]:
-    """For the training of round `number`, by the share of it that is done."""
+    """Map the fraction of that round which is done to a factor on the learning rate."""
 
     def linear(done: float) -> float:
         return 1 - (number - 1 + done) / rounds

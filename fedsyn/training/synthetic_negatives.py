@@ -1,4 +1,4 @@
-"""Stand-ins for the labels that a client lacks: without a contrast, its rows teach it nothing."""
+"""Synthetic negatives for the classes that a client lacks, since one class teaches nothing."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from fedsyn.data.examples import Examples, Text
 def fill_missing_classes(
     own: Examples, texts: Sequence[Text], classes: int, random: np.random.Generator
 ) -> Examples:
-    """Its rows, and at most as many of `texts`, labelled so as to even out its labels."""
+    """Add at most as many of `texts` as it has rows, labelled so as to balance its classes."""
     counts = np.bincount(own.labels, minlength=classes)
     lacking = np.repeat(np.arange(classes), counts.max() - counts)
     labels = random.permutation(lacking)[: len(own)]

@@ -182,8 +182,8 @@ def test_flower_is_not_left_waiting_for_clients_that_do_not_exist(run, monkeypat
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["strategy.name=fedavg"], "unlike models .* fedstg, fedmd or feddf"),
-        ([f"strategy.name={FLOWER}:Krum"], "unlike models"),
+        (["strategy.name=fedavg"], "are heterogeneous .* fedstg, fedmd or feddf"),
+        ([f"strategy.name={FLOWER}:Krum"], "are heterogeneous"),
         (
             [f"strategy.name={FLOWER}:Krum", f'strategy."{FLOWER}:Krum".evil=1'],
             "Cannot make a Krum",
