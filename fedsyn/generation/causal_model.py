@@ -1,4 +1,4 @@
-"""The generator's language model in this process: checking it, and loading one copy."""
+"""Checking the generator's language model, and loading it into this process."""
 
 import inspect
 from collections.abc import Callable
@@ -16,9 +16,9 @@ from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, 
 from fedsyn.runtime.devices import Compute, explaining_memory
 from fedsyn.utils.errors import InputError
 
-# A sentence can take more tokens as part of a prompt than it was written in.
-RESPELLING_TOKENS = 16
-PLAIN_ATTENTION = ("llama", "qwen2", "qwen3")  # nothing but a scaled product, a mask and a softmax
+# A sentence can take more tokens inside a prompt than it was generated in.
+RETOKENIZATION_MARGIN = 16
+PLAIN_ATTENTION = ("llama", "qwen2", "qwen3")  # They use plain scaled dot-product attention.
 
 
 def load_causal_model(name: str, compute: Compute) -> Any:
@@ -41,23 +41,23 @@ def _attend_by_group(
     scaling: float,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """transformers would copy the whole cache at each step, once for each head that shares it."""
+    """Compute grouped-query attention without copying the KV cache for each query head."""
     grouped = (queries * scaling).reshape(*keys.shape[:2], -1, queries.shape[3])
     scores = (grouped @ keys.mT).view(*queries.shape[:3], -1) + mask
-    shares = scores.softmax(-1, dtype=torch.float32).to(values.dtype)
-    mixed = shares.view(*grouped.shape[:3], -1) @ values
+    weights = scores.softmax(-1, dtype=torch.float32).to(values.dtype)
+    mixed = weights.view(*grouped.shape[:3], -1) @ values
     return mixed.view(*queries.shape[:3], -1).transpose(1, 2), None
 
 
 def context_for(settings: GeneratorConfig, prompts: Prompts) -> int:
-    """The most tokens that a prompt and its text take together."""
+    """Return the most tokens that a prompt and its text can take together."""
     names = prompts.ask_for_next(prompts.longest(), [""] * (prompts.sentences - 1))
     first = prompts.ask_for_next(prompts.longest(), [])
     tokenizer = load_tokenizer(settings.model)
     prompt = max(len(encode_chat(tokenizer, chat)) for chat in (names, first))
-    # Half of a text that itself began with such a half: twice the room, to be safe.
+    # A reply may begin with half of an earlier text, which may itself have begun that way.
     texts = prompts.sentences + 2 * prompts.continues_texts
-    return prompt + texts * settings.max_new_tokens + RESPELLING_TOKENS
+    return prompt + texts * settings.max_new_tokens + RETOKENIZATION_MARGIN
 
 
 def check_causal_model(settings: GeneratorConfig, context: Callable[[], int]) -> None:

@@ -1,4 +1,4 @@
-"""A language model's tokens: how a chat is spelt in them, and which of them end a text."""
+"""Tokenizing a chat, and finding the tokens that end a text."""
 
 from typing import Any
 
@@ -42,14 +42,14 @@ def end_of_turn_tokens(tokenizer: Any, generation_config: Any) -> set[int]:
 
 
 def ending_tokens(tokenizer: Any, generation_config: Any) -> set[int]:
-    """The model's own end-of-turn and end-of-text tokens, and every token with a line break."""
+    """Return the model's end-of-turn tokens and every token with a line break."""
     pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
     line_ends = {token for token, piece in enumerate(pieces) if "\n" in piece}
     return end_of_turn_tokens(tokenizer, generation_config) | line_ends
 
 
 def continuation(tokenizer: Any, prompt_ids: list[int], token_ids: list[int]) -> str:
-    """The text that `token_ids` add to the prompt, up to the first line break."""
+    """Decode the text that `token_ids` add to the prompt, up to the first line break."""
     # Some tokenizers drop the space before a first token, so decode with one token of context.
     context = prompt_ids[-1:]
     before, after = (

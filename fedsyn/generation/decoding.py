@@ -8,11 +8,11 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.generation.prefix_tree import additive_mask, plant_trees
+from fedsyn.generation.prefix_tree import additive_mask, build_trees
 from fedsyn.generation.sampling import PADDING, candidates, draw
 from fedsyn.utils.errors import RunError
 
-ROWS_IN_CACHE = 16  # of logits; a whole batch's would need a fresh block of memory at every step
+ROWS_PER_CHUNK = 16  # A whole batch's logsumexp would allocate fresh memory at every step.
 
 
 @torch.inference_mode()
@@ -24,7 +24,7 @@ def decode(
     settings: GeneratorConfig,
     advance: Callable[[int], None] = lambda texts: None,
 ) -> list[tuple[list[int], float]]:
-    """Each prompt's sampled tokens, and their log-probability under the model.
+    """Return each prompt's sampled tokens and their log-probability under the model.
 
     `uniforms` [prompts, max new tokens] is all the randomness. `ends_text` [vocabulary] marks the
     tokens after which a row stops.
@@ -32,16 +32,16 @@ def decode(
     device, steps = model.device, uniforms.shape[1]
     width = max(map(len, prompts))
     history = torch.tensor([[PADDING] * (width - len(p)) + p for p in prompts], device=device)
-    logits, layers = _read_prompts(model, prompts, width, steps)
+    logits, layers = _prefill(model, prompts, width, steps)
     cache = Cache(layers=layers)
 
     uniforms = uniforms.to(device)
-    rows = torch.arange(len(prompts), device=device)  # those still being written
+    rows = torch.arange(len(prompts), device=device)  # These rows are unfinished.
     sampled = torch.full((len(prompts), steps), PADDING, device=device)
     log_probs = torch.zeros(len(prompts), device=device)
     reported = 0
     for step in range(steps):
-        log_totals = torch.cat([few.logsumexp(-1) for few in logits.split(ROWS_IN_CACHE)])
+        log_totals = torch.cat([few.logsumexp(-1) for few in logits.split(ROWS_PER_CHUNK)])
         if not log_totals.isfinite().all():
             raise RunError("The generator's logits are not finite: lower generator.learning-rate.")
         tokens = draw(*candidates(logits, history, settings), uniforms[rows, step])
@@ -51,7 +51,7 @@ def decode(
 
         finished = ends_text[tokens] | (step == steps - 1)
         live = len(rows) - int(finished.sum())
-        # A text under way counts in part, or progress would stand still for most of a batch.
+        # Unfinished texts count in part, or progress would stand still for most of a batch.
         progress = len(prompts) - live + live * (step + 1) // steps
         advance(progress - reported)
         reported = progress
@@ -77,8 +77,8 @@ def decode(
     return list(zip(texts, log_probs.tolist(), strict=True))
 
 
-class _ReservedLayer(DynamicLayer):
-    """A layer's keys and values in memory reserved once. The stock layer copies them every step."""
+class _PreallocatedLayer(DynamicLayer):
+    """A layer's KV cache, allocated once. `DynamicLayer` copies its cache at every step."""
 
     def __init__(self, like: Any, rows: int, length: int, room: int) -> None:
         super().__init__()
@@ -100,13 +100,13 @@ class _ReservedLayer(DynamicLayer):
         return self.length
 
 
-def _read_prompts(
+def _prefill(
     model: Any, prompts: Sequence[list[int]], width: int, room: int
-) -> tuple[Tensor, list[_ReservedLayer]]:
-    """The first token's logits, and a cache holding each prompt, right-aligned, in its own row."""
-    layers: list[_ReservedLayer] = []
+) -> tuple[Tensor, list[_PreallocatedLayer]]:
+    """Return the first token's logits and a KV cache with one right-aligned row per prompt."""
+    layers: list[_PreallocatedLayer] = []
     first_logits: dict[int, Tensor] = {}
-    for rows, tree in plant_trees(prompts):
+    for rows, tree in build_trees(prompts):
         # Padding repeats the first node, which the mask then hides.
         nodes = torch.tensor([[0] * (width - len(p)) + p for p in tree.paths], device=model.device)
         ends, end_of_row = nodes[:, -1].unique(return_inverse=True)
@@ -115,7 +115,7 @@ def _read_prompts(
         logits = model(**inputs, cache=cache, use_cache=True, logits_to_keep=ends).logits[0]
         first_logits.update(zip(rows, logits[end_of_row], strict=True))
         layers = layers or [
-            _ReservedLayer(like, len(prompts), width, room) for like in cache.layers
+            _PreallocatedLayer(like, len(prompts), width, room) for like in cache.layers
         ]
         for layer, source in zip(layers, cache.layers, strict=True):
             for reserved, states in zip(layer.reserved, (source.keys, source.values), strict=True):
@@ -123,14 +123,14 @@ def _read_prompts(
     return torch.stack([first_logits[row] for row in range(len(prompts))]).float(), layers
 
 
-def _fill_gaps(finished: Tensor, layers: Sequence[_ReservedLayer]) -> Tensor:
+def _fill_gaps(finished: Tensor, layers: Sequence[_PreallocatedLayer]) -> Tensor:
     """Drop finished rows by moving the last live ones into their places; return the new order."""
     live = int((~finished).sum())
     gaps = finished[:live].nonzero()[:, 0]
-    to_device = (~finished[live:]).nonzero()[:, 0] + live
+    moved = (~finished[live:]).nonzero()[:, 0] + live
     for layer in layers:
         for reserved in layer.reserved:
-            reserved[gaps, :, : layer.length] = reserved[to_device, :, : layer.length]
+            reserved[gaps, :, : layer.length] = reserved[moved, :, : layer.length]
     order = torch.arange(live, device=finished.device)
-    order[gaps] = to_device
+    order[gaps] = moved
     return order

@@ -16,9 +16,9 @@ MAX_NODES = 512
 
 @dataclass(frozen=True)
 class PrefixTree:
-    tokens: list[int]  # per node
-    depths: list[int]  # per node
-    paths: list[list[int]]  # per sequence, the node of each of its tokens
+    tokens: list[int]  # Each node has a token and a depth.
+    depths: list[int]
+    paths: list[list[int]]  # A path lists the nodes of one sequence.
 
     @classmethod
     def of(cls, sequences: Sequence[Sequence[int]]) -> "PrefixTree":
@@ -51,8 +51,8 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
 
 
-def plant_trees(sequences: Sequence[list[int]]) -> list[tuple[list[int], PrefixTree]]:
-    """Trees of a bounded size that hold all the sequences, each with the rows that it holds."""
+def build_trees(sequences: Sequence[list[int]]) -> list[tuple[list[int], PrefixTree]]:
+    """Split the sequences into trees of bounded size. Return each tree with its rows."""
     groups: list[list[int]] = []
     previous: list[int] = []
     nodes = 0

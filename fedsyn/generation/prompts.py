@@ -18,22 +18,22 @@ EXAMPLES_SHOWN = 2
 class Prompts:
     system: str
     user: str
-    labels: list[str]  # what stands for {label}, by label id
+    labels: list[str]  # These replace {label}, and are indexed by label id.
     attributes: dict[str, list[str]]
     openings: list[str]
-    parts: list[str]  # the names of a pair's sentences; empty for single texts
+    parts: list[str]  # These name a pair's two sentences. Single texts have none.
     lead: str = ""
     examples: Sequence[str] = ()
-    continues_texts: bool = False  # a reply may start with half of an earlier text
+    continues_texts: bool = False  # If true, a reply may start with half of an earlier text.
 
     @classmethod
     def of(cls, config: PromptConfig, label_names: Sequence[str], sentences: int) -> "Prompts":
-        """Check a prompt, already completed from its task's, against that task."""
+        """Build the prompts from a complete config, and check them against the task."""
         system, user, attributes = config.system or "", config.user or "", config.attributes or {}
         wording = config.labels or {}
         for name in wording.keys() - set(label_names):
             raise InputError(
-                f"prompt.labels names {name!r}, not a label. {suggest(name, label_names)}"
+                f"prompt.labels names {name!r}, which is not a label. {suggest(name, label_names)}"
             )
         used = set(PLACEHOLDER.findall(f"{system}\n{user}\n{config.lead or ''}"))
         if "label" not in used:
@@ -73,9 +73,9 @@ class Prompts:
         return self._fill(max(self.labels, key=len), lambda options: max(options, key=len))
 
     def ask_for_next(self, chat: Chat, written: Sequence[str]) -> Chat:
-        """The chat that has a text's next sentence written, after those `written` so far.
+        """Return the chat that asks for a text's next sentence, after those already `written`.
 
-        We write the names of a pair's parts ourselves, so even a small model keeps to the form.
+        The names of a pair's parts are prefilled, so even a small model keeps to the format.
         """
         if not self.parts:
             return chat

@@ -15,14 +15,14 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.backend import Completion, Preference, Trace
-from fedsyn.generation.prefix_tree import plant_trees
+from fedsyn.generation.prefix_tree import build_trees
 from fedsyn.runtime.arithmetic import fast_arithmetic
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.files import atomically
 
 
 def policy_loss(new: Tensor, old: Tensor, rewards: Tensor, clip_range: float) -> Tensor:
-    """The clipped-ratio loss on mean token log-probabilities ℓ.
+    """Compute PPO's clipped loss on mean token log-probabilities ℓ.
 
     Where ℓ_new = ℓ_old, its gradient is that of the paper's −mean(r·(ℓ_new − ℓ_old)).
     """
@@ -36,10 +36,10 @@ def log_probs(model: Any, completions: Sequence[Completion]) -> Tensor:
 
 
 def token_log_probs(model: Any, completions: Sequence[Completion]) -> list[Tensor]:
-    """Per completion, of each generated token. Logits are computed at those positions only."""
+    """Score each completion's generated tokens, computing logits at those positions only."""
     sequences = [c.prompt_ids + c.token_ids[:-1] for c in completions]
     spans: dict[int, Tensor] = {}
-    for rows, tree in plant_trees(sequences):
+    for rows, tree in build_trees(sequences):
         generated = [completions[row].token_ids for row in rows]
         nodes = [
             n for path, ids in zip(tree.paths, generated, strict=True) for n in path[-len(ids) :]
@@ -66,7 +66,7 @@ class RewardTrainer:
             r=settings.lora_rank,
             lora_alpha=settings.lora_alpha,
             lora_dropout=settings.lora_dropout,
-            target_modules=settings.lora_modules,  # peft's default is the query and the value
+            target_modules=settings.lora_modules,  # peft defaults to the query and the value.
         )
         torch.manual_seed(seed)
         try:
@@ -83,10 +83,10 @@ class RewardTrainer:
     def update(
         self, traces: Sequence[Trace], rewards: Tensor, seed: int, advance: Callable[[int], None]
     ) -> None:
-        """One step per `train_batch_size` texts, all sampled from the adapter as it is now."""
+        """Take a step per `train_batch_size` texts, which the current adapter must have sampled."""
         torch.manual_seed(seed)
         size = self.settings.train_batch_size
-        with self._learning():
+        with self._training_mode():
             for start in range(0, len(traces), size):
                 batch = slice(start, start + size)
                 self._step(traces[batch], rewards[batch].to(self.model.device), start == 0)
@@ -95,13 +95,13 @@ class RewardTrainer:
     def prefer(
         self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
     ) -> None:
-        """DPO, with the model without its adapter as the reference."""
+        """Train by DPO. The reference is the model without its adapter."""
         torch.manual_seed(seed)
         order, size = torch.randperm(len(pairs)).tolist(), self.settings.train_batch_size
-        with self._learning():
+        with self._training_mode():
             for start in range(0, len(pairs), size):
                 batch = [pairs[row] for row in order[start : start + size]]
-                # As one trace, a pair is never split between two parts.
+                # A pair is joined into one trace, so that it stays in one micro-batch.
                 for part in _micro_batches(
                     [[*a, *b] for a, b in batch], self.settings.micro_batch_tokens
                 ):
@@ -109,7 +109,7 @@ class RewardTrainer:
                         reference = self._margins(batch[part])
                     losses = -F.logsigmoid(beta * (self._margins(batch[part]) - reference))
                     (losses.sum() / len(batch)).backward()
-                self._descend()
+                self._optimizer_step()
                 advance(len(batch))
 
     def save(self, folder: Path) -> None:
@@ -128,19 +128,19 @@ class RewardTrainer:
         self.optimizer.load_state_dict(state["optimizer"])
 
     def _step(self, traces: Sequence[Trace], rewards: Tensor, on_policy: bool) -> None:
-        # Each part's logits, a vocabulary for every token, are freed before the next is computed.
+        # Logits are large, so each micro-batch's are freed before the next is computed.
         for part in _micro_batches(traces, self.settings.micro_batch_tokens):
             loss = self._loss(traces[part], rewards[part], on_policy)
             (loss * (len(traces[part]) / len(traces))).backward()
-        self._descend()
+        self._optimizer_step()
 
     def _margins(self, pairs: Sequence[Preference]) -> Tensor:
-        """log π(the better) − log π(the worse)"""
+        """Return log π(preferred) − log π(rejected) for each pair."""
         completions = [c for pair in pairs for trace in pair for c in trace]
         better, worse = log_probs(self.model, completions).view(len(pairs), 2, -1).sum(2).T
         return better - worse
 
-    def _descend(self) -> None:
+    def _optimizer_step(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.parameters, self.settings.max_grad_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -155,11 +155,11 @@ class RewardTrainer:
         return policy_loss(new, old, rewards, self.settings.clip_range)
 
     @contextmanager
-    def _learning(self) -> Iterator[None]:
+    def _training_mode(self) -> Iterator[None]:
         # Dropout in the frozen model would set ℓ_new below the ℓ_old that sampling measured.
         for name, module in self.model.named_modules():
             module.training = "lora_dropout" in name
-        # transformers' own checkpointing needs training mode, and so that dropout.
+        # transformers' own checkpointing needs training mode, which would turn that dropout on.
         wanted = self.settings.gradient_checkpointing
         recompute = self.model.device.type == "cuda" if wanted is None else wanted
         layers = [
@@ -182,11 +182,11 @@ def _length(trace: Trace) -> int:
     return sum(len(completion.token_ids) for completion in trace)
 
 
-def _micro_batches(traces: Sequence[Trace], most_tokens: int) -> Iterator[slice]:
-    """Runs of texts with at most that many generated tokens, or one text that has more."""
+def _micro_batches(traces: Sequence[Trace], max_tokens: int) -> Iterator[slice]:
+    """Split texts into slices of at most `max_tokens` generated tokens, or of one longer text."""
     start = tokens = 0
     for row, trace in enumerate(traces):
-        if row > start and tokens + _length(trace) > most_tokens:
+        if row > start and tokens + _length(trace) > max_tokens:
             yield slice(start, row)
             start, tokens = row, 0
         tokens += _length(trace)

@@ -1,4 +1,4 @@
-"""The distribution of the next token: that of transformers' `generate`, computed on top-k alone."""
+"""The next-token distribution of transformers' `generate`, computed on the top k tokens only."""
 
 import torch
 from torch import Tensor
@@ -9,10 +9,10 @@ PADDING = -1
 
 
 def candidates(logits: Tensor, history: Tensor, settings: GeneratorConfig) -> tuple[Tensor, Tensor]:
-    """Each row's possible next tokens, likeliest first, and their probabilities.
+    """Return each row's possible next tokens, likeliest first, and their probabilities.
 
     `logits` [rows, vocabulary] is overwritten. `history` [rows, length] is the prompt and all
-    that followed, filled on the left with PADDING.
+    that followed, padded on the left with PADDING.
     """
     _ban_repeats(logits, history, settings.no_repeat_ngram_size)
     vocabulary = logits.shape[1]

@@ -1,6 +1,6 @@
-"""Each built-in task's prompt, and the one made up for a task of the user's own.
+"""The prompts of the built-in tasks, and the default prompt for a user's own task.
 
-What varies stands late in a template, so that the prompts of a batch share a long prefix.
+Placeholders come late in a template, so that the prompts of a batch share a long prefix.
 """
 
 from fedsyn.config.schema import PromptConfig
@@ -71,7 +71,7 @@ _BUILTIN = {
 
 
 def complete_prompt(given: PromptConfig, task: Task) -> PromptConfig:
-    """The task's prompt, with each key that the config gives in place of the task's."""
+    """Fill the keys that the config leaves out from the task's default prompt."""
     default = _BUILTIN.get(task.builtin or "") or _from_label_names(task)
     changes = given.model_dump(exclude_none=True)
     for table in ("labels", "attributes"):
@@ -81,7 +81,7 @@ def complete_prompt(given: PromptConfig, task: Task) -> PromptConfig:
 
 
 def _from_label_names(task: Task) -> PromptConfig:
-    """Made of column and label names alone: a prompt never quotes a row."""
+    """Use column and label names only, so that a prompt never quotes private data."""
     parts = [column.replace("_", " ").capitalize() for column in task.text_columns]
     is_pair = len(parts) == 2
     # Past a few dozen, a list of the classes only drowns the request.

@@ -1,1 +1,1 @@
-"""Text classifiers and their tokens."""
+"""Classifiers, embedders and fine-tuning methods."""

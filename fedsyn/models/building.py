@@ -1,4 +1,4 @@
-"""The classifier that a name stands for, on a task of texts or of images."""
+"""Building and checking the model that a config names, for a text or an image task."""
 
 import math
 from pathlib import Path
@@ -28,7 +28,7 @@ from fedsyn.utils.errors import InputError
 from fedsyn.utils.seeds import derive_seed
 
 MAX_RANDOM_FEATURES, FEATURES_PER_WIDTH = 4096, 12
-MAX_GRAM_BYTES = 2 * 10**9  # from all clients together
+MAX_GRAM_BYTES = 2 * 10**9  # This limits the Gram matrices of all clients together.
 
 
 def new_classifier(
@@ -38,7 +38,7 @@ def new_classifier(
     settings: TrainingConfig,
     compute: Compute,
 ) -> Classifier:
-    """What is random in it follows from the seed, so all who use that model start alike."""
+    """Random weights follow from the run's seed, so all copies of a model start equal."""
     seed, labels, format = derive_seed(config.seed, "head", "server"), task.label_names, task.format
     if format is None:
         shared, length = derive_seed(config.seed, "shared"), config.data.max_length
@@ -100,7 +100,7 @@ def saved_classifier(folder: Path, compute: Compute) -> Classifier:
 
 
 def random_features(config: Config, width: int) -> int:
-    """Of a closed-form head. With noise they are not worth their budget, and there are none."""
+    """Count a closed-form head's random features. Under DP they cost more ε than they are worth."""
     if config.dp_noise:
         return 0
     # A client's Gram matrix is a triangle of 4-byte numbers.
@@ -132,7 +132,7 @@ def check_model(
     if settings.head == "ridge":
         raise InputError('A closed-form head needs text; leave out head = "ridge" for images.')
     if settings.tuning != "full":
-        raise InputError(f'An image network cannot tune by {settings.tuning}; use "full".')
+        raise InputError(f'An image network does not support {settings.tuning} tuning; use "full".')
     network = build_network(name, task.format, len(task.label_names), settings.replace_batch_norm)
     if has_batch_norm(network) and (config.dp_noise or averaged):
         raise InputError(

@@ -1,4 +1,4 @@
-"""Sentence embeddings, pooled as the model declares and scaled to a length of 1."""
+"""Sentence embeddings, pooled as the model declares and normalised to unit length."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from fedsyn.runtime.arithmetic import fast_arithmetic, parallel_map, shard_count
 from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError
 
-HEAD_LAYERS = "fedsyn_head_layers"  # in a saved classifier's config: how many layers are its head
+HEAD_LAYERS = "fedsyn_head_layers"  # This config key counts a saved classifier's head layers.
 
 
 class SentenceEncoder(nn.Module):
@@ -61,10 +61,10 @@ class Embedder:
         return cls(network.to(compute.device).eval(), tokenizer, compute)
 
     def __call__(self, texts: Sequence[Text], alone: bool = False) -> Tensor:
-        """[texts, width] on the CPU.
+        """Return [texts, width] on the CPU.
 
-        A batch changes its rows' last digits, on which a vote or a steep head could swing.
-        `alone` rules that out.
+        Batching changes an embedding's last digits, which could flip a vote or a prediction.
+        `alone` prevents that by embedding one text at a time.
         """
         return self.embed(self.tokenize(texts), alone)
 
@@ -85,7 +85,7 @@ class Embedder:
             return self.network.embed(**inputs)
 
         self.network.eval()
-        # Half the usual size, so that the last batches still keep every lane busy.
+        # Batches are half the usual size, so that the last ones still keep every thread busy.
         batches = list(tokens.longest_first(1 if alone else TOKENS_PER_INFERENCE_BATCH // 2))
         with fast_arithmetic(device):
             embedded = parallel_map(of_batch, batches, shard_count(device))

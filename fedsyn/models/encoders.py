@@ -1,4 +1,4 @@
-"""A quicker forward pass for BERT and its kin, through their own layers and with the same result.
+"""A faster forward pass for BERT-like encoders, which uses their layers and gives the same result.
 
 A classifier reads the first token alone, so the last layer need not compute any other. That is
 nearly half of a two-layer model.
@@ -16,7 +16,7 @@ from fedsyn.models.tokens import usual_width
 
 
 class QuickDropout(nn.Dropout):
-    """On a CPU, PyTorch draws a mask one value at a time. This takes 16 bits for each, in bulk."""
+    """On a CPU, PyTorch draws a mask one value at a time. This draws 16 bits each, in bulk."""
 
     def forward(self, input: Tensor) -> Tensor:
         dropped = round(self.p * 2**16)
@@ -62,10 +62,10 @@ def _first_token(body: Any, attention_mask: Tensor, **ids: Tensor) -> Tensor:
     states, heads = body.embeddings(**ids), body.config.num_attention_heads
     for layer in body.encoder.layer:
         own = layer.attention.self
-        asked = states[:, :1] if layer is body.encoder.layer[-1] else states
-        projected = own.query(asked), own.key(states), own.value(states)
+        queried = states[:, :1] if layer is body.encoder.layer[-1] else states
+        projected = own.query(queried), own.key(states), own.value(states)
         mixed = _attend(*projected, attention_mask, heads, own.dropout)
-        states = layer.feed_forward_chunk(layer.attention.output(mixed, asked))
+        states = layer.feed_forward_chunk(layer.attention.output(mixed, queried))
     return states
 
 
@@ -73,10 +73,10 @@ def _distilbert(network: Any, input_ids: Tensor, attention_mask: Tensor) -> Tens
     states, layers = network.distilbert.embeddings(input_ids), network.distilbert.transformer.layer
     for layer in layers:
         own = layer.attention
-        asked = states[:, :1] if layer is layers[-1] else states
-        projected = own.q_lin(asked), own.k_lin(states), own.v_lin(states)
+        queried = states[:, :1] if layer is layers[-1] else states
+        projected = own.q_lin(queried), own.k_lin(states), own.v_lin(states)
         mixed = _attend(*projected, attention_mask, own.n_heads, own.dropout)
-        states = layer.sa_layer_norm(own.out_lin(mixed) + asked)
+        states = layer.sa_layer_norm(own.out_lin(mixed) + queried)
         states = layer.output_layer_norm(layer.ffn(states) + states)
     return network.classifier(network.dropout(network.pre_classifier(states[:, 0]).relu()))
 
@@ -86,7 +86,7 @@ def _attend(
 ) -> Tensor:
     q, k, v = (own.unflatten(2, (heads, -1)).transpose(1, 2) for own in (queries, keys, values))
     visible = real.bool()[:, None, None]
-    if q.is_cpu:  # there the fused kernel is slower on short texts, and has no quick dropout
+    if q.is_cpu:  # There the fused kernel is slower on short texts and cannot use QuickDropout.
         scores = torch.where(visible, q @ k.mT * q.shape[-1] ** -0.5, -torch.inf)
         mixed = dropout(scores.softmax(-1)) @ v
     else:

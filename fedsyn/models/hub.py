@@ -20,7 +20,7 @@ from fedsyn.utils.errors import InputError, Unavailable, listing
 # A new classification head is expected, and its warning would bury the progress lines.
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
-# Else a repository without safetensors is sent to a conversion service, which opens a pull request.
+# Otherwise a repository without safetensors goes to a service that opens a pull request.
 os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
 
 _FETCHED: set[tuple[Any, str, str | None]] = set()
@@ -45,7 +45,7 @@ def load_tokenizer(name: str) -> Any:
         raise InputError(
             f"The model {name!r} has no tokenizer files; save its tokenizer beside it."
         )
-    # Else a text's positions, and so its logits, would depend on the others in its batch.
+    # Otherwise a text's positions, and so its logits, would depend on the others in its batch.
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
     return tokenizer
 
@@ -80,7 +80,7 @@ def load_weights(auto_class: Any, name: str, **options: Any) -> Any:
 
 
 def find_file(name: str, file: str) -> Path | None:
-    """One of the model's files, fetched if need be; None if it has no such file."""
+    """Return one of the model's files, downloading it if needed, or None if it has no such file."""
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
     if (name, file) not in _FILES:
@@ -96,18 +96,18 @@ def find_file(name: str, file: str) -> Path | None:
 
 
 def revision_of(name: str) -> str | None:
-    """The hub commit that a model which has been opened came from; None for a folder."""
+    """Return the hub commit of a cached model, or None for a folder."""
     if Path(name).is_dir():
         return None
     try:
         cached = try_to_load_from_cache(name, "config.json")
-    except ValueError:  # a server's own name for a model, such as "llama3:8b"
+    except ValueError:  # A server's name for a model, such as "llama3:8b", is no hub name.
         return None
     return Path(cached).parent.name if isinstance(cached, str) else None
 
 
 def version_of(name: str) -> str:
-    """What changes when the model does."""
+    """Return a string that changes whenever the model does."""
     if not Path(name).is_dir():
         return f"{name}@{revision_of(name)}"
     files = sorted(file for file in Path(name).iterdir() if file.is_file())
@@ -115,7 +115,7 @@ def version_of(name: str) -> str:
 
 
 def _open(auto_class: Any, name: str, **options: Any) -> Any:
-    """The hub is asked about each part once in a process: that takes seconds, even for no news."""
+    """Ask the hub about each part only once per process, since even a cached one takes seconds."""
     part = auto_class, name, revision_of(name)
     with _explaining(name):
         opened = auto_class.from_pretrained(

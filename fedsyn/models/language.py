@@ -1,4 +1,4 @@
-"""A causal language model that trains on control codes and texts, as a classifier trains."""
+"""A causal language model that is fine-tuned on control codes and texts like a classifier."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from fedsyn.runtime.devices import Compute
 
 @dataclass
 class LanguageModel(Classifier):
-    """Its one output for a row is that row's loss."""
+    """In place of logits, it returns each row's loss."""
 
     codes: Codes
     max_length: int
@@ -39,7 +39,7 @@ class LanguageModel(Classifier):
         settings: TrainingConfig,
     ) -> "LanguageModel":
         tokenizer = load_tokenizer(name)
-        tokenizer.chat_template = None  # once tuned, it answers a code and no chat
+        tokenizer.chat_template = None  # Once fine-tuned, it continues control codes, not chats.
         network = load_weights(transformers.AutoModelForCausalLM, name, dtype=torch.float32)
         torch.manual_seed(seed)
         network = tune(network, settings, random_pooler=False, with_head=False)
@@ -58,11 +58,10 @@ class LanguageModel(Classifier):
         losses = F.cross_entropy(
             logits.flatten(0, 1).float(), ids[:, 1:].flatten(), reduction="none"
         )
-        # Within each row: a mean over the batch's tokens would let one row rescale all others.
+        # Average within each row. A mean over the batch would let one row rescale all others.
         counted = mask[:, 1:]
-        return (losses.view_as(counted) * counted).sum(1, keepdim=True) / counted.sum(
-            1, keepdim=True
-        )
+        totals = (losses.view_as(counted) * counted).sum(1, keepdim=True)
+        return totals / counted.sum(1, keepdim=True)
 
     def _encode(self, cells: np.ndarray, texts: Sequence[str]) -> Tokens:
         """The code is encoded alone, so that its tokens are those that a prompt will have."""
@@ -70,7 +69,7 @@ class LanguageModel(Classifier):
         prompts = {cell: tokenizer.encode(self.codes.prompt(cell)) for cell in set(cells.tolist())}
         rows = []
         for start in range(0, len(texts), TEXTS_PER_CALL):
-            # On one line, since a line break ends a generated text.
+            # Line breaks are removed, since one would end a generated text.
             lines = [" ".join(text.split()) for text in texts[start : start + TEXTS_PER_CALL]]
             bodies = tokenizer(lines, add_special_tokens=False, verbose=False)["input_ids"]
             for cell, body in zip(cells[start:].tolist(), bodies, strict=False):

@@ -1,4 +1,4 @@
-"""What sentence-transformers keeps beside an encoder: its pooling, its prompt and later layers.
+"""The pooling, prompt and dense layers that sentence-transformers stores beside an encoder.
 
 The files are read here and not by that library, which would import the classes that they name.
 """
@@ -51,11 +51,11 @@ class Dense(nn.Module):
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A model without sentence-transformers' files is mean-pooled, as that library would."""
+    """A model without sentence-transformers' files is mean-pooled, as in that library."""
 
     pooling: str = "mean"
     layers: Sequence[nn.Module] = field(default_factory=tuple)
-    prompt: str = ""  # put before every text
+    prompt: str = ""  # It is put before every text.
     lower_case: bool = False
 
     @classmethod
@@ -76,7 +76,7 @@ class Pipeline:
         return cls(_read_pooling(name, modules[1]["path"], prompt), layers, prompt, lower_case)
 
     def write(self, folder: Path, width: int, max_length: int) -> None:
-        """In the layout that every version of sentence-transformers reads."""
+        """Write the layout that every version of sentence-transformers reads."""
         kinds = ["Transformer", "Pooling", *(type(layer).__name__ for layer in self.layers)]
         paths = [f"{place}_{kind}" if place else "" for place, kind in enumerate(kinds)]
         modules = [
@@ -96,7 +96,7 @@ class Pipeline:
                 _write_dense(layer, folder / path)
 
     def pool(self, states: Tensor, mask: Tensor) -> Tensor:
-        """[texts, tokens, width], padded on the right, to [texts, width]."""
+        """Pool [texts, tokens, width], padded on the right, to [texts, width]."""
         if self.pooling == "cls":
             return states[:, 0]
         if self.pooling == "lasttoken":
@@ -107,7 +107,7 @@ class Pipeline:
 def _read_pooling(name: str, path: str, prompt: str) -> str:
     settings = _json(name, f"{path}/config.json")
     if settings is None:
-        raise InputError(f"The embedder {name!r} has lost its {path}/config.json; restore it.")
+        raise InputError(f"The embedder {name!r} has no {path}/config.json; restore it.")
     known = {key: mode for mode, key in POOLINGS.items()}
     flags = [known.get(k, k) for k, on in settings.items() if k.startswith("pooling_mode_") and on]
     declared = settings.get("pooling_mode") or flags or "mean"

@@ -1,6 +1,6 @@
-"""Soft prompts and prefixes: what peft computes, but looked up for each example.
+"""Prompt tuning and prefix tuning as in peft, but with per-example gradients.
 
-peft embeds a soft prompt once for the whole batch, so all would be clipped as one example.
+peft embeds a soft prompt once for the whole batch, so DP-SGD could not clip each example.
 """
 
 from pathlib import Path
@@ -12,14 +12,14 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-BASE = "base"  # the subfolder of a saved adapter that holds the model beneath it
-# Keys and values are far larger than a head's weights, and their gradients far smaller. Stored at a
-# fraction of their size they can share the head's rate, and get a share of a clipped gradient.
+BASE = "base"  # This subfolder of a saved adapter holds its base model.
+# Keys and values are far larger than a head's weights, and their gradients far smaller. They are
+# stored divided by this gain, so that they can use the head's learning rate and clipping norm.
 PREFIX_GAIN = 16.0
 
 
 class Prompted(nn.Module):
-    """Learnt vectors before the text: embeddings or, if `deep`, every layer's keys and values."""
+    """Prepends learnt embeddings to a text or, if `deep`, keys and values in every layer."""
 
     def __init__(self, base: Any, length: int, deep: bool) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class Prompted(nn.Module):
         layers = 2 * self.config.num_hidden_layers if deep else 1
         self.vectors = nn.Embedding(length, layers * self.config.hidden_size)
         self.gain = PREFIX_GAIN if deep else 1.0
-        if deep:  # PyTorch's N(0, 1) would drown the real keys and values
+        if deep:  # PyTorch's N(0, 1) would drown the real keys and values.
             nn.init.normal_(self.vectors.weight, std=0.1 / self.gain)
 
     def get_input_embeddings(self) -> nn.Module:
@@ -54,7 +54,7 @@ class Prompted(nn.Module):
         settings = kind(
             task_type="SEQ_CLS",
             num_virtual_tokens=self.vectors.num_embeddings,
-            token_dim=self.config.hidden_size,  # peft does not know DistilBERT's names for these
+            token_dim=self.config.hidden_size,  # peft does not know DistilBERT's names for these.
             num_layers=self.config.num_hidden_layers,
             num_attention_heads=self.config.num_attention_heads,
         )
@@ -67,7 +67,7 @@ class Prompted(nn.Module):
 
 
 def as_bert(distilbert: Any) -> Any:
-    """The same encoder as a BERT, since transformers' DistilBERT takes no keys and values.
+    """Convert it to an equivalent BERT, since transformers' DistilBERT takes no KV cache.
 
     It has no segment embeddings, and BERT's pooler stands in for the first layer of its head.
     """

@@ -1,4 +1,4 @@
-"""IA3's vectors. peft keeps its own in a container that is never called, out of hooks' sight."""
+"""IA3's scaling vectors as layers. peft's are never called, so ghost clipping cannot hook them."""
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ class ScaledLinear(nn.Module):
 
     @torch.no_grad()
     def merged(self) -> nn.Linear:
-        """The linear layer, changed in place to give the same outputs alone."""
+        """Fold the scales into the linear layer, in place, and return it."""
         scales = self.scaling.weight
         self.linear.weight.mul_(scales if self.on_inputs else scales[:, None])
         if not self.on_inputs and self.linear.bias is not None:

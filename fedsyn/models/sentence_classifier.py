@@ -1,4 +1,4 @@
-"""A sentence embedder under a closed-form head. It is saved for sentence-transformers."""
+"""A sentence embedder with a closed-form head, saved in the format of sentence-transformers."""
 
 import copy
 from collections import OrderedDict
@@ -27,14 +27,14 @@ ACTIVATIONS = {"centre": "Identity", "expand": "ReLU", "output": "Identity"}
 
 
 class Head(nn.Sequential):
-    """From embeddings to logits: centre and normalise, expand if it has that layer, and output."""
+    """Centres and normalises embeddings, optionally computes random features, and classifies."""
 
     centre: Dense
     output: Dense
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> "Head":
-        """From a `state_dict`. Without the output layer's tensors, it gives the features."""
+        """Build it from a `state_dict`. A head without an output layer returns features."""
         layers: OrderedDict[str, nn.Module] = OrderedDict()
         for name, activation in ACTIVATIONS.items():
             if f"{name}.weight" in tensors:
@@ -51,7 +51,7 @@ class Head(nn.Sequential):
         return cls.of(weights | {f"{name}.bias": torch.zeros(s[0]) for name, s in shapes.items()})
 
     def features(self, embeddings: Tensor) -> Tensor:
-        """What the output layer reads."""
+        """Return the output layer's inputs."""
         for name, layer in self.named_children():
             embeddings = embeddings if name == "output" else layer(embeddings)
         return embeddings
@@ -86,7 +86,7 @@ class SentenceClassifier(Classifier):
         settings: TrainingConfig,
         shared_seed: int = 0,
     ) -> "SentenceClassifier":
-        """With the head that `name` was saved with, or else without one."""
+        """Load the encoder and, unless a new ridge head will be set, its saved head."""
         torch.manual_seed(seed)
         embedder = Embedder.open(name, max_length, compute)
         encoder = embedder.network
@@ -97,7 +97,7 @@ class SentenceClassifier(Classifier):
         network.config.label2id = {label: index for index, label in enumerate(labels)}
         quicken_dropout(network)
         tune(network, settings, random_pooler=False, shared_seed=shared_seed)
-        if pooler := getattr(network.base_model, "pooler", None):  # no embedding passes through it
+        if pooler := getattr(network.base_model, "pooler", None):  # Embeddings do not use it.
             pooler.requires_grad_(False)
         return cls(network.to(compute.device), embedder.tokenizer, compute)
 
@@ -113,7 +113,7 @@ class SentenceClassifier(Classifier):
 
     @property
     def head(self) -> Head:
-        """A copy, on the CPU."""
+        """Return a copy on the CPU."""
         tensors = self.network.head.state_dict().items()
         return Head.of({name: tensor.to("cpu", copy=True) for name, tensor in tensors})
 
@@ -137,7 +137,7 @@ class SentenceClassifier(Classifier):
         return self.embedder.tokenize(texts)
 
     def embeddings(self, tokens: Any) -> Tensor:
-        """An encoder that does not train embeds the same tokens, such as a test set, once."""
+        """A frozen encoder caches its latest embeddings, such as those of the test set."""
         if any(parameter.requires_grad for parameter in self.network.parameters()):
             return self.embedder.embed(tokens)
         if not (known := [vectors for own, vectors in self._embedded if own is tokens]):
@@ -180,7 +180,7 @@ def _saved_rows(name: str, labels: Sequence[str]) -> list[int]:
 
 
 def _saved_head(name: str, encoder: SentenceEncoder, labels: Sequence[str]) -> Head:
-    """With its outputs in the order of `labels`."""
+    """Load the head, with its outputs in the order of `labels`."""
     layers = [own for own in encoder.pipeline.layers[len(encoder.layers) :] if own.state_dict()]
     names = list(ACTIVATIONS) if len(layers) == len(ACTIVATIONS) else ["centre", "output"]
     head = Head.of(nn.ModuleDict(zip(names, layers, strict=True)).state_dict())  # type: ignore[arg-type]

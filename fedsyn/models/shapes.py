@@ -13,12 +13,12 @@ from fedsyn.models.tuning import tune
 from fedsyn.models.vision.catalogue import build_network
 
 FLOAT = 4
-KEPT_PER_WIDTH = 18  # values that a transformer's layer keeps for its backward pass
+KEPT_PER_WIDTH = 18  # A layer keeps this many activations per hidden unit for its backward pass.
 
 
 @dataclass(frozen=True)
 class Shape:
-    """In values. The activations of a network for pictures are not known, and count as none."""
+    """Sizes count values, not bytes. An image network's activations are unknown, so they are 0."""
 
     parameters: int = 0
     trained: int = 0
@@ -27,11 +27,8 @@ class Shape:
 
     @classmethod
     def of(cls, network: Any) -> "Shape":
-        parameters = list(network.parameters())
-        counts = (
-            sum(p.numel() for p in parameters),
-            sum(p.numel() * p.requires_grad for p in parameters),
-        )
+        sizes = [(p.numel(), p.requires_grad) for p in network.parameters()]
+        counts = sum(n for n, _ in sizes), sum(n for n, trains in sizes if trains)
         if not isinstance(getattr(network, "config", None), transformers.PreTrainedConfig):
             return cls(*counts)
         config = network.config.get_text_config()
@@ -40,8 +37,9 @@ class Shape:
         return cls(*counts, KEPT_PER_WIDTH * values, cached)
 
     def training(self, batch: int, length: int) -> int:
-        """Bytes, with gradients and Adam's two moments."""
-        return FLOAT * (self.parameters + 3 * self.trained + self.kept_per_token * batch * length)
+        """Estimate the bytes that training needs, with gradients and Adam's state."""
+        activations = self.kept_per_token * batch * length
+        return FLOAT * (self.parameters + 3 * self.trained + activations)
 
 
 def shape_of(name: str, task: Task, settings: TrainingConfig) -> Shape:

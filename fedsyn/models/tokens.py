@@ -13,11 +13,11 @@ from fedsyn.data.examples import Text
 
 # The tokenizer returns Python lists, which take many times the memory of the arrays kept.
 TEXTS_PER_CALL = 4096
-KEEPS_TAIL = "fedsyn_keeps_tail"  # among a tokenizer's arguments, and so saved with it
+KEEPS_TAIL = "fedsyn_keeps_tail"  # As a tokenizer argument, it is saved with the tokenizer.
 
 
 class Inputs(Protocol):
-    """Rows as a model reads them."""
+    """A data set's rows, encoded for a model."""
 
     @property
     def lengths(self) -> np.ndarray: ...
@@ -27,7 +27,7 @@ class Inputs(Protocol):
 
 @dataclass(frozen=True)
 class Tokens:
-    columns: dict[str, np.ndarray]  # every text's ids (and segment ids), end to end
+    columns: dict[str, np.ndarray]  # Each holds the token or segment ids of all texts, end to end.
     starts: np.ndarray
     lengths: np.ndarray
     pad_id: int
@@ -46,7 +46,7 @@ class Tokens:
         return {name: torch.from_numpy(array).long() for name, array in arrays.items()}
 
     def longest_first(self, tokens_per_batch: int) -> Iterator[np.ndarray]:
-        """All rows, in batches of like length that hold about `tokens_per_batch` tokens."""
+        """Yield batches of rows of similar length, with about `tokens_per_batch` tokens."""
         rows = np.argsort(-self.lengths, kind="stable")
         while len(rows):
             size = max(1, tokens_per_batch // usual_width(int(self.lengths[rows[0]])))
@@ -55,7 +55,7 @@ class Tokens:
 
 
 def usual_width(length: int) -> int:
-    """Rounded up to three binary digits. A CPU compiles and keeps a kernel for each shape."""
+    """Round up to three significant bits, since a CPU compiles a kernel for each shape."""
     step = 1 << max(length.bit_length() - 3, 0)
     return -(-length // step) * step
 

@@ -1,4 +1,4 @@
-"""The tuning methods: which of a classifier's weights train, and what is added to it."""
+"""The fine-tuning methods, which choose the weights that train and add adapters or prompts."""
 
 import copy
 from pathlib import Path
@@ -15,7 +15,7 @@ from fedsyn.models.prompted import BASE, Prompted, as_bert
 from fedsyn.models.scaling import ScaledLinear
 from fedsyn.utils.errors import InputError, listing
 
-# The families whose layers we know by name. Any other can train fully, its last layer, or LoRA.
+# We know these families' layer names. Others support only full, last-layer and LoRA fine-tuning.
 ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
 SCALED_OUTPUTS = ("query", "value", "intermediate.dense", "pooler.dense", "q_lin", "v_lin", "lin1")
 SCALED_INPUTS = ("output.dense", "out_lin", "lin2")
@@ -41,7 +41,7 @@ def tune(
     shared_seed: int = 0,
     with_head: bool = True,
 ) -> Any:
-    """The network, ready for its method. A new head trains, as does whatever is random."""
+    """Prepare the network for its fine-tuning method. The head and a random pooler train too."""
     parts = settings.tuning.split("+")
     if "prefix" in parts and network.config.model_type == "distilbert":
         network, random_pooler = as_bert(network), True
@@ -49,7 +49,7 @@ def tune(
         for module in network.modules():
             if isinstance(module, nn.Dropout):
                 module.p = settings.dropout
-            # Some families, such as OPT and BART, keep a rate and call F.dropout themselves.
+            # Some families, such as OPT and BART, store p and call F.dropout themselves.
             for name, rate in vars(module).items():
                 if name.endswith(("dropout", "dropout_prob", "dropout_p")) and type(rate) is float:
                     setattr(module, name, settings.dropout)
@@ -64,7 +64,7 @@ def tune(
     ]
     network.requires_grad_(False)
     if "lora" in parts:
-        if settings.lora_frozen_a:  # it never travels, so every holder must draw the same
+        if settings.lora_frozen_a:  # A is never sent, so every client must draw the same one.
             torch.manual_seed(shared_seed)
         _add_lora(network, settings)
     if "ia3" in parts:
@@ -92,8 +92,8 @@ def save_tuned(network: Any, draft: Path, folder: Path) -> None:
 def load_tuned(auto_class: Any, folder: Path) -> Any:
     if not (folder / BASE).is_dir():
         return load_weights(auto_class, str(folder))
-    if not (folder / "adapter_model.safetensors").is_file():  # else peft would try a pickle
-        raise InputError(f"{folder} has lost its adapter_model.safetensors; restore it.")
+    if not (folder / "adapter_model.safetensors").is_file():  # peft would try a pickle.
+        raise InputError(f"{folder} has no adapter_model.safetensors; restore it.")
     return peft.PeftModel.from_pretrained(load_weights(auto_class, str(folder / BASE)), folder)
 
 
@@ -117,7 +117,7 @@ def _add_lora(network: Any, settings: TrainingConfig) -> None:
     try:
         peft.inject_adapter_in_model(lora, network)
     except ValueError as error:
-        raise InputError(f"lora-modules does not fit the model: {error}") from error
+        raise InputError(f"lora-modules must name layers of the model. ({error})") from error
     del network.peft_config
     for layer in network.modules():
         if isinstance(layer, LoraLayer):
@@ -125,8 +125,7 @@ def _add_lora(network: Any, settings: TrainingConfig) -> None:
 
 
 def _lora_targets(config: Any, settings: TrainingConfig) -> list[str] | None:
-    """By default the query and the value."""
+    """Default to the query and value projections."""
     known = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-    return settings.lora_modules or {"distilbert": ["q_lin", "v_lin"], **known}.get(
-        config.model_type
-    )
+    defaults = {"distilbert": ["q_lin", "v_lin"], **known}
+    return settings.lora_modules or defaults.get(config.model_type)

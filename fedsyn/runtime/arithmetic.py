@@ -1,4 +1,4 @@
-"""What surrounds every model's computation: the quickest arithmetic, and a clock."""
+"""Making a model's computation fast: matrix kernels, thread pools and copies to the GPU."""
 
 import os
 import time
@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedsyn.runtime.devices import torch_threads
 
-MAX_SHARDS = 4  # more would wait for Python's lock
-TRACE = "FEDSYN_TRACE"  # names a file that gets the start and the end of each computation
+MAX_SHARDS = 4  # More threads would wait for the GIL.
+TRACE = "FEDSYN_TRACE"  # It names a file that logs when each computation starts and ends.
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -32,13 +32,13 @@ def fast_arithmetic(device: torch.device) -> Iterator[None]:
 
 
 def shard_count(device: torch.device) -> int:
-    """Into how many independent parts a batch is best split."""
+    """Return the number of parts into which a batch is best split."""
     threads = torch.get_num_threads() if device.type == "cpu" else 1
     return max(shards for shards in range(1, MAX_SHARDS + 1) if threads % shards == 0)
 
 
 def parallel_map(work: Callable[[A], B], parts: Sequence[A], shards: int) -> list[B]:
-    """Threads that share one product wait for each other, above all when a core is taken."""
+    """Run parts on separate threads, since threads that share one matmul wait for each other."""
     if shards == 1:
         return list(map(work, parts))
     each = torch.get_num_threads() // shards
@@ -58,18 +58,18 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _mkl_is_slow() -> bool:
-    """On AMD's processors with AVX-512 it multiplies matrices at half of oneDNN's speed."""
+    """On AMD's processors with AVX-512, MKL multiplies matrices at half of oneDNN's speed."""
     cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return "AMD" in cpu.get("cpu_name", "") and cpu["avx512_bf16"] and not cpu["amx_tile"]
 
 
 @contextmanager
 def _through_onednn() -> Iterator[None]:
-    """PyTorch hands it float32 only if it may round that to bfloat16. It does so on AMX alone."""
+    """PyTorch uses oneDNN for float32 only if bfloat16 is allowed, but only AMX really rounds."""
     products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, products.fp32_precision = products.fp32_precision, "bf16"
     try:
-        with sdpa_kernel(SDPBackend.MATH):  # the fused kernel's products are too small for oneDNN
+        with sdpa_kernel(SDPBackend.MATH):  # The fused kernel's matmuls are too small for oneDNN.
             yield
     finally:
         products.fp32_precision = before

@@ -15,7 +15,7 @@ from typing import Any
 from fedsyn.utils.errors import InputError, RunError, cause_of
 
 CONNECT_SECONDS = 5
-CHECK_SECONDS = 300  # a first import of PyTorch from shared storage is slow
+CHECK_SECONDS = 300  # A first import of PyTorch from shared storage is slow.
 
 
 def cluster_address() -> str | None:
@@ -26,7 +26,7 @@ def cluster_address() -> str | None:
 @dataclass(frozen=True)
 class Cluster:
     address: str
-    nodes: list[dict[str, float]]  # the resources of each
+    nodes: list[dict[str, float]]  # Each entry holds one node's resources.
 
     @classmethod
     def at(cls, address: str, alone: bool = True) -> "Cluster":
@@ -59,7 +59,7 @@ def joined(address: str) -> Iterator[None]:
     import ray
 
     _check_listening(address)
-    on_termination = signal.getsignal(signal.SIGTERM)  # Ray takes it over
+    on_termination = signal.getsignal(signal.SIGTERM)  # Ray replaces this handler.
     try:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError) as error:
@@ -122,7 +122,7 @@ def source_fingerprint() -> str:
 
 
 def _inspection() -> Callable[..., Any]:
-    # Nested, so that Ray sends its code: a node that cannot import fedsyn must be able to say so.
+    # Ray sends a nested function's code, so even a node that cannot import fedsyn can answer.
     def inspect(markers: list[Path], read: list[Path], fingerprint: str) -> str | None:
         from importlib import import_module
 
@@ -150,10 +150,10 @@ def _wait(deadline: float, for_what: str, waiting: Callable[[], None]) -> None:
 
 
 def _check_idle() -> None:
-    """Flower sizes its pool by all that a cluster has, and would wait for what is taken."""
+    """Flower sizes its pool by the whole cluster, and would wait for resources that are in use."""
     import ray
 
-    deadline = time.monotonic() + 2 * CONNECT_SECONDS  # a run that has just ended is still counted
+    deadline = time.monotonic() + 2 * CONNECT_SECONDS  # A run that just ended still counts.
     while any(
         ray.available_resources().get(kind, 0) < ray.cluster_resources().get(kind, 0) - 1e-3
         for kind in ("CPU", "GPU")

@@ -51,7 +51,7 @@ class Compute:
             torch.cuda.reset_peak_memory_stats(self.device)
 
     def peak_memory(self, ever: bool = False) -> int:
-        """Bytes: of tensors on the GPU since the last reset, or else of the process ever."""
+        """Return the GPU's peak bytes since the last reset or, on a CPU, the process's peak."""
         if self.device.type == "cuda":
             earlier = _EARLIER_PEAKS.get(self.device, 0) if ever else 0
             return max(earlier, torch.cuda.max_memory_allocated(self.device))
@@ -59,7 +59,7 @@ class Compute:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
     def seed(self, seed: int) -> None:
-        """`torch.manual_seed` formats a stack trace for each kind of device that is not in use."""
+        """On a CPU, avoid `torch.manual_seed`, which formats a stack trace per unused device."""
         (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
 
     def autocast(self) -> torch.autocast:

@@ -1,4 +1,4 @@
-"""Which GPUs serve the generator, the server and the clients, and what that means to Ray."""
+"""Assigning GPUs and cores to the generator, the server and the clients."""
 
 import math
 import os
@@ -22,8 +22,8 @@ VLLM_MEMORY_ALONE, VLLM_MEMORY_SHARED = 0.9, 0.35
 class Placement:
     """GPUs are named as in CUDA_VISIBLE_DEVICES. On a CPU the lists are empty."""
 
-    server: Compute  # the global model, and the generator's trainer beside vLLM
-    generator: Compute  # a generator in the server's process
+    server: Compute  # It holds the global model and, with vLLM, the generator's trainer.
+    generator: Compute  # It holds a generator that runs in the server's process.
     vllm_gpus: list[str]
     vllm_memory: float
     client_gpus: list[str]
@@ -53,7 +53,7 @@ class Placement:
         return cls(_on(server, compute), _on(generator[0], compute), generator, memory, clients)
 
     def ray_environment(self) -> dict[str, str]:
-        """What makes Ray give the clients their GPUs, and leaves the others to the server."""
+        """Return the variables that make Ray give the clients their GPUs and no others."""
         if not self.client_gpus:
             return {}
         ordered = dict.fromkeys([*self.client_gpus, *users_gpus()])
@@ -62,40 +62,40 @@ class Placement:
 
 @dataclass(frozen=True)
 class Workers:
-    """The processes that run clients, one client at a time each."""
+    """The processes that run clients. Each runs one client at a time."""
 
     count: int
     gpu_share: float
 
     @classmethod
     def on(cls, config: Config, cores: int, gpus: int) -> "Workers":
-        """Unless `clients.at-once` says otherwise: one per GPU, or as many as the cores allow."""
+        """Use `clients.at-once` workers, or else one per GPU, or as many as the cores allow."""
         clients = config.clients
         count = min(clients.at_once or gpus or cores // clients.threads or 1, clients.count)
         if count <= gpus or not gpus:
             return cls(count, float(bool(gpus)))
-        # A little under the share: Flower keeps it in float32, where five times 0.2 exceeds 1.
+        # Round the fraction down, since Flower keeps it in float32, where five times 0.2 exceeds 1.
         return cls(count, 9_999 // math.ceil(count / gpus) / 10_000)
 
 
 def generates_apart(config: Config) -> bool:
-    """Whether the generator can write while clients train, and neither suffers for it."""
+    """Tell whether the generator can run while clients train without slowing either."""
     placement, cores = Placement.of(config), usable_cores()
     if config.generator.backend == "openai" or config.generator.url:
         return True
-    if placement.client_gpus:  # vLLM holds its memory all the time in any case
+    if placement.client_gpus:  # vLLM holds its GPU memory even when idle.
         shares_gpu = set(placement.vllm_gpus) & set(placement.client_gpus)
         return config.generator.backend == "vllm" or not shares_gpu
     threads = torch.get_num_threads()
     if config.clients.threads == 1 and shard_count(placement.generator.device) == threads:
-        return config.generator.backend == "transformers"  # single threads share cores at no cost
+        return config.generator.backend == "transformers"  # Single threads share cores well.
     busy = Workers.on(config, cores, 0).count * config.clients.threads
     return busy + threads <= cores
 
 
 def client_compute(config: Config) -> Compute:
     """Ray shows a worker one GPU. In the server's own process, clients take their first."""
-    # In bfloat16, a batch's shape changes every row's gradient, and so one row would move them all.
+    # In bfloat16, a batch's shape changes every row's gradient, which DP-SGD cannot allow.
     precision = (
         "float32" if config.dp_guarantee and config.precision == "auto" else config.precision
     )
@@ -110,7 +110,7 @@ def usable_cores() -> int:
 
 
 def usable_threads() -> int:
-    """The cores that this process may use, or as many of them as OMP_NUM_THREADS allows."""
+    """Count the cores that this process may use, up to OMP_NUM_THREADS."""
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(int(asked) if asked.isdecimal() and int(asked) else sys.maxsize, usable_cores())
 

@@ -1,9 +1,9 @@
-"""The two ways a command fails, and help for wording them."""
+"""The errors that fedsyn reports to users, and helpers for their messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-BAD_INPUT = "Bad input: "  # marks an InputError, of which only the words reach a submitter
+BAD_INPUT = "Bad input: "  # It marks an InputError, since only the message reaches a submitter.
 
 
 class InputError(Exception):
@@ -19,15 +19,15 @@ class RunError(Exception):
 
 
 class NotStored(RunError):
-    """A result could not be written, and so went nowhere."""
+    """A result could not be written to disk, so it was not released."""
 
 
 class BudgetUsedUp(RunError):
-    """Work that was lost and done again has left a client too little ε for a sum."""
+    """Repeating lost work has left a client too little ε for a noisy sum."""
 
 
 class ForServer(Exception):
-    """A site tells the server these `words`, and of any other error only its type.
+    """An error whose `words` a site tells the server. Of other errors it tells only the type.
 
     A `detail`, such as a path, a label or its budget, stays at the site.
     """
@@ -46,12 +46,12 @@ class Misconfigured(ForServer, InputError):
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal."""
+    """Replace control characters, which could manipulate a terminal, by spaces."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence offering the nearest of `choices`, or all of them if none is near."""
+    """Suggest the nearest of `choices`, or all of them if none is near."""
     options = list(choices)
     if nearest := get_close_matches(word, options, n=1):
         return f"Did you mean {nearest[0]!r}?"
@@ -64,7 +64,7 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 
 
 def cause_of(error: BaseException) -> str:
-    """Our own errors speak for themselves; any other needs its type to be understood."""
+    """Return the error's message, with its type unless it is one of fedsyn's own."""
     if isinstance(error, InputError | RunError):
         return str(error)
     return f"{type(error).__name__}: {error}"

@@ -1,4 +1,4 @@
-"""Files that a crash leaves with their old content or their new, never a part."""
+"""Atomic writes, file locks and versioned JSON records."""
 
 import fcntl
 import json
@@ -17,7 +17,7 @@ def atomically(path: Path) -> Iterator[Path]:
     """Yield a draft path, for a file or a folder, that becomes `path` on success."""
     draft = path.with_name(f".{path.name}.draft")
     path.parent.mkdir(parents=True, exist_ok=True)
-    remove(draft)  # one that a killed process left
+    remove(draft)  # A killed process may have left one.
     try:
         yield draft
         if draft.is_dir():
@@ -32,7 +32,7 @@ def atomically(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def durably(path: Path) -> Iterator[Path]:
-    """The same for a file that must outlast a power cut."""
+    """Write a file atomically, and flush it so that it survives a power cut."""
     with atomically(path) as draft:
         yield draft
         flush(draft)
@@ -54,14 +54,14 @@ def remove(path: Path) -> None:
 
 
 def remove_drafts(folder: Path) -> None:
-    """Those that a killed writer left: ours, and safetensors' own."""
+    """Remove our drafts and safetensors' temporary files, which a killed process leaves."""
     for draft in [*folder.glob(".*.draft"), *folder.glob(".tmp??????")]:
         remove(draft)
 
 
 @contextmanager
 def locked(file: Path, refusal: str | None = None) -> Iterator[None]:
-    """Wait for the file's lock or, given a `refusal`, raise that. A lock dies with its process."""
+    """Lock the file. If it is already locked, raise `refusal` or, without one, wait."""
     with file.open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
@@ -71,7 +71,7 @@ def locked(file: Path, refusal: str | None = None) -> Iterator[None]:
 
 
 def last_written(path: Path) -> int | None:
-    """Of a file, or of anything in a folder."""
+    """Return the latest modification time of a file, or of anything in a folder."""
     entries = [path, *path.rglob("*")] if path.exists() else []
     return max((entry.stat().st_mtime_ns for entry in entries), default=None)
 
@@ -86,13 +86,23 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8", newline="")
 
 
-def read_versioned(path: Path, newest: int, what: str) -> dict[str, Any]:
-    """A JSON record with a `format`. `what` is what its folder should be."""
+@contextmanager
+def open_versioned(
+    path: Path, newest: int, damaged: Exception, newer: Exception
+) -> Iterator[dict[str, Any]]:
+    """Yield a JSON record with a `format`. A failure to parse it in the block raises `damaged`."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
-        is_newer = content["format"] > newest
+        if content["format"] > newest:
+            raise newer
+        yield content
     except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(f"{path.parent} is not {what}: it has no readable {path.name}.") from None
-    if is_newer:
-        raise InputError(f"{path.parent} was written by a newer fedsyn; upgrade to open it.")
-    return content
+        raise damaged from None
+
+
+def read_versioned(path: Path, newest: int, what: str) -> dict[str, Any]:
+    """Read a record that marks its folder as `what`, such as "a run folder"."""
+    damaged = InputError(f"{path.parent} is not {what}: it has no readable {path.name}.")
+    newer = InputError(f"{path.parent} was written by a newer fedsyn; upgrade to open it.")
+    with open_versioned(path, newest, damaged, newer) as content:
+        return content

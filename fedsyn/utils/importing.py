@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def heavy_imports() -> Iterator[None]:
-    """They make millions of objects and no garbage, through which Python would keep searching."""
+    """Pause the garbage collector, which would keep scanning the imports' millions of objects."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

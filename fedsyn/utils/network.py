@@ -1,4 +1,4 @@
-"""Staying on loopback, and keeping our dependencies from contacting anything but the hub."""
+"""Free loopback ports, and the switches that turn off our dependencies' telemetry."""
 
 import socket
 

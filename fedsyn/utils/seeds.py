@@ -6,7 +6,7 @@ import numpy as np
 
 
 def derive_seed(*path: int | str) -> int:
-    """A 63-bit seed for a path such as (run seed, "train", client, round)."""
+    """Derive a 63-bit seed from a path such as (run seed, "train", client, round)."""
     digest = hashlib.sha256("/".join(map(str, path)).encode()).digest()
     return int.from_bytes(digest[:8], "big") >> 1
 

@@ -1,4 +1,4 @@
-"""CSV files in which text stays text."""
+"""Writing CSV files whose cells a spreadsheet will not run as formulas."""
 
 import csv
 import io
@@ -19,7 +19,7 @@ def as_text(cell: str) -> str:
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    """A column for every key of any row. None, or a key that a row lacks, is an empty cell."""
+    """Write a column for every key of any row. Missing values and None become empty cells."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
     write_rows(path, [columns, *([row.get(key) for key in columns] for row in rows)])
 

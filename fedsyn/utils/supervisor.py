@@ -1,7 +1,7 @@
 """Running a command so that nothing it starts outlives us.
 
-The command runs under a small guard process that watches a pipe from us. The pipe closes however
-we end, even by SIGKILL, and the guard then ends everything beneath it.
+The command runs under a small supervisor process that watches a pipe from us. The pipe closes
+however we end, even by SIGKILL, and the supervisor then ends all of its descendants.
 """
 
 import ctypes
@@ -23,23 +23,23 @@ PR_SET_CHILD_SUBREAPER = 36
 def supervised(
     command: Sequence[str], env: Mapping[str, str], log: Path
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """Yield the guard, which exits with the command's status if the command ends by itself."""
+    """Yield the supervisor. If the command ends by itself, it exits with the same status."""
     with log.open("ab") as output:
-        guard = subprocess.Popen(
+        supervisor = subprocess.Popen(
             [sys.executable, "-P", __file__, *command],
             env=env,
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.STDOUT,
-            start_new_session=True,  # Ctrl-C is ours to handle
+            start_new_session=True,  # Only the parent handles Ctrl-C.
         )
     try:
-        yield guard
+        yield supervisor
     finally:
-        guard.communicate()
+        supervisor.communicate()
 
 
-def _guard(command: Sequence[str]) -> int:
+def _supervise(command: Sequence[str]) -> int:
     if sys.platform == "linux":
         # Orphans become our children instead of init's, so we can still find them.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -64,4 +64,4 @@ def _end_descendants() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(_guard(sys.argv[1:]))
+    sys.exit(_supervise(sys.argv[1:]))

@@ -1,7 +1,7 @@
 from fedsyn.generation.in_process import InProcessBackend
 
 
-def test_kept_texts_change_no_number_and_a_trained_generator_writes_its_own(
+def test_cached_texts_change_no_number_and_a_trained_generator_writes_its_own(
     run_locally, toy_run, tmp_path, monkeypatch
 ):
     complete, calls = InProcessBackend.complete, []
@@ -23,11 +23,11 @@ def test_kept_texts_change_no_number_and_a_trained_generator_writes_its_own(
     assert first.read_result()["seconds_saved"] == 0 != again.read_result()["seconds_saved"]
     assert texts_written(*frozen, "generator.temperature=1.5")[1] >= 64
 
-    kept = set(tmp_path.glob("*.json"))
+    cached = set(tmp_path.glob("*.json"))
     trained, by_fedstg = texts_written()
-    assert trained.numbers() == toy_run.numbers() and set(tmp_path.glob("*.json")) == kept
+    assert trained.numbers() == toy_run.numbers() and set(tmp_path.glob("*.json")) == cached
     assert by_fedstg == trained.read_result()["texts"]["generated"] - written
 
-    for file in kept:
+    for file in cached:
         file.write_text("{")
     assert texts_written(*frozen)[0].numbers() == first.numbers()

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsyn.generation.prefix_tree import MAX_NODES, PrefixTree, plant_trees
+from fedsyn.generation.prefix_tree import MAX_NODES, PrefixTree, build_trees
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=12)
 
@@ -16,7 +16,7 @@ def test_a_tree_has_one_node_per_distinct_prefix(sequences):
 
 def test_many_sequences_are_split_into_bounded_trees():
     sequences = [[7] * 20 + [row % 90] * 30 for row in range(200)]
-    trees = plant_trees(sequences)
+    trees = build_trees(sequences)
     assert sorted(row for rows, _ in trees for row in rows) == list(range(200))
     assert len(trees) > 1
     assert all(len(tree.tokens) <= MAX_NODES for _, tree in trees)

@@ -26,7 +26,7 @@ def test_every_builtin_task_asks_for_each_label_in_its_own_words(task):
     assert not any("{" in request or "_" in request for request in requests)
 
 
-def test_an_own_task_gets_a_prompt_from_its_label_and_column_names():
+def test_a_users_task_gets_a_prompt_from_its_label_and_column_names():
     chat = prompts_for().draw(1, random_stream(0))
     assert "spam, not spam" in chat.system
     assert 'message of the class "not spam"' in chat.user
@@ -78,7 +78,7 @@ def test_endings_come_from_the_model_and_from_line_breaks(generator_folder):
     assert set(endings) == {"<end>", "<user>", "\n"}
 
 
-def test_a_chat_is_spelt_with_the_models_template_or_as_plain_lines(generator_folder):
+def test_a_chat_is_encoded_with_the_models_template_or_as_plain_lines(generator_folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(generator_folder)
     chat = Chat("very", "write good", "the")
     expected = "<system> very <end> <user> write good <end> <assistant> the"
@@ -94,7 +94,7 @@ def test_generators_that_would_be_sampled_wrongly_are_refused(
         pairs = Prompts("", "write {label}", ["good"], {}, [""], ["First", "Second"])
         GeneratorSpec(GeneratorConfig(**settings), pairs, trainable=False).missing_requirements()
 
-    transformers.BloomConfig().save_pretrained(tmp_path)  # its positions come from the mask
+    transformers.BloomConfig().save_pretrained(tmp_path)  # Its positions come from the mask.
     for model in (str(tmp_path), classifier_folder("bert"), classifier_folder("distilbert")):
         with pytest.raises(InputError, match="must be a causal language model"):
             check(model=model)

@@ -37,7 +37,7 @@ def make_generator(generator_folder, cpu):
 
 
 def rewards_of(samples):
-    """The reward from a judge that counts the words of each label."""
+    """Reward texts as a classifier would that counts the words of each label."""
     counts = [
         [sum(w in s.text[0].split() for w in toy.WORDS[name]) for name in LABELS] for s in samples
     ]
@@ -65,7 +65,7 @@ def test_mean_reward_rises_under_the_update_and_not_under_its_opposite(make_gene
             generator.reinforce(samples, sign * rewards_of(samples), seed=step)
         return rewards_of(generator.write(512, seed=100)).mean() - before
 
-    assert gain(+1) > 0.3  # five standard errors
+    assert gain(+1) > 0.3  # That is five standard errors.
     assert gain(-1) < 0
 
 

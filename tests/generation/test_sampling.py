@@ -34,7 +34,7 @@ def reference_distribution(logits, history, settings):
 
 
 def random_model(family):
-    """Large random weights, so that the next token depends strongly on all that came before."""
+    """The random weights are large, so that the next token depends strongly on its context."""
     shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     if family != "gpt2":
         shape |= {"num_key_value_heads": 2, "intermediate_size": 64}
@@ -71,7 +71,7 @@ def test_next_token_distribution_equals_transformers(
         top_k=top_k, top_p=top_p, temperature=temperature, no_repeat_ngram_size=ngram
     )
     logits = torch.randn(len(histories), VOCABULARY, generator=torch.Generator().manual_seed(seed))
-    logits[:, :4] += 2  # the tokens that can be banned should matter
+    logits[:, :4] += 2  # This makes the tokens that can be banned likely.
     width = max(map(len, histories))
     padded = torch.tensor([[PADDING] * (width - len(h)) + h for h in histories])
 
@@ -107,10 +107,10 @@ def test_decoding_equals_one_uncached_text_at_a_time(family, max_nodes, monkeypa
         expected, expected_log_prob = [], 0.0
         for uniform in numbers:
             logits = model(torch.tensor([prompt + expected])).logits[0, -1]
-            shares, order = reference_distribution(logits, prompt + expected, settings).sort(
+            sorted_p, order = reference_distribution(logits, prompt + expected, settings).sort(
                 descending=True
             )
-            expected.append(int(order[torch.searchsorted(shares.cumsum(0), uniform)]))
+            expected.append(int(order[torch.searchsorted(sorted_p.cumsum(0), uniform)]))
             expected_log_prob += float(logits.log_softmax(-1)[expected[-1]])
             if endings[expected[-1]]:
                 break
@@ -159,7 +159,7 @@ def test_whole_texts_are_distributed_as_those_of_generate():
 
 
 @pytest.mark.parametrize("family", PLAIN_ATTENTION)
-def test_attention_by_group_is_that_of_transformers(family, tmp_path, cpu):
+def test_grouped_query_attention_equals_transformers(family, tmp_path, cpu):
     plain = random_model(family)
     plain.save_pretrained(tmp_path)
     ours, ids = load_causal_model(str(tmp_path), cpu), torch.randint(VOCABULARY, (3, 7))
@@ -167,7 +167,7 @@ def test_attention_by_group_is_that_of_transformers(family, tmp_path, cpu):
     torch.testing.assert_close(ours(ids).logits, plain(ids).logits, atol=1e-4, rtol=1e-4)
 
 
-def test_lanes_write_the_same_texts_in_the_same_order(generator_folder, cpu):
+def test_parallel_threads_write_the_same_texts_in_the_same_order(generator_folder, cpu):
     settings = GeneratorConfig(model=generator_folder, max_new_tokens=8, batch_size=8)
     backend = InProcessBackend(settings, cpu)
     chats = [Chat("", f"write {label} film", "") for label in ["positive", "negative"] * 11]

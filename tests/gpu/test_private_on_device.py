@@ -49,7 +49,9 @@ def test_a_bfloat16_step_has_the_gradient_and_noise_of_the_cpus_float32(toy_bert
 
 
 @pytest.mark.parametrize("projection", [None, 0.3])
-def test_an_image_step_with_views_has_the_gradient_of_the_cpus(device, projection):
+def test_an_image_step_with_augmentation_multiplicity_has_the_gradient_of_the_cpus(
+    device, projection
+):
     def gradient(device):
         torch.manual_seed(0)
         network = wide_resnet(3, 2, depth=10, widening=1).to(device)

@@ -1,4 +1,4 @@
-"""Embedders against sentence-transformers, and models that must not be used in silence."""
+"""Embedders against sentence-transformers, and the refusal of unsupported models."""
 
 import json
 import shutil

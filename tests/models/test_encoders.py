@@ -28,21 +28,21 @@ def test_logits_and_gradients_are_those_of_transformers(kind):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("share", [0.0, 0.1, 0.5, 1.0])
-def test_dropout_drops_its_share_independently_and_keeps_the_mean(share):
-    dropout, ones = QuickDropout(share), torch.ones(401, 999)
+@pytest.mark.parametrize("rate", [0.0, 0.1, 0.5, 1.0])
+def test_dropout_drops_its_fraction_independently_and_keeps_the_mean(rate):
+    dropout, ones = QuickDropout(rate), torch.ones(401, 999)
     torch.manual_seed(0)
     first, second = dropout(ones), dropout(ones)
-    assert (first == 0).float().mean().item() == pytest.approx(share, abs=0.003)
-    assert first.mean().item() == pytest.approx(float(share < 1), abs=0.005)
-    assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(share**2, abs=0.003)
+    assert (first == 0).float().mean().item() == pytest.approx(rate, abs=0.003)
+    assert first.mean().item() == pytest.approx(float(rate < 1), abs=0.005)
+    assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(rate**2, abs=0.003)
     torch.manual_seed(0)
     assert torch.equal(dropout(ones), first)
     assert torch.equal(dropout.eval()(ones), ones)
 
 
 @pytest.mark.parametrize("shape", [(32, 128, 2), (416, 128, 512), (256, 1536, 576)])
-def test_quick_products_keep_the_precision_of_float32(shape):
+def test_fast_matmuls_keep_the_precision_of_float32(shape):
     rows, inner, columns = shape
     left, right = torch.randn(rows, inner), torch.randn(inner, columns)
     with fast_arithmetic(torch.device("cpu")):

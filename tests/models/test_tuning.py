@@ -25,7 +25,7 @@ PAIRS = [
 @pytest.mark.parametrize(
     ("method", "count"),
     [
-        ("full", 4_320_642 + 512 * 128),  # the published count leaves out the positions
+        ("full", 4_320_642 + 512 * 128),  # The published count omits position embeddings.
         ("last-layer", 258),
         ("soft-prompt", 2_818),
         ("prefix", 10_498),
@@ -102,11 +102,11 @@ def test_a_method_that_does_not_fit_the_model_is_refused(classifier_folder):
 
 
 def test_a_setting_may_be_a_table_by_method():
-    def rate(*overrides):
+    def learning_rate(*overrides):
         by_method = "clients.learning-rate={ lora = 0.01, others = 0.5 }"
         return load_config("quickstart", [by_method, *overrides]).clients.learning_rate
 
-    assert (rate(), rate("clients.tuning=lora")) == (0.5, 0.01)
-    assert rate("clients.tuning=lora", "clients.learning-rate=0.2") == 0.2
+    assert (learning_rate(), learning_rate("clients.tuning=lora")) == (0.5, 0.01)
+    assert learning_rate("clients.tuning=lora", "clients.learning-rate=0.2") == 0.2
     with pytest.raises(InputError, match="no value for full"):
         load_config("quickstart", ["clients.epochs={ lora = 1 }"])

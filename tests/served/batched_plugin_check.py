@@ -29,7 +29,7 @@ config = SimpleNamespace(speculative_config=None)
 
 bans = 0
 for _ in range(300):
-    tokens.random_(VOCABULARY)  # beyond a request's length stands what an earlier one left
+    tokens.random_(VOCABULARY)  # Earlier requests leave tokens beyond a request's length.
     slots = rng.sample(range(SLOTS), rng.randint(1, SLOTS))
     sizes, lengths = [rng.randint(0, 4) for _ in slots], [rng.randint(1, LENGTH) for _ in slots]
     logits = torch.randn(len(slots), VOCABULARY)

@@ -25,7 +25,7 @@ class Running:
 
 @pytest.fixture(scope="session")
 def vllm_executable(tmp_path_factory):
-    """The real command, in the environment that its CPU build needs and under the watchman."""
+    """Wrap the real command in its CPU build's environment, and log the hosts it contacts."""
     folder = tmp_path_factory.mktemp("vllm")
     exports = "".join(f"export {k}={v}\n" for k, v in vllm_build.SERVE_ENVIRONMENT.items())
     (folder / "vllm").write_text(
@@ -39,7 +39,7 @@ def vllm_executable(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running_vllm(vllm_executable, tmp_path_factory):
-    load_causal_model(MODEL, Compute.choose("cpu"))  # these download it for the server
+    load_causal_model(MODEL, Compute.choose("cpu"))  # These download the model for the server.
     load_tokenizer(MODEL)
     settings = GeneratorConfig(backend="vllm", model=MODEL, executable=str(vllm_executable))
     hosting = Hosting("float32", 256, [], 0.9, tmp_path_factory.mktemp("log") / "vllm.log")

@@ -32,7 +32,7 @@ def test_a_batch_is_in_flight_together_and_comes_back_in_order():
     "fault",
     [HANG_UP, (429, {}), (500, {}), (503, {}), (200, {"choices": [{"finish_reason": "abort"}]})],
 )
-def test_a_passing_fault_is_retried(fault):
+def test_a_transient_fault_is_retried(fault):
     faults = iter([fault, fault])
     with faulty_server(lambda path, body: next(faults, (200, "fine"))) as url:
         assert endpoint(url).ask("x") == "fine"
@@ -98,7 +98,7 @@ def test_the_key_stays_out_of_messages_even_if_the_server_repeats_it(status):
     assert "sk-secret" not in str(raised.value)
 
 
-def test_a_key_that_cannot_be_sent_is_refused_unshown(monkeypatch):
+def test_a_key_that_cannot_be_sent_is_refused_without_being_shown(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "sk-se\ncret")
     with pytest.raises(InputError, match=r"^VLLM_API_KEY holds characters [\w ;]+\.$"):
         api_key(GeneratorConfig(backend="vllm"))

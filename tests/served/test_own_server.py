@@ -21,7 +21,7 @@ def own_vllm(vllm_executable, tmp_path_factory):
     return [f"generator.{key}={value}" for key, value in settings.items()]
 
 
-def test_a_run_learns_through_it_on_loopback_and_leaves_nothing(
+def test_a_run_learns_through_its_own_server_on_loopback_and_leaves_nothing(
     start_fedsyn, toy_config, own_vllm, vllm_executable, finished_run, tmp_path
 ):
     run = start_fedsyn("run", toy_config, *own_vllm, "--out", "out").watch()
@@ -33,7 +33,9 @@ def test_a_run_learns_through_it_on_loopback_and_leaves_nothing(
     assert set() < set((vllm_executable.parent / "hosts").read_text().split()) <= LOOPBACK
 
 
-def test_killing_it_ends_the_run(start_fedsyn, toy_config, own_vllm, finished_run, tmp_path):
+def test_killing_the_server_ends_the_run(
+    start_fedsyn, toy_config, own_vllm, finished_run, tmp_path
+):
     run = start_fedsyn("run", toy_config, *own_vllm, "rounds=1000", "--out", "out")
     run.watch(until=lambda: "round 1/1000  reward" in run.output)
     executable = str(vllm_build.executable())
@@ -52,7 +54,7 @@ def test_the_plugin_agrees_with_transformers_under_the_runner_that_gpus_use():
     subprocess.run([python, script], env=env, check=True)
 
 
-def test_a_tuned_model_writes_its_synthetic_set_through_it(run_locally, own_vllm):
+def test_a_fine_tuned_model_writes_its_synthetic_set_through_vllm(run_locally, own_vllm):
     tuning = ["strategy.name=dp-synthetic-text", "rounds=1", "strategy.dp-synthetic-text.passes=10"]
     result = run_locally(*own_vllm, *tuning).read_result()
     assert result["generator_backend"] == "vllm" and result["accuracy"] > 0.9

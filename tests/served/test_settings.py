@@ -1,4 +1,4 @@
-"""What can be said of served generators without a server."""
+"""Tests of served generators that need no server."""
 
 import pytest
 
@@ -21,7 +21,7 @@ from fedsyn.utils.network import free_port
         "generator.api-key=sk-secret",
     ],
 )
-def test_a_key_in_the_config_is_refused_unshown(override):
+def test_a_key_in_the_config_is_refused_without_being_shown(override):
     with pytest.raises(InputError) as raised:
         load_config("quickstart", ["generator.backend=vllm", override])
     assert "sk-secret" not in str(raised.value)

@@ -99,7 +99,7 @@ def test_sampling_matches_transformers_and_bans_the_prompts_ngrams_too(
     assert written[0][0] != written[3][0]
 
 
-def test_like_prompts_get_unlike_texts_and_a_seed_repeats_them(open_generator):
+def test_equal_prompts_get_different_texts_and_a_seed_repeats_them(open_generator):
     with open_generator(temperature=1.5) as generator:
         first, second, again = (
             [c.text for c in generator.backend.complete([CHAT] * 6, seed, quiet)]
@@ -165,7 +165,7 @@ def without_lora_updates(path, body):
         ({}, without_lora_updates, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
     ],
 )
-def test_a_server_that_would_not_do_is_refused(open_generator, vllm, changes, fault, message):
+def test_an_unsuitable_server_is_refused(open_generator, vllm, changes, fault, message):
     with (
         faulty_server(fault or (lambda *_: None), vllm.url) as url,
         pytest.raises(InputError, match=message),
@@ -236,7 +236,7 @@ def test_ctrl_c_leaves_no_adapter_on_the_server(start_fedsyn, toy_config, vllm, 
     assert not vllm.adapters() and not list((tmp_path / "out").glob("fedsyn-*"))
 
 
-def test_a_server_that_goes_while_clients_train_ends_the_run(
+def test_a_server_that_stops_while_clients_train_ends_the_run(
     start_fedsyn, toy_config, vllm, tmp_path
 ):
     gone = False
@@ -251,7 +251,7 @@ def test_a_server_that_goes_while_clients_train_ends_the_run(
     assert "has not answered for 5 s" in run.output and "Traceback" not in run.output
     assert not run.survivors()
 
-    # It may come back, and would die of a registered adapter whose files are gone.
+    # The server may come back, and would crash on a loaded adapter whose files are gone.
     (name,) = vllm.adapters()
     assert f"vLLM may still hold {name}" in run.output and (tmp_path / "out" / name).is_dir()
     vllm.endpoint.ask("unload_lora_adapter", {"lora_name": name})

@@ -5,7 +5,7 @@ from PIL import Image
 
 
 def stripes(kind, random, size=12):
-    """Bars that lie or stand, which no crop or flip confuses."""
+    """Draw horizontal or vertical bars, whose class no crop or flip changes."""
     bars = np.tile((np.arange(size) % 4 < 2) * 160, (size, 1)) + random.integers(
         90, size=(size, size)
     )
@@ -14,7 +14,7 @@ def stripes(kind, random, size=12):
 
 @pytest.fixture(scope="session")
 def image_config(tmp_path_factory):
-    folder, random = tmp_path_factory.mktemp("pictures"), np.random.default_rng(0)
+    folder, random = tmp_path_factory.mktemp("images"), np.random.default_rng(0)
     for split, count in (("train", 60), ("test", 20)):
         for kind in ("lying", "standing"):
             (folder / split / kind).mkdir(parents=True)

@@ -28,12 +28,18 @@ def phases(run):
 
 
 @pytest.mark.slow
-def test_federated_clients_learn_images_with_every_trick_and_the_saved_model_predicts(
+def test_federated_clients_learn_images_with_every_option_and_the_saved_model_predicts(
     run_on_images, fedsyn, image_config
 ):
-    tricks = ["clients.views=2", "clients.ema-decay=0.9", "clients.augment=none"]
-    tricks += ["privacy.projection=0.5", "privacy.noise-decay=0.25", "privacy.noise-multiplier=0.5"]
-    run = run_on_images("strategy.name=fedavg", "partition.kind=iid", "rounds=4", NOISE[1], *tricks)
+    options = ["clients.views=2", "clients.ema-decay=0.9", "clients.augment=none"]
+    options += [
+        "privacy.projection=0.5",
+        "privacy.noise-decay=0.25",
+        "privacy.noise-multiplier=0.5",
+    ]
+    run = run_on_images(
+        "strategy.name=fedavg", "partition.kind=iid", "rounds=4", NOISE[1], *options
+    )
     _, out, _ = fedsyn("predict", run.path, image_config.parent / "test")
     right = [f"/{row['prediction']}/" in row["image"] for row in csv.DictReader(io.StringIO(out))]
     assert len(right) == 40 and sum(right) / 40 == run.read_result()["accuracy"] > 0.9
@@ -46,7 +52,7 @@ def test_federated_clients_learn_images_with_every_trick_and_the_saved_model_pre
         (["strategy.name=fedstg"], "needs text"),
         (["clients.models=resnet-20"], "Did you mean 'resnet20'"),
         (["clients.models=lenet"], "data.image-size"),
-        (["clients.tuning=lora"], "cannot tune by lora"),
+        (["clients.tuning=lora"], "does not support lora"),
         (["strategy.name=d2p2"], "needs privacy.epsilon"),
         ([*TAN, "rounds=3"], "do not divide"),
     ],
@@ -65,7 +71,7 @@ def test_what_cannot_run_is_refused(run_on_images, overrides, complaint):
         (["privacy.noise-multiplier=1.0"], r"strategy\.tan\.noise-multiplier"),
     ],
 )
-def test_tan_reads_nothing_from_private_pictures_outside_epsilon(
+def test_tan_reads_nothing_from_private_images_without_a_guarantee(
     run_locally, image_config, overrides, complaint
 ):
     own = f"data.train={image_config.parent / 'train'}", "clients.batch-size=1024"
@@ -96,12 +102,12 @@ def test_the_moving_average_is_tans_and_carries_over_from_round_to_round(
     assert averaged.read_result()["accuracy_unaveraged"] == plain.read_result()["accuracy"]
 
 
-def test_views_that_are_all_alike_change_nothing(run_on_images):
+def test_identical_augmented_views_change_nothing(run_on_images):
     one, three = (weights(run_on_images(*NOISE, f"clients.views={k}")) for k in (1, 3))
     assert all(torch.allclose(one[name], three[name], atol=1e-5) for name in one)
 
 
-def test_a_simulation_claims_no_epsilon_and_has_the_references_noise_per_example(run_on_images):
+def test_a_proxy_run_claims_no_epsilon_and_has_the_references_noise_per_example(run_on_images):
     real = run_on_images(*TAN, "clients.batch-size=60")
     simulated = run_on_images(*TAN, "clients.batch-size=15")
     spent, result = real.read_result()["epsilon"], simulated.read_result()

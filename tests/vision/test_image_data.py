@@ -37,20 +37,16 @@ def test_a_builtin_task_reads_the_hubs_layout(tmp_path, monkeypatch):
     assert (everything(task.train.take([4, 2]))[:, 0] == ARRAYS[[4, 2]]).all()
 
 
-def test_streaming_with_workers_gives_the_same_pictures(image_config, monkeypatch):
+def test_streaming_with_workers_gives_the_same_images(image_config, monkeypatch):
     rows = np.array([7, 3, 3, 100])
     kept = load_task(load_config(image_config).data, 0).train.images
     monkeypatch.setattr(pixels, "MAX_KEPT_BYTES", 0)
     streamed = load_task(load_config(image_config, ["data.workers=3"]).data, 0).train.images
-    assert (streamed.read(rows) == kept.read(rows)).all() and kept.read(rows).shape == (
-        4,
-        1,
-        12,
-        12,
-    )
+    assert (streamed.read(rows) == kept.read(rows)).all()
+    assert kept.read(rows).shape == (4, 1, 12, 12)
 
 
-def test_pictures_as_people_save_them_give_the_same_pixels():
+def test_rotated_padded_and_converted_images_give_the_same_pixels():
     upright, format = Image.fromarray(ARRAYS[0]), ImageFormat(1, 28)
     turned = upright.transpose(Image.Transpose.ROTATE_90)
     (exif := Image.Exif())[0x0112] = 6
@@ -78,8 +74,8 @@ from torch import nn
 
 def rows(split):
     random = np.random.default_rng(len(split))
-    pictures = random.integers(99, size=(60, 8, 8, 3), dtype="uint8")
-    return [(picture + 150 * (n % 2), n % 2) for n, picture in enumerate(pictures)]
+    images = random.integers(99, size=(60, 8, 8, 3), dtype="uint8")
+    return [(image + 150 * (n % 2), n % 2) for n, image in enumerate(images)]
 
 def network(channels, size, classes):
     layers = nn.Conv2d(channels, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.Flatten()
@@ -92,10 +88,10 @@ def test_a_users_model_and_data_plug_in_and_batch_norm_is_replaced_on_request(
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "own_pictures.py").write_text(OWN)
+    (tmp_path / "own_images.py").write_text(OWN)
     own = [
-        "data.name=own_pictures:rows",
-        "clients.models=own_pictures:network",
+        "data.name=own_images:rows",
+        "clients.models=own_images:network",
         "data.labels=[0, 1]",
     ]
     quick = ["rounds=1", "clients.epochs=8", "clients.learning-rate=0.02", "tracking.report=false"]

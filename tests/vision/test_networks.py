@@ -9,7 +9,7 @@ from scipy.fft import dct
 from fedsyn.config.schema import PrivacyConfig
 from fedsyn.data.images.builtin import CIFAR, IMAGENET
 from fedsyn.data.images.pixels import ImageFormat
-from fedsyn.models.vision.augment import crop_and_flip, jitter, turn_hue
+from fedsyn.models.vision.augment import crop_and_flip, jitter, rotate_hue
 from fedsyn.models.vision.catalogue import NETWORKS, build_network
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
@@ -54,21 +54,21 @@ def flat(tensors):
 )
 def test_the_clipped_sum_is_that_of_one_example_at_a_time(name):
     network, losses = network_and_losses(name)
-    units = [[0], [1], [2, 3]]  # the last has two views
+    units = [[0], [1], [2, 3]]  # The last example has two augmented views.
     naive = [flat(gradient(network, losses, unit)) for unit in units]
-    bound = float(sorted(g.norm() for g in naive)[1])  # one is clipped and one is not
+    bound = float(sorted(g.norm() for g in naive)[1])  # One is clipped and one is not.
     expected = sum(g * min(1, bound / g.norm()) for g in naive)
     found = flat(clipped_sum(network, losses, units, max_grad_norm=bound))
     assert (found - expected).norm() < 1e-3 * expected.norm()
     assert ghost_clipping_problem(network, losses, whole=False) is None
 
 
-def test_the_layout_of_augmented_grey_pictures_does_not_confuse_the_clipping():
+def test_the_layout_of_augmented_grey_images_does_not_confuse_the_clipping():
     network = build_network("lenet", ImageFormat(1, 20), 3)
     views = crop_and_flip(PIXELS[:, :1], 4).contiguous()
 
     def losses(rows):
-        batch = views[rows[0] : rows[-1] + 1]  # a slice keeps the strides
+        batch = views[rows[0] : rows[-1] + 1]  # A slice keeps the strides.
         return F.cross_entropy(network(batch), LABELS[rows], reduction="none")
 
     assert not network[0](views).is_contiguous()
@@ -106,7 +106,7 @@ def test_on_average_the_projection_changes_nothing():
 
 
 @pytest.mark.parametrize("gradients", ["norms", "one-at-a-time"])
-def test_in_the_projected_space_one_example_moves_the_sum_by_the_bound_and_the_noise_is_whole(
+def test_the_projected_sum_has_the_clipping_norm_as_sensitivity_and_the_full_noise(
     gradients,
 ):
     network, losses = network_and_losses("lenet")
@@ -126,7 +126,7 @@ def test_in_the_projected_space_one_example_moves_the_sum_by_the_bound_and_the_n
     assert projected([], noise=2.0).std() == pytest.approx(2e-3, rel=0.03)
 
 
-def test_each_view_is_a_window_of_the_reflected_picture_and_all_windows_occur():
+def test_each_view_is_a_window_of_the_reflected_image_and_all_windows_occur():
     image = torch.arange(2 * 25.0).view(1, 2, 5, 5)
     padded = F.pad(image, [1] * 4, mode="reflect")[0]
     windows = [padded[:, top : top + 5, left : left + 5] for top in range(3) for left in range(3)]
@@ -135,10 +135,10 @@ def test_each_view_is_a_window_of_the_reflected_picture_and_all_windows_occur():
     assert {str(v.tolist()) for v in crop_and_flip(image.expand(400, -1, -1, -1), 1)} == expected
 
 
-def test_jitter_changes_three_pictures_in_ten_and_a_whole_turn_of_hue_none():
+def test_jitter_changes_three_images_in_ten_and_a_full_hue_rotation_none():
     torch.manual_seed(0)
     pixels = torch.rand(2000, 3, 2, 2)
     changed = jitter(pixels)
     assert (changed != pixels).flatten(1).any(1).float().mean() == pytest.approx(0.3, abs=0.03)
     assert changed.min() >= 0 and changed.max() <= 1
-    assert torch.allclose(turn_hue(pixels, torch.tensor(2 * torch.pi)), pixels, atol=1e-5)
+    assert torch.allclose(rotate_hue(pixels, torch.tensor(2 * torch.pi)), pixels, atol=1e-5)

@@ -15,16 +15,15 @@ from fedsyn.runs.folder import RunFolder
 
 @contextmanager
 def torchrun():
-    with socket.create_server(
-        ("127.0.0.1", 0)
-    ) as listener:  # the store would bind to every address
+    # Without this socket, the store would bind to every address.
+    with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         store = torch.distributed.TCPStore(
             "127.0.0.1", port, is_master=True, master_listen_fd=os.dup(listener.fileno())
         )
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "WORLD_SIZE": 2}
-        meeting |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RESTART_COUNT": 0}
-        yield [meeting | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(2)]
+        common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "WORLD_SIZE": 2}
+        common |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RESTART_COUNT": 0}
+        yield [common | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(2)]
 
 
 @contextmanager
@@ -53,7 +52,7 @@ def launch(launcher, folder, *arguments_by_rank):
                 rank.kill()
 
 
-def assert_alike(one, two, client=None):
+def assert_same_result(one, two, client=None):
     assert two.read_result()["epsilon"] == one.read_result()["epsilon"]
     files = (run.model(client) / "model.safetensors" for run in (one, two))
     expected, found = map(safetensors.torch.load_file, files)
@@ -68,7 +67,7 @@ def assert_alike(one, two, client=None):
             torchrun,
             ["strategy.name=d2p2", "privacy.noise-multiplier=1.0", "privacy.reproducible=true"],
         ),
-        (srun, ["clients.batch-size=17"]),  # the last batch has one row, and a rank gets none
+        (srun, ["clients.batch-size=17"]),  # The last batch has one row, so a rank gets none.
     ],
 )
 def test_two_ranks_give_the_epsilon_and_weights_of_one(
@@ -84,7 +83,7 @@ def test_two_ranks_give_the_epsilon_and_weights_of_one(
     assert status == follower[1] == 0, said + follower[0]
     one, two = run_on_images(*overrides), RunFolder(tmp_path / "out")
     assert two.read_result()["ranks"] == 2 and "round" not in follower[0]
-    assert_alike(one, two)
+    assert_same_result(one, two)
     assert [entry.name for entry in tmp_path.iterdir()] == ["out"]
 
 
@@ -95,10 +94,10 @@ def test_tasks_with_different_configs_are_not_taken_for_one_run(image_config, tm
 
 
 @pytest.mark.full
-def test_two_ranks_tune_a_language_model_as_one_does(toy_config, run_locally, tmp_path):
+def test_two_ranks_fine_tune_a_language_model_as_one_does(toy_config, run_locally, tmp_path):
     own = ["strategy.name=dp-synthetic-text", "rounds=1", 'data.labels=["negative", "positive"]']
     own += ["privacy.noise-multiplier=2.0", "privacy.reproducible=true", "clients.tuning=lora"]
     own += ["clients.batch-size=200", "clients.dropout=0.0"]
     (said, status), follower = launch(srun, tmp_path, *[[toy_config, *own]] * 2)
     assert status == follower[1] == 0, said + follower[0]
-    assert_alike(run_locally(*own), RunFolder(tmp_path / "out"), client=0)
+    assert_same_result(run_locally(*own), RunFolder(tmp_path / "out"), client=0)

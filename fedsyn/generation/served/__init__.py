@@ -1,1 +1,1 @@
-"""Generators that run in a server of their own, reached over HTTP."""
+"""Generators that run in a separate server and are reached over HTTP."""

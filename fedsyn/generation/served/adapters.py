@@ -1,7 +1,7 @@
 """Handing each version of the LoRA adapter to vLLM, through a folder that both can see.
 
-vLLM caches by an adapter's name and path, so neither is ever used for other weights. And it dies
-if a registered adapter's files are gone, so they are deleted only after it has let go of them.
+vLLM caches by an adapter's name and path, so neither is ever reused. It crashes if a loaded
+adapter's files are gone, so they are deleted only after it has unloaded them.
 """
 
 import shutil
@@ -17,7 +17,7 @@ from fedsyn.utils.errors import InputError, RunError
 
 
 def published(settings: GeneratorConfig, run: str, run_folder: Path) -> list[Path]:
-    """The run's adapters that are on disk, whichever process wrote them."""
+    """List the run's adapters on disk, whichever process wrote them."""
     return sorted((settings.adapter_folder or run_folder).glob(f"fedsyn-{run}-*"))
 
 
@@ -29,14 +29,13 @@ class Adapters:
         self.folder = (settings.adapter_folder or run_folder).absolute()
         self.folder_on_server = PurePosixPath(settings.adapter_folder_on_server or self.folder)
         self.current: str | None = None
-        attempt = uuid4().hex[:8]  # a resumed run must not repeat a name
+        attempt = uuid4().hex[:8]  # A resumed run must not repeat a name.
         self._names = (f"fedsyn-{run}-{attempt}-{version}" for version in count())
 
     def publish(self, save: Callable[[Path], None]) -> None:
         previous, self.current = self.current, next(self._names)
         try:
             save(self.folder / self.current)
-            _share(self.folder / self.current)
         except OSError as error:
             raise InputError(
                 f"Cannot write the adapter to {self.folder} ({error.strerror}); name another "
@@ -44,7 +43,7 @@ class Adapters:
             ) from error
         self.load()
         if previous:
-            self._withdraw(previous)
+            self._unload(previous)
 
     def load(self) -> None:
         """Make sure that the server has the current version."""
@@ -52,19 +51,19 @@ class Adapters:
         try:
             self.endpoint.ask("load_lora_adapter", {"lora_name": self.current, "lora_path": path})
         except Refused as refusal:
-            if "already been loaded" not in refusal.reason:  # as when only its answer was lost
+            if "already been loaded" not in refusal.reason:  # A retry can cause this.
                 raise InputError(self._explain(refusal, path)) from None
 
     def clear(self) -> None:
-        """Withdraw all of the run's adapters. If the server is out of reach, they stay."""
+        """Unload and delete the run's adapters, unless the server is unreachable."""
         folders = published(self.endpoint.settings, self.run, self.folder)
-        if not folders or not self.endpoint.is_healthy():  # a hung one would hold us up
+        if not folders or not self.endpoint.is_healthy():  # A hung server would block us.
             return
         with suppress(RunError):
             for folder in folders:
-                self._withdraw(folder.name, patience=0)
+                self._unload(folder.name, patience=0)
 
-    def _withdraw(self, name: str, patience: float | None = None) -> None:
+    def _unload(self, name: str, patience: float | None = None) -> None:
         try:
             self.endpoint.ask("unload_lora_adapter", {"lora_name": name}, patience)
         except Refused as refusal:
@@ -85,12 +84,6 @@ class Adapters:
                 f"--max-lora-rank, or lower generator.lora-rank. ({refusal.reason})"
             )
         return (
-            f"{server} does not take our adapter. Start it with --enable-lora and with "
+            f"{server} does not accept the adapter. Start it with --enable-lora and with "
             f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment. ({refusal.reason})"
         )
-
-
-def _share(folder: Path) -> None:
-    """safetensors writes for the owner alone, whatever the umask; vLLM may be another user."""
-    for file in folder.iterdir():
-        file.chmod(folder.stat().st_mode & 0o666)

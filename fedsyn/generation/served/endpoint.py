@@ -19,14 +19,14 @@ Json = dict[str, Any]
 
 KEY_VARIABLES = {"vllm": "VLLM_API_KEY", "openai": "OPENAI_API_KEY"}
 BUSY_STATUSES = {408, 429, 502, 503, 504}
-ABORTED = re.compile(rb'"finish_reason": ?"abort"')  # how vLLM answers while it shuts down
+ABORTED = re.compile(rb'"finish_reason": ?"abort"')  # vLLM sends this while it shuts down.
 CONNECT_SECONDS = 5
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 4.0
 POLL_SECONDS = 0.2
 
 
 class Refused(RunError):
-    """The server answered, with an error."""
+    """The server answered with an error status."""
 
     def __init__(self, server: str, status: int, reason: str) -> None:
         super().__init__(f"{server} answered {status}: {reason}")
@@ -53,28 +53,29 @@ class Endpoint:
         self.api = url if urlsplit(url).path else f"{url}/v1"
         self.name = f"The generator's server at {url}"
         self.settings = settings
-        self.watch: Callable[[], None] = lambda: None  # raises once waiting is known to be futile
+        self.watch: Callable[[], None] = lambda: None  # It raises once the server has stopped.
         self._key = key
+        is_local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
         self._options: Json = {
             "headers": {"Authorization": f"Bearer {key}"} if key else {},
             "timeout": httpx.Timeout(None, connect=CONNECT_SECONDS),
-            "verify": httpx.create_ssl_context(),  # slow to make, so shared
-            "trust_env": urlsplit(url).hostname not in ("localhost", "127.0.0.1", "::1"),  # proxies
+            "verify": httpx.create_ssl_context(),  # It is slow to create, so it is shared.
+            "trust_env": not is_local,  # A local server is never reached through a proxy.
         }
 
     def is_healthy(self) -> bool:
-        """Whether vLLM says, at once, that its engine is alive."""
+        """Ask vLLM once, without retrying, whether its engine is alive."""
         options: Json = self._options | {"timeout": CONNECT_SECONDS}
         try:
             response = httpx.get(f"{self.api.removesuffix('/v1')}/health", **options)
-            if response.is_client_error:  # a proxy may pass on nothing but the API
+            if response.is_client_error:  # A proxy may forward only the API.
                 response = httpx.get(f"{self.api}/models", **options)
             return response.is_success
         except httpx.HTTPError:
             return False
 
     def ask(self, path: str, body: Json | None = None, patience: float | None = None) -> Any:
-        """POST `body`, or GET without one. An outage is borne for `patience` seconds."""
+        """POST `body`, or GET without one. Retry for `patience` seconds of an outage."""
         return self.ask_all(path, [body], patience=patience)[0]
 
     def ask_all(
@@ -84,29 +85,29 @@ class Endpoint:
         advance: Callable[[int], None] = lambda requests: None,
         patience: float | None = None,
     ) -> list[Any]:
-        """The answers, in order. The first failure cancels all that is in flight."""
+        """Return the answers in order. The first failure cancels the requests in flight."""
         answers: dict[int, Any] = {}
         rows = iter(range(len(bodies)))
         patience = self.settings.outage if patience is None else patience
         abandoned = Event()
 
-        async def lane() -> None:
-            # A connection each: httpx's pool takes quadratic time to share hundreds.
+        async def worker() -> None:
+            # Each has its own connection, because httpx's pool takes quadratic time with hundreds.
             async with httpx.AsyncClient(**self._options) as client:
                 for row in rows:
-                    answers[row] = await self._persist(client, path, bodies[row], patience)
+                    answers[row] = await self._with_retries(client, path, bodies[row], patience)
 
-        async def all_lanes() -> None:
+        async def run_workers() -> None:
             count = min(len(bodies), self.settings.batch_size)
-            shards = {asyncio.create_task(lane()) for _ in range(count)}
-            while shards and not abandoned.is_set():
-                ended, shards = await asyncio.wait(shards, timeout=POLL_SECONDS)
+            workers = {asyncio.create_task(worker()) for _ in range(count)}
+            while workers and not abandoned.is_set():
+                ended, workers = await asyncio.wait(workers, timeout=POLL_SECONDS)
                 for error in filter(None, [task.exception() for task in ended]):
                     raise error
 
-        # On a thread of its own, since the caller's may have an event loop already (a notebook).
+        # Use a new thread, since the caller's may already run an event loop, as in a notebook.
         with ThreadPoolExecutor(1) as thread:
-            work, reported = thread.submit(asyncio.run, all_lanes()), 0
+            work, reported = thread.submit(asyncio.run, run_workers()), 0
             try:
                 while not wait([work], POLL_SECONDS).done:
                     self.watch()
@@ -119,7 +120,7 @@ class Endpoint:
         advance(len(answers) - reported)
         return [answers[row] for row in range(len(bodies))]
 
-    async def _persist(
+    async def _with_retries(
         self, client: httpx.AsyncClient, path: str, body: Json | None, patience: float
     ) -> Any:
         pause, failing_since = FIRST_PAUSE, None
@@ -128,8 +129,8 @@ class Endpoint:
                 async with asyncio.timeout(self.settings.timeout):
                     method = "GET" if body is None else "POST"
                     response = await client.request(method, f"{self.api}/{path}", json=body)
-                if not await self._will_pass(response):
-                    return self._open(response)
+                if not await self._is_transient(response):
+                    return self._parse(response)
                 trouble = f"{response.status_code}: {self._reason(response)}"
             except httpx.TransportError as error:
                 trouble = self._scrub(str(error) or type(error).__name__)
@@ -141,17 +142,17 @@ class Endpoint:
             failing_since = failing_since or time.monotonic()
             if time.monotonic() - failing_since >= patience:
                 self.watch()
-                raise RunError(self.gone(trouble, patience))
+                raise RunError(self.outage_message(trouble, patience))
             await asyncio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
 
-    async def _will_pass(self, response: httpx.Response) -> bool:
-        """Whether this is a busy or restarting server's answer. Other errors would only recur."""
+    async def _is_transient(self, response: httpx.Response) -> bool:
+        """Tell whether the server is busy or restarting. Other errors would only recur."""
         if response.status_code == 500 and self.settings.backend == "vllm":
             return not await asyncio.to_thread(self.is_healthy)
         return response.status_code in BUSY_STATUSES or bool(ABORTED.search(response.content))
 
-    def gone(self, trouble: str, seconds: float) -> str:
+    def outage_message(self, trouble: str, seconds: float) -> str:
         if not seconds:
             return f"{self.name} does not answer ({trouble}). Start it, or correct generator.url."
         return (
@@ -159,7 +160,7 @@ class Endpoint:
             "longer for a restart, raise generator.outage."
         )
 
-    def _open(self, response: httpx.Response) -> Any:
+    def _parse(self, response: httpx.Response) -> Any:
         if response.status_code in (401, 403):
             raise RunError(
                 f"{self.name} {'rejects the' if self._key else 'wants an'} API key. Put the right "
@@ -179,6 +180,6 @@ class Endpoint:
             return self._scrub(response.text or response.reason_phrase)
 
     def _scrub(self, words: str) -> str:
-        """A server's words, made fit for a message: short, printable, and without our key."""
+        """Make a server's message short and printable, and remove the API key from it."""
         words = words.replace(self._key, "<API key>") if self._key else words
         return "".join(filter(str.isprintable, " ".join(words.split())))[:400]

@@ -1,4 +1,4 @@
-"""Starting and stopping a vLLM server of our own, on loopback."""
+"""Starting and stopping the run's own vLLM server, which listens on loopback."""
 
 import os
 import re
@@ -20,21 +20,20 @@ from fedsyn.utils.supervisor import supervised
 
 PLUGIN_FOLDER = Path(__file__).parent / "plugin"
 PLUGIN = "fedsyn_ngram:NoRepeatNGram"
-RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank accepts
+RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # --max-lora-rank accepts only these.
 OUT_OF_MEMORY = re.compile(
     "out of memory|Error: (No available memory|Free memory on|.*larger than the available KV cache)"
 )
-
-OF_TORCHRUN = ("TORCHELASTIC_", "MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+TORCHRUN_VARS = ("TORCHELASTIC_", "MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 @dataclass(frozen=True)
 class Hosting:
-    """What a server of our own is given."""
+    """The resources of the run's own server."""
 
     dtype: str
-    context: int  # the most tokens of a prompt and its text together
-    gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them; none on a CPU
+    context: int  # A prompt and its text take at most this many tokens.
+    gpus: list[str]  # They are named as in CUDA_VISIBLE_DEVICES.
     memory_fraction: float
     log: Path
 
@@ -55,8 +54,8 @@ def find_executable(settings: GeneratorConfig, trainable: bool) -> str:
 def own_server(
     settings: GeneratorConfig, hosting: Hosting, trainable: bool, waiting: Callable[[], None]
 ) -> Iterator[Endpoint]:
-    """Yield once it is ready. The endpoint's `watch` raises if it has ended."""
-    port, key = free_port(), secrets.token_hex(16)  # the key keeps the machine's other users out
+    """Yield the server's endpoint once it is ready. Its `watch` raises if the server has ended."""
+    port, key = free_port(), secrets.token_hex(16)  # The key keeps other local users out.
     command = [find_executable(settings, trainable), *arguments(settings, hosting, trainable, port)]
     endpoint = Endpoint(f"http://127.0.0.1:{port}", key, settings)
     with supervised(command, _environment(hosting, key), hosting.log) as process:
@@ -83,7 +82,7 @@ def arguments(settings: GeneratorConfig, hosting: Hosting, trainable: bool, port
         "dtype": hosting.dtype,
         "max-model-len": hosting.context,
         "load-format": "safetensors",
-        "generation-config": "vllm",  # the model's own sampling defaults stay out
+        "generation-config": "vllm",  # This ignores the model's sampling defaults.
         "logits-processors": PLUGIN if settings.no_repeat_ngram_size else None,
     }
     switches = ["--disable-uvicorn-access-log"]
@@ -99,14 +98,14 @@ def arguments(settings: GeneratorConfig, hosting: Hosting, trainable: bool, port
 
 def _environment(hosting: Hosting, key: str) -> dict[str, str]:
     return {
-        # Under torchrun, vLLM would take our ranks' meeting place for that of its own.
-        **{key: value for key, value in os.environ.items() if not key.startswith(OF_TORCHRUN)},
+        # Under torchrun, vLLM would mistake our ranks' rendezvous for its own.
+        **{key: value for key, value in os.environ.items() if not key.startswith(TORCHRUN_VARS)},
         **NO_TELEMETRY,
         **({"CUDA_VISIBLE_DEVICES": ",".join(hosting.gpus)} if hosting.gpus else {}),
-        "PYTHONPATH": str(PLUGIN_FOLDER),  # and none of our packages, whose versions are not its
+        "PYTHONPATH": str(PLUGIN_FOLDER),  # Our packages' versions may conflict with vLLM's.
         "VLLM_API_KEY": key,
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-        "VLLM_HOST_IP": "127.0.0.1",  # else it finds its address by aiming at a public resolver
+        "VLLM_HOST_IP": "127.0.0.1",  # Otherwise it looks up its route to a public DNS server.
         "GLOO_SOCKET_IFNAME": "lo",
     }
 

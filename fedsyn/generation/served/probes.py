@@ -1,4 +1,4 @@
-"""What is checked before a vLLM server is trusted. It ignores much that it cannot do."""
+"""Checks of a vLLM server before its first use, since it silently ignores what it cannot do."""
 
 from typing import Any
 
@@ -11,17 +11,17 @@ from fedsyn.generation.served.launch import PLUGIN, PLUGIN_FOLDER
 from fedsyn.utils.errors import InputError, listing
 
 PROBE = "The 1,204 naïve critics didn't agree:\n“so what?”"
-# Nats per token. Rounding to bfloat16 stays below this; other weights differ by more.
+# This is in nats per token. Rounding to bfloat16 stays below it; other weights differ by more.
 MAX_DISAGREEMENT = 0.15
 
 
 def served_name(endpoint: Endpoint, context: int) -> str:
-    """The name under which the server offers our model."""
+    """Find the name under which the server offers our model."""
     settings = endpoint.settings
     listed = endpoint.ask("models", patience=0)
     if not (isinstance(listed, dict) and isinstance(listed.get("data"), list)):
         raise InputError(f"{endpoint.name} does not list models as vLLM does; check generator.url.")
-    cards = [card for card in listed["data"] if not card.get("parent")]  # others are adapters
+    cards = [card for card in listed["data"] if not card.get("parent")]  # Adapters have a parent.
     wanted = settings.served_name or settings.model
     card = next((card for card in cards if wanted in (card["id"], card.get("root"))), None)
     if card is None:
@@ -38,7 +38,7 @@ def served_name(endpoint: Endpoint, context: int) -> str:
 
 
 def check_tokenizer(endpoint: Endpoint, model: str, tokenizer: Any) -> None:
-    choice = _one_token(endpoint, model, prompt=PROBE, add_special_tokens=False)
+    choice = _complete(endpoint, model, prompt=PROBE, add_special_tokens=False)
     if choice["prompt_token_ids"] != tokenizer.encode(PROBE, add_special_tokens=False):
         raise InputError(
             f"{endpoint.name} has another tokenizer than generator.model "
@@ -47,13 +47,12 @@ def check_tokenizer(endpoint: Endpoint, model: str, tokenizer: Any) -> None:
 
 
 def check_ngram_plugin(endpoint: Endpoint, model: str, tokenizer: Any) -> None:
-    """Push the model as hard as we can to repeat an n-gram of its prompt."""
+    """Bias the model to repeat an n-gram of its prompt, which the plug-in must prevent."""
     size = endpoint.settings.no_repeat_ngram_size
     token = tokenizer.encode("the", add_special_tokens=False)[-1]
-    request = {"logit_bias": {token: 100}, "vllm_xargs": {"no_repeat_ngram_size": size}}
-    if size and _one_token(endpoint, model, prompt=[token] * size, **request)["token_ids"] == [
-        token
-    ]:
+    request: Json = {"logit_bias": {token: 100}, "vllm_xargs": {"no_repeat_ngram_size": size}}
+    request["prompt"] = [token] * size
+    if size and _complete(endpoint, model, **request)["token_ids"] == [token]:
         raise InputError(
             f"{endpoint.name} ignores generator.no-repeat-ngram-size. Set that to 0, or put "
             f"{PLUGIN_FOLDER / 'fedsyn_ngram.py'} on the server's PYTHONPATH and start it with "
@@ -64,9 +63,9 @@ def check_ngram_plugin(endpoint: Endpoint, model: str, tokenizer: Any) -> None:
 def check_same_weights(endpoint: Endpoint, model: str, tokenizer: Any, ours: Any) -> None:
     """The reward's gradient is only right if we train the model that wrote the texts."""
     prompt = tokenizer.encode(PROBE)
-    # So hot that the tokens are unlikely ones, on which two models disagree the most.
+    # A high temperature samples unlikely tokens, on which two models disagree the most.
     request = {"temperature": 2.0, "seed": 0, "max_tokens": 16, "ignore_eos": True, "logprobs": 0}
-    choice = _one_token(endpoint, model, prompt=prompt, **request)
+    choice = _complete(endpoint, model, prompt=prompt, **request)
     with torch.no_grad():
         (expected,) = token_log_probs(ours, [Completion("", prompt, choice["token_ids"], 0.0)])
     gap = (expected.cpu() - torch.tensor(choice["logprobs"]["token_logprobs"])).abs().mean()
@@ -77,7 +76,7 @@ def check_same_weights(endpoint: Endpoint, model: str, tokenizer: Any, ours: Any
         )
 
 
-def _one_token(endpoint: Endpoint, model: str, **request: Any) -> Json:
+def _complete(endpoint: Endpoint, model: str, **request: Any) -> Json:
     body = {"model": model, "max_tokens": 1, "temperature": 0, "return_token_ids": True, **request}
     choice = endpoint.ask("completions", body)["choices"][0]
     if not choice.get("token_ids"):

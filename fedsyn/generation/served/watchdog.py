@@ -1,4 +1,4 @@
-"""Noticing that vLLM has gone, also during the hours in which only clients are at work."""
+"""A background health check that notices a vLLM outage even while only clients are working."""
 
 import time
 from threading import Event, Thread
@@ -12,18 +12,18 @@ POLL_SECONDS = 2
 class Watchdog:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._verdict: str | None = None
+        self._failure: str | None = None
         self._stopped = Event()
-        Thread(target=self._keep_watch, daemon=True).start()
+        Thread(target=self._poll, daemon=True).start()
 
     def check(self) -> None:
-        if self._verdict:
-            raise RunError(self._verdict)
+        if self._failure:
+            raise RunError(self._failure)
 
     def close(self) -> None:
         self._stopped.set()
 
-    def _keep_watch(self) -> None:
+    def _poll(self) -> None:
         outage, failing_since = self._endpoint.settings.outage, None
         while not self._stopped.wait(POLL_SECONDS):
             if self._endpoint.is_healthy():
@@ -31,5 +31,5 @@ class Watchdog:
                 continue
             failing_since = failing_since or time.monotonic()
             if time.monotonic() - failing_since >= outage:
-                self._verdict = self._endpoint.gone("its health check fails", outage)
+                self._failure = self._endpoint.outage_message("its health check fails", outage)
                 return

@@ -14,7 +14,7 @@ from fedsyn.models.vision.residual import densenet3, group_norm, resnet20, resne
 from fedsyn.utils.errors import InputError, cause_of, suggest
 from fedsyn.utils.plugins import is_plugin, load_plugin
 
-Builder = Callable[[int, int, int], nn.Module]  # from channels, size and classes
+Builder = Callable[[int, int, int], nn.Module]  # It takes channels, size and classes.
 
 NETWORKS: dict[str, Builder] = {
     "linear": small.linear,
@@ -46,7 +46,7 @@ def build_network(
             outputs = tuple(network.eval()(torch.zeros(2, *shape)).shape)
     except (RuntimeError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
-            f"The model {name!r} cannot read pictures of {shape} ({cause_of(error).splitlines()[0]}"
+            f"The model {name!r} cannot read images of {shape} ({cause_of(error).splitlines()[0]}"
             "). Change data.image-size or data.channels, or choose another."
         ) from error
     if outputs != (2, classes):
@@ -62,7 +62,7 @@ def _builder(name: str) -> Builder:
     if wide := WIDE.fullmatch(name):
         depth, widening, places = int(wide[1]), int(wide[2]), wide[3].split("+")
         if depth % 6 != 4:
-            raise InputError(f"The depth of {name!r} must be 10, 16, 22 or further steps of six.")
+            raise InputError(f"The depth of {name!r} must be 6n + 4, such as 10, 16 or 22.")
         return lambda channels, _, classes: wide_resnet(channels, classes, depth, widening, places)
     if dense := DENSE.fullmatch(name):
         return lambda channels, _, classes: densenet3(channels, classes, int(dense[1]))
@@ -70,7 +70,7 @@ def _builder(name: str) -> Builder:
         return load_plugin(name, "model")
     if name not in NETWORKS:
         raise InputError(
-            f"The task has images, and {name!r} is no image network. "
+            f"The task has images, and {name!r} is not an image network. "
             f"{suggest(name, [*NETWORKS, *EXAMPLES])} Name your own as package.module:function."
         )
     return NETWORKS[name]
@@ -79,6 +79,6 @@ def _builder(name: str) -> Builder:
 def _replace_batch_norm(network: nn.Module) -> None:
     for name, layer in list(network.named_modules()):
         if isinstance(layer, _BatchNorm):
-            # A group of one value, as after a dense layer, would be normalised to nothing.
+            # A group of one value, as after a dense layer, would be normalised to zero.
             groups = min(32, layer.num_features // 4)
             network.set_submodule(name, group_norm(layer.num_features, groups))

@@ -1,4 +1,4 @@
-"""An image network that trains, travels and is scored as a text classifier is."""
+"""An image classifier with the same interface as a text classifier."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -24,9 +24,7 @@ DESCRIPTION = "image-model.json"
 
 
 @dataclass(frozen=True)
-class Pictures:
-    """What tokens are to a text classifier."""
-
+class ImageInputs:
     images: Images
 
     def __len__(self) -> int:
@@ -65,25 +63,24 @@ class ImageClassifier(Classifier):
             write_json(draft / DESCRIPTION, {"format": FORMAT, **about, **replaced})
             safetensors.torch.save_model(self.network, str(draft / "model.safetensors"))
 
-    def tokenize(self, inputs: Any) -> Pictures:
+    def tokenize(self, inputs: Any) -> ImageInputs:
         if not isinstance(inputs, Images):
-            raise RunError(f"{self.name} reads pictures, and was given text.")
-        return Pictures(inputs)
+            raise RunError(f"{self.name} classifies images, but was given text.")
+        return ImageInputs(inputs)
 
-    def probe_batch(self) -> Pictures:
+    def probe_batch(self) -> ImageInputs:
         size = self.tokenizer.size
         noise = np.random.default_rng(0).integers(256, size=(3, size, size, 3), dtype=np.uint8)
         decoder = Decoder(lambda row: Image.fromarray(noise[row]), 3, self.tokenizer, workers=1)
-        return Pictures(Images(decoder, np.arange(3)))
+        return ImageInputs(Images(decoder, np.arange(3)))
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
         format, device = self.tokenizer, self.compute.device
         pixels = batch["pixels"].to(device) / 255
         if self.network.training:
             pixels = augmented(pixels, self.augment)
-        mean, deviation = torch.tensor([format.mean, format.deviation], device=device)[
-            ..., None, None
-        ]
+        statistics = torch.tensor([format.mean, format.deviation], device=device)
+        mean, deviation = statistics[..., None, None]
         with self.compute.autocast():
             return self.network(((pixels - mean) / deviation).contiguous()).float()
 

@@ -1,4 +1,4 @@
-"""NF-ResNet-50 (Brock, De and Smith, 2021): standardised filters in place of norm layers."""
+"""NF-ResNet-50 (Brock, De and Smith, 2021): weight standardisation in place of norm layers."""
 
 import math
 
@@ -31,7 +31,7 @@ class StandardisedConv(nn.Conv2d):
 
 
 class Gain(nn.Module):
-    """One learnt factor, as a layer, so that its gradient can be found for each example."""
+    """A learnt scalar. It is a layer so that its per-example gradient can be computed."""
 
     def __init__(self) -> None:
         super().__init__()

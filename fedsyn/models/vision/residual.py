@@ -17,8 +17,8 @@ class Residual(nn.Module):
         return self.shortcut(values) + self.branch(values)
 
 
-class Growing(nn.Sequential):
-    """Adds its layers' channels to those that it was given."""
+class DenseLayer(nn.Sequential):
+    """Concatenates its output channels to its input channels."""
 
     def forward(self, values: Tensor) -> Tensor:
         return torch.cat([values, super().forward(values)], 1)
@@ -27,7 +27,7 @@ class Growing(nn.Sequential):
 def wide_resnet(
     channels: int, classes: int, depth: int, widening: int, norm_first: Collection[str] = ()
 ) -> nn.Module:
-    """ReLU comes before the norm, but in the places named: branch, shortcut and head."""
+    """ReLU precedes the norm, except where `norm_first` names the branch, shortcut or head."""
 
     def activation(width: int, place: str) -> list[nn.Module]:
         return [nn.ReLU(), nn.GroupNorm(16, width)][:: -1 if place in norm_first else 1]
@@ -86,7 +86,7 @@ def densenet3(channels: int, classes: int, depth: int, growth: int = 12) -> nn.M
             layers += [*activation(width), _conv(width, width // 2, 1), nn.AvgPool2d(2)]
             width //= 2
         for _ in range((depth - 4) // 3):
-            layers.append(Growing(*activation(width), _conv(width, growth, 3)))
+            layers.append(DenseLayer(*activation(width), _conv(width, growth, 3)))
             width += growth
     return nn.Sequential(*layers, *activation(width), *pooled_head(width, classes))
 
@@ -100,7 +100,7 @@ def bottleneck_blocks() -> list[tuple[int, int]]:
 
 
 def _blocks(widths: Sequence[int], counts: Sequence[int]) -> list[tuple[int, int]]:
-    """Each block's width and stride: every stage but the first begins by halving the picture."""
+    """List each block's width and stride. Every stage but the first begins with stride 2."""
     return [
         (width, 2 if stage and not block else 1)
         for stage, (width, count) in enumerate(zip(widths, counts, strict=True))

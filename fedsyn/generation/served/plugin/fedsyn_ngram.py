@@ -25,7 +25,7 @@ def size_of(request: Any) -> int:
 
 
 def ban_repeats(logits: Tensor, tokens: Tensor, lengths: Tensor, sizes: Tensor, most: int) -> None:
-    """In each row, rule out whatever followed an earlier run of its last `size` − 1 tokens."""
+    """In each row, ban the tokens that followed earlier copies of the last `size` − 1 tokens."""
     places = torch.arange(tokens.shape[1], device=tokens.device)
     banned = (sizes > 0) & (places >= sizes - 1) & (places < lengths)
     for back in range(1, most):
@@ -36,7 +36,7 @@ def ban_repeats(logits: Tensor, tokens: Tensor, lengths: Tensor, sizes: Tensor, 
 
 
 class _ForWholeBatches(LogitsProcessor):
-    """For the model runner that GPUs use. It never waits for the device."""
+    """This serves the model runner that GPUs use, and never synchronises with the device."""
 
     def __init__(self, config: Any, requests: Any) -> None:
         if config.speculative_config is not None:
@@ -61,14 +61,14 @@ class _ForWholeBatches(LogitsProcessor):
 
 try:
     from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
-except ImportError:  # 0.35 has only the newer runner
+except ImportError:  # vLLM 0.35 has only the newer runner.
 
     class AdapterLogitsProcessor:  # type: ignore[no-redef]
         pass
 
 
 class _ForSingleRequests(AdapterLogitsProcessor):
-    """For the older runner, which 0.32 uses where there is no Triton."""
+    """This serves the older runner, which vLLM 0.32 uses where there is no Triton."""
 
     def is_argmax_invariant(self) -> bool:
         return False
@@ -86,7 +86,7 @@ class _ForSingleRequests(AdapterLogitsProcessor):
 
 
 class NoRepeatNGram(LogitsProcessor, AdapterLogitsProcessor):
-    """Each runner accepts only its own base class, and shows itself by the arguments it passes."""
+    """Each runner accepts only its own base class, and is recognised by its arguments."""
 
     def __new__(cls, *arguments: Any) -> Any:
         return (_ForWholeBatches if len(arguments) == 2 else _ForSingleRequests)(*arguments)
