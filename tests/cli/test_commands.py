@@ -127,7 +127,7 @@ def test_predict_explains_what_it_cannot_use(fedsyn, toy_run, toy_config, tmp_pa
     assert "is not a run folder" in fedsyn("predict", tmp_path, file)[2]
     assert "Those that have: 0, 1, 2, 3" in fedsyn("predict", toy_run.path, file, "--client", 9)[2]
     future = shutil.copytree(toy_run.path, tmp_path / "future")
-    (future / "result.json").write_text('{"format": 2}')
+    (future / "result.json").write_text('{"format": 99}')
     assert "newer fedsyn" in fedsyn("predict", future, file)[2]
 
 

@@ -32,6 +32,7 @@ def test_bad_input_is_named(fedsyn, arguments, message):
 
 def test_check_shows_the_noise_that_a_run_then_uses(fedsyn, toy_config, run_locally):
     private = ['data.labels=["negative", "positive"]', "privacy.epsilon=2", "strategy.name=central"]
+    private.append("privacy.public-size=400")  # otherwise the run's noise follows a noisy size
     (client,) = json.loads(fedsyn("check", toy_config, *private, "--json")[1])["clients"]
     entries = json.loads(run_locally(*private).ledger(0).read_text())["entries"]
     assert {entry["noise"] for entry in entries} == {client["noise_multiplier"]}
