@@ -64,8 +64,8 @@ def owners_in(
     owners = np.array([places[key] for key in keys])
     if persons is not None and len(set(zip(persons, owners, strict=True))) > len(set(persons)):
         raise InputError(
-            f"In {table.source}, a person has rows under two values of {column!r}, and would spend "
-            "ε at both clients. Keep each person at one."
+            f"In {table.source}, a person has rows under two values of {column!r}, and would pay "
+            "ε at each client. Keep each person at one."
         )
     return names, owners
 

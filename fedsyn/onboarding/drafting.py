@@ -218,13 +218,13 @@ class _Draft:
         if self.rare:
             yield (
                 f"The config is public, so it does not name the rare label(s) {listing(self.rare)}."
-                " For a private run, list them in data.labels if their existence is no secret, or "
-                "else remove their rows."
+                " With privacy.epsilon, list them in data.labels if their existence is no secret, "
+                "or else remove their rows."
             )
         if self.task.person_columns:
             yield (
                 f"If {self.task.person_columns[0]!r} names persons, set privacy.unit-column to it "
-                "in a private run. Otherwise ε is for each row, and not for each person."
+                "for user-level DP. Otherwise ε is for each row, and not for each person."
             )
         if guess.clients:
             listed = ", and list its values in partition.values" * self.is_private

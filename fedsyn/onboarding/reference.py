@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -68,7 +68,7 @@ def _tables() -> Iterator[tuple[str, type[Settings]]]:
 
 def _table_in(field: FieldInfo) -> type[Settings] | None:
     is_list = get_origin(field.annotation) is list
-    options = [] if is_list else get_args(field.annotation) or [field.annotation]
+    options: Any = [] if is_list else get_args(field.annotation) or [field.annotation]
     return next((o for o in options if type(o) is type(Settings) and issubclass(o, Settings)), None)
 
 

@@ -117,6 +117,7 @@ def test_a_column_names_the_clients(fedsyn, toy_config, run_locally, tmp_path):
     assert run_locally(*overrides).read_partition()[0] == expected
 
     write(file, [[n % 7, *row[1:]] for n, row in enumerate(rows)], ("id", "site", "text", "label"))
+    overrides += ["privacy.epsilon=inf"]
     assert "pay ε at each" in fedsyn("check", toy_config, *overrides, "privacy.unit-column=id")[2]
 
 
