@@ -16,6 +16,8 @@ from fedsyn.training.trainer import Trainer
 
 NOISE = "privacy.noise-multiplier=2.0", "privacy.reproducible=true"
 TAN = "strategy.name=tan", "strategy.tan={ batch-size = 60, noise-multiplier = 2.0, steps = 8 }"
+PROXY = "privacy.reference-batch-size=60"
+EXACT_SIZE = "privacy.public-size=120"
 
 
 def weights(run):
@@ -43,7 +45,8 @@ def test_federated_clients_learn_images_with_every_option_and_the_saved_model_pr
     _, out, _ = fedsyn("predict", run.path, image_config.parent / "test")
     right = [f"/{row['prediction']}/" in row["image"] for row in csv.DictReader(io.StringIO(out))]
     assert len(right) == 40 and sum(right) / 40 == run.read_result()["accuracy"] > 0.9
-    assert [p.noise for p in phases(run)] == pytest.approx([0.5 / e**0.25 for e in range(1, 9)])
+    _size, *training = phases(run)
+    assert [p.noise for p in training] == pytest.approx([0.5 / e**0.25 for e in range(1, 9)])
 
 
 @pytest.mark.parametrize(
@@ -102,14 +105,16 @@ def test_the_moving_average_is_tans_and_carries_over_from_round_to_round(
     assert averaged.read_result()["accuracy_unaveraged"] == plain.read_result()["accuracy"]
 
 
-def test_identical_augmented_views_change_nothing(run_on_images):
+def test_identical_augmented_views_change_nothing(run_on_images, monkeypatch):
+    # On the usual grid, a sum's last digit can tip its rounding by a whole step.
+    monkeypatch.setattr("fedsyn.privacy.mechanism.GRID_BITS", 20)
     one, three = (weights(run_on_images(*NOISE, f"clients.views={k}")) for k in (1, 3))
     assert all(torch.allclose(one[name], three[name], atol=1e-5) for name in one)
 
 
 def test_a_proxy_run_claims_no_epsilon_and_has_the_references_noise_per_example(run_on_images):
-    real = run_on_images(*TAN, "clients.batch-size=60")
-    simulated = run_on_images(*TAN, "clients.batch-size=15")
+    real = run_on_images(*TAN, EXACT_SIZE, "clients.batch-size=60")
+    simulated = run_on_images(*TAN, EXACT_SIZE, PROXY, "clients.batch-size=15")
     spent, result = real.read_result()["epsilon"], simulated.read_result()
     assert spent == epsilon_of([Phase(0.5, 2.0, 8)], 1e-5) == result["reference"]["epsilon"]
     assert (
@@ -120,7 +125,7 @@ def test_a_proxy_run_claims_no_epsilon_and_has_the_references_noise_per_example(
 
 
 def test_tan_works_for_text(run_locally):
-    result = run_locally(*TAN, "clients.views=2", "clients.ema-decay=0.9").read_result()
+    result = run_locally(*TAN, PROXY, "clients.views=2", "clients.ema-decay=0.9").read_result()
     assert result["reference"]["steps"] == 8 and result["status"] == "completed"
 
 
@@ -143,7 +148,9 @@ def test_the_modes_are_accounted_over_their_changing_noise_and_drawn_together(
 ):
     modes, cells = ["none", "static", "dynamic", "projection", "both"], []
     for mode in modes:
-        run = run_on_images("strategy.name=d2p2", f"strategy.d2p2.mode={mode}", NOISE[0])
+        run = run_on_images(
+            "strategy.name=d2p2", f"strategy.d2p2.mode={mode}", NOISE[0], EXACT_SIZE
+        )
         cells.append(Cell("d2p2", {"strategy.d2p2.mode": mode}, 0, str(run.path)))
     write_cells(tmp_path, cells)
     Report([tmp_path]).write_all(tmp_path)
@@ -162,8 +169,8 @@ def test_a_target_is_met_over_the_whole_schedule(run_on_images):
     run = run_on_images(
         "strategy.name=d2p2", "privacy.epsilon=3", "clients.epochs=1", "evaluation.every=2"
     )
-    first, second = phases(run)
-    assert 2.99 < epsilon_of([first, second], 1e-5) == run.read_result()["epsilon"] <= 3
+    size, first, second = phases(run)
+    assert 2.99 < epsilon_of([size, first, second], 1e-5) == run.read_result()["epsilon"] <= 3
     assert second.noise == pytest.approx(first.noise / 2**0.25)
     assert [line["accuracy"] is None for line in run.lines("metrics.jsonl")] == [True, False]
 

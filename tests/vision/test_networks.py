@@ -21,6 +21,7 @@ from fedsyn.utils.seeds import derive_seed
 PIXELS = torch.randn(6, 3, 20, 20, generator=torch.Generator().manual_seed(0))
 NAMES = [*NETWORKS, "wide-resnet-16-4", "wide-resnet-10-1+head", "densenet3-40"]
 LABELS = torch.tensor([0, 1, 2, 0, 1, 2])
+NO_NOISE = 1e-15  # A release is rounded to a fraction of its noise, so that cannot be zero.
 
 
 def network_and_losses(name):
@@ -31,7 +32,7 @@ def network_and_losses(name):
     )
 
 
-def clipped_sum(network, losses, units, noise=0.0, **privacy):
+def clipped_sum(network, losses, units, noise=NO_NOISE, **privacy):
     chosen = PrivacyConfig(reproducible=True, **privacy)
     ghost_clipping = chosen.gradients != "one-at-a-time"
     dp = DpSgd(chosen, Budget(Phase(1.0, noise, 1), 1, 1), lambda phase: None, ghost_clipping)
@@ -113,7 +114,7 @@ def test_the_projected_sum_has_the_clipping_norm_as_sensitivity_and_the_full_noi
     random = torch.Generator().manual_seed(derive_seed(0, "projection"))
     projections = [Projection(parameter, 0.3, random) for parameter in network.parameters()]
 
-    def projected(units, noise=0.0):
+    def projected(units, noise=NO_NOISE):
         options = {"projection": 0.3, "max_grad_norm": 1e-3, "gradients": gradients}
         sums = zip(projections, clipped_sum(network, losses, units, noise, **options), strict=True)
         # P·Pᵀ = (d / k)·I
