@@ -30,11 +30,11 @@ class Result:
 
     @property
     def accuracy(self) -> float | None:
-        """None for a run that scored no model."""
+        """It is None for a run that scored no model."""
         return self.scores.get("accuracy")
 
     def probabilities(self, texts: Texts, client: int | None = None) -> list[dict[str, float]]:
-        """By label, for each text or pair, from the global model or that client's."""
+        """Return each text's probabilities by label, from the global model or that client's."""
         from fedsyn.runs.predict import probabilities_of
 
         columns = len(self.record["data"]["text_columns"])
@@ -42,7 +42,7 @@ class Result:
         fit = all(len(r) == columns and all(isinstance(s, str) for s in r) for r in rows)
         if isinstance(texts, str) or not fit or self.record["data"].get("images"):
             kind = "pairs of strings" if columns == 2 else "strings"
-            raise InputError(f"Give a list of {kind}. For pictures, use `fedsyn predict`.")
+            raise InputError(f"Give a list of {kind}. For images, use `fedsyn predict`.")
         shares = probabilities_of(RunFolder(self.folder), client, rows)
         return [dict(zip(self.labels, own, strict=True)) for own in shares]
 
@@ -58,7 +58,7 @@ def run(
     engine: Literal["local", "ray"] = "local",
     resume: bool = False,
 ) -> Result:
-    """What `fedsyn run` does. It raises InputError before any training, or RunError."""
+    """Do what `fedsyn run` does. Raise InputError before any training, or RunError during it."""
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     if isinstance(config, Config) and overrides:
         raise InputError("Give the overrides to load_config, which made that Config.")
@@ -76,7 +76,7 @@ def open_run(folder: str | Path) -> Result:
     record = stored.read_result()
     if record["status"] != "completed":
         raise InputError(f"The run in {stored.path} has the status {record['status']!r}.")
-    # ε in name only protects nobody, and must not be taken for a guarantee.
+    # Noise that follows from the seed protects nobody, so its ε is no guarantee.
     is_real = not (record.get("privacy") or {}).get("reproducible")
     return Result(
         stored.path,

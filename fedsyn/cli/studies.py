@@ -1,4 +1,4 @@
-"""The commands for many runs."""
+"""The commands that start or report on many runs."""
 
 from pathlib import Path
 from typing import Annotated
@@ -27,7 +27,7 @@ def batch(
     overrides: Overrides = None,
     engine: EngineOption = Engine.ray,
 ) -> None:
-    """Run every config in a folder. Run it again to do those that have not completed."""
+    """Run every config in a folder. Run it again to resume those that have not completed."""
     from fedsyn.config.load import load_folder
 
     loaded = load_folder(configs, overrides or [])
@@ -51,7 +51,7 @@ def compare(
     ] = None,
     jobs: JobsOption = None,
     engine: EngineOption = Engine.local,
-    metric: MetricOption = Metric.accuracy,
+    metric: MetricOption = Metric("accuracy"),
 ) -> None:
     """Run strategies × settings × seeds and report. Run it again to do only what has changed."""
     from fedsyn.studies.grid import load_grid
@@ -95,7 +95,7 @@ def report(
     out: Annotated[
         Path | None, typer.Option(help="By default the one DIR, or with several, ./report.")
     ] = None,
-    metric: MetricOption = Metric.accuracy,
+    metric: MetricOption = Metric("accuracy"),
 ) -> None:
     """Write report.html, with its tables as CSV, Markdown and LaTeX and figures as PNG and PDF."""
     from fedsyn.report.export import write_report

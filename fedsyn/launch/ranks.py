@@ -1,6 +1,6 @@
 """One centralized run on the ranks that torchrun or Slurm has started.
 
-Rank 0 runs it as ever. It passes each request to train on to the others, which start from the same
+Rank 0 runs the experiment and broadcasts each training request. The other ranks start from the same
 saved state, take their part of each batch, and write nothing.
 """
 
@@ -35,7 +35,7 @@ class Launch:
 
     @classmethod
     def of(cls, config: Config) -> "Launch | None":
-        """None for a run of one process."""
+        """Return None for a run of one process."""
         env, is_central = os.environ, find_strategy(config.strategy.name).spec.is_centralized
         if int(env.get("WORLD_SIZE", 1)) > 1 and "LOCAL_RANK" in env:
             if not is_central:
@@ -62,7 +62,7 @@ class Launch:
         on_gpus = config.device != "cpu" and torch.cuda.is_available()
         if on_gpus:  # Slurm may show each task its own GPU alone
             torch.cuda.set_device(self.local_rank % torch.cuda.device_count())
-        # Slurm names no address to meet at, but the ranks share a disk in any case.
+        # Slurm gives no rendezvous address, but the ranks share a disk in any case.
         meeting = Path(f".fedsyn-ranks-{self.slurm_step}").absolute()
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if on_gpus else "gloo",
@@ -72,15 +72,15 @@ class Launch:
             self.rank,
         )
         try:
-            _check_agreement(ProcessGroup.current(), config)
-            yield ProcessGroup.current()
+            _check_agreement(process_group := ProcessGroup.current(), config)
+            yield process_group
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()
 
 
 def follow(process_group: ProcessGroup, config: Config) -> None:
-    """Until the leader dismisses the team."""
+    """Serve rank 0's training requests until it shuts the process group down."""
     try:
         while request := process_group.broadcast_text():
             header, keep_optimizer, borrowed = json.loads(request)
@@ -94,9 +94,8 @@ def follow(process_group: ProcessGroup, config: Config) -> None:
 
 def _check_agreement(process_group: ProcessGroup, config: Config) -> None:
     digest = hashlib.sha256(config.model_dump_json().encode()).hexdigest()
-    process_group.all_reduce(
-        [differing := torch.tensor([int(process_group.broadcast_text(digest) != digest)])]
-    )
+    differing = torch.tensor([int(process_group.broadcast_text(digest) != digest)])
+    process_group.all_reduce([differing])
     if differing:
         raise InputError(
             "These processes were started as one run, but with different configs. Give them the "

@@ -24,14 +24,14 @@ def run_config_of(config: Config, out: Path | None, resume: bool) -> RunConfig:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    # Under /tmp if TMPDIR is long: Ray's socket paths must fit in about a hundred bytes.
+    # Use /tmp if TMPDIR is long, since Ray's socket paths must fit in about a hundred bytes.
     base = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
     with tempfile.TemporaryDirectory(prefix="fedsyn", dir=base) as scratch:
         yield Path(scratch)
 
 
 def stage_app(home: Path, run_config: RunConfig) -> Path:
-    """An app that only names the installed packages, so that no checkout is needed."""
+    """Write an app that only names the installed packages, so that no checkout is needed."""
     components = {"serverapp": f"{SERVER_APP}:app", "clientapp": f"{CLIENT_APP}:app"}
     project = {
         "project": {"name": "fedsyn", "version": "0", "description": "", "license": "Apache-2.0"},
@@ -55,7 +55,6 @@ def stage_plugin(name: str, app: Path) -> None:
     source = source.parent if source.name == "__init__.py" else source
     if not source.is_relative_to(sysconfig.get_path("purelib")):
         for file in source.rglob("*.py") if source.is_dir() else [source]:
-            (target := app / file.relative_to(source.parent)).parent.mkdir(
-                parents=True, exist_ok=True
-            )
+            target = app / file.relative_to(source.parent)
+            target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)

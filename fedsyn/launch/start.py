@@ -10,7 +10,6 @@ from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.notes import notes_for_holder, tell_holder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.resuming import begun_in, folder_for
-from fedsyn.runtime.distributed import ProcessGroup
 from fedsyn.utils.errors import RunError
 
 
@@ -22,7 +21,7 @@ def start(config: Config, out: Path | None, engine: Engine, resume: bool = False
     with launch.joined(config) as process_group:
         if process_group.is_main:
             run_here(config, out, "local", resume)
-            ProcessGroup.current().shut_down()
+            process_group.shut_down()
         else:
             follow(process_group, config)
 
@@ -38,7 +37,7 @@ def run_here(config: Config, out: Path | None, engine: Engine, resume: bool = Fa
     except RunError as error:
         if folder.checkpoint.exists():
             raise RunError(
-                f"{error}\nTo go on: fedsyn run {shlex.quote(str(folder.path))} --resume"
+                f"{error}\nTo resume: fedsyn run {shlex.quote(str(folder.path))} --resume"
             ) from error
         raise
     return folder

@@ -42,7 +42,7 @@ def wait_for(superlink: "Popen[bytes]", port: int, log: Path) -> None:
 
 
 def private_environment(home: Path, cluster: str | None = None) -> dict[str, str]:
-    """For a simulation on the Ray cluster at that address, or else on a Ray of its own."""
+    """Return the environment of a simulation on that Ray cluster, or on a Ray of its own."""
     return {
         **flower_environment(home),
         **({"RAY_ADDRESS": cluster} if cluster else _own_ray(home)),

@@ -23,11 +23,11 @@ class ReportedRun:
     strategy: str
     seed: int
     cell: Cell | None = None  # if it belongs to a comparison
-    metric: str = "accuracy"  # that its report goes by
+    metric: str = "accuracy"  # the score that ranks it
 
     @cached_property
     def declared(self) -> dict[str, str]:
-        """What its comparison varied, less the keys of other strategies."""
+        """The keys that its comparison varied, without those of other strategies."""
         varied, own = self.cell.setting if self.cell else {}, f"strategy.{self.strategy}."
         return {
             key: _read(value)
@@ -53,7 +53,7 @@ class ReportedRun:
 
     @cached_property
     def keys(self) -> dict[str, str]:
-        """The settings that it read, by dotted key, and what its comparison says of it."""
+        """The settings that it read, by dotted key, with its comparison's values on top."""
         if not self.folder.has_result():
             return self.declared
         # The result says which tables were read, since the strategy may be a missing plug-in.
@@ -82,7 +82,7 @@ class ReportedRun:
         return str(self.result["versions"]), self.result.get("code")
 
     def has_rows_of(self, other: "ReportedRun") -> bool:
-        """As far as is known: a private run keeps no hash of them."""
+        """Compare the digests of the rows. A private run keeps none, and matches any."""
         pairs = zip(self._rows, other._rows, strict=True)
         return all(ours == theirs or None in (ours, theirs) for ours, theirs in pairs)
 
@@ -92,7 +92,7 @@ class ReportedRun:
 
     @property
     def is_partitioned(self) -> bool:
-        """Whether the partition matters to it. Protected clients are not listed."""
+        """Whether the partition matters. Under client-level DP the result lists no clients."""
         return self.has_clients or self.result["privacy_unit"] == "client"
 
     @property
@@ -105,7 +105,7 @@ class Guarantee:
     """What rows must share to be ranked together."""
 
     unit: str = ""
-    epsilon: float = 0.0  # the target or, where the noise was given instead, what it came to
+    epsilon: float = 0.0  # the target or, if the noise was given instead, the ε that was spent
     delta: float = 0.0
     in_name_only: bool = False
 
@@ -131,12 +131,10 @@ class Guarantee:
 class Row:
     strategy: str
     setting: Setting
-    variant: Setting = ()  # what else tells it from another row of its strategy
+    variant: Setting = ()  # what else distinguishes it from other rows of its strategy
     runs: list[ReportedRun] = field(default_factory=list)  # completed ones, by seed
     unfinished: list[ReportedRun] = field(default_factory=list)
-    repeats: list[ReportedRun] = field(
-        default_factory=list
-    )  # of a seed that is already among `runs`
+    repeats: list[ReportedRun] = field(default_factory=list)  # further runs of a seed
 
     @property
     def name(self) -> str:
@@ -165,7 +163,7 @@ def spelt(setting: Setting) -> str:
 
 
 def _read(value: str) -> str:
-    """So that 1 and 1.0, or "lora" and lora, are one setting."""
+    """Normalize a value, so that 1 and 1.0, or "lora" and lora, are one setting."""
     try:
         return written(tomllib.loads(f"_ = {value}")["_"])
     except tomllib.TOMLDecodeError:

@@ -1,1 +1,1 @@
-"""A run: its plan, its folder, its progress and what is made of its result."""
+"""A run's plan, its folder, and what is made from its result."""

@@ -11,7 +11,7 @@ from fedsyn.strategy import find_strategy, strategy_settings
 
 
 def budget_of(config: Config, client: int, size: int) -> Budget:
-    """In a simulation, the reference's steps with the batch and the noise scaled down alike."""
+    """A low-batch proxy run takes the reference's steps with batch and noise scaled alike."""
     budget = _real_budget(config, client, size)
     if config.dp_guarantee:
         return budget
@@ -22,7 +22,7 @@ def budget_of(config: Config, client: int, size: int) -> Budget:
 
 
 def releases_size(config: Config) -> bool:
-    """Whether each client tells its number of units, with noise."""
+    """Whether each client releases a noisy count of its rows or users."""
     privacy, strategy = config.dp_guarantee, find_strategy(config.strategy.name)
     if not privacy or privacy.public_partition or strategy.spec.is_client_level_dp:
         return False
@@ -42,7 +42,7 @@ def shares_noise(config: Config) -> bool:
 
 
 def opening_epsilon(config: Config) -> float | None:
-    """What a client has spent before its first request: on earlier runs, and on its size."""
+    """Return what earlier runs and the release of its size have cost a client."""
     if not (privacy := config.dp_guarantee):
         return None
     size = [size_phase(privacy)] * releases_size(config)
@@ -50,14 +50,14 @@ def opening_epsilon(config: Config) -> float | None:
 
 
 def most_epsilon(config: Config, client: int, size: int) -> float:
-    """What the whole run may cost a client: the target, or else what its noise comes to."""
+    """Return the most that the run can cost a client: the target ε, or that of its noise."""
     assert config.dp_guarantee
     target, delta = config.dp_guarantee.epsilon, config.dp_guarantee.delta
     return target or float(round_up(budget_of(config, client, size).epsilon(delta)))
 
 
 def reference_of(config: Config, client: int, size: int) -> Record:
-    """The private run that a simulation imitates."""
+    """Describe the private run that a low-batch proxy run imitates."""
     assert config.dp_noise
     budget = _real_budget(config, client, size)
     return {
@@ -80,7 +80,7 @@ def _real_budget(config: Config, client: int, size: int) -> Budget:
 
 
 def _uses(config: Config) -> tuple[int, int]:
-    """How often a client may train, and how many releases its sums may take."""
+    """Return how many DP-SGD runs and how many noisy queries a client may answer."""
     strategy = find_strategy(config.strategy.name)
     run = config.rounds, strategy_settings(config.strategy)
     for_head = strategy.head_releases * strategy.head_fits(config)

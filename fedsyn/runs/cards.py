@@ -43,7 +43,6 @@ labels = model.config.id2label
 
 
 def write_cards(folder: RunFolder, result: Record, data: DataConfig) -> None:
-    """For each classifier in the run folder."""
     own = {client["id"]: client for client in result["clients"]}
     for client in [None, *own]:
         if folder.model(client).is_dir():
@@ -54,7 +53,7 @@ def write_cards(folder: RunFolder, result: Record, data: DataConfig) -> None:
 def write_card(
     folder: Path, client: int | None, result: Record, scores: list[str], data: DataConfig
 ) -> None:
-    """For the global model, or that client's."""
+    """Write the card of that client's model, or of the global model if `client` is None."""
     own: Record = next((c for c in result["clients"] if c["id"] == client), {})
     site = result.get("site")
     is_pooled, holder = (folder / MODULES).is_file(), "Client" if site is None else "Site"
@@ -145,5 +144,5 @@ def _guarantee(result: Record) -> str:
 
 
 def _code(text: str) -> str:
-    """The server's and the user's words stay text."""
+    """Format untrusted text as code, so that it is not rendered as Markdown."""
     return f"`{re.sub('`', chr(39), printable(text))}`"

@@ -15,13 +15,13 @@ from fedsyn.utils.errors import InputError
 from fedsyn.utils.files import durably
 
 FORMAT = 1
-OUTLINE = "outline"  # JSON, in which each tensor stands as its name
+OUTLINE = "outline"  # JSON in which each tensor is replaced by its name
 SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
 MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 
 
 class Unsavable(Exception):
-    """Its argument names the type."""
+    """A value cannot be saved in a checkpoint. The argument names its type."""
 
 
 def write_checkpoint(file: Path, state: dict[str, Any]) -> None:
@@ -41,14 +41,14 @@ class Checkpoint:
             self._outline = json.loads(self._stored.get_tensor(OUTLINE).numpy().tobytes())
         except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
             raise InputError(
-                f"{file.parent} has no readable checkpoint, so its run cannot go on. Start it "
+                f"{file.parent} has no readable checkpoint, so its run cannot resume. Start it "
                 "again in a new folder."
             ) from None
         if is_newer:
             raise InputError(f"{file} was written by a newer fedsyn; upgrade to open it.")
 
     def read(self, part: str, like: Any = None, to_cpu: bool = False) -> Any:
-        """Models, optimizers and such within `like` take their saved state in place."""
+        """Read one part. Models and optimizers within `like` load their state in place."""
         self._to_cpu = to_cpu
         return self._thaw(self._outline.get(part), like)
 
@@ -83,7 +83,7 @@ class Checkpoint:
 
     def _tensor(self, name: str, device: str, like: Any) -> Tensor:
         tensor = self._stored.get_tensor(name)
-        if isinstance(like, Tensor) and like.requires_grad:  # an optimizer knows it by its identity
+        if isinstance(like, Tensor) and like.requires_grad:  # an optimizer refers to this object
             like.data.copy_(tensor)
             return like
         device = "cpu" if self._to_cpu else device
@@ -91,7 +91,7 @@ class Checkpoint:
 
 
 class _Freezer:
-    """Nothing is pickled: a value becomes itself, or a list that starts with its kind."""
+    """Encodes without pickle: a value stays itself or becomes a list that starts with its kind."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
@@ -121,5 +121,5 @@ class _Freezer:
             storage = own.untyped_storage().data_ptr()
             self.tensors[name] = own.clone() if storage in self._storages else own
             self._storages.add(storage)
-            self._names[id(tensor)] = tensor, name  # held, so that its id stays its own
+            self._names[id(tensor)] = tensor, name  # the reference stops reuse of its id
         return self._names[id(tensor)][1]

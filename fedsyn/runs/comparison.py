@@ -16,8 +16,8 @@ class Cell:
     setting: dict[str, Any]  # the keys that vary, with their values as text
     seed: int
     run: str  # its folder, relative to the comparison's
-    files: dict[str, str] = field(default_factory=dict)  # the data's, which may have moved since
-    overruled: dict[str, Any] = field(default_factory=dict)  # what the strategy made of `setting`
+    files: dict[str, str] = field(default_factory=dict)  # the data files, which may have moved
+    overruled: dict[str, Any] = field(default_factory=dict)  # values that the strategy replaced
 
 
 def write_cells(out: Path, cells: list[Cell]) -> None:

@@ -1,4 +1,4 @@
-"""What several runs on one private file spend together."""
+"""The total ε that several runs on one private file spend."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def foreseen_total(configs: Iterable[Config]) -> Iterator[str]:
-    """Before they run. Each is taken for one Gaussian mechanism at its target."""
+    """Estimate the total in advance, taking each run as one Gaussian mechanism at its target."""
     for source, own in _by_source((config, config) for config in configs):
         guarantees = [config.dp_guarantee for config in own]
         targets = [(g.epsilon, g.delta) for g in guarantees if g and g.epsilon]
@@ -32,7 +32,7 @@ def foreseen_total(configs: Iterable[Config]) -> Iterator[str]:
 
 
 def spent_total(folders: Iterable[RunFolder]) -> Iterator[str]:
-    """From their ledgers, whether they have completed or not."""
+    """Compute the total from the runs' ledgers, whether the runs have completed or not."""
     started = (folder for folder in dict.fromkeys(folders) if folder.has_result())
     for source, own in _by_source((folder.read_config(), folder) for folder in started):
         chains = [provenance_of(folder) for folder in own]
@@ -53,12 +53,12 @@ def spent_total(folders: Iterable[RunFolder]) -> Iterator[str]:
 
 
 def attempts_in(folder: Path) -> list[RunFolder]:
-    """Those that were set aside have spent ε too."""
+    """Return all runs in the folder, since those that were set aside have spent ε too."""
     return [RunFolder(file.parent) for file in sorted(folder.glob("*/result.json"))]
 
 
 def _by_source(runs: Iterable[tuple[Config, T]]) -> Iterator[tuple[str, Sequence[T]]]:
-    """Where several have read the same rows of the user's, and one of them is private."""
+    """Group the runs by the user's file, if several have read it and one is private."""
     groups: dict[Path, list[tuple[Config, T]]] = defaultdict(list)
     for config, run in runs:
         data = config.data

@@ -1,6 +1,6 @@
-"""The training settings that a config leaves out, from its models, its rows and its privacy.
+"""Defaults that depend on a run's models, data and privacy.
 
-Only public figures count: in a private run, the clients' sizes as they are disclosed.
+They use public figures only: in a private run, the sizes that the clients have released.
 """
 
 import math
@@ -15,20 +15,20 @@ from fedsyn.runtime.placement import usable_threads
 
 S = TypeVar("S", bound=Settings)
 
-USUAL_SIZE = 2000  # of a site that runs DP-SGD, whose own is not known before it joins
-SIZE_MARGIN = 1.1  # by which a true size may be above the noisy one
+USUAL_SIZE = 2000  # assumed for a private site, whose size is unknown before it joins
+SIZE_MARGIN = 1.1  # a true size may exceed the noisy one by this factor
 BERT_BASE, BERT_BASE_RATE, HIGHEST_RATE = 768 * math.sqrt(12), 3e-5, 5e-4
-# By the first part of the method's name: a multiple of full fine-tuning's rate, or a fixed one.
+# A method's learning rate is a multiple of full fine-tuning's, or is fixed.
 RATE_FACTORS = {"full": 1, "lora": 10}
 FIXED_RATES = {"last-layer": 3e-2, "ia3": 2e-2, "prefix": 5e-3, "soft-prompt": 1e-2}
-PRIVATE_RATE_FACTORS = {"full": 8, "lora": 4}  # on top of those; for other methods, 2
-FROM_HEAD = 0.5  # of the rate, for a model that starts out good
+PRIVATE_RATE_FACTORS = {"full": 8, "lora": 4}  # these multiply the above; other methods get 2
+FROM_HEAD = 0.5  # scales the learning rate of a model that starts from a closed-form head
 STEPS, STEPS_PER_LABEL, PRIVATE_STEPS, MOST_EPOCHS = 120, 12, 72, 20
-PRIVATE_BATCHES, PRIVATE_BATCH_SIZES = 12, (32, 1024)  # in an epoch; and the least and most rows
+PRIVATE_BATCHES, PRIVATE_BATCH_SIZES = 12, (32, 1024)  # batches per epoch, and size limits
 
 
 def with_threads(config: Config, trains_clients: bool, deployed: bool) -> Config:
-    """Clients that only embed can use many threads well. Other machines' cores are not known."""
+    """Give more threads to clients that only embed, unless they run on other machines."""
     threads, clients = usable_threads(), config.clients
     wanted = 2 if trains_clients else max(2, threads // clients.count)
     threads = 2 if deployed or cluster_address() else min(wanted, threads)
@@ -36,19 +36,19 @@ def with_threads(config: Config, trains_clients: bool, deployed: bool) -> Config
 
 
 def with_training(
-    config: Config, sizes: Sequence[int], classes: int, at_hand: Sequence[str], private: bool
+    config: Config, sizes: Sequence[int], classes: int, local_models: Sequence[str], private: bool
 ) -> Config:
-    """For text classifiers. `at_hand` are those that this machine may open; `private` is DP-SGD."""
+    """Fill in a text classifier's training settings. This machine can open `local_models`."""
     clients, server, privacy = config.clients, config.server, config.dp_noise if private else None
     if privacy:
-        # To a power of two, so that the noise in the sizes seldom changes the settings.
+        # Round to a power of two, so that the noise in the sizes seldom changes the settings.
         sizes = [2 ** round(math.log2(fmean(sizes)))] if sizes else [USUAL_SIZE]
         sizes = [privacy.public_size] if privacy.public_size else sizes
     if sizes:
         size = round(median(own for own in sizes if own))
         clients = _with_steps(clients, size, classes, config.rounds, private)
-    clients = _with_rates(clients, at_hand, private)
-    if privacy:  # distillation has no noise, and DP-SGD's few large steps would ruin it
+    clients = _with_rates(clients, local_models, private)
+    if privacy:  # distillation has no noise, and fails with DP-SGD's large batches
         clients = _filled(clients, {"distil_batch_size": 32})
         # AdamW ignores the gradients' scale, so all may as well be clipped (Li et al., 2022).
         privacy = _filled(privacy, {"max_grad_norm": 0.1 if clients.optimizer == "adamw" else 1.0})
@@ -60,7 +60,7 @@ def with_training(
 
 
 def with_delta(config: Config, units: int) -> Config:
-    """For the user's own rows: a power of ten that is below one over their number."""
+    """On the user's own data, δ defaults to a power of ten below 1/N."""
     if not (config.dp_guarantee and config.data.is_own):
         return config
     delta = min(config.dp_guarantee.delta, 10.0 ** -math.ceil(math.log10(SIZE_MARGIN * units)))
@@ -75,12 +75,12 @@ def with_server_rate(config: Config) -> Config:
 
 
 def settled(config: Config) -> Config:
-    """With whatever is still unset at its plain default, so that a saved config shows it."""
+    """Give each setting that is still unset its plain default, so that a saved config shows it."""
     return inheriting(config, config)
 
 
 def inheriting(config: Config, other: Config) -> Config:
-    """With the other's values wherever this config leaves a setting to the situation."""
+    """Fill each unset setting whose default depends on the situation from `other`."""
     tables = {
         name: _filled(own, {key: getattr(theirs, key) for key in own.SITUATIONAL})
         for name in ("clients", "server", "privacy", "federation")
@@ -90,7 +90,7 @@ def inheriting(config: Config, other: Config) -> Config:
 
 
 def as_begun(config: Config, begun: Config) -> Config:
-    """Where the config leaves a setting to the situation, a run keeps the value it began with."""
+    """A resumed run keeps the defaults that it began with."""
     return inheriting(_with_rates_of(config, begun), begun)
 
 
@@ -105,7 +105,7 @@ def _with_rates_of(config: Config, other: Config) -> Config:
 
 
 def learning_rate(name: str | None, settings: TrainingConfig, private: bool = False) -> float:
-    """For AdamW. It falls with a model's width and depth; one not at hand counts as BERT-base."""
+    """Return AdamW's learning rate, which falls with width and depth. None means BERT-base."""
     shape = name and load_model_config(name).get_text_config()
     scale = shape.hidden_size * math.sqrt(shape.num_hidden_layers) if shape else BERT_BASE
     full = min(BERT_BASE_RATE * (BERT_BASE / scale) ** 1.15, HIGHEST_RATE)
@@ -129,11 +129,13 @@ def _with_steps(
     return _filled(clients, {"epochs": min(max(epochs, 1), MOST_EPOCHS)})
 
 
-def _with_rates(clients: ClientsConfig, at_hand: Sequence[str], private: bool) -> ClientsConfig:
-    """One rate for all clients or, if their models want different ones, one for each model."""
+def _with_rates(
+    clients: ClientsConfig, local_models: Sequence[str], private: bool
+) -> ClientsConfig:
+    """Set one learning rate for all clients, or one per model if their defaults differ."""
     if clients.optimizer != "adamw":
         return clients
-    names = [model.name if model.name in at_hand else None for model in clients.models]
+    names = [model.name if model.name in local_models else None for model in clients.models]
     if private:
         rate = min(learning_rate(name, clients) for name in names)
         clients = _filled(clients, {"distil_learning_rate": rate})
@@ -148,6 +150,6 @@ def _with_rates(clients: ClientsConfig, at_hand: Sequence[str], private: bool) -
 
 
 def _filled(settings: S, values: dict[str, Any]) -> S:
-    """What the user has written stays."""
+    """Set those of the values that the user has not written."""
     written = settings.model_fields_set
     return settings.model_copy(update={k: own for k, own in values.items() if k not in written})

@@ -1,7 +1,7 @@
 """A client's embeddings, kept on its disk between the exchanges of a run.
 
 The next exchange may reach another process, and embedding is nearly all of the work. An embedding
-gives its row away, and a killed run leaves its files. So they are encrypted, with a key that comes
+reveals its row, and a killed run leaves its files. So they are encrypted, with a key that comes
 with each request and is never stored.
 """
 
@@ -22,17 +22,17 @@ def new_key() -> str:
 
 
 def scratch_of(run: str) -> Path:
-    """For a private simulation, whose run folder must not show even the sizes of these files."""
+    """A private simulation caches here, since even these files' sizes must not be published."""
     return Path(tempfile.gettempdir(), f"fedsyn-embeddings-{run}")
 
 
 def kept_embeddings(file: Path, key: str, embed: Callable[[], Tensor]) -> Tensor:
-    """Those in the file, if it was written under that key; or else new ones, which replace it."""
+    """Read the embeddings if the file was written under that key, or compute and store them."""
     cipher = Fernet(key)
     with suppress(OSError, InvalidToken):
         return safetensors.torch.load(cipher.decrypt(file.read_bytes()))["embeddings"]
     embeddings = embed()
-    with suppress(OSError):  # they can be made again
+    with suppress(OSError):  # they can be computed again
         file.parent.mkdir(mode=0o700, exist_ok=True)
         with atomically(file) as draft:
             draft.write_bytes(cipher.encrypt(safetensors.torch.save({"embeddings": embeddings})))

@@ -10,24 +10,15 @@ from fedsyn.data.examples import NO_EXAMPLES, Task
 from fedsyn.data.federated import FederatedDataset
 from fedsyn.data.images.tasks import has_images
 from fedsyn.data.splits import subsample
-from fedsyn.data.tasks import DEFAULT_TEXT, load_task, read_text_task
+from fedsyn.data.tasks import load_task, read_text_task, task_without_rows
 from fedsyn.protocol.messages import PROTOCOL
 from fedsyn.runs.folder import Record
 from fedsyn.strategy import find_strategy
 from fedsyn.utils.errors import InputError
 
 MAX_SECURE_CLIENTS = 256  # each agrees on a key with every other, and is a node of its own
-MAX_WEIGHT_RANGE = 1024  # then a step is 2e-6, a tenth of a usual learning rate
-SITES_READ = {
-    "seed",
-    "rounds",
-    "precision",
-    "strategy",
-    "clients",
-    "server",
-    "privacy",
-    "federation",
-}
+MAX_WEIGHT_RANGE = 1024  # weights are then rounded to 2e-6, a tenth of a usual learning rate
+SHARED = {"seed", "rounds", "precision", "strategy", "clients", "server", "privacy", "federation"}
 
 
 def check_federation(config: Config, deployed: bool) -> None:
@@ -67,7 +58,7 @@ def check_federation(config: Config, deployed: bool) -> None:
 
 
 def without_rows(config: Config) -> tuple[Config, FederatedDataset]:
-    """The config without the keys that deal out rows, and a task that has test rows at most."""
+    """Return the config without its training data, and a task with test rows at most."""
     data = config.data
     keeps_name = data.test or not data.is_own
     unset = {"train": None, "sites": None, "limit": None, "name": data.name if keeps_name else None}
@@ -79,9 +70,9 @@ def without_rows(config: Config) -> tuple[Config, FederatedDataset]:
 
 
 def terms_for_sites(config: Config, task: Task) -> Record:
-    """All that a site is told of a run, but for the test rows."""
+    """Return all that a site is told about a run, except the test rows."""
     table = config.model_dump(
-        mode="json", by_alias=True, exclude_none=True, include=SITES_READ, exclude=RUNTIME_ONLY_KEYS
+        mode="json", by_alias=True, exclude_none=True, include=SHARED, exclude=RUNTIME_ONLY_KEYS
     )
     table["data"] = {"labels": task.label_names, "max-length": config.data.max_length}
     table["data"] |= {"keep": config.data.keep} if config.data.keep != "head" else {}
@@ -98,5 +89,4 @@ def _public_task(data: DataConfig, seed: int) -> Task:
         return replace(task, train=NO_EXAMPLES, tests=tests)
     if data.name:
         return replace(load_task(data, seed), train=NO_EXAMPLES, notes=[])
-    labels = list(data.labels or ())
-    return Task(None, data.text or DEFAULT_TEXT, labels, NO_EXAMPLES, {"": NO_EXAMPLES}, [])
+    return task_without_rows(data)

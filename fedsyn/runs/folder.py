@@ -1,10 +1,10 @@
-"""The run folder: every file a run leaves, and its format. docs/results.md describes them."""
+"""The run folder: every file that a run leaves, and its format."""
 
 import csv
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
@@ -20,10 +20,8 @@ from fedsyn.utils.spreadsheets import write_rows
 
 FORMAT = 2  # of the folder as a whole; recorded in result.json
 LOG, ENGINE_LOG = "progress.log", "flower.log"  # an engine opens both before the ServerApp starts
-CHECKPOINT, GROWING = (
-    "checkpoint.safetensors",
-    ("metrics.jsonl", "synthetic.jsonl", "overheard.jsonl"),
-)
+CHECKPOINT = "checkpoint.safetensors"
+GROWING = ("metrics.jsonl", "synthetic.jsonl", "overheard.jsonl")
 
 Record = dict[str, Any]
 
@@ -34,7 +32,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, out: Path | None, config: Config) -> "RunFolder":
-        """An empty folder: `out`, or a new one under runs/, named by time, strategy and seed."""
+        """Create `out`, or a folder under runs/ that is named by time, strategy and seed."""
         try:
             if out is None:
                 return cls(_new_folder(config))
@@ -44,7 +42,7 @@ class RunFolder:
                 unfinished = (out / CHECKPOINT).exists()
                 raise InputError(
                     f"{out} is not empty, and a run overwrites nothing; name a new folder"
-                    + (", or go on with its run by --resume." if unfinished else ".")
+                    + (", or continue its run by --resume." if unfinished else ".")
                 )
             if not os.access(out, os.W_OK):
                 raise InputError(f"Cannot write to {out}; name another run folder.")
@@ -70,7 +68,7 @@ class RunFolder:
         return self.path / "clients" / str(client)
 
     def ledger(self, client: int | None = None) -> Path:
-        """A client's, or the server's where it protects whole clients."""
+        """Return a client's ledger or, under client-level DP, the server's."""
         return (self.path if client is None else self.client(client)) / "ledger.json"
 
     def model(self, client: int | None = None) -> Path:
@@ -99,7 +97,7 @@ class RunFolder:
         return elsewhere / f"fedsyn-{run}" if elsewhere else self.path / "state"
 
     def in_use(self, by_engine: bool = False) -> AbstractContextManager[None]:
-        """The ServerApp holds its log's lock, and an engine that starts it the other's."""
+        """Lock the folder. The ServerApp and the engine that starts it each lock their log."""
         refusal = f"Another run has taken {self.path}; wait for it to end, or name a new folder."
         return locked(self.engine_log if by_engine else self.log, refusal)
 
@@ -108,7 +106,7 @@ class RunFolder:
             pass
 
     def lengths(self) -> dict[str, int]:
-        """Of the files that grow by the round, once they are safely on disk."""
+        """Flush the files that grow each round, and return their lengths."""
         files = [self.path / name for name in GROWING if (self.path / name).exists()]
         for file in files:
             flush(file)
@@ -134,7 +132,7 @@ class RunFolder:
             draft.write_text(json.dumps({"format": FORMAT, "sizes": sizes}), encoding="utf-8")
 
     def read_sizes(self) -> list[int]:
-        """Those that a private run's simulated clients have released, with noise."""
+        """Return the noisy sizes that a private run's simulated clients have released."""
         return self._read_json(self.sizes.name)["sizes"]
 
     def write_partition(
@@ -144,16 +142,16 @@ class RunFolder:
         write_json(self.path / "partition.json", {"format": FORMAT, **content}, indent=None)
 
     def read_label_counts(self) -> list[list[int]] | None:
-        """By client and label."""
+        """Return the counts by client and label."""
         return self._partition().get("label_counts")
 
     def read_digests(self) -> tuple[str | None, str | None]:
-        """Of the training rows and of the test rows."""
+        """Return the digests of the training rows and of the test rows."""
         content = self._partition()
         return content.get("train_sha256"), content.get("test_sha256")
 
     def _partition(self) -> Record:
-        """A private run keeps none."""
+        """Read partition.json, which a private run does not have."""
         return self._read_json("partition.json") if (self.path / "partition.json").is_file() else {}
 
     def read_partition(self) -> tuple[list[list[int]], str]:
@@ -165,7 +163,7 @@ class RunFolder:
         write_rows(self.path / "confusion.csv", [["true \\ predicted", *labels], *rows])
 
     def read_confusion(self) -> list[list[int]] | None:
-        """None without a global model, or from a release that kept none."""
+        """Return None if the run has no global model, or its release kept no such file."""
         if not (self.path / "confusion.csv").is_file():
             return None
         with (self.path / "confusion.csv").open(encoding="utf-8", newline="") as file:
@@ -181,7 +179,7 @@ class RunFolder:
         return self._read_json("result.json")
 
     def status(self) -> str | None:
-        """None until the run has started."""
+        """Return None until the run has started."""
         return self.read_result()["status"] if self.has_result() else None
 
     def mark_unfinished(self, status: str, error: str) -> None:
@@ -198,7 +196,7 @@ class RunFolder:
         self._append("synthetic.jsonl", records)
 
     def add_overheard(self, record: Record) -> None:
-        """In an audit: texts, and the logits that the audited client sent for them."""
+        """Record texts and the logits that the audited client sent for them."""
         self._append("overheard.jsonl", [record])
 
     def read_overheard(self) -> Iterator[Record]:
@@ -230,9 +228,7 @@ def _new_folder(config: Config) -> Path:
     Path("runs").mkdir(exist_ok=True)
     for attempt in count(1):
         folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}").resolve()
-        try:
+        with suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            continue
-        break
+            break
     return folder

@@ -1,4 +1,4 @@
-"""What a run promises: the fields of its result, and the same in words."""
+"""A run's privacy guarantee, as fields of result.json and in words."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from fedsyn.runs.budgets import shares_noise
 from fedsyn.runs.folder import Record
 from fedsyn.strategy import find_strategy
 
-# What the words add, for each field under `privacy` that is true.
+# Each field under `privacy` that is true adds one of these conditions.
 CONDITIONS = {
     "trusts_server": "the server is trusted, and the number of clients is public",
     "shared_noise": "the noise is shared, so clients must not pool what they know",
@@ -24,7 +24,7 @@ def unit_of(config: Config, privacy: PrivacyConfig) -> str:
 
 
 def guarantee_record(config: Config, spent: Iterable[float | None]) -> Record:
-    """The fields of result.json. `spent` is each client's ε so far."""
+    """Return the fields of result.json. `spent` is each client's ε so far."""
     privacy = config.dp_guarantee
     if privacy is None:
         return {"epsilon": None, "delta": None, "privacy_unit": None}
@@ -50,7 +50,7 @@ def guarantee_record(config: Config, spent: Iterable[float | None]) -> Record:
 
 
 def in_words(record: Record) -> str:
-    """The guarantee of a result, or of a plan's overview."""
+    """State the guarantee of a result, or of a plan's overview."""
     if record["epsilon"] is None:
         return "no guarantee"
     epsilon, delta, unit = (record[key] for key in ("epsilon", "delta", "privacy_unit"))

@@ -38,7 +38,9 @@ def relevant_settings(config: Config, unread: Iterable[str] = ()) -> Record:
 
 def changed_settings(folder: RunFolder, plan: Plan) -> list[str]:
     """Return the keys in which a stored run differs. A key that it lacks has its default."""
-    stored = folder.read_config()
+    from fedsyn.runs.defaults import settled  # it imports transformers, which is slow
+
+    stored = settled(folder.read_config())
     if stored.strategy.name == plan.config.strategy.name:
         stored = with_strategy_settings(stored)
     before, now = _settings_read(stored, plan), _settings_read(plan.config, plan)

@@ -1,4 +1,4 @@
-"""What the user is told of a plan before it runs."""
+"""The notes that the user is shown before a run."""
 
 import os
 import sys
@@ -17,25 +17,25 @@ from fedsyn.utils.errors import listing, printable
 IN_A_STUDY = "FEDSYN_IN_A_STUDY"  # set for a run whose output goes into a log beside its results
 SAMPLED_TEXTS = 1000
 MANY_CUT = 0.1
-LARGEST_CLIENT_NOISE = 0.02  # of the clipping norm, in each weight of a mean update
+LARGEST_CLIENT_NOISE = 0.02  # per weight of the mean update, relative to the clipping norm
 
 
 def notes_on(plan: Plan) -> list[str]:
-    """What the user should know before trusting the result."""
+    """Return what the user should know before trusting the result."""
     privacy, sizes = plan.config.dp_guarantee, plan.dataset.sizes
     # The task's own notes count private rows.
     notes = [] if privacy else list(plan.task.notes)
     notes += [*plan.overridden, *plan.public[1], *_on_length(plan), *_on_client_noise(plan)]
     if run := plan.reference:
         notes.append(
-            "A simulation, NOT PRIVATE: use it to rank settings, and do not release its model. "
-            f"The reference run ({run['steps']:,} steps of {run['batch_size']:,} at σ = "
-            f"{run['noise_multiplier']:.4g}) would spend ε = {round_up(run['epsilon'])} at "
+            "This low-batch proxy run is NOT PRIVATE: rank settings with it, but do not release "
+            f"its model. The reference run ({run['steps']:,} steps of {run['batch_size']:,} at "
+            f"σ = {run['noise_multiplier']:.4g}) would spend ε = {round_up(run['epsilon'])} at "
             f"δ = {run['delta']:g}."
         )
     if canary_set := plan.dataset.canary_set:
         notes.append(
-            f"An audit: client {canary_set.client} holds mislabelled rows, which cost accuracy."
+            f"The audited client {canary_set.client} holds mislabelled rows, which cost accuracy."
         )
     if plan.config.data.score_on == "validation":
         notes.append("Scores are on validation rows, for choosing settings; none is a result.")
@@ -62,7 +62,7 @@ def notes_on(plan: Plan) -> list[str]:
 
 
 def notes_for_holder(plan: Plan) -> list[str]:
-    """On a private file. They are outside ε, and so never enter the run folder."""
+    """Return notes on a private file. ε does not cover them, so they are never stored."""
     return [*plan.task.left_out, *on_persons(plan)] if plan.config.protects_own_rows else []
 
 
@@ -82,7 +82,7 @@ def on_persons(plan: Plan) -> list[str]:
 
 
 def share_cut(plan: Plan, examples: Examples, most_texts: int) -> float | None:
-    """Of a sample of those texts, by the tokenizer that cuts the most."""
+    """Return the fraction of a sample of the texts that the worst tokenizer truncates."""
     from fedsyn.models.hub import load_tokenizer  # transformers is slow to import
     from fedsyn.models.tokens import tokenize
 
@@ -97,7 +97,7 @@ def share_cut(plan: Plan, examples: Examples, most_texts: int) -> float | None:
 
 
 def _on_length(plan: Plan) -> list[str]:
-    """Measured on the test rows, which are public."""
+    """Truncation is measured on the test rows, which are public."""
     is_at_hand = len(plan.task.test) and not plan.deployed
     share = share_cut(plan, plan.task.test, SAMPLED_TEXTS) if is_at_hand else None
     if not (share and share > MANY_CUT):

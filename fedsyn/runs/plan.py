@@ -1,4 +1,4 @@
-"""Everything that can be settled, and refused, before any training."""
+"""A run's plan: everything that can be decided, or refused, before any training."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ from fedsyn.runs.safeguards import check_new_run, check_public_inputs, check_row
 from fedsyn.runs.tracking import check_trackers
 from fedsyn.runtime.devices import Compute
 from fedsyn.runtime.placement import Placement
-from fedsyn.strategy import Strategy, find_strategy, strategy_settings, with_strategy_settings
+from fedsyn.strategy import Spec, Strategy, find_strategy, strategy_settings, with_strategy_settings
 from fedsyn.utils.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -44,13 +44,13 @@ class Plan:
     dataset: FederatedDataset
     prompts: Prompts
     missing_requirements: tuple[str, ...] = ()  # what this machine lacks for the generator's server
-    deployed: bool = False  # then the rows are at sites, and the holdings are empty
+    deployed: bool = False  # if so, the rows are at sites and the dataset is empty
     awaits_sizes: bool = False  # if so, the defaults that follow from noisy sizes are still unset
     overridden: tuple[str, ...] = ()  # a note for each written value that the strategy replaced
 
     @classmethod
     def of(cls, config: Config, deployed: bool = False, begun: RunFolder | None = None) -> "Plan":
-        """A plan that can run here. `begun` is the folder of a run that goes on."""
+        """Draft a plan and check that it can run here. `begun` is the folder of a resumed run."""
         plan = cls.draft(config, deployed, begun)
         plan.check_ready()
         return plan
@@ -70,7 +70,7 @@ class Plan:
         chosen = find_strategy(config.strategy.name)
         written, config = config, chosen.configure(config, settings)
         overridden = tuple(_overridden(written, config))
-        _check_head(config, chosen)
+        _check_head(config, chosen.spec)
         if chosen.spec.is_centralized or deployed:
             partition = config.partition.model_copy(update={"column": None})
             config = config.model_copy(update={"partition": partition})
@@ -111,24 +111,28 @@ class Plan:
         return plan._without_sizes() if plan.awaits_sizes else foreseen
 
     def with_sizes(self, released: Sequence[int] | None) -> "Plan":
-        """With the sizes that clients have released, if they do, and all that follows from them."""
+        """Complete the plan with the noisy sizes, if clients release any."""
         dataset = self.dataset.with_sizes(self.config, released) if released else self.dataset
         plan = replace(self, dataset=dataset, awaits_sizes=False)
         is_unread = self.config.partitions_by_hash and not reads_rows(self.config)
-        if self.strategy.spec.is_client_level_dp or is_unread:
+        if self.spec.is_client_level_dp or is_unread:
             plan = plan._without_sizes()
         plan = replace(plan, config=plan._with_defaults())
         plan._check_budgets()
         return plan
 
     def foreseen(self) -> "Plan":
-        """As it would be without noise in the sizes. It is for the data's holder, and never run."""
+        """Complete the plan with exact sizes, to show to the data holder. It is never run."""
         exact = [max(units, 1) for units in self.dataset.units]
         return self.with_sizes(exact) if self.awaits_sizes else self
 
     def check_ready(self) -> None:
         if self.missing_requirements:
             raise InputError("\n".join(self.missing_requirements))
+
+    @property
+    def spec(self) -> Spec:
+        return self.strategy.spec
 
     @property
     def task(self) -> Task:
@@ -140,26 +144,24 @@ class Plan:
 
     @property
     def hides_times(self) -> bool:
-        """How long a client takes tells of its rows, and a round's time of who took part."""
-        is_secret = (
-            self.config.data.is_own or self.deployed or self.strategy.spec.is_client_level_dp
-        )
+        """Timings would reveal a client's size, and which clients took part in a round."""
+        is_secret = self.config.data.is_own or self.deployed or self.spec.is_client_level_dp
         return bool(self.config.dp_guarantee) and is_secret
 
     @property
     def earlier_runs(self) -> list[Record]:
-        """Those that its models come from."""
-        tuned = [self.config.generator.model] * self.strategy.spec.tunes_generator
+        """The runs that trained the models which this one starts from."""
+        tuned = [self.config.generator.model] * self.spec.tunes_generator
         return earlier_runs([*self.models, *tuned])
 
     @property
     def uses_generator(self) -> bool:
-        return self.strategy.spec.uses_generator and not self.public_texts
+        return self.spec.uses_generator and not self.public_texts
 
     @property
     def generates(self) -> bool:
-        """With the config's generator, or with one that it has tuned."""
-        return self.uses_generator or self.strategy.spec.tunes_generator
+        """Whether the run generates texts, with a pretrained or a fine-tuned generator."""
+        return self.uses_generator or self.spec.tunes_generator
 
     @property
     def public_texts(self) -> list[Text]:
@@ -167,18 +169,18 @@ class Plan:
 
     @property
     def lists_clients(self) -> bool:
-        """Each with its own size and ε."""
-        return self.strategy.spec.uses_clients and not self.strategy.spec.is_client_level_dp
+        """Whether the result lists each client with its size and ε."""
+        return self.spec.uses_clients and not self.spec.is_client_level_dp
 
     def model_name(self, client: int) -> str:
-        if self.strategy.spec.trains_clients:
+        if self.spec.trains_clients:
             return self.config.clients.model_of(client).name
         heads = [self.config.server.model] * self.has_head
         return ", ".join(self.embedders + heads) or "no model"
 
     @property
     def has_head(self) -> bool:
-        """Whether the run solves for a closed-form one."""
+        """Whether the run solves for a closed-form head."""
         return self.config.server.head == "ridge"
 
     @property
@@ -189,46 +191,44 @@ class Plan:
     def scores_clients(self) -> bool:
         is_wanted = self.config.federation.score_sites or not self.deployed
         has_models = (
-            self.lists_clients
-            and self.strategy.spec.trains_clients
-            and not self.strategy.spec.tunes_generator
+            self.lists_clients and self.spec.trains_clients and not self.spec.tunes_generator
         )
         return has_models and is_wanted and len(self.task.test) > 0
 
     @property
     def scores_alone(self) -> bool:
-        """Whether clients also train alone, as a yardstick. With noise that would cost ε."""
-        config, strategy = self.config, self.strategy
-        if not config.evaluation.alone or config.dp_noise or strategy.spec.is_centralized:
+        """Whether clients also train alone as a baseline, which under DP would cost ε."""
+        config, spec = self.config, self.spec
+        if not config.evaluation.alone or config.dp_noise or spec.is_centralized:
             return False
-        if strategy.spec.trains_clients:
+        if spec.trains_clients:
             return self.scores_clients
         return self.has_head and config.federation.score_sites
 
     @property
     def loads_client_models(self) -> bool:
-        """On the server's machine. Sites check their own."""
-        has_any = self.strategy.spec.uses_clients and self.strategy.spec.trains_clients
-        return has_any and (self.strategy.spec.sends_weights or not self.deployed)
+        """Whether the server's machine loads the client models. Sites check their own."""
+        has_any = self.spec.uses_clients and self.spec.trains_clients
+        return has_any and (self.spec.sends_weights or not self.deployed)
 
     def client_level_phase(self) -> Phase | None:
-        """The server's noise for the whole run, if it protects whole clients."""
+        """Return the server's noise for the whole run under client-level DP."""
         config = self.config
-        if not (config.dp_guarantee and self.strategy.spec.is_client_level_dp):
+        if not (config.dp_guarantee and self.spec.is_client_level_dp):
             return None
         phase = Phase(config.clients.fraction, 1.0, config.rounds)
         earlier = inherited(config.dp_guarantee)
         return replace(phase, noise=noises_for(config.dp_guarantee, [phase], beside=earlier)[0])
 
     def budget(self, client: int) -> Budget | None:
-        """What the client will work out for itself, if it trains privately."""
+        """Return the budget that a private client will also compute for itself."""
         size = self.dataset.sizes[client]
         has_one = self.config.dp_noise and size and self.lists_clients
         return budget_of(self.config, client, size) if has_one else None
 
     @cached_property
     def reference(self) -> Record | None:
-        """For a simulation, the run that it imitates, at the client that would spend the most."""
+        """The private run that a low-batch proxy run imitates, at its costliest client."""
         if self.config.dp_guarantee or not (self.config.dp_noise and self.lists_clients):
             return None
         runs = (reference_of(self.config, c, self.dataset.sizes[c]) for c in self._extremes())
@@ -242,9 +242,7 @@ class Plan:
     def generator(self) -> "GeneratorSpec":
         from fedsyn.generation.backends import GeneratorSpec
 
-        return GeneratorSpec(
-            self.config.generator, self.prompts, self.strategy.spec.generator == "trained"
-        )
+        return GeneratorSpec(self.config.generator, self.prompts, self.spec.generator == "trained")
 
     @property
     def client_inputs(self) -> list[Path]:
@@ -258,8 +256,8 @@ class Plan:
     @property
     def classifiers(self) -> list[str]:
         """The pretrained classifiers that the strategy will use."""
-        names = [self.config.server.model] if self.strategy.spec.uses_global_model else []
-        if self.strategy.spec.uses_clients and self.strategy.spec.trains_clients:
+        names = [self.config.server.model] if self.spec.uses_global_model else []
+        if self.spec.uses_clients and self.spec.trains_clients:
             names += [model.name for model in self.config.clients.models]
         return list(dict.fromkeys(names))
 
@@ -272,7 +270,7 @@ class Plan:
     def public(self) -> tuple[list[Text], list[str]]:
         """The texts of `data.public`, and notes on them."""
         file = self.config.data.public
-        if file and self.strategy.spec.generator == "public-or-frozen":
+        if file and self.spec.generator == "public-or-frozen":
             return load_public_texts(file, self.task.text_columns, self.task.test.texts)
         return [], []
 
@@ -284,23 +282,23 @@ class Plan:
     def _with_threads(self) -> Config:
         from fedsyn.runs.defaults import with_threads
 
-        return with_threads(self.config, self.strategy.spec.trains_clients, self.deployed)
+        return with_threads(self.config, self.spec.trains_clients, self.deployed)
 
     def _with_defaults(self) -> Config:
         from fedsyn.runs import defaults
 
-        strategy, config = self.strategy, self.config
+        spec, config = self.spec, self.config
         if not self.deployed:
             config = defaults.with_delta(config, sum(self.dataset.sizes))
-        trains = strategy.spec.uses_clients and strategy.spec.trains_clients
-        if trains and not (self.task.format or strategy.spec.tunes_generator):
+        trains = spec.uses_clients and spec.trains_clients
+        if trains and not (self.task.format or spec.tunes_generator):
             # A simulation of sites knows no more than their server would, and so gives its numbers.
             at_sites, classes = self.deployed or config.data.sites, len(self.task.label_names)
-            at_hand = self.classifiers if strategy.spec.sends_weights or not at_sites else []
-            sizes = [] if at_sites or strategy.spec.is_client_level_dp else self.dataset.sizes
-            private = bool(config.dp_noise) and not strategy.spec.is_client_level_dp
-            config = defaults.with_training(config, sizes, classes, at_hand, private)
-        if strategy.spec.uses_global_model and not (self.task.format or self.has_head):
+            local_models = self.classifiers if spec.sends_weights or not at_sites else []
+            sizes = [] if at_sites or spec.is_client_level_dp else self.dataset.sizes
+            private = bool(config.dp_noise) and not spec.is_client_level_dp
+            config = defaults.with_training(config, sizes, classes, local_models, private)
+        if spec.uses_global_model and not (self.task.format or self.has_head):
             config = defaults.with_server_rate(config)
         return defaults.settled(config)
 
@@ -310,7 +308,7 @@ class Plan:
             self.budget(client)
 
     def _extremes(self) -> set[int]:
-        """The smallest and largest client of each model: calibrating all could take minutes."""
+        """Return each model's smallest and largest client, as calibrating all takes minutes."""
         by_model: dict[str, list[int]] = {}
         for client in np.argsort(self.dataset.sizes).tolist():
             if self.dataset.sizes[client]:
@@ -322,10 +320,8 @@ class Plan:
         from fedsyn.models.building import check_language_model, check_model
         from fedsyn.models.embedder import check_embedder
 
-        config, task, has_global = self.config, self.task, self.strategy.spec.uses_global_model
-        if task.format and (
-            self.strategy.spec.uses_generator or self.strategy.spec.tunes_generator
-        ):
+        config, task, has_global = self.config, self.task, self.spec.uses_global_model
+        if task.format and (self.spec.uses_generator or self.spec.tunes_generator):
             raise InputError(
                 f"{config.strategy.name} needs text, and this task has images. Choose a strategy "
                 "that averages weights, such as fedavg, or a centralized one."
@@ -334,7 +330,7 @@ class Plan:
             check_model(config.server.model, task, config, config.server, has_global)
         for name in self.embedders:
             check_embedder(name, config.data.max_length)
-        if self.strategy.spec.tunes_generator:
+        if self.spec.tunes_generator:
             check_language_model(task, config)
             return self.generator.missing_requirements()
         if self.loads_client_models:
@@ -364,7 +360,7 @@ def _with_clients(config: Config, count: int) -> Config:
 
 
 def _check_task(config: Config, task: Task) -> None:
-    """The settings that must fit its labels and columns."""
+    """Check the settings that must fit the task's labels and columns."""
     if isinstance(weights := config.clients.class_weights, dict):
         for name in weights.keys() - set(task.label_names):
             hint = suggest(name, task.label_names)
@@ -373,25 +369,23 @@ def _check_task(config: Config, task: Task) -> None:
         raise InputError("data.keep is for single texts; leave it out.")
 
 
-def _check_head(config: Config, strategy: type[Strategy]) -> None:
+def _check_head(config: Config, spec: Spec) -> None:
     name, of_clients = config.strategy.name, config.clients.head == "ridge"
-    shares_one_model = strategy.spec.sends_weights or strategy.spec.is_centralized
-    can_start = shares_one_model and not (
-        strategy.spec.tunes_generator or strategy.spec.uses_generator
-    )
+    shares_one_model = spec.sends_weights or spec.is_centralized
+    can_start = shares_one_model and not (spec.tunes_generator or spec.uses_generator)
     if of_clients and not (can_start and config.server.head == "ridge"):
         raise InputError(
             f"{name} cannot start its clients from a closed-form head; leave out clients.head, "
-            "or choose fedavg, one of its kin, or central."
+            "or choose central or a strategy that averages weights, such as fedavg."
         )
     if config.server.head == "ridge" and not (
-        of_clients or strategy.spec.global_model == "classifier-or-head"
+        of_clients or spec.global_model == "classifier-or-head"
     ):
         raise InputError(
             f"{name} solves for no closed-form head; leave out server.head, or choose fedridge or "
             "fedstg-plus."
         )
-    is_noised_elsewhere = strategy.spec.is_client_level_dp or config.dp_noise != config.dp_guarantee
+    is_noised_elsewhere = spec.is_client_level_dp or config.dp_noise != config.dp_guarantee
     if config.server.head == "ridge" and is_noised_elsewhere:
         raise InputError(
             "A closed-form head needs each client's own noise on its sums, which this run does "

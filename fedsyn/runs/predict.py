@@ -26,14 +26,14 @@ def predict(
     check_model(folder, result, client)
     labels, images = result["data"]["labels"], result["data"].get("images")
     columns = ["image"] if images else columns_for(result, text)
-    table = _list_pictures(file) if images else read_table(file, columns)
+    table = _list_images(file) if images else read_table(file, columns)
     texts = list(zip(*map(table.column, columns), strict=True))
     added = ["prediction", *(f"probability_{label}" for label in labels)]
     if clashes := [name for name in added if name in table.columns]:
         raise InputError(f"{file} already has the column(s) {listing(clashes)}; rename them.")
 
     filled = [row for row, sentences in enumerate(texts) if all(sentences)]
-    inputs = _pictures(table, ImageFormat(**images)) if images else [texts[row] for row in filled]
+    inputs = _images(table, ImageFormat(**images)) if images else [texts[row] for row in filled]
     answers = {
         row: [labels[p.index(max(p))], *(f"{share:.6f}" for share in p)]
         for row, p in zip(filled, probabilities_of(folder, client, inputs), strict=True)
@@ -55,20 +55,20 @@ def probabilities_of(
     classifier = saved_classifier(folder.model(client), Compute.choose())
     try:
         return classifier.logits(classifier.tokenize(inputs)).softmax(-1).tolist()
-    except OSError as error:  # a damaged picture
+    except OSError as error:  # a damaged image
         raise InputError(str(error)) from None
 
 
-def _list_pictures(path: Path) -> Table:
+def _list_images(path: Path) -> Table:
     files, others = image_files(path) if path.is_dir() else ([path], [])
     if not files:
-        raise InputError(f"The model reads pictures, and {path} holds none.")
+        raise InputError(f"The model reads images, and {path} holds none.")
     table = Table(str(path), ["image"], [[str(file)] for file in files], range(len(files)))
-    table.notes.extend([f"Skipped {len(others):,} file(s) that are no pictures."] * bool(others))
+    table.notes.extend([f"Skipped {len(others):,} file(s) that are not images."] * bool(others))
     return table
 
 
-def _pictures(table: Table, format: ImageFormat) -> Images:
+def _images(table: Table, format: ImageFormat) -> Images:
     count = len(table.rows)
     decoder = Decoder(lambda row: open_image(Path(table.rows[row][0])), count, format, workers=1)
     return Images(decoder, np.arange(count))

@@ -16,11 +16,11 @@ from fedsyn.utils.files import write_json
 
 KEY, FORMAT = "fedsyn_provenance", 1
 SAVED_MODELS = ("model", "clients/*/model", "attributes/*")  # within a run folder
-CONFIGS = ("config.json", "base/config.json")  # within a model's; the second beneath an adapter
+CONFIGS = ("config.json", "base/config.json")  # the second is an adapter's base model
 
 
 def provenance_of(folder: RunFolder, result: Record | None = None) -> list[Record]:
-    """The runs that its models started from, and last the run itself."""
+    """Return the runs that its models started from, followed by the run itself."""
     result = result or folder.read_result()
     data = result["data"]
     # Format 1 did not record it, and always partitioned by the seed.
@@ -37,7 +37,7 @@ def provenance_of(folder: RunFolder, result: Record | None = None) -> list[Recor
 
 
 def mark_models(folder: RunFolder, runs: list[Record]) -> None:
-    """transformers keeps a key that it does not know, so this outlasts a copy or an upload."""
+    """Record the runs in each model's config, where they survive a copy or an upload."""
     runs = [{key: own for key, own in run.items() if key != "model"} for run in runs]
     for pattern in (f"{model}/{config}" for model in SAVED_MODELS for config in CONFIGS):
         for file in folder.path.glob(pattern):
@@ -46,14 +46,14 @@ def mark_models(folder: RunFolder, runs: list[Record]) -> None:
 
 
 def earlier_runs(models: Iterable[str]) -> list[Record]:
-    """Of models that have been opened, each run once, and with the name of a `model` of it."""
+    """Return the runs behind these loaded models, each once and with one model's name."""
     return list(
         {run["run"]: run | {"model": name} for name in models for run in _of(name)}.values()
     )
 
 
 def inheriting_epsilon(config: Config, earlier: Sequence[Record]) -> Config:
-    """With the ledgers of those runs that may have read the same rows."""
+    """Add the ledgers of the earlier runs that may have read the same rows."""
     privacy = config.dp_guarantee
     if privacy is None:
         return config
@@ -91,7 +91,7 @@ def _of(name: str) -> list[Record]:
     for pattern in SAVED_MODELS if path.is_dir() else ():
         if path.match(pattern):
             folder = RunFolder(path.absolute().parents[pattern.count("/")])
-            with suppress(InputError, KeyError):  # it is no run folder
+            with suppress(InputError, KeyError):  # it is not a run folder
                 if not marked or folder.status() not in (None, "completed"):
                     return provenance_of(folder)
     return marked["runs"] if marked else []
@@ -100,14 +100,14 @@ def _of(name: str) -> list[Record]:
 def _cached_config(name: str) -> list[Path]:
     from huggingface_hub import try_to_load_from_cache
 
-    with suppress(ValueError):  # a server's own name for a model, or a network's for pictures
+    with suppress(ValueError):  # the name of a served model or an image network
         if isinstance(file := try_to_load_from_cache(name, CONFIGS[0]), str):
             return [Path(file)]
     return []
 
 
 def _ledgers(folder: RunFolder, result: Record) -> list[list[list[float]]]:
-    """Sites keep theirs, so for them it is the most that the run can have spent."""
+    """Sites keep their own ledgers, so theirs are replaced by the most they can have spent."""
     files = [*folder.path.glob("ledger.json"), *folder.path.glob("clients/*/ledger.json")]
     ledgers = [Ledger(file).phases() for file in files]
     if result.get("deployed") and not files:

@@ -11,18 +11,18 @@ from fedsyn.utils.files import remove, remove_drafts
 
 
 def begun_in(out: Path | None) -> RunFolder | None:
-    """That folder, if a run has begun there."""
+    """Return the folder if a run has begun in it."""
     return folder if out and (folder := RunFolder(out.expanduser())).has_result() else None
 
 
 def folder_for(plan: Plan, out: Path | None, resume: bool) -> RunFolder:
-    """A new run folder or, with `resume`, the one that `out` is. That may still be empty."""
+    """Create a run folder or, with `resume`, open `out`, which may still be empty."""
     if not resume:
         return RunFolder.create(out, plan.config)
     if out is None:
         raise InputError("Name the run folder to resume, with --out.")
     folder = RunFolder(out.expanduser().resolve())
-    if not folder.path.is_dir():  # a slip must not start a run, for which sites would pay
+    if not folder.path.is_dir():  # a typo must not start a run that costs sites ε
         raise InputError(f"There is no run folder {folder.path} to resume; check its name.")
     if folder.has_result():
         folder.check_unused()
@@ -35,7 +35,7 @@ def folder_for(plan: Plan, out: Path | None, resume: bool) -> RunFolder:
 
 
 def _clear_false_start(folder: RunFolder) -> None:
-    """Remove what a run wrote that was killed before it could ask a client anything."""
+    """Remove the files of a run that was killed before its first request to a client."""
     opening = [folder.path / "config.toml", folder.path / "partition.json", folder.checkpoint]
     opening += [folder.sizes, folder.ledger(), folder.path / "clients"]
     found = set(folder.path.glob("[!.]*")) - {folder.log, folder.engine_log}

@@ -13,16 +13,16 @@ from fedsyn.runs.budgets import reads_rows
 from fedsyn.strategy import find_strategy
 from fedsyn.utils.errors import InputError
 
-PUBLISHED_DELTA = PrivacyConfig().delta  # which papers use on public tasks of any size
+PUBLISHED_DELTA = PrivacyConfig().delta  # papers use it on public tasks of any size
 
 
 def check_public_inputs(config: Config) -> None:
-    """The label set and the test rows are outside ε, so neither may come from private rows."""
+    """ε covers neither the label set nor the test rows, so they must not be private."""
     data = config.data
     if not config.protects_own_rows:
         return
     if data.test in (data.sites or ()):
-        raise InputError("Test scores are outside ε, so data.test cannot be a site's file.")
+        raise InputError("ε does not cover test scores, so data.test cannot be a site's file.")
     if data.public and data.public in (data.train, *(data.sites or ())):
         raise InputError("data.public is sent to every client, so it cannot be the private file.")
     if not data.labels:
@@ -33,24 +33,24 @@ def check_public_inputs(config: Config) -> None:
     is_cut = data.train is not None and data.test is None
     if is_cut and not data.public_test:
         raise InputError(
-            "Test scores are outside ε, so a private run cannot take its test rows from "
+            "ε does not cover test scores, so a private run cannot take its test rows from "
             "data.train unasked. Give public rows in data.test, or set data.public-test = true."
         )
     if is_cut and data.train and data.train.is_dir() and not (data.channels and data.image_size):
         raise InputError(
-            "A private run cannot measure private pictures. Set data.channels and "
+            "A private run cannot measure private images. Set data.channels and "
             "data.image-size, or give public ones in data.test."
         )
     if data.score_on == "validation" and not (data.validation or data.public_test):
         raise InputError(
-            "Validation scores are outside ε, so a private run cannot take those rows from "
+            "ε does not cover validation scores, so a private run cannot take those rows from "
             "data.train unasked. Give public rows in data.validation, or set "
             "data.public-test = true."
         )
 
 
 def check_new_run(config: Config) -> None:
-    """A run that has begun goes on by the rules under which it began."""
+    """Check the rules that a resumed run is exempt from, since it may predate them."""
     if config.privacy and not (config.dp_noise or config.privacy.is_switched_off):
         raise InputError(
             "[privacy] has no epsilon, so the run would protect nothing. Set privacy.epsilon, or "
@@ -61,19 +61,19 @@ def check_new_run(config: Config) -> None:
         return
     if data.train and data.train == data.test:
         raise InputError(
-            "data.test is the private file, and test scores are outside ε. Give other rows, or "
+            "data.test is the private file, and ε does not cover test scores. Give other rows, or "
             "leave data.test out and set data.public-test = true to give up a part of the file."
         )
     files = [os.path.realpath(file) for file in data.sites or ()]
     if len(set(files)) < len(files):
         raise InputError("data.sites lists a file twice, whose rows would pay ε twice; remove one.")
-    whole_clients = find_strategy(config.strategy.name).spec.is_client_level_dp
-    if config.partitions_by_hash and whole_clients and data.limit:
+    client_level = find_strategy(config.strategy.name).spec.is_client_level_dp
+    if config.partitions_by_hash and client_level and data.limit:
         raise InputError(
-            "Where whole clients are protected, data.limit would let one client's rows decide "
+            "Under client-level DP, data.limit would let one client's rows decide "
             "another's. Leave it out."
         )
-    if config.partitions_by_hash and partition.column and not (partition.values or whole_clients):
+    if config.partitions_by_hash and partition.column and not (partition.values or client_level):
         raise InputError(
             "A private run cannot read its clients from private rows. List every value of "
             f"{partition.column!r} in partition.values."
@@ -81,13 +81,13 @@ def check_new_run(config: Config) -> None:
 
 
 def check_rows(config: Config, dataset: FederatedDataset) -> None:
-    """What a new run's rows must be like. The errors are for their holder."""
+    """Check a new run's rows. Only the data holder sees these errors."""
     if config.dp_guarantee and reads_rows(config):
         _check_delta(config, dataset.units)
     if not config.protects_own_rows:
         return
     task, train = dataset.task, dataset.task.train
-    if not config.partitions_by_hash:  # else it has been done, on every test row
+    if not config.partitions_by_hash:  # otherwise the overlap has already been checked
         without_public_rows(train, public_texts(config.data, task), config.data.public_test)
     if train.persons is not None and train.sites is not None and config.clients.count > 1:
         places = np.unique(np.column_stack([train.persons, train.sites]), axis=0)[:, 0]
@@ -103,8 +103,8 @@ def _check_delta(config: Config, units: Sequence[int]) -> None:
     privacy = config.dp_guarantee
     if not privacy or (privacy.delta <= PUBLISHED_DELTA and not config.data.is_own):
         return
-    whole_clients = find_strategy(config.strategy.name).spec.is_client_level_dp
-    if privacy.delta * (len(units) if whole_clients else sum(units)) >= 1:
+    client_level = find_strategy(config.strategy.name).spec.is_client_level_dp
+    if privacy.delta * (len(units) if client_level else sum(units)) >= 1:
         raise InputError(
             f"privacy.delta = {privacy.delta:g} is not below one over the number of protected "
             "units, so it would allow a whole one to leak. Lower it, or leave it out."

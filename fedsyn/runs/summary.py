@@ -1,4 +1,4 @@
-"""What a run says after each round, and when it ends."""
+"""What a run prints after each round and at its end."""
 
 import io
 import textwrap
@@ -29,7 +29,7 @@ def round_summary(
 
 
 def mean_scores(scores: Sequence[Record]) -> Record:
-    """Of the figures that they all have."""
+    """Average the scores that all the records have."""
     shared = [name for name in scores[0] if all(name in own for own in scores)] if scores else []
     return {name: fmean(own[name] for own in scores) for name in shared}
 
@@ -50,7 +50,7 @@ def closing_summary(folder: RunFolder) -> str:
 
 
 def plain_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 2) -> str:
-    """Cells are shown as they are, never read as markup. The first `left` columns are words."""
+    """Format a table without markup. The first `left` columns are aligned to the left."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, name in enumerate(header):
         table.add_column(printable(name), justify="left" if index < left else "right")
@@ -104,7 +104,7 @@ def _calibration(result: Record) -> str:
 
 
 def _texts(records: Iterable[Record], last_round: int) -> str:
-    """The last round's first texts, with no label shown more than twice."""
+    """Show the last round's first texts, at most two for each label."""
     shown: list[Record] = []
     for record in records:
         if record["round"] == last_round and sum(r["label"] == record["label"] for r in shown) < 2:

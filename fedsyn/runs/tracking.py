@@ -1,4 +1,4 @@
-"""Each round's figures, sent to TensorBoard and to Weights & Biases if the config asks."""
+"""Sending each round's metrics to TensorBoard and to Weights & Biases."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,7 +19,7 @@ def check_trackers(tracking: TrackingConfig) -> None:
 
 @contextmanager
 def tracking(config: Config, folder: RunFolder) -> Iterator[Callable[[], None]]:
-    """Yield what to call after each round. Trackers get nothing that metrics.jsonl lacks."""
+    """Yield a function to call after each round. Trackers get only what metrics.jsonl holds."""
     with ExitStack() as stack:
         openers = {_tensorboard: config.tracking.tensorboard, _wandb: config.tracking.wandb}
         trackers = [stack.enter_context(o(config, folder)) for o, on in openers.items() if on]
@@ -57,7 +57,7 @@ def _tensorboard(config: Config, folder: RunFolder) -> Iterator[Tracker]:
 def _wandb(config: Config, folder: RunFolder) -> Iterator[Tracker]:
     import wandb
 
-    # Printed text, memory over time and the like could tell of private rows.
+    # Console output and system statistics could reveal something about private rows.
     settings = wandb.Settings(
         console="off", save_code=False, disable_git=True, x_disable_stats=True, x_disable_meta=True
     )

@@ -1,4 +1,4 @@
-"""What a model must beat to be worth its run: the commonest label, and each client alone."""
+"""The baselines that a model should beat: the commonest label, and each client training alone."""
 
 import numpy as np
 
@@ -6,11 +6,11 @@ from fedsyn.data.examples import Task
 from fedsyn.runs.folder import Record
 from fedsyn.utils.errors import listing
 
-LOSS = 0.005  # of accuracy, beyond which a client has ended worse than alone
+LOSS = 0.005  # a smaller drop in accuracy does not count as worse than training alone
 
 
 def commonest_label(task: Task) -> Record | None:
-    """Among the scored rows, which are public. No constant answer scores higher."""
+    """Return the best constant answer on the scored rows, which are public."""
     if not len(task.test):
         return None
     counts = np.bincount(task.test.labels)
@@ -21,7 +21,7 @@ def commonest_label(task: Task) -> Record | None:
 
 
 def shortfalls(result: Record) -> list[str]:
-    """In plain words, for the end of a run."""
+    """Return a sentence for each baseline that the run has not beaten."""
     accuracy, commonest, found = result["accuracy"], result.get("commonest_label"), []
     if accuracy is None:
         return []

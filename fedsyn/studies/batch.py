@@ -34,18 +34,21 @@ def run_batch(configs: Mapping[str, Config], out: Path, engine: Engine) -> None:
     for line in spent_total(attempts_in(out)):
         print(line)
     if failed := [job.name for job in jobs if not job.is_done()]:
-        raise RunError(f"{listing(failed)} failed. The same command runs only those again.")
+        raise RunError(f"{listing(failed)} failed. The same command resumes only those.")
 
 
 def _check(job: Job) -> None:
-    if not job.is_done():
+    if not job.folder.has_result():
         Plan.of(job.config)
-    elif changed := differences(job.folder, plan := Plan.draft(job.config, begun=job.folder)):
+    if not job.is_done():
+        return
+    plan = Plan.draft(job.config, begun=job.folder)
+    if changed := differences(job.folder, plan):
         raise InputError(
             f"{job.folder.path} holds a completed run of other settings or data "
             f"({listing(changed)}). Name another --out, or move that folder away."
         )
-    elif job.folder.read_result().get("code") != code_digest(plan):
+    if job.folder.read_result().get("code") != code_digest(plan):
         print(f"Note: {job.name} completed under other code. To repeat it, move its folder away.")
 
 

@@ -1,4 +1,4 @@
-"""Strategies × settings × seeds. With one seed, all get the same partition and initial weights."""
+"""`fedsyn compare`. Runs that share a seed get the same partition and initial weights."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -58,7 +58,7 @@ def compare(
         for line in spent_total(attempts_in(out / "runs")):
             print(printable(line))
     if failed := sum(not job.is_done() for job in pending):
-        raise RunError(f"{failed} run(s) failed. The same command runs only those again.")
+        raise RunError(f"{failed} run(s) failed. The same command resumes only those.")
 
 
 def _cell(variant: Variant, asked: Config, job: Job) -> Cell:

@@ -11,7 +11,7 @@ import tomli_w
 import yaml
 
 from fedsyn.config.load import PER_STRATEGY, SWEEP, overridden
-from fedsyn.config.tables import TomlTable, as_override
+from fedsyn.config.tables import TomlTable, as_override, spell
 from fedsyn.runs.summary import plain_table
 from fedsyn.studies.space import Point, Range, Search, SweepSettings, nested
 from fedsyn.studies.trials import Trial
@@ -19,9 +19,9 @@ from fedsyn.utils.files import write_text
 from fedsyn.utils.spreadsheets import write_csv
 
 TRIALS, WINNERS = "trials.csv", "winners.toml"
-OUTSIDE_EPSILON = (
-    "Tuning is outside ε. A run's ε covers that run alone, not the trials that chose its settings, "
-    "and not the validation rows."
+NOT_COVERED = (
+    "Hyperparameter search is not covered by the guarantee. A run's ε covers that run alone, not "
+    "the trials that chose its settings, and not the validation rows."
 )
 
 
@@ -56,7 +56,7 @@ def write_outcome(
     command = ["fedsyn", "compare", str(file), "--strategies", ",".join(strategies), *vary]
     return (
         f"\n{plain_table(['search', 'winner', score], rows)}\n\n"
-        "The best of many scores flatters. For figures to publish, on the test rows:\n"
+        "The best of many scores is biased upwards. To get figures on the test rows, run:\n"
         f"  {shlex.join(command)} --out DIR"
     )
 
@@ -64,7 +64,7 @@ def write_outcome(
 def export_to_wandb(
     table: TomlTable, settings: SweepSettings, searches: Sequence[Search], out: Path
 ) -> list[Path]:
-    """A sweep file per search. Its agents must find the config under the same path."""
+    """Write a sweep file for each search. Its agents need the config at the same path."""
     config, files = out / "wandb" / "experiment.toml", []
     write_text(config, tomli_w.dumps(_without_sweep(table)))
     for search in (search for search in searches if search.space):
@@ -90,13 +90,12 @@ def export_to_wandb(
 def _row(trial: Trial, score: str) -> dict[str, Any]:
     values = {k: json.dumps(v) if isinstance(v, list | dict) else v for k, v in trial.point.items()}
     runs = " ".join(job.name for job in trial.jobs)
-    return {"search": trial.search.name, score: trial.score, **values, "error": trial.error} | {
-        "runs": runs
-    }
+    first = {"search": trial.search.name, score: trial.score}
+    return first | values | {"error": trial.error, "runs": runs}
 
 
 def _with_winners(table: TomlTable, best_first: Sequence[Trial]) -> TomlTable:
-    """Each strategy's own table gets its winner or, by tuning method, its winners."""
+    """Write each winner into its strategy's table, by fine-tuning method if several ran."""
     layers = []
     for trial in reversed(best_first):  # so that the best method is the one that stays chosen
         strategy, tuning = trial.search.strategy, trial.search.tuning
@@ -112,13 +111,8 @@ def _without_sweep(table: TomlTable) -> TomlTable:
 
 def _parameter(values: list[Any] | Range) -> dict[str, Any]:
     if isinstance(values, list):
-        # An agent would spell other values as Python does, not as TOML.
-        spelt = (as_override({"_": value}).removeprefix("_=") for value in values)
-        return {
-            "values": [
-                v if type(v) in (int, float) else s for v, s in zip(values, spelt, strict=True)
-            ]
-        }
+        # An agent would write other values in Python's syntax, not in TOML's.
+        return {"values": [v if type(v) in (int, float) else spell(v) for v in values]}
     kinds = ("uniform", "log_uniform_values"), ("int_uniform", "q_log_uniform_values")
     kind = kinds[values.is_whole][values.log]
     return {"distribution": kind, "min": values.min, "max": values.max} | (

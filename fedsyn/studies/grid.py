@@ -1,4 +1,4 @@
-"""From `--strategies` and `--vary` to a config for each strategy and setting."""
+"""Expanding `--strategies` and `--vary` into a config for each strategy and setting."""
 
 import math
 import re

@@ -57,6 +57,7 @@ class Job:
                         f"{error} Starting this private run again would spend its ε twice. To "
                         f"accept that, rename its folder to {aside.name}."
                     ) from None
+            Plan.of(self.config)  # a config that cannot run must not cost the old checkpoint
             # These can be large. The ledgers stay, since they count towards the study's total ε.
             remove(folder.working_states(folder.read_config(), folder.read_result()["run_id"]))
             remove(folder.checkpoint)

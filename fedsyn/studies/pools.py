@@ -60,7 +60,7 @@ class Pool(ABC):
 def open_pool(
     jobs: Jobs, configs: Sequence[Config], engine: str, at_once: int | None
 ) -> Iterator[Pool]:
-    """What still runs when it is left is stopped."""
+    """Leaving the context stops the jobs that are still running."""
     address = cluster_address()
     with ExitStack() as stack:
         if address and engine == "local":
@@ -76,9 +76,9 @@ def open_pool(
 def local_places(
     configs: Sequence[Config], engine: str, at_once: int | None, gpus: Sequence[str], cores: int
 ) -> list[dict[str, str]]:
-    """The environment of each job that may run at the same time."""
+    """Return an environment for each job that may run at the same time."""
     if engine == "ray" or any(config.gpus.is_set for config in configs):
-        return [{}] * (at_once or 1)  # such a run spreads by itself
+        return [{}] * (at_once or 1)  # such a run uses the whole machine by itself
     if gpus and any(config.device != "cpu" for config in configs):
         places = range(at_once or len(gpus))
         return [{"CUDA_VISIBLE_DEVICES": gpus[place % len(gpus)]} for place in places]
@@ -156,7 +156,7 @@ class ClusterPool(Pool):
         import ray
 
         (ended,), _ = ray.wait(list(self._running))
-        with suppress(ray.exceptions.RayError):  # a node that dies takes only its own jobs along
+        with suppress(ray.exceptions.RayError):  # a dead node fails only its own jobs
             ray.get(ended)
         return self._running.pop(ended)
 

@@ -1,4 +1,4 @@
-"""The next point to try. It follows from the trials so far, so no sampler's state is stored."""
+"""Proposing a sweep's next point from the trials so far, so that no sampler state is stored."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from fedsyn.utils.errors import InputError
 from fedsyn.utils.seeds import derive_seed
 
 RANDOM_START = 5  # trials before the Bayesian search trusts its model
-DRAWS = 20  # of each sampler, for a point that has not been tried
+DRAWS = 20  # attempts of each sampler to find an untried point
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -38,7 +38,7 @@ def trials_of(search: Search, settings: SweepSettings) -> int:
 def propose(
     search: Search, method: str, seed: int, tried: Sequence[tuple[Point, float | None]]
 ) -> Point:
-    """A new point. `tried` has each earlier one's score, or None while it runs."""
+    """Return a new point. `tried` holds each earlier one's score, or None while it runs."""
     taken = [point for point, _ in tried]
     seed = derive_seed(seed, "sweep", len(tried)) % 2**32
     return next(p for p in _candidates(search, method, seed, tried) if p not in taken)
@@ -63,7 +63,7 @@ def _candidates(
         for _ in range(DRAWS):
             drawn = study.ask(distributions).params
             yield {k: _value(space[k], drawn[k]) for k in space}
-    # Also where draws find nothing new, which happens only in a space that can be listed.
+    # The grid is also the fallback when the samplers find nothing new in a finite space.
     listed = (
         range(int(v.min), int(v.max) + 1) if isinstance(v, Range) else v
         for v in search.space.values()
@@ -86,7 +86,7 @@ def _in_order(values: list[Any] | Range) -> Any:
 
 
 def _distribution(values: list[Any] | Range) -> BaseDistribution:
-    """A list is searched by place, which for numbers tells the sampler what lies near what."""
+    """Search a list by index, which for sorted numbers tells the sampler which are close."""
     if isinstance(values, Range) and values.is_whole:
         return IntDistribution(int(values.min), int(values.max), log=values.log)
     if isinstance(values, Range):

@@ -25,7 +25,7 @@ Point = dict[str, Any]  # a value for each key of a space
 
 
 class Range(Settings):
-    """Of whole numbers, if both its ends are."""
+    """A range holds integers if both of its ends are integers."""
 
     min: int | float
     max: int | float
@@ -48,7 +48,7 @@ class Range(Settings):
 
 class SweepSettings(Settings):
     method: Literal["grid", "random", "bayes"] = "bayes"
-    trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] = 20  # of each search; a grid runs whole
+    trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] = 20  # per search; a grid ignores it
     seeds: Count = 1
     metric: Literal[*METRICS, "client_accuracy_mean"] = "accuracy"  # type: ignore[valid-type]
     strategies: Names | None = None
@@ -58,10 +58,10 @@ class SweepSettings(Settings):
 
 @dataclass(frozen=True)
 class Search:
-    """One strategy's, with one tuning method. Each has a winner of its own."""
+    """The search for one strategy and one fine-tuning method, which has its own winner."""
 
     strategy: str
-    tuning: str  # empty: the config's
+    tuning: str  # if empty, the config's method is used
     table: TomlTable
     space: dict[str, list[Any] | Range]
 
@@ -82,7 +82,7 @@ class Search:
         return point.keys() == self.space.keys() and all(point[k] in self.space[k] for k in point)
 
     def extremes(self) -> Iterator[Point]:
-        """Points among which each listed value, and each end of a range, occurs."""
+        """Yield points that together cover each listed value and both ends of each range."""
         ends = {k: [v.min, v.max] if isinstance(v, Range) else v for k, v in self.space.items()}
         for index in range(max(map(len, ends.values()), default=1)):
             yield {key: values[min(index, len(values) - 1)] for key, values in ends.items()}
@@ -116,7 +116,7 @@ def read_sweep(table: TomlTable) -> tuple[SweepSettings, list[Search]]:
 
 
 def nested(key: str, value: Any) -> TomlTable:
-    """A dotted key as tables. A strategy's name may hold dots of its own."""
+    """Turn a dotted key into nested tables. A plug-in's name may itself contain dots."""
     first, _, rest = key.partition(".")
     if first == "strategy" and ":" in rest:
         module, _, tail = rest.partition(":")

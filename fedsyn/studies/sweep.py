@@ -1,4 +1,4 @@
-"""Searching for each strategy's best settings, on validation rows."""
+"""`fedsyn sweep`: a hyperparameter search for each strategy, scored on validation rows."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +8,7 @@ from fedsyn.data.builtin import BUILTINS
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
 from fedsyn.runs.notes import tell_holder
 from fedsyn.studies.exports import (
-    OUTSIDE_EPSILON,
+    NOT_COVERED,
     TRIALS,
     WINNERS,
     describe,
@@ -53,7 +53,7 @@ class Sweep:
             print(printable(line))
         with alone_in(self.out), open_pool(self.jobs, self.configs, engine, at_once) as pool:
             history = History(self.out)
-            for name in (TRIALS, WINNERS):  # they may be of other data or another space
+            for name in (TRIALS, WINNERS):  # they may come from other data or another space
                 (self.out / name).unlink(missing_ok=True)
             export_to_wandb(self.table, self.settings, self.searches, self.out)
             total = sum(self.sizes.values())
@@ -75,7 +75,7 @@ class Sweep:
 
     def _notes(self) -> list[str]:
         return [
-            OUTSIDE_EPSILON,
+            NOT_COVERED,
             *(note for note in self.jobs.data_notes if "validation texts" in note),
         ]
 
@@ -89,7 +89,7 @@ class Sweep:
                 trial = self._open(search, history.points(search)[number])
                 self._conclude()
                 for job in trial.jobs:
-                    if job.name not in started:  # points differ in vain in a key that is not read
+                    if job.name not in started:  # points that differ in an unread key share a run
                         started.add(job.name)
                         yield job
 
@@ -106,7 +106,7 @@ class Sweep:
         except InputError as error:
             trial.error = str(error)
             self._announce(trial)
-            if self.configs[0].protects_own_rows:  # its words may follow from the exact sizes
+            if self.configs[0].protects_own_rows:  # the message may reveal exact sizes
                 trial.error = "Its settings were refused."
         return trial
 
@@ -124,7 +124,7 @@ class Sweep:
 
 
 def _with_one_test_set(table: TomlTable) -> TomlTable:
-    """Else the rows that chose the winners would be test rows of a later comparison's seeds."""
+    """Fix the test split, or the validation rows would be test rows under a later seed."""
     data = table.get("data")
     if not isinstance(data, dict) or data.get("test"):
         return table

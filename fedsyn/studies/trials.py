@@ -26,7 +26,7 @@ class Trial:
         return self.score is not None or self.error is not None
 
     def conclude(self, metric: str) -> None:
-        """Once its jobs have ended."""
+        """Set the score or the error, once all its jobs have ended."""
         if failed := [job for job in self.jobs if not job.is_done()]:
             self.error = failed[0].error()
             return
@@ -38,7 +38,7 @@ class Trial:
 
 
 class History:
-    """Every point ever proposed, by search. Scores stay in the run folders, so none is stale."""
+    """The points proposed for each search. Scores stay in the run folders, so none is stale."""
 
     def __init__(self, out: Path) -> None:
         self._file = out / RECORD
@@ -47,7 +47,7 @@ class History:
         self._save()
 
     def points(self, search: Search) -> list[Point]:
-        """Those that lie in its space as it is now."""
+        """Return the points that still lie in the search's space."""
         return [point for point in self._points.get(search.name, []) if search.holds(point)]
 
     def add(self, search: Search, point: Point) -> None:

@@ -1,4 +1,4 @@
-"""The folder that a study writes to, and can come back to."""
+"""Locking and checking the folder that a study writes to."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +10,7 @@ from fedsyn.utils.files import locked
 
 @contextmanager
 def alone_in(out: Path) -> Iterator[None]:
-    """A second command would take the first one's running experiment for an abandoned one."""
+    """Lock the folder, or a second command would take a running job for an abandoned one."""
     with ExitStack() as stack:
         try:
             out.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,7 @@ def test_the_quick_start_beats_every_client_alone(start_fedsyn, finished_run, tm
 @pytest.mark.slow
 @pytest.mark.parametrize("head", ["ridge", "random"])
 def test_with_the_clients_labels_flipped_it_ends_below_chance(run_locally, tmp_path, head):
-    """So it is their knowledge that gets through, and not the generator's."""
+    """This shows that the global model learns from the clients, and not from the generator."""
     task = load_task(load_config("quickstart").data, seed=0)
     for name, examples, labels in (
         ("train", task.train, 1 - task.train.labels),

@@ -1,4 +1,4 @@
-"""The settings that a config leaves to the situation."""
+"""The defaults that depend on the models, the data and privacy."""
 
 import json
 import os
@@ -78,7 +78,7 @@ def test_they_stay_open_on_the_way_to_a_server_and_are_settled_in_the_run_folder
 
 @pytest.mark.parametrize("privacy", [[], ["privacy.epsilon=8", "privacy.reproducible=true"]])
 def test_clients_learn_with_nothing_set(run_locally, bare, toy_run, tmp_path, privacy):
-    """From an encoder that knows the language, under a new head."""
+    """The clients start from a trained encoder under a new head."""
     for kind in (transformers.AutoModel, transformers.AutoTokenizer):
         kind.from_pretrained(toy_run.model()).save_pretrained(tmp_path / "encoder")
     privacy = [*privacy, f"clients.models={tmp_path / 'encoder'}", "clients.tuning=lora"]

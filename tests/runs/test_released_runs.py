@@ -1,4 +1,4 @@
-"""Runs that the first release began, with its own code, go on under today's."""
+"""Runs that the first release began, with its own code, resume under today's."""
 
 import json
 import os
@@ -12,6 +12,7 @@ import fedsyn
 from fedsyn.data.federated import FederatedDataset
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
+from fedsyn.studies.batch import run_batch
 from tests import toy
 from tests.sites import LABELS
 
@@ -21,8 +22,8 @@ RELEASE = "ef0beec"
 BEGIN = """
 import json, sys
 import fedsyn
-from fedsyn.data.federated import Holdings
-from fedsyn.server.checkpointer import Journal
+from fedsyn.data.holdings import Holdings
+from fedsyn.runs.journal import Journal
 
 commit = Journal.commit
 def dying(journal, *arguments):
@@ -40,6 +41,7 @@ for out, (last, settings) in json.loads(sys.argv[2]).items():
     json.dump([own.tolist() for own in rows], open(f"{out}.json", "w"))
 """
 PRIVATE = ["privacy.epsilon=4", "clients.batch-size=50"]
+BATCH = ("completed", "in-a-batch")
 RUNS = {
     "private": (1, ["strategy.name=local", *PRIVATE, "data.limit=300"]),
     "before-any-checkpoint": (0, ["strategy.name=fedavg", *PRIVATE, "clients.fraction=0.5"]),
@@ -50,6 +52,7 @@ RUNS = {
     "whole-clients": (1, ["strategy.name=dp-fedavg", *PRIVATE]),
     "forgotten-epsilon": (1, ["strategy.name=local", "privacy.delta=1e-6"]),
     "large-delta": (1, ["strategy.name=local", *PRIVATE, "privacy.delta=0.1"]),
+    "in-a-batch": (1, ["strategy.name=local", *PRIVATE]),
     "completed": (9, ["strategy.name=central", *PRIVATE]),
 }
 
@@ -73,7 +76,7 @@ def stored(tmp_path_factory, toy_config, classifier_folder):
     return runs
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name != "completed"])
+@pytest.mark.parametrize("name", [name for name in RUNS if name not in BATCH])
 def test_it_resumes_with_the_partition_and_the_noise_that_it_began_with(stored, name):
     folder = RunFolder(stored / name)
     assert folder.read_result()["format"] == 1 and folder.status() == "interrupted"
@@ -85,6 +88,16 @@ def test_it_resumes_with_the_partition_and_the_noise_that_it_began_with(stored, 
         entries = json.loads(ledger.read_text())["entries"]
         assert len({(e["sample_rate"], e["noise"], e.get("shares")) for e in entries}) <= 1
         assert len({entry["request"] for entry in entries}) == len(entries)
+
+
+def test_a_batch_keeps_the_completed_run_and_resumes_the_other(stored):
+    def run_ids():
+        return [RunFolder(stored / name).read_result()["run_id"] for name in BATCH]
+
+    before = run_ids()
+    configs = {name: fedsyn.load_config(stored / name / "config.toml") for name in BATCH}
+    run_batch(configs, stored, "local")
+    assert run_ids() == before and fedsyn.open_run(stored / "in-a-batch").epsilon <= 4
 
 
 def test_a_completed_one_opens_and_hands_on_its_epsilon(stored, toy_config):

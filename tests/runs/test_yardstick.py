@@ -1,4 +1,4 @@
-"""What a run is measured against, and what it says when it falls short."""
+"""The baselines of a run, and its warnings when it does not beat them."""
 
 import pytest
 

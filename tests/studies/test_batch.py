@@ -59,11 +59,13 @@ def test_an_unfinished_run_of_other_settings_is_set_aside(batch, tmp_path):
     with power_cut(seed=0):
         batch()
     first = run_ids(tmp_path / "out")["a"]
+    assert batch("data.label=stars")[0] == 1 and run_ids(tmp_path / "out") == {"a": first}
     assert batch("partition.alpha=2")[0] == 0
     second = run_ids(tmp_path / "out")
     assert second["a.unfinished-1"] == first != second["a"]
 
 
+@pytest.mark.slow
 def test_a_private_run_is_resumed_or_refused_but_never_started_again(batch, tmp_path):
     for name in "bc":
         (tmp_path / "set" / f"{name}.toml").unlink()

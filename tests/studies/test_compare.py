@@ -115,6 +115,7 @@ def test_a_run_whose_source_was_edited_under_it_does_not_count(
         job.prepare()
 
 
+@pytest.mark.slow
 def test_new_code_does_not_repeat_a_private_run(toy_config, plug_in, run_locally, tmp_path):
     overrides = [*QUICK, LABELS, "strategy.name=fragile:Fragile", "privacy.epsilon=8"]
     config = load_config(toy_config, overrides)

@@ -40,7 +40,7 @@ def test_a_sweep_picks_on_validation_rows_resumes_and_hands_its_winner_on(
 ):
     file = sweep_file('method = "grid"\nspace.clients.learning-rate = [1e-9]')
     status, said, _ = fedsyn("sweep", file, "--out", "out")
-    assert status == 0 and "outside ε" in said
+    assert status == 0 and "not covered by the guarantee" in said
     (first,) = tmp_path.glob("out/runs/*/result.json")
     before = first.read_text()
     assert (
