@@ -51,7 +51,7 @@ def compare(
     ] = None,
     jobs: JobsOption = None,
     engine: EngineOption = Engine.local,
-    metric: MetricOption = Metric("accuracy"),
+    metric: MetricOption = Metric["accuracy"],
 ) -> None:
     """Run strategies × settings × seeds and report. Run it again to do only what has changed."""
     from fedsyn.studies.grid import load_grid
@@ -95,7 +95,7 @@ def report(
     out: Annotated[
         Path | None, typer.Option(help="By default the one DIR, or with several, ./report.")
     ] = None,
-    metric: MetricOption = Metric("accuracy"),
+    metric: MetricOption = Metric["accuracy"],
 ) -> None:
     """Write report.html, with its tables as CSV, Markdown and LaTeX and figures as PNG and PDF."""
     from fedsyn.report.export import write_report

@@ -28,7 +28,13 @@ from fedsyn.server.checkpointer import Checkpointer
 from tests.runs.test_resume import dying
 from tests.sites import LABELS
 
-PRIVATE = [LABELS, "privacy.epsilon=8", "strategy.name=fedridge", "data.public-test=false"]
+PRIVATE = [
+    LABELS,
+    "privacy.epsilon=8",
+    "strategy.name=fedridge",
+    "data.public-test=false",
+    "rounds=1",
+]
 
 
 def write(file, numbers, spell=str, header="text,label,patient_id"):

@@ -23,7 +23,7 @@ from tests.sites import LABELS
 def bare(toy_config, tmp_path):
     """The toy config without any training setting."""
     table = tomllib.loads(toy_config.read_text())
-    table["data"] = {key: str(toy_config.parent / file) for key, file in table["data"].items()}
+    table["data"] |= {key: str(toy_config.parent / table["data"][key]) for key in ("train", "test")}
     table["clients"] = {"count": 2, "models": table["clients"]["models"]}
     table["server"] = {"model": table["server"]["model"]}
     (tmp_path / "bare.toml").write_text(tomli_w.dumps(table | {"strategy": {"name": "local"}}))
