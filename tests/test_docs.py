@@ -66,6 +66,13 @@ def test_the_readme_lists_every_page():
     assert sorted(ROOT / page for page in listed) == sorted(ROOT.glob("docs/*.md"))
 
 
+@pytest.fixture
+def saved_plugin(tmp_path, monkeypatch):
+    """The first example of the plug-ins page, saved as that page says."""
+    (tmp_path / "smooth.py").write_text(blocks(ROOT / "docs/plugins.md", "python")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+
+
 def configs_of(words):
     """The configs that a command would run."""
     command = typer.main.get_command(app)
@@ -88,19 +95,30 @@ def configs_of(words):
 
 
 @pytest.mark.parametrize("words", [c for page in PAGES for c in commands(page)], ids=" ".join)
-def test_a_command_has_real_options_and_a_valid_config(words):
+def test_a_command_has_real_options_and_a_valid_config(words, saved_plugin):
     """Most would train for hours, so they stop where the training would start."""
     for config in configs_of(words):
         strategy = find_strategy(config.strategy.name)
         settled = strategy.configure(config, strategy_settings(config.strategy))
         for key, number in re.findall(r"(\S+)=([\d.]+)(?!\S)", " ".join(words)):
-            assert reduce(getitem, key.split("."), settled.as_table()) == float(number), key
+            path = key.replace('"', "").split(".")
+            assert reduce(getitem, path, settled.as_table()) == float(number), key
 
 
 @pytest.mark.parametrize("command", ["run cpu/sst3", "run quickstart clients.cuont=2"])
 def test_a_misspelt_command_would_be_noticed(command):
     with pytest.raises(InputError, match="Did you mean"):
         configs_of(command.split())
+
+
+def test_the_plug_in_without_smoothing_is_fedavg(saved_plugin, run_locally, classifier_folder):
+    def loss(*overrides):
+        shared = f"clients.models={classifier_folder('bert')}", "rounds=1", "clients.epochs=1"
+        return run_locally(*shared, *overrides).read_result()["test_loss"]
+
+    plugin, smoothing = "strategy.name=smooth:Smooth", 'strategy."smooth:Smooth".smoothing='
+    fedavg = pytest.approx(loss("strategy.name=fedavg"), rel=1e-5)
+    assert loss(plugin, smoothing + "0.0") == fedavg != loss(plugin, smoothing + "0.5")
 
 
 def test_the_tutorial_runs_as_it_is_written(fedsyn, tmp_path):

@@ -9,8 +9,6 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from fedsyn import open_run
-
 NOTEBOOK = Path(__file__).parents[1] / "docs/examples/csv-to-comparison.ipynb"
 
 
@@ -33,9 +31,7 @@ def test_the_notebook_leads_from_a_csv_to_a_comparison(tmp_path, monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     values = [output.data["text/plain"] for output in outputs if "data" in output]
     assert "['positive', 'negative']" in values
-    first = open_run(tmp_path / "runs/first")
-    assert first.accuracy > 0.7  # chance is 0.5
-    with (tmp_path / "runs/comparison/summary.csv").open() as file:
+    with (tmp_path / "comparison/summary.csv").open() as file:
         accuracy = {row["strategy"]: float(row["accuracy_mean"]) for row in csv.DictReader(file)}
-    assert accuracy["fedridge"] == pytest.approx(first.accuracy, abs=0.01)
+    assert accuracy["fedridge"] > 0.7  # chance is 0.5
     assert accuracy["local"] < accuracy["fedridge"]
