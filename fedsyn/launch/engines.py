@@ -10,14 +10,7 @@ from typing import Literal
 
 from fedsyn.client.worker import worker_for
 from fedsyn.config.schema import Config
-from fedsyn.launch.staging import (
-    CLIENT_APP,
-    SERVER_APP,
-    RunConfig,
-    run_config_of,
-    scratch_folder,
-    stage_app,
-)
+from fedsyn.launch import staging
 from fedsyn.launch.superlink import CONNECTION, private_environment, private_superlink
 from fedsyn.protocol.local_grid import LocalGrid, context_with
 from fedsyn.runs.folder import RunFolder
@@ -44,15 +37,15 @@ def run_plan(plan: Plan, folder: RunFolder, engine: Engine, resume: bool = False
         folder.check_unused()
         if resume and folder.has_result():
             folder.mark_running()
-        run_config = run_config_of(plan.config, folder.path, resume)
+        run_config = staging.run_config_of(plan.config, folder.path, resume)
         try:
             if engine == "local":
                 _run_here(plan.config, run_config)
             else:
-                with scratch_folder() as home:
+                with staging.scratch_folder() as home:
                     env = private_environment(home, cluster.address if cluster else None)
                     env |= {} if cluster else plan.placement.ray_environment()
-                    _run_on_ray(folder, stage_app(home, run_config), resources, env)
+                    _run_on_ray(folder, staging.stage_app(home, run_config), resources, env)
                 if plan.hides_times:  # Flower and Ray stamp their lines with the time
                     folder.engine_log.write_bytes(b"")
         except KeyboardInterrupt:
@@ -62,11 +55,11 @@ def run_plan(plan: Plan, folder: RunFolder, engine: Engine, resume: bool = False
             _clear_adapters(plan, folder)
 
 
-def _run_here(config: Config, run_config: RunConfig) -> None:
+def _run_here(config: Config, run_config: staging.RunConfig) -> None:
     worker_for.cache_clear()  # a resumed run may have other runtime settings
     nodes = config.clients.count if config.federation.secure_aggregation else 1
-    grid = LocalGrid(import_module(CLIENT_APP).app, [{}] * nodes)
-    import_module(SERVER_APP).app(grid, context_with(run_config))
+    grid = LocalGrid(import_module(staging.CLIENT_APP).app, [{}] * nodes)
+    import_module(staging.SERVER_APP).app(grid, context_with(run_config))
 
 
 def _run_on_ray(folder: RunFolder, app: Path, resources: str, env: dict[str, str]) -> None:

@@ -45,14 +45,10 @@ class Launch:
                 )
             return cls(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env["LOCAL_RANK"]))
         # Only srun sets this one. In a batch script, SLURM_NTASKS counts tasks that never start.
-        if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and is_central:
-            rank, size, local = (
-                int(env[f"SLURM_{k}"]) for k in ("PROCID", "STEP_NUM_TASKS", "LOCALID")
-            )
-            step = ".".join(
-                env.get(f"SLURM_{k}", "0") for k in ("JOB_ID", "STEP_ID", "RESTART_COUNT")
-            )
-            return cls(rank, size, local, step)
+        if (tasks := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1 and is_central:
+            rank, local = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
+            step = (env.get(f"SLURM_{key}", "0") for key in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
+            return cls(rank, tasks, local, ".".join(step))
         return None
 
     @contextmanager

@@ -51,9 +51,8 @@ def private_environment(home: Path, cluster: str | None = None) -> dict[str, str
 
 
 def flower_environment(home: Path) -> dict[str, str]:
-    loopback = ",".join(
-        filter(None, ["127.0.0.1", os.environ.get("no_proxy", os.environ.get("NO_PROXY"))])
-    )
+    exempt = os.environ.get("no_proxy", os.environ.get("NO_PROXY"))
+    loopback = f"127.0.0.1,{exempt}" if exempt else "127.0.0.1"
     return {
         **os.environ,
         **NO_TELEMETRY,

@@ -88,11 +88,8 @@ def write_card(
 
 def score_table(scores: Record) -> list[str]:
     known = [key for key in SCORES if scores.get(key) is not None]
-    return [
-        "| Score | Value |",
-        "|---|---|",
-        *(f"| {SCORES[k]} | {scores[k]:.3f} |" for k in known),
-    ]
+    rows = [f"| {SCORES[key]} | {scores[key]:.3f} |" for key in known]
+    return ["| Score | Value |", "|---|---|", *rows]
 
 
 def _scores(result: Record, scores: Record) -> list[str]:
@@ -126,14 +123,12 @@ def _usage(folder: Path, columns: int, data: DataConfig) -> str:
         opening = (WITH_PEFT if (folder / BASE).is_dir() else WITH_TRANSFORMERS) + CLASSIFYING
     imports, _, code = opening.partition("\n\n")
     example = '["A text."]' if columns == 1 else '[("A first text.", "A second text.")]'
-    kept = (
-        "keeps both ends, and these lines its start" if data.keep != "head" else "keeps its start"
-    )
+    kept = "both ends, and these lines its start" if data.keep != "head" else "its start"
     return (
         f'Without fedsyn:\n\n```python\n{imports}\n\nfolder = "model"  # this folder\n'
         f"texts = {example}\n{code}"
         "predictions = [labels[index] for index in probabilities.argmax(-1).tolist()]\n```\n\n"
-        f"Of a text over {data.max_length} tokens, `fedsyn predict` {kept}.\n"
+        f"Of a text over {data.max_length} tokens, `fedsyn predict` keeps {kept}.\n"
     )
 
 

@@ -226,9 +226,8 @@ def _new_folder(config: Config) -> Path:
     strategy = config.strategy.name.rpartition(":")[2]
     stem = f"{datetime.now():%Y%m%d-%H%M%S}-{strategy}-seed{config.seed}"
     Path("runs").mkdir(exist_ok=True)
-    for attempt in count(1):
-        folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}").resolve()
+    names = (stem if attempt == 1 else f"{stem}-{attempt}" for attempt in count(1))
+    while True:
         with suppress(FileExistsError):
-            folder.mkdir()
-            break
-    return folder
+            (folder := Path("runs", next(names)).resolve()).mkdir()
+            return folder

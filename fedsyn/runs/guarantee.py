@@ -57,6 +57,5 @@ def in_words(record: Record) -> str:
     words = f"ε = {round_up(epsilon)} at δ = {delta:g}, per {unit}"
     if record["privacy"]["reproducible"]:
         return f"{words}, in name only: the noise follows from the seed, and protects nobody"
-    return "; ".join(
-        [words, *(CONDITIONS[key] for key in CONDITIONS if record["privacy"].get(key))]
-    )
+    conditions = [text for key, text in CONDITIONS.items() if record["privacy"].get(key)]
+    return "; ".join([words, *conditions])

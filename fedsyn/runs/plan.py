@@ -100,7 +100,10 @@ class Plan:
             overridden=overridden,
         )
         missing_requirements = tuple(plan._check_models())
-        plan = replace(plan, config=plan._with_threads(), missing_requirements=missing_requirements)
+        from fedsyn.runs.defaults import with_threads
+
+        threaded = with_threads(plan.config, chosen.spec.trains_clients, deployed)
+        plan = replace(plan, config=threaded, missing_requirements=missing_requirements)
         if begun:
             has_sizes = releases_size(config) and not deployed
             return plan.with_sizes(begun.read_sizes() if has_sizes else None)
@@ -279,11 +282,6 @@ class Plan:
             return self
         return replace(self, dataset=replace(self.dataset, sizes=[1] * len(self.partition)))
 
-    def _with_threads(self) -> Config:
-        from fedsyn.runs.defaults import with_threads
-
-        return with_threads(self.config, self.spec.trains_clients, self.deployed)
-
     def _with_defaults(self) -> Config:
         from fedsyn.runs import defaults
 
@@ -341,15 +339,13 @@ class Plan:
 
 def _overridden(written: Config, configured: Config) -> Iterator[str]:
     """Yield a note for each value, other than a default, that `Strategy.configure` has changed."""
-    values = written.model_dump(
-        mode="json", by_alias=True, exclude_defaults=True, exclude_none=True
-    )
+    values = written.model_dump(mode="json", by_alias=True, exclude_defaults=True)
     # Where a key has a value for each fine-tuning method, the user has written the new one too.
     tables = {"clients": written.clients, "server": written.server}
     single = dict(dotted(values | {name: t.table_for(t.tuning) for name, t in tables.items()}))
     used = dict(dotted(configured.as_table()))
     for key, value in dotted(values):
-        if key in single and used.get(key) != value:
+        if key in single and value is not None and used.get(key) != value:
             action = f"uses {spell(used[key])} instead" if key in used else "leaves it unset"
             yield f"The config has {key} = {spell(value)}, but {written.strategy.name} {action}."
 

@@ -43,9 +43,7 @@ def predict(
     for row, cells in enumerate(table.rows):
         writer.writerow(map(as_text, cells + answers.get(row, [""] * len(added))))
     empty = len(texts) - len(filled)
-    return table.notes + (
-        [f"{empty:,} row(s) have no text, and so no prediction."] if empty else []
-    )
+    return table.notes + [f"{empty:,} row(s) have no text, and so no prediction."] * bool(empty)
 
 
 def probabilities_of(

@@ -47,9 +47,8 @@ def mark_models(folder: RunFolder, runs: list[Record]) -> None:
 
 def earlier_runs(models: Iterable[str]) -> list[Record]:
     """Return the runs behind these loaded models, each once and with one model's name."""
-    return list(
-        {run["run"]: run | {"model": name} for name in models for run in _of(name)}.values()
-    )
+    runs = {run["run"]: run | {"model": name} for name in models for run in _of(name)}
+    return list(runs.values())
 
 
 def inheriting_epsilon(config: Config, earlier: Sequence[Record]) -> Config:

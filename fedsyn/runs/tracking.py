@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 
 from fedsyn.config.schema import Config, TrackingConfig
-from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.folder import RunFolder
 from fedsyn.utils.errors import InputError, RunError
 
 Tracker = Callable[[int, dict[str, float]], None]
@@ -29,14 +29,11 @@ def tracking(config: Config, folder: RunFolder) -> Iterator[Callable[[], None]]:
             nonlocal sent
             for record in folder.read_metrics()[sent:] if trackers else []:
                 sent += 1
+                number = record.pop("round")
                 for tracker in trackers:
-                    tracker(record["round"], _numbers(record))
+                    tracker(number, {k: v for k, v in record.items() if isinstance(v, int | float)})
 
         yield catch_up
-
-
-def _numbers(record: Record) -> dict[str, float]:
-    return {k: v for k, v in record.items() if isinstance(v, int | float) and k != "round"}
 
 
 @contextmanager

@@ -14,10 +14,8 @@ def commonest_label(task: Task) -> Record | None:
     if not len(task.test):
         return None
     counts = np.bincount(task.test.labels)
-    return {
-        "label": task.label_names[counts.argmax()],
-        "accuracy": int(counts.max()) / len(task.test),
-    }
+    accuracy = int(counts.max()) / len(task.test)
+    return {"label": task.label_names[counts.argmax()], "accuracy": accuracy}
 
 
 def shortfalls(result: Record) -> list[str]:

@@ -10,9 +10,8 @@ from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.identity import code_digest, differences
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import plain_table
-from fedsyn.studies.jobs import Job
+from fedsyn.studies.jobs import Job, alone_in
 from fedsyn.studies.pools import InProcessPool
-from fedsyn.studies.workspace import alone_in
 from fedsyn.utils.errors import InputError, RunError, listing
 
 

@@ -12,9 +12,8 @@ from fedsyn.runs.identity import DATA_FILES
 from fedsyn.runs.notes import tell_holder
 from fedsyn.runs.summary import duration
 from fedsyn.studies.grid import Variant
-from fedsyn.studies.jobs import Job, Jobs
+from fedsyn.studies.jobs import Job, Jobs, alone_in, check_is_ours
 from fedsyn.studies.pools import open_pool
-from fedsyn.studies.workspace import alone_in, check_is_ours
 from fedsyn.utils.errors import InputError, RunError, printable
 
 

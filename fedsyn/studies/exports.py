@@ -11,7 +11,7 @@ import tomli_w
 import yaml
 
 from fedsyn.config.load import PER_STRATEGY, SWEEP, overridden
-from fedsyn.config.tables import TomlTable, as_override, spell
+from fedsyn.config.tables import TomlTable, as_override, spell, without
 from fedsyn.runs.summary import plain_table
 from fedsyn.studies.space import Point, Range, Search, SweepSettings, nested
 from fedsyn.studies.trials import Trial
@@ -66,7 +66,7 @@ def export_to_wandb(
 ) -> list[Path]:
     """Write a sweep file for each search. Its agents need the config at the same path."""
     config, files = out / "wandb" / "experiment.toml", []
-    write_text(config, tomli_w.dumps(_without_sweep(table)))
+    write_text(config, tomli_w.dumps(without(table, {SWEEP: None})))
     for search in (search for search in searches if search.space):
         fixed = search.fixed | {"tracking.wandb": True, "tracking.report": False}
         overrides = [as_override(nested(*item)) for item in fixed.items()]
@@ -102,11 +102,7 @@ def _with_winners(table: TomlTable, best_first: Sequence[Trial]) -> TomlTable:
         point = {key: {tuning: value} if tuning else value for key, value in trial.point.items()}
         point |= {"clients.tuning": tuning} if tuning else {}
         layers += [{PER_STRATEGY: {strategy: nested(*item)}} for item in point.items()]
-    return overridden(_without_sweep(table), layers)
-
-
-def _without_sweep(table: TomlTable) -> TomlTable:
-    return {key: value for key, value in table.items() if key != SWEEP}
+    return overridden(without(table, {SWEEP: None}), layers)
 
 
 def _parameter(values: list[Any] | Range) -> dict[str, Any]:

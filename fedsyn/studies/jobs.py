@@ -1,10 +1,10 @@
-"""The runs of a study: how each is named, and whether it is skipped, resumed or started."""
+"""A study's folder and its runs: how each is named, and whether it is resumed or started."""
 
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -17,7 +17,7 @@ from fedsyn.runs.notes import IN_A_STUDY, notes_for_holder
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.resuming import check_resumable
 from fedsyn.utils.errors import InputError, printable
-from fedsyn.utils.files import last_written, remove
+from fedsyn.utils.files import last_written, locked, remove
 from fedsyn.utils.supervisor import supervised
 
 
@@ -146,3 +146,24 @@ class Jobs:
                     "ε twice. To accept that, name another --out. `fedsyn report` and `fedsyn run "
                     "--resume` still work on the old runs."
                 )
+
+
+@contextmanager
+def alone_in(out: Path) -> Iterator[None]:
+    """Lock the folder, or a second command would take a running job for an abandoned one."""
+    with ExitStack() as stack:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            refusal = f"Another command is running in {out}; wait for it to end."
+            stack.enter_context(locked(out / ".lock", refusal))
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {out} ({error.strerror}); name another --out."
+            ) from None
+        yield
+
+
+def check_is_ours(out: Path, record: str) -> None:
+    """Refuse a folder with anything in it, unless `record` shows that we made it."""
+    if out.is_dir() and not (out / record).is_file() and any(out.glob("[!.]*")):
+        raise InputError(f"{out} is not empty and has no {record}; name a new folder.")

@@ -106,12 +106,11 @@ class InProcessPool(Pool):
 class LocalPool(Pool):
     def __init__(self, places: list[dict[str, str]], engine: str, cleanup: ExitStack) -> None:
         self.size, self.where = len(places), "this machine"
-        self._free, self._engine = places, engine
+        self._free, self._engine, self._cleanup = places, engine, cleanup
         self._running: dict[Any, tuple[Job, dict[str, str], ExitStack]] = {}
-        cleanup.callback(self._stop_all)
 
     def _start(self, job: Job) -> None:
-        place, stack = self._free.pop(0), ExitStack()
+        place, stack = self._free.pop(0), self._cleanup.enter_context(ExitStack())
         self._running[stack.enter_context(job.launch(self._engine, place))] = job, place, stack
 
     def _next_to_end(self) -> Job:
@@ -121,10 +120,6 @@ class LocalPool(Pool):
         stack.close()
         self._free.append(place)
         return job
-
-    def _stop_all(self) -> None:
-        for *_, stack in self._running.values():
-            stack.close()
 
 
 class ClusterPool(Pool):

@@ -48,6 +48,7 @@ def _candidates(
     search: Search, method: str, seed: int, tried: Sequence[tuple[Point, float | None]]
 ) -> Iterator[Point]:
     space = {key: _in_order(values) for key, values in search.space.items()}
+    lists = {key: values for key, values in space.items() if isinstance(values, list)}
     distributions = {key: _distribution(values) for key, values in space.items()}
     bayes = TPESampler(seed=seed, n_startup_trials=RANDOM_START, constant_liar=True)
     random = RandomSampler(seed)
@@ -56,13 +57,13 @@ def _candidates(
         study = optuna.create_study(sampler=sampler, direction="maximize")
         for point, score in tried:
             state = TrialState.RUNNING if score is None else TrialState.COMPLETE
-            drawn = {key: _drawn(space[key], value) for key, value in point.items()}
+            drawn = {k: lists[k].index(v) if k in lists else v for k, v in point.items()}
             study.add_trial(
                 create_trial(state=state, value=score, params=drawn, distributions=distributions)
             )
         for _ in range(DRAWS):
             drawn = study.ask(distributions).params
-            yield {k: _value(space[k], drawn[k]) for k in space}
+            yield {k: lists[k][drawn[k]] if k in lists else drawn[k] for k in space}
     # The grid is also the fallback when the samplers find nothing new in a finite space.
     listed = (
         range(int(v.min), int(v.max) + 1) if isinstance(v, Range) else v
@@ -94,11 +95,3 @@ def _distribution(values: list[Any] | Range) -> BaseDistribution:
     if _are_numbers(values):
         return IntDistribution(0, len(values) - 1)
     return CategoricalDistribution(range(len(values)))
-
-
-def _drawn(values: list[Any] | Range, value: Any) -> Any:
-    return value if isinstance(values, Range) else values.index(value)
-
-
-def _value(values: list[Any] | Range, drawn: Any) -> Any:
-    return drawn if isinstance(values, Range) else values[drawn]

@@ -7,20 +7,12 @@ from fedsyn.config.tables import TomlTable, merge
 from fedsyn.data.builtin import BUILTINS
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
 from fedsyn.runs.notes import tell_holder
-from fedsyn.studies.exports import (
-    NOT_COVERED,
-    TRIALS,
-    WINNERS,
-    describe,
-    export_to_wandb,
-    write_outcome,
-)
-from fedsyn.studies.jobs import Job, Jobs
+from fedsyn.studies import exports
+from fedsyn.studies.jobs import Job, Jobs, alone_in, check_is_ours
 from fedsyn.studies.pools import open_pool
 from fedsyn.studies.proposals import propose, trials_of
 from fedsyn.studies.space import Point, Search, read_sweep
 from fedsyn.studies.trials import RECORD, History, Trial
-from fedsyn.studies.workspace import alone_in, check_is_ours
 from fedsyn.utils.errors import InputError, RunError, listing, printable
 
 
@@ -39,7 +31,7 @@ class Sweep:
         """Write the files for Weights & Biases, and run nothing."""
         with alone_in(self.out):
             History(self.out)
-            for file in export_to_wandb(self.table, self.settings, self.searches, self.out):
+            for file in exports.export_to_wandb(self.table, self.settings, self.searches, self.out):
                 print(f"wandb sweep {file}")
 
     def run(self, engine: str, at_once: int | None) -> None:
@@ -53,9 +45,12 @@ class Sweep:
             print(printable(line))
         with alone_in(self.out), open_pool(self.jobs, self.configs, engine, at_once) as pool:
             history = History(self.out)
-            for name in (TRIALS, WINNERS):  # they may come from other data or another space
+            for name in (
+                exports.TRIALS,
+                exports.WINNERS,
+            ):  # they may come from other data or another space
                 (self.out / name).unlink(missing_ok=True)
-            export_to_wandb(self.table, self.settings, self.searches, self.out)
+            exports.export_to_wandb(self.table, self.settings, self.searches, self.out)
             total = sum(self.sizes.values())
             print(f"{total} trials, {pool.size} run(s) at a time on {pool.where}", flush=True)
             for job in pool.run(self._jobs(history)):
@@ -63,11 +58,12 @@ class Sweep:
                 self._conclude()
             spent = list(map(printable, spent_total(attempts_in(self.out / "runs"))))
             notes = self._notes() + spent
-            print(write_outcome(self.table, self.settings, self.trials, notes, self.out))
+            print(exports.write_outcome(self.table, self.settings, self.trials, notes, self.out))
             print(*spent, sep="\n", end="\n" * bool(spent))
         scored = {trial.search.name for trial in self.trials if trial.score is not None}
+        trials = self.out / exports.TRIALS
         if lost := [name for name in self.sizes if name not in scored]:
-            raise RunError(f"Every trial of {listing(lost)} failed; see {self.out / TRIALS}.")
+            raise RunError(f"Every trial of {listing(lost)} failed; see {trials}.")
 
     @property
     def _seeds(self) -> range:
@@ -75,7 +71,7 @@ class Sweep:
 
     def _notes(self) -> list[str]:
         return [
-            NOT_COVERED,
+            exports.NOT_COVERED,
             *(note for note in self.jobs.data_notes if "validation texts" in note),
         ]
 
@@ -119,7 +115,7 @@ class Sweep:
     def _announce(self, trial: Trial) -> None:
         count = f"[{sum(t.has_ended for t in self.trials)}/{sum(self.sizes.values())}]"
         outcome = f"failed. {trial.error}" if trial.error else f"{trial.score:.4f}"
-        line = f"{count} {trial.search.name}, {describe(trial.point)}: {outcome}"
+        line = f"{count} {trial.search.name}, {exports.describe(trial.point)}: {outcome}"
         print(printable(line), flush=True)
 
 

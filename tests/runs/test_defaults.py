@@ -31,7 +31,7 @@ def bare(toy_config, tmp_path):
 
 
 def resolved(config, *overrides):
-    return Plan.of(load_config(config, [LABELS, *overrides])).config
+    return Plan.of(load_config(config, [LABELS, *overrides])).foreseen().config
 
 
 @pytest.mark.parametrize(
@@ -68,8 +68,9 @@ def test_each_model_gets_its_own_rate_unless_one_is_written(bare, classifier_fol
 
 def test_they_stay_open_on_the_way_to_a_server_and_are_settled_in_the_run_folder(bare, fedsyn):
     asked = load_config(bare, [LABELS, "privacy.epsilon=8"])
-    settled = Plan.of(config_of(asked.as_table())).config
-    assert settled == Plan.of(asked).config == Plan.of(config_of(settled.as_table())).config
+    settled = Plan.of(config_of(asked.as_table())).foreseen().config
+    again = Plan.of(config_of(settled.as_table())).foreseen().config
+    assert settled == Plan.of(asked).foreseen().config == again
     keys = {"batch-size", "learning-rate", "epochs", "threads", "distil-learning-rate"}
     assert keys <= settled.as_table()["clients"].keys() - asked.as_table()["clients"].keys()
     shown = fedsyn("check", bare, LABELS, "privacy.epsilon=8")[1]
@@ -81,6 +82,7 @@ def test_clients_learn_with_nothing_set(run_locally, bare, toy_run, tmp_path, pr
     """The clients start from a trained encoder under a new head."""
     for kind in (transformers.AutoModel, transformers.AutoTokenizer):
         kind.from_pretrained(toy_run.model()).save_pretrained(tmp_path / "encoder")
+    privacy = [*privacy, "privacy.public-start=true"] if privacy else []
     privacy = [*privacy, f"clients.models={tmp_path / 'encoder'}", "clients.tuning=lora"]
     rows = f"data.train={toy.write_reviews(tmp_path / 'rows.csv', 1500, seed=1)}"
     assert run_locally(LABELS, rows, *privacy, config=bare).read_result()["accuracy"] > 0.9
