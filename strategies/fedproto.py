@@ -62,7 +62,7 @@ class FedProto(Strategy):
     """Clients share their mean features for each label, and predict by the nearest such mean."""
 
     settings_class = FedProtoSettings
-    spec = Spec(global_model="none", replies="summed-with-shared-noise")
+    spec = Spec(global_model="none", replies="summed-with-shared-noise", sends_features=True)
     local_training = TowardsPrototypes
 
     settings: FedProtoSettings
@@ -86,9 +86,10 @@ class FedProto(Strategy):
         shapes = {"sums": (len(self.server.labels), width + 1)}
         total = cohort.add_up(self.label_sums, Payload({"width": width}), shapes)["sums"]
         sums, counts = total.split([width, 1], dim=1)
-        seen = counts[:, 0] > 0.5  # noise or rounding can move a count of zero
+        # A label that noise or rounding could have made up keeps its earlier prototype.
+        seen = counts[:, 0] > max(3 * cohort.noise_deviation(), 0.5)
         self.prototypes[seen], self.known[seen] = sums[seen] / counts[seen], 1.0
-        if number == self.server.config.rounds:
+        if number == self.server.config.rounds and self.known.sum() > 1:
             self.server.clients.everyone().update_with(self.predict_by_distance, self._request())
         return {}
 

@@ -68,7 +68,7 @@ class Scaffold(FedAvg):
         if mean:
             step = self.settings.eta
             self.server.model.load_trained({n: x[n].lerp(mean[n], step) for n in x})
-            replied = sum(client.examples for client in cohort.present)
+            replied = sum(client.examples for client in cohort.summed)
             fraction = replied / sum(client.examples for client in clients.active)
             self.control = {n: c + fraction * mean[n] for n, c in self.control.items()}
         return {}

@@ -45,7 +45,11 @@ def train_with(handler: RequestHandler, request: Payload) -> Payload:
         local.start()
         if handler.may_train():
             handler.fit_own_rows(trainer)
-        return local.finish()
+        reply = local.finish() or Payload()
+        is_weights = reply.tensors.keys() & trainer.classifier.weights().keys()
+        if is_weights and not handler.worker.strategy.spec.sends_weights:
+            raise RunError("Its reply holds weights, so its Spec needs sends_weights=True.")
+        return reply if request.values["replies"] else None
 
     return handler.update(train, handler.settings, keep_optimizer=False)
 

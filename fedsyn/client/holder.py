@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from uuid import uuid4
 
@@ -39,9 +39,13 @@ class Holder:
         self._holders = holders
         self._shares: dict[int, tuple[Tensor, Share]] = {}  # by the tensor that stands for each
 
-    @property
+    @cached_property
     def classifier(self) -> Classifier:
-        return self._trainer.classifier if self._trainer else self._handler.classifier
+        if self._trainer:
+            return self._trainer.classifier
+        model = self._handler.classifier
+        self._handler.worker.mark(self.id, None)  # so that no change by a step outlasts it
+        return model
 
     @property
     def trainer(self) -> Trainer:
@@ -101,6 +105,8 @@ class Holder:
 
     def feature_sum(self, factors: Factors) -> Tensor:
         """Sum a bᵀ over its rows, where a, b = `factors(features, labels)`. It is one release."""
+        if not self._handler.worker.strategy.spec.sends_features:
+            raise RunError("To use `feature_sum`, a strategy's Spec needs sends_features=True.")
         model, is_private = self.classifier, bool(self.config.dp_guarantee)
         features = model.features(self._handler.worker.tokens(self.id, model), alone=is_private)
         return self._product_sum(factors, features, releases=1)
@@ -145,6 +151,8 @@ class Holder:
             return add_up(bound).float()
         if handler.privacy is None:
             raise RunError("Under client-level DP, no client may release a sum of its own.")
+        if handler.header.action == "distil":  # its result is not kept for a resumed run
+            raise RunError("A step of `update_with` cannot spend ε; use `cohort.run` for the sum.")
         phase = Phase(1.0, handler.budget().release.noise, releases)
         rng = SecureRng(next(self._seeds) if handler.privacy.reproducible else None)
         mechanism = Gaussian(bound, partial(handler.charge, kind="sum", shares=self._holders), rng)

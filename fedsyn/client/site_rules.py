@@ -35,7 +35,7 @@ def check_rules(site: SiteSettings, config: Config) -> None:
         raise Declined("It does not send weights.")
     # Only a limit ensures that the noise on such sums is worth anything.
     has_head = "ridge" in (config.server.head, config.clients.head)
-    if has_head and not (site.send_weights or site.has_limit):
+    if (has_head or strategy.spec.sends_features) and not (site.send_weights or site.has_limit):
         raise Declined("It does not send weights, and sums of embeddings could tell more.")
     if site.has_limit:
         if privacy is None:

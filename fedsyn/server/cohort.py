@@ -1,8 +1,9 @@
 """What a strategy can ask of the clients sampled for a round. Each call is one exchange."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from threading import Thread
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from fedsyn.data.examples import Text
 from fedsyn.protocol.messages import Payload
+from fedsyn.runs.budgets import budget_of
 from fedsyn.server.validation import ReplyValidator, Shapes, expect_finite, expect_shapes
 from fedsyn.training.averaging import Weights, weighted_sum
 from fedsyn.training.objectives import DistillationLoss, agreement, encode_loss
@@ -51,6 +53,7 @@ class Cohort:
 
     clients: "Clients"
     members: list["ClientInfo"]
+    summed: list["ClientInfo"] = field(default_factory=list)  # those in its last sum or mean
 
     @property
     def present(self) -> list["ClientInfo"]:
@@ -100,7 +103,7 @@ class Cohort:
 
     def train_with(self, request: Payload | None = None) -> list[ClientReply[Payload]]:
         """Each trains by the strategy's `local_training`. Secure aggregation allows no reply."""
-        query = self._custom_training(request or Payload(), {})
+        query = self._custom_training(request or Payload(), {}, replies=not self._is_secure)
         if self._is_secure:
             self.clients.tell(query.kind, self.members, query.payload, query.work, query.unit)
             return []
@@ -158,8 +161,18 @@ class Cohort:
     def add_up(self, step: "Step", request: Payload, shapes: Shapes) -> Weights:
         """Return the plain sum of the tensors, of those names and shapes, that a step returns."""
         query = replace(_stepping(step, request, shapes), shares_noise=self.clients.shares_noise)
-        total, _ = self._sum(query, lambda client: 1.0)
+        total = self._sum(query, lambda client: 1.0)
         return total or {name: torch.zeros(tuple(shape)) for name, shape in shapes.items()}
+
+    def noise_deviation(self, releases: int = 1) -> float:
+        """Estimate the noise in each entry of their total of private sums with a bound of 1."""
+        clients, present = self.clients, self.present
+        if not (clients.config.dp_guarantee and present):
+            return 0.0
+        largest = max(present, key=lambda client: client.examples)
+        noise = budget_of(clients.config, largest.id, largest.examples).release.noise
+        shares = max(clients.dropouts.shares_among(len(present)) * clients.shares_noise, 1)
+        return noise * math.sqrt(len(present) / shares / releases)
 
     def score_alone(self, step: "Step", request: Payload) -> None:
         """Record the `accuracy` that a step answers with as what each member reaches alone."""
@@ -175,8 +188,9 @@ class Cohort:
         request = Payload({"proximal": proximal}, weights | self.clients.head())
         return Query("train", request, shapes, self._examples_read, "examples")
 
-    def _custom_training(self, request: Payload, shapes: Shapes) -> Query:
-        payload = Payload({"custom": request.values}, request.tensors | self.clients.head())
+    def _custom_training(self, request: Payload, shapes: Shapes, replies: bool = True) -> Query:
+        values = {"custom": request.values, "replies": replies}
+        payload = Payload(values, request.tensors | self.clients.head())
         return Query("train", payload, shapes, self._examples_read, "examples")
 
     def _scoring(self, texts: Sequence[Text], **flags: bool) -> Query:
@@ -199,21 +213,20 @@ class Cohort:
 
     def _mean(self, query: Query, weight: Callable[["ClientInfo"], int]) -> Weights:
         asked = sum(map(weight, self.present))
-        total, counted = self._sum(query, lambda client: weight(client) / asked)
-        if (replied := sum(map(weight, counted))) < asked:
+        total = self._sum(query, lambda client: weight(client) / asked)
+        if (replied := sum(map(weight, self.summed))) < asked:
             return {name: tensor * (asked / replied) for name, tensor in total.items()}
         return total
 
-    def _sum(
-        self, query: Query, factor: Callable[["ClientInfo"], float]
-    ) -> tuple[Weights, list["ClientInfo"]]:
-        """Return Σ factor × reply, and the members whose replies are in it."""
+    def _sum(self, query: Query, factor: Callable[["ClientInfo"], float]) -> Weights:
         if self._is_secure:
             from fedsyn.server.secure_sum import SecureSum  # Flower's workflows import slowly
 
-            return SecureSum(self.clients, query, factor).over(self.present)
-        total = weighted_sum((factor(c), reply.tensors) for c, reply in self._ask(query))
-        return total, self.present
+            total, self.summed[:] = SecureSum(self.clients, query, factor).over(self.present)
+        else:
+            total = weighted_sum((factor(c), reply.tensors) for c, reply in self._ask(query))
+            self.summed[:] = self.present
+        return total
 
     def _ask(
         self, query: Query, validator: ReplyValidator | None = None

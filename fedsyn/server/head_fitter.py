@@ -33,22 +33,20 @@ class HeadFitter:
     target: float = 1.0  # the logit to which a row's label was brought
 
     def fit(self, cohort: Cohort, labels: Sequence[str]) -> None:
-        sums_of_rows, config, embed = HeadSums(cohort), cohort.clients.config, self.model.embedder
+        row_sums, config, embed = HeadSums(cohort), cohort.clients.config, self.model.embedder
         if config.dp_guarantee:
             names = [(label.replace("_", " "),) for label in labels]
-            head, taken = noisy_head(
-                sums_of_rows, embed([(t,) for t in ORDINARY_TEXTS]), embed(names)
-            )
+            head, taken = noisy_head(row_sums, embed([(t,) for t in ORDINARY_TEXTS]), embed(names))
         else:
-            head, taken = self._solved(sums_of_rows, derive_seed(config.seed, "random features")), 0
-        self._calibrate(sums_of_rows, head, HEAD_RELEASES - taken)
+            head, taken = self._solved(row_sums, derive_seed(config.seed, "random features")), 0
+        self._calibrate(row_sums, head, HEAD_RELEASES - taken)
 
     def correct(self, cohort: Cohort, embeddings: Tensor, teacher: Tensor) -> float:
         """Move the head towards a teacher of those texts, as far as that helps on clients' rows.
 
         Return the teacher's weight.
         """
-        sums_of_rows, head = HeadSums(cohort), self.model.head
+        row_sums, head = HeadSums(cohort), self.model.head
         features = head.features(embeddings)
         own, theirs = (z - z.mean(1, keepdim=True) for z in (head.output(features), teacher))
         theirs = theirs * own.norm() / theirs.norm().clamp(min=1e-6)
@@ -56,12 +54,12 @@ class HeadFitter:
         weight, bias = correction.weight.float().contiguous(), correction.bias.float()
         tensors = head.state_dict() | {"correction.weight": weight, "correction.bias": bias}
         shape, figures = [len(TEACHER_WEIGHTS), 1], self._figures | {"weights": TEACHER_WEIGHTS}
-        gains = sums_of_rows.product(steps.brier_gains, tensors, shape, FOR_WEIGHING, **figures)
-        if gains.max() <= 3 * sums_of_rows.deviation(FOR_WEIGHING):
+        gains = row_sums.product(steps.brier_gains, tensors, shape, FOR_WEIGHING, **figures)
+        if gains.max() <= 3 * row_sums.cohort.noise_deviation(FOR_WEIGHING):
             return 0.0
         share, output = TEACHER_WEIGHTS[int(gains.argmax())], head.output
         head = head.with_output(output.weight + share * weight, output.bias + share * bias)
-        self._calibrate(sums_of_rows, head, FOR_RECALIBRATING)
+        self._calibrate(row_sums, head, FOR_RECALIBRATING)
         return share
 
     def score_alone(self, cohort: Cohort, embeddings: Tensor, labels: Tensor) -> None:
@@ -79,12 +77,12 @@ class HeadFitter:
     def _figures(self) -> dict[str, float]:
         return {"leverage": self.leverage, "target": self.target}
 
-    def _solved(self, sums_of_rows: HeadSums, seed: int) -> Head:
+    def _solved(self, row_sums: HeadSums, seed: int) -> Head:
         width, (classes, count) = self.model.network.width, self.model.head.output.weight.shape
 
         def sums_of(features: int, tensors: dict[str, Tensor]) -> Sums:
             request, shapes = Payload(tensors=tensors), Sums.shapes(features, classes)
-            return Sums.unpacked(sums_of_rows.tensors(steps.ridge_sums, request, shapes))
+            return Sums.unpacked(row_sums.tensors(steps.ridge_sums, request, shapes))
 
         linear = sums_of(width, {})
         layers = {
@@ -97,11 +95,11 @@ class HeadFitter:
         self.penalty, self.leverage, self.target = solution.penalty, solution.leverage, 1.0
         return Head.of(layers).with_output(solution.weight, solution.bias)
 
-    def _calibrate(self, sums_of_rows: HeadSums, head: Head, releases: int) -> None:
-        factors = COARSE_FACTORS if sums_of_rows.deviation(releases) else FINE_FACTORS
+    def _calibrate(self, row_sums: HeadSums, head: Head, releases: int) -> None:
+        factors = COARSE_FACTORS if row_sums.cohort.noise_deviation(releases) else FINE_FACTORS
         shape, figures = [len(factors), 1], self._figures | {"factors": factors}
         step, tensors = steps.overconfidence_sum, head.state_dict()
-        total = sums_of_rows.product(step, tensors, shape, releases, **figures)[:, 0]
+        total = row_sums.product(step, tensors, shape, releases, **figures)[:, 0]
         factor = calibrating_factor(total * math.sqrt(len(factors)), factors)
         self.target *= factor
         self.model.set_head(

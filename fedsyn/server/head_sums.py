@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from fedsyn.protocol.messages import Payload
-from fedsyn.runs.budgets import budget_of
 from fedsyn.server.cohort import Cohort
 from fedsyn.server.validation import Shapes
 from fedsyn.strategy import Step
@@ -30,20 +29,9 @@ class HeadSums:
             raise RunError("No client sent its sums; raise clients.min-replies.")
         return size
 
-    def deviation(self, releases: int) -> float:
-        """Estimate the noise in each entry of a sum that takes so many releases."""
-        config, present = self.cohort.clients.config, self.cohort.present
-        if not (config.dp_guarantee and present):
-            return 0.0
-        largest = max(present, key=lambda client: client.examples)
-        noise = budget_of(config, largest.id, largest.examples).release.noise
-        clients = self.cohort.clients
-        shares = max(clients.dropouts.shares_among(len(present)) * clients.shares_noise, 1)
-        return noise * math.sqrt(len(present) / shares / releases)
-
     def tensors(self, step: Step, request: Payload, shapes: Shapes) -> dict[str, Tensor]:
         # A power of two, which changes no digit.
-        largest = self.size + DEVIATIONS * self.deviation(1)
+        largest = self.size + DEVIATIONS * self.cohort.noise_deviation(1)
         scale = 2.0 ** math.floor(math.log2(LARGEST_SENT / largest))
         scale = 1.0 if self.cohort.clients.shares_noise else scale  # whose sums have no range
         scaled = Payload(request.values | {"scale": scale}, request.tensors)

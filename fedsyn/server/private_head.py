@@ -53,24 +53,27 @@ ORDINARY_TEXTS = (
 )
 
 
-def noisy_head(sums_of_rows: HeadSums, ordinary: Tensor, names: Tensor) -> tuple[Head, int]:
+def noisy_head(row_sums: HeadSums, ordinary: Tensor, names: Tensor) -> tuple[Head, int]:
     """Return the head and the releases that it took, given embeddings of public texts."""
-    head, releases = _centring(sums_of_rows, ordinary)
+    head, releases = _centring(row_sums, ordinary)
     classes, width = names.shape
     # Releases that the Gram matrix did not take go to calibration if it needs them, else to a step.
-    is_precise = sums_of_rows.deviation(1) / sums_of_rows.size < LARGEST_CALIBRATION_NOISE
+    is_precise = row_sums.cohort.noise_deviation(1) / row_sums.size < LARGEST_CALIBRATION_NOISE
     count = STEPS + (releases == FOR_MEAN and is_precise)
     # In a label's mean feature, against that feature's length of 1.
     noise = (
-        sums_of_rows.deviation(FOR_STEP * count) * math.sqrt(width) * classes / sums_of_rows.size
+        row_sums.cohort.noise_deviation(FOR_STEP * count)
+        * math.sqrt(width)
+        * classes
+        / row_sums.size
     )
     rate, doubt = LEARNING_RATE / (1 + DAMPING * noise), min(noise, 1.0)
 
     def downhill(at: Tensor) -> Tensor:
         """Return the negative gradient of the weights, with the bias as one more column."""
         tensors = head.with_output(at[:, :-1], at[:, -1] * steps.BIAS_FEATURE).state_dict()
-        total = sums_of_rows.product(steps.gradient_sum, tensors, [width + 1, classes], FOR_STEP).T
-        return (total - total.mean(0)).float() * classes / sums_of_rows.size  # its true mean is 0
+        total = row_sums.product(steps.gradient_sum, tensors, [width + 1, classes], FOR_STEP).T
+        return (total - total.mean(0)).float() * classes / row_sums.size  # its true mean is 0
 
     means = downhill(torch.zeros(classes, width + 1))  # each label's features, less the others'
     # Where the noise is great, a label's name says much of what its rows cannot.
@@ -105,30 +108,30 @@ def _descend(
     return weights + rate * velocity
 
 
-def _centring(sums_of_rows: HeadSums, ordinary: Tensor) -> tuple[Head, int]:
+def _centring(row_sums: HeadSums, ordinary: Tensor) -> tuple[Head, int]:
     """Return a head that only centres, whitens and normalises, and the releases it took."""
-    centre, width = _mean(sums_of_rows, ordinary), ordinary.shape[1]
+    centre, width = _mean(row_sums, ordinary), ordinary.shape[1]
     centring = {"centre.weight": torch.eye(width), "centre.bias": -centre}
     noise = (
-        sums_of_rows.deviation(FOR_GRAM) * math.sqrt(2 * width) / sums_of_rows.size
+        row_sums.cohort.noise_deviation(FOR_GRAM) * math.sqrt(2 * width) / row_sums.size
     )  # in the spectrum
     if noise * math.sqrt(width) > LARGEST_GRAM_NOISE:
         return Head.of(centring), FOR_MEAN
-    gram = sums_of_rows.product(steps.gram_matrix, centring, [width, width], FOR_GRAM).float()
-    values, vectors = torch.linalg.eigh((gram + gram.T) / 2 / sums_of_rows.size)
+    gram = row_sums.product(steps.gram_matrix, centring, [width, width], FOR_GRAM).float()
+    values, vectors = torch.linalg.eigh((gram + gram.T) / 2 / row_sums.size)
     floor = max(noise, 1 / width)
     whitening = (vectors * (floor / values.clamp(min=floor)).sqrt()) @ vectors.T
     whitened = {"centre.weight": whitening, "centre.bias": -whitening @ centre}
     return Head.of(whitened), FOR_MEAN + FOR_GRAM
 
 
-def _mean(sums_of_rows: HeadSums, ordinary: Tensor) -> Tensor:
+def _mean(row_sums: HeadSums, ordinary: Tensor) -> Tensor:
     """Estimate the rows' mean from its direction and distance from the public texts' mean."""
     origin, width = ordinary.mean(0), ordinary.shape[1]
-    sums = sums_of_rows.product(steps.offset_sum, {"origin": origin}, [width, 2], FOR_MEAN).float()
-    direction, offset = (sums / torch.tensor(steps.OFFSET_SCALES) / sums_of_rows.size).T
+    sums = row_sums.product(steps.offset_sum, {"origin": origin}, [width, 2], FOR_MEAN).float()
+    direction, offset = (sums / torch.tensor(steps.OFFSET_SCALES) / row_sums.size).T
     noises = [
-        sums_of_rows.deviation(FOR_MEAN) / scale / sums_of_rows.size
+        row_sums.cohort.noise_deviation(FOR_MEAN) / scale / row_sums.size
         for scale in steps.OFFSET_SCALES
     ]
     power = direction.square().sum().clamp(min=1e-12)

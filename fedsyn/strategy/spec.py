@@ -17,6 +17,7 @@ class Spec:
     generator: Literal["none", "frozen", "public-or-frozen", "continuing", "trained"] = "none"
     replies: Literal["individual", "summed", "summed-with-shared-noise"] = "individual"
     sends_weights: bool = False
+    sends_features: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -21,7 +21,7 @@ from fedsyn.training.embedding_updates import only_words_in, reusing_gradient
 from fedsyn.training.moving_average import MovingAverage, load_raw_weights
 from fedsyn.training.objectives import Objective, OwnLoss, Supervised
 from fedsyn.utils.errors import RunError
-from fedsyn.utils.seeds import random_stream
+from fedsyn.utils.seeds import derive_seed, random_stream
 
 if TYPE_CHECKING:
     from fedsyn.privacy.step import DpSgd
@@ -108,6 +108,8 @@ class Trainer:
             fast_arithmetic(self.classifier.compute.device),
         ):
             for step, _ in enumerate(gradients):
+                if self.correct_gradients:  # what it draws must not reveal the secret dropout seed
+                    torch.manual_seed(derive_seed(seed, "correction", step))
                 self._step(step / dp.budget.phase.steps)
 
     @contextmanager

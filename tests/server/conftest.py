@@ -7,7 +7,7 @@ from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
 from fedsyn.server.clients import Clients
 from fedsyn.server.progress import Progress
-from fedsyn.server.result import open_run
+from fedsyn.server.result import create_run
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def connect(toy_config, tmp_path_factory):
     def connect(*overrides, grid=LocalGrid):
         plan = Plan.of(load_config(toy_config, ["clients.epochs=1", *overrides]))
         folder = RunFolder(tmp_path_factory.mktemp("run"))
-        open_run(plan, folder)
+        create_run(plan, folder)
         return Clients(grid(app, [{}] * 4), plan, folder, Progress(folder.log, 1)), folder
 
     return connect

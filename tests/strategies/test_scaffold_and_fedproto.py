@@ -124,3 +124,12 @@ def test_private_prototypes_are_charged_inside_the_target(run_locally):
     requests = [entry["request"] for entry in json.loads(run.ledger(0).read_text())["entries"]]
     assert requests == ["size", "1/train/1", "1/step/1", "2/train/1", "2/step/1"]
     assert 3.95 < run.read_result()["epsilon"] <= 4
+
+
+def test_noise_alone_makes_no_prototype(run_locally, cpu):
+    """Nobody holds eight of the labels, whose noisy counts are positive half of the time."""
+    labels = json.dumps(["negative", "positive", *"abcdefgh"])
+    noise = ["privacy.noise-multiplier=1", "privacy.release-share=0.5", f"data.labels={labels}"]
+    run = run_locally(*PRIVATE, *noise, "rounds=1", "strategy.name=fedproto")
+    never = Classifier.saved(run.model(0), cpu).output_layer.bias < -1000
+    assert never.tolist() == [name in "abcdefgh" for name in run.read_result()["data"]["labels"]]

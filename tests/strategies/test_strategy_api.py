@@ -138,3 +138,74 @@ class Stateful(Strategy):
 def test_state_lasts_and_replies_name_their_client_and_weight(run_locally):
     run = run_locally(f"strategy.name={__name__}:Stateful", *SHORT, "rounds=3")
     assert [record["counted"] for record in run.read_metrics()] == [2, 4, 6]
+
+
+class Careless(LocalTraining):
+    def correct_gradients(self, parameters):
+        self.drawn = torch.rand(())
+
+    def finish(self):
+        weights = self.client.classifier.trained() if self.request.values.get("weights") else {}
+        return Payload({"drawn": self.drawn.item()}, weights)
+
+
+class Scripted(Strategy):
+    """A round is whatever a test sets."""
+
+    spec, local_training = Spec(global_model="none", replies="summed"), Careless
+
+    @classmethod
+    def releases(cls, rounds, settings):
+        return 1
+
+    @client_step
+    def spoil(client, request):
+        model = client.classifier
+        model.load_trained({name: 0 * tensor for name, tensor in model.trained().items()})
+
+    @client_step
+    def count(client, request):
+        client.private_sum(lambda rows: torch.ones(1), 1, 1.0)
+
+    def run_round(self, number):
+        return self.script(self.server.clients.everyone()) or {}
+
+
+@pytest.fixture
+def play(run_locally, monkeypatch):
+    def run(script, *settings):
+        monkeypatch.setattr(Scripted, "script", staticmethod(script), raising=False)
+        return run_locally(f"strategy.name={__name__}:Scripted", *SHORT, *settings)
+
+    return run
+
+
+def test_a_correction_draws_nothing_from_the_secret_stream(play):
+    def script(cohort):
+        return {"drawn": cohort.train_with()[0].value.values["drawn"]}
+
+    secret = ["privacy.noise-multiplier=1", "privacy.public-size=200", "clients.batch-size=20"]
+    first, second = (play(script, *secret).read_metrics()[0]["drawn"] for _ in range(2))
+    assert first == second
+
+
+def test_a_step_cannot_change_the_model_for_good(play):
+    def script(cohort):
+        cohort.train()
+        cohort.run(Scripted.spoil)
+
+    runs = play(script), play(lambda cohort: cohort.train())
+    torch.testing.assert_close(*(load_file(run.model(1) / "model.safetensors") for run in runs))
+
+
+def test_undeclared_weights_and_sums_that_a_resume_would_repeat_are_refused(play):
+    with pytest.raises(RunError, match="needs sends_weights=True"):
+        play(lambda cohort: cohort.train_with(Payload({"weights": True})))
+    with pytest.raises(RunError, match="cannot spend ε"):
+        play(lambda cohort: cohort.update_with(Scripted.count, Payload()), *PRIVATE)
+
+
+def test_under_secure_aggregation_no_single_reply_leaves_a_client(play):
+    run = play(lambda cohort: cohort.train_with(), "federation.secure-aggregation=true")
+    usual = play(lambda cohort: cohort.train(), "federation.secure-aggregation=true")
+    assert run.read_result()["bytes_up"] == usual.read_result()["bytes_up"]

@@ -147,7 +147,7 @@ def test_a_long_record_moves_the_sum_by_its_own_clipped_gradient_alone(
 
     def clipped_sum(rows):
         dp = DpSgd(
-            privacy, Budget(Phase(1.0, 0.0, 1), 1, 1), lambda phase: None, ghost_clipping=True
+            privacy, Budget(Phase(1.0, 1e-15, 1), 1, 1), lambda phase: None, ghost_clipping=True
         )
         units = [np.array([row]) for row in rows]
         for _ in dp.steps(
