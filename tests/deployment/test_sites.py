@@ -364,10 +364,10 @@ def test_a_site_answers_no_request_meant_for_a_simulation(deploy, nodes, toy_con
     from fedsyn.runs.plan import Plan
     from fedsyn.server.clients import Clients
     from fedsyn.server.progress import Progress
-    from fedsyn.server.result import open_run
+    from fedsyn.server.result import create_run
 
     plan, folder = Plan.of(load_config(toy_config)), RunFolder(Path(nodes[0]["state-folder"]) / "x")
-    open_run(plan, folder)
+    create_run(plan, folder)
     grid = LocalGrid(app, nodes)
     grid.has_sites = False
     with pytest.raises(RunError, match="has not joined this run"):
