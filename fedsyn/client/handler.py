@@ -32,7 +32,7 @@ from fedsyn.training.objectives import DistillationLoss, balanced_mean, objectiv
 from fedsyn.training.schedules import schedule_of
 from fedsyn.training.synthetic_negatives import fill_missing_classes
 from fedsyn.training.trainer import Trainer
-from fedsyn.utils.errors import Declined
+from fedsyn.utils.errors import Declined, RunError
 from fedsyn.utils.seeds import derive_seed, random_stream
 
 if TYPE_CHECKING:
@@ -332,4 +332,6 @@ class RequestHandler:
 
 def _copied(tensors: Weights) -> Weights:
     """A strategy's tensors may share memory, which safetensors refuses."""
+    if wrong := [name for name, own in tensors.items() if not isinstance(own, torch.Tensor)]:
+        raise RunError(f"State and a reply's tensors must be tensors, and {wrong[0]!r} is not one.")
     return {name: own.detach().to("cpu", copy=True).contiguous() for name, own in tensors.items()}

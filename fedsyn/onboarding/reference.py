@@ -19,33 +19,30 @@ data, the model or the privacy settings, and a run's `config.toml` records the v
 SHARED, ADVANCED = "[clients] and [server]", "Advanced"
 # These keys are listed outside their own table, under the given heading.
 MOVED = {
-    "[clients]": ["clients.replace-batch-norm"],
     "[strategy.dp-synthetic-text]": [
         *("data.attributes", "generator.from-run", "generator.tuning-length")
     ],
     ADVANCED: [
         *("data.workers", "evaluation.batch-size", "generator.max-replaced", "generator.outage"),
-        *("generator.start-timeout", "privacy.gradients"),
+        *("generator.start-timeout", "privacy.gradients", "privacy.release-share"),
+        *("privacy.noise-decay", "privacy.projection", "privacy.reference-batch-size"),
         *("privacy.inherited", "privacy.inherited-conditions"),
     ],
-}
-# These keys are accepted, but users leave them to the strategies that set them.
-UNLISTED = {
-    *("privacy.noise-decay", "privacy.projection", "privacy.reference-batch-size"),
-    *("privacy.release-share", "clients.lora-frozen-a"),
-    *("server.lora-frozen-a", "server.replace-batch-norm"),
 }
 
 
 def reference() -> str:
     sections: dict[str, dict[str, str]] = defaultdict(dict)
-    introductions = {SHARED: inspect.getdoc(TrainingConfig), ADVANCED: "These keys aid debugging."}
+    introductions = {
+        SHARED: inspect.getdoc(TrainingConfig),
+        ADVANCED: "Few runs need to set these.",
+    }
     for table, settings in _tables():
         own = f"[{table}]" if table else "Top level"
         introductions[own] = inspect.getdoc(settings) if table in Config.model_fields else None
         for name, field in settings.model_fields.items():
             key = f"{table}.{field.alias}"
-            if key in UNLISTED or _table_in(field):
+            if _table_in(field):
                 continue
             is_shared = issubclass(settings, TrainingConfig) and name in TrainingConfig.model_fields
             heading = next((h for h in MOVED if key in MOVED[h]), SHARED if is_shared else own)

@@ -6,7 +6,7 @@ import pytest
 
 from fedsyn import load_config
 from fedsyn.config.tables import dotted
-from fedsyn.onboarding.reference import UNLISTED, reference
+from fedsyn.onboarding.reference import reference
 from fedsyn.strategy import builtin_strategies, find_strategy
 
 
@@ -44,4 +44,4 @@ def test_every_key_is_listed_unless_it_is_left_to_the_strategies():
     for name in builtin_strategies():
         fields = find_strategy(name).settings_class.model_fields.values()
         keys |= {f"strategy.{name}.{field.alias}" for field in fields}
-    assert keys - listed().keys() == UNLISTED
+    assert keys <= listed().keys()
