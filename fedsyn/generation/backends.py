@@ -20,7 +20,7 @@ from fedsyn.generation.served.endpoint import Endpoint, api_key
 from fedsyn.generation.served.launch import Hosting, find_executable, own_server
 from fedsyn.generation.served.openai import OpenAIBackend
 from fedsyn.generation.served.vllm import VllmBackend
-from fedsyn.generation.served.watchdog import Watchdog
+from fedsyn.generation.served.watchdog import watchdog
 from fedsyn.models.hub import version_of
 from fedsyn.runtime.devices import Compute
 from fedsyn.runtime.placement import Placement
@@ -122,14 +122,7 @@ class GeneratorSpec:
                 )
                 server = own_server(self.settings, hosting, self.trainable, waiting)
                 endpoint = stack.enter_context(server)
-            watchdog, check_alive = Watchdog(endpoint), endpoint.watch
-            stack.callback(watchdog.close)
-
-            def watch() -> None:
-                check_alive()
-                watchdog.check()
-
-            endpoint.watch = watch
+            stack.enter_context(watchdog(endpoint))
             yield Adapters(endpoint, run, folder)
 
     def _trainer(self, model: Any, seed: int) -> RewardTrainer:

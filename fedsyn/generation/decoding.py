@@ -62,17 +62,14 @@ def decode(
             rows, history = rows[kept], history[kept]
 
         real = history != PADDING
-        logits = (
-            model(
-                input_ids=history[:, -1:],
-                position_ids=real.sum(1, keepdim=True) - 1,
-                attention_mask=additive_mask(real[:, None, None], model.dtype),
-                cache=cache,
-                use_cache=True,
-            )
-            .logits[:, 0]
-            .float()
+        output = model(
+            input_ids=history[:, -1:],
+            position_ids=real.sum(1, keepdim=True) - 1,
+            attention_mask=additive_mask(real[:, None, None], model.dtype),
+            cache=cache,
+            use_cache=True,
         )
+        logits = output.logits[:, 0].float()
     texts = [[token for token in row if token != PADDING] for row in sampled.tolist()]
     return list(zip(texts, log_probs.tolist(), strict=True))
 

@@ -122,18 +122,13 @@ class Generator:
             own_seed = derive_seed(seed, attempt)
             random = random_stream(own_seed, "prompts")
             asked = [chats[p] if chats else self.prompts.draw(labels[p], random) for p in places]
-            written = [
-                Sample(text, labels[place], trace, place)
-                for place, (text, trace) in zip(
-                    places, self._attempt(asked, own_seed, report), strict=True
-                )
-            ]
+            written = self._attempt(asked, own_seed, report)
             failed = []
-            for sample in written:
-                if is_usable(sample.text):
-                    samples.append(sample)
+            for place, (text, trace) in zip(places, written, strict=True):
+                if is_usable(text):
+                    samples.append(Sample(text, labels[place], trace, place))
                 else:
-                    failed.append(sample.request)
+                    failed.append(place)
             places = failed[: self.replacement_cap - self.tally.replaced]
             self.tally.generated += len(written)
             self.tally.replaced += len(places)

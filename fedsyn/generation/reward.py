@@ -85,12 +85,16 @@ class RewardTrainer:
     ) -> None:
         """Take a step per `train_batch_size` texts, which the current adapter must have sampled."""
         torch.manual_seed(seed)
-        size = self.settings.train_batch_size
+        size, rewards = self.settings.train_batch_size, rewards.to(self.model.device)
         with self._training_mode():
             for start in range(0, len(traces), size):
-                batch = slice(start, start + size)
-                self._step(traces[batch], rewards[batch].to(self.model.device), start == 0)
-                advance(len(traces[batch]))
+                batch, earned = traces[start : start + size], rewards[start : start + size]
+                # Logits are large, so each micro-batch's are freed before the next is computed.
+                for part in _micro_batches(batch, self.settings.micro_batch_tokens):
+                    loss = self._loss(batch[part], earned[part], on_policy=start == 0)
+                    (loss * (len(batch[part]) / len(batch))).backward()
+                self._optimizer_step()
+                advance(len(batch))
 
     def prefer(
         self, pairs: Sequence[Preference], beta: float, seed: int, advance: Callable[[int], None]
@@ -102,9 +106,8 @@ class RewardTrainer:
             for start in range(0, len(pairs), size):
                 batch = [pairs[row] for row in order[start : start + size]]
                 # A pair is joined into one trace, so that it stays in one micro-batch.
-                for part in _micro_batches(
-                    [[*a, *b] for a, b in batch], self.settings.micro_batch_tokens
-                ):
+                joined = [[*better, *worse] for better, worse in batch]
+                for part in _micro_batches(joined, self.settings.micro_batch_tokens):
                     with torch.no_grad(), self.adapter.disable_adapter():
                         reference = self._margins(batch[part])
                     losses = -F.logsigmoid(beta * (self._margins(batch[part]) - reference))
@@ -126,13 +129,6 @@ class RewardTrainer:
         for parameter, saved in zip(self.parameters, state["weights"], strict=True):
             parameter.copy_(saved)
         self.optimizer.load_state_dict(state["optimizer"])
-
-    def _step(self, traces: Sequence[Trace], rewards: Tensor, on_policy: bool) -> None:
-        # Logits are large, so each micro-batch's are freed before the next is computed.
-        for part in _micro_batches(traces, self.settings.micro_batch_tokens):
-            loss = self._loss(traces[part], rewards[part], on_policy)
-            (loss * (len(traces[part]) / len(traces))).backward()
-        self._optimizer_step()
 
     def _margins(self, pairs: Sequence[Preference]) -> Tensor:
         """Return log π(preferred) − log π(rejected) for each pair."""
@@ -162,11 +158,8 @@ class RewardTrainer:
         # transformers' own checkpointing needs training mode, which would turn that dropout on.
         wanted = self.settings.gradient_checkpointing
         recompute = self.model.device.type == "cuda" if wanted is None else wanted
-        layers = [
-            m
-            for m in self.model.modules()
-            if recompute and isinstance(m, GradientCheckpointingLayer)
-        ]
+        modules = self.model.modules() if recompute else []
+        layers = [layer for layer in modules if isinstance(layer, GradientCheckpointingLayer)]
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         try:

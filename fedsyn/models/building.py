@@ -32,11 +32,7 @@ MAX_GRAM_BYTES = 2 * 10**9  # This limits the Gram matrices of all clients toget
 
 
 def new_classifier(
-    name: str,
-    task: Task,
-    config: Config,
-    settings: TrainingConfig,
-    compute: Compute,
+    name: str, task: Task, config: Config, settings: TrainingConfig, compute: Compute
 ) -> Classifier:
     """Random weights follow from the run's seed, so all copies of a model start equal."""
     seed, labels, format = derive_seed(config.seed, "head", "server"), task.label_names, task.format
@@ -94,9 +90,8 @@ def _tuning_length(config: Config) -> int:
 def saved_classifier(folder: Path, compute: Compute) -> Classifier:
     if (folder / DESCRIPTION).is_file():
         return ImageClassifier.saved(folder, compute)
-    return (SentenceClassifier if (folder / MODULES).is_file() else Classifier).saved(
-        folder, compute
-    )
+    kind = SentenceClassifier if (folder / MODULES).is_file() else Classifier
+    return kind.saved(folder, compute)
 
 
 def random_features(config: Config, width: int) -> int:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -17,7 +18,6 @@ from fedsyn.config.schema import TrainingConfig
 from fedsyn.data.examples import Examples
 from fedsyn.data.labels import label_key
 from fedsyn.models.encoders import logits_of, quicken_dropout
-from fedsyn.models.features import output_layer_calls, pooled
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
 from fedsyn.models.tokens import Inputs, tokenize
 from fedsyn.models.tuning import check_tuning, load_tuned, save_tuned, tune
@@ -134,9 +134,12 @@ class Classifier:
         return logits
 
     def forward_with_features(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        with output_layer_calls(self.network, self.classes) as calls:
-            logits = self.forward(batch)
-        return logits, pooled(calls[-1][1], batch).float()
+        logits, _, features = self._traced_forward(batch)
+        # A decoder scores every position, and classifies by the last one before the padding.
+        if features.dim() != 2:
+            padding = (batch["attention_mask"] == 0).sum(1)
+            features = features[torch.arange(len(features)), -1 - padding]
+        return logits, features.float()
 
     @torch.no_grad()
     def features(self, tokens: Inputs, alone: bool = False) -> Tensor:
@@ -154,13 +157,27 @@ class Classifier:
     @torch.no_grad()
     def output_layer(self) -> Any:
         self.network.eval()
-        with output_layer_calls(self.network, self.classes) as calls:
-            self.forward(self.probe_batch().batch(np.arange(1)))
-        return calls[-1][0]
+        _, layer, _ = self._traced_forward(self.probe_batch().batch(np.arange(1)))
+        return layer
 
     @property
     def classes(self) -> int:
         return self.network.config.num_labels
+
+    def _traced_forward(self, batch: dict[str, Tensor]) -> tuple[Tensor, Any, Tensor]:
+        """Return the logits, the output layer and that layer's input.
+
+        Architectures name it differently, but it is the last layer to run with an output per class.
+        """
+        calls: list[tuple[Any, Tensor]] = []
+        with ExitStack() as hooks:
+            for layer in self.network.modules():
+                weight = getattr(layer, "weight", None)
+                if isinstance(weight, Tensor) and weight.shape[:-1] == (self.classes,):
+                    hook = layer.register_forward_pre_hook(lambda m, x: calls.append((m, x[0])))
+                    hooks.callback(hook.remove)
+            logits = self.forward(batch)
+        return logits, *calls[-1]
 
     def _inference_batches(self, tokens: Any) -> Iterator[np.ndarray]:
         return tokens.longest_first(TOKENS_PER_INFERENCE_BATCH)
@@ -199,21 +216,8 @@ def fit_tokenizer(tokenizer: Any, network: Any, max_length: int) -> None:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     network.config.pad_token_id = tokenizer.pad_token_id
-    _match_inputs(tokenizer, network)
-    _separate_pairs(tokenizer)
 
-
-def _separate_pairs(tokenizer: Any) -> None:
-    """GPT-2's and Qwen's tokenizers would run a pair's two sentences together."""
-    if tokenizer.is_fast and not tokenizer.num_special_tokens_to_add(pair=True):
-        separator = (tokenizer.pad_token, tokenizer.pad_token_id)
-        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
-            single="$A", pair=["$A", separator[0], "$B"], special_tokens=[separator]
-        )
-
-
-def _match_inputs(tokenizer: Any, network: Any) -> None:
-    """BERT tells a pair's sentences apart by segment ids, and DistilBERT takes none."""
+    # BERT tells a pair's sentences apart by segment ids, and DistilBERT takes none.
     takes_segments = "token_type_ids" in inspect.signature(network.forward).parameters and (
         "token_type_ids" in tokenizer.model_input_names
         or getattr(network.config, "type_vocab_size", 0) > 1
@@ -221,6 +225,13 @@ def _match_inputs(tokenizer: Any, network: Any) -> None:
     names = ["input_ids", *(["token_type_ids"] if takes_segments else []), "attention_mask"]
     # Also among the arguments that are saved, so that plain transformers feeds the model as we do.
     tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
+
+    # GPT-2's and Qwen's tokenizers would run a pair's two sentences together.
+    if tokenizer.is_fast and not tokenizer.num_special_tokens_to_add(pair=True):
+        separator = (tokenizer.pad_token, tokenizer.pad_token_id)
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            single="$A", pair=["$A", separator[0], "$B"], special_tokens=[separator]
+        )
 
 
 def check_classifier(name: str, max_length: int, settings: TrainingConfig = ALL_WEIGHTS) -> None:

@@ -5,7 +5,7 @@ The files are read here and not by that library, which would import the classes 
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,7 @@ class Pipeline:
     """A model without sentence-transformers' files is mean-pooled, as in that library."""
 
     pooling: str = "mean"
-    layers: Sequence[nn.Module] = field(default_factory=tuple)
+    layers: Sequence[nn.Module] = ()
     prompt: str = ""  # It is put before every text.
     lower_case: bool = False
 
@@ -84,9 +84,8 @@ class Pipeline:
             for n, (path, kind) in enumerate(zip(paths, kinds, strict=True))
         ]
         write_json(folder / MODULES, modules)
-        write_json(
-            folder / ENCODER, {"max_seq_length": max_length, "do_lower_case": self.lower_case}
-        )
+        encoder = {"max_seq_length": max_length, "do_lower_case": self.lower_case}
+        write_json(folder / ENCODER, encoder)
         prompts = {"prompts": {"default": self.prompt}, "default_prompt_name": "default"}
         write_json(folder / PROMPTS, prompts if self.prompt else {})
         modes = {key: mode == self.pooling for mode, key in POOLINGS.items()}

@@ -59,9 +59,8 @@ class Prompted(nn.Module):
             num_attention_heads=self.config.num_attention_heads,
         )
         adapter = peft.get_peft_model(plain_base, settings)
-        adapter.prompt_encoder["default"].embedding.weight.data = (
-            self.gain * self.vectors.weight.data
-        )
+        embedding = adapter.prompt_encoder["default"].embedding
+        embedding.weight.data = self.gain * self.vectors.weight.data
         adapter.peft_config["default"].base_model_name_or_path = str(folder.absolute() / BASE)
         adapter.save_pretrained(draft, save_embedding_layers=False)
 
@@ -84,10 +83,10 @@ def as_bert(distilbert: Any) -> Any:
         classifier_dropout=old.seq_classif_dropout,
         max_position_embeddings=old.max_position_embeddings,
         type_vocab_size=2,
-        **{
-            key: getattr(old, key)
-            for key in ("pad_token_id", "id2label", "label2id", "problem_type")
-        },
+        pad_token_id=old.pad_token_id,
+        id2label=old.id2label,
+        label2id=old.label2id,
+        problem_type=old.problem_type,
     )
     bert = transformers.BertForSequenceClassification(config)
     weights = {"bert.embeddings.token_type_embeddings.weight": torch.zeros(2, old.dim)}

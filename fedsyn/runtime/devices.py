@@ -74,9 +74,8 @@ def explaining_memory(activity: str, advice: str) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         # PyTorch has a class only for its own GPU allocator's failure.
         signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-            sign in str(error) for sign in signs
-        ):
+        says_so = any(sign in str(error) for sign in signs)
+        if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError):
             raise RunError(f"Out of memory while {activity}. {advice}.") from error
         raise
 

@@ -96,9 +96,8 @@ def generates_apart(config: Config) -> bool:
 def client_compute(config: Config) -> Compute:
     """Ray shows a worker one GPU. In the server's own process, clients take their first."""
     # In bfloat16, a batch's shape changes every row's gradient, which DP-SGD cannot allow.
-    precision = (
-        "float32" if config.dp_guarantee and config.precision == "auto" else config.precision
-    )
+    needs_float32 = config.dp_guarantee and config.precision == "auto"
+    precision = "float32" if needs_float32 else config.precision
     compute = Compute.choose("cuda" if config.gpus.clients else config.device, precision)
     if config.gpus.clients and torch.cuda.device_count() > 1:
         return _on(_named("clients", config.gpus.clients)[0], compute)

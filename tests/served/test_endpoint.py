@@ -7,7 +7,7 @@ import pytest
 from fedsyn import InputError, RunError
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.served.endpoint import Endpoint, Refused, api_key
-from fedsyn.generation.served.watchdog import Watchdog
+from fedsyn.generation.served.watchdog import watchdog
 from tests.served.faults import HANG_UP, faulty_server
 
 
@@ -79,8 +79,7 @@ def test_the_watchdog_ends_the_wait_for_a_server_whose_health_fails(monkeypatch)
 
     with faulty_server(sick) as url:
         server = endpoint(url, outage=0.2)
-        server.watch = Watchdog(server).check
-        with pytest.raises(RunError, match="health check fails"):
+        with watchdog(server), pytest.raises(RunError, match="health check fails"):
             server.ask("x")
         release.set()
 

@@ -30,12 +30,9 @@ class OpenAIBackend(Backend):
         first = derive_seed(seed)
         bodies = [self._request(chat, (first + row) % SEEDS) for row, chat in enumerate(chats)]
         answers = self.endpoint.ask_all("chat/completions", bodies, advance)
-        return [
-            Completion(
-                sentence_in(self._content(answer), chat, self.parts), [], [], 0.0, whole=True
-            )
-            for chat, answer in zip(chats, answers, strict=True)
-        ]
+        replies = zip(map(self._content, answers), chats, strict=True)
+        texts = [sentence_in(reply, chat, self.parts) for reply, chat in replies]
+        return [Completion(text, [], [], 0.0, whole=True) for text in texts]
 
     def _request(self, chat: Chat, seed: int) -> Json:
         *written, beginning = chat.reply.split("\n")

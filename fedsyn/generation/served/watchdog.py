@@ -1,6 +1,8 @@
 """A background health check that notices a vLLM outage even while only clients are working."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from threading import Event, Thread
 
 from fedsyn.generation.served.endpoint import Endpoint
@@ -9,27 +11,27 @@ from fedsyn.utils.errors import RunError
 POLL_SECONDS = 2
 
 
-class Watchdog:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-        self._failure: str | None = None
-        self._stopped = Event()
-        Thread(target=self._poll, daemon=True).start()
+@contextmanager
+def watchdog(endpoint: Endpoint) -> Iterator[None]:
+    """Make the endpoint's `watch` also raise once the server has been unhealthy for too long."""
+    outage, check_alive = endpoint.settings.outage, endpoint.watch
+    failed, stopped = Event(), Event()
 
-    def check(self) -> None:
-        if self._failure:
-            raise RunError(self._failure)
+    def poll() -> None:
+        failing_since = None
+        while not failed.is_set() and not stopped.wait(POLL_SECONDS):
+            failing_since = None if endpoint.is_healthy() else failing_since or time.monotonic()
+            if failing_since and time.monotonic() - failing_since >= outage:
+                failed.set()
 
-    def close(self) -> None:
-        self._stopped.set()
+    def watch() -> None:
+        check_alive()
+        if failed.is_set():
+            raise RunError(endpoint.outage_message("its health check fails", outage))
 
-    def _poll(self) -> None:
-        outage, failing_since = self._endpoint.settings.outage, None
-        while not self._stopped.wait(POLL_SECONDS):
-            if self._endpoint.is_healthy():
-                failing_since = None
-                continue
-            failing_since = failing_since or time.monotonic()
-            if time.monotonic() - failing_since >= outage:
-                self._failure = self._endpoint.outage_message("its health check fails", outage)
-                return
+    endpoint.watch = watch
+    Thread(target=poll, daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()

@@ -41,7 +41,9 @@ def build_network(
     try:
         network = build(format.channels, format.size, classes)
         if replace_batch_norm:
-            _replace_batch_norm(network)
+            for path, layer in list(network.named_modules()):
+                if isinstance(layer, _BatchNorm):
+                    network.set_submodule(path, group_norm(layer.num_features))
         with torch.no_grad():
             outputs = tuple(network.eval()(torch.zeros(2, *shape)).shape)
     except (RuntimeError, TypeError, ValueError, AttributeError) as error:
@@ -74,11 +76,3 @@ def _builder(name: str) -> Builder:
             f"{suggest(name, [*NETWORKS, *EXAMPLES])} Name your own as package.module:function."
         )
     return NETWORKS[name]
-
-
-def _replace_batch_norm(network: nn.Module) -> None:
-    for name, layer in list(network.named_modules()):
-        if isinstance(layer, _BatchNorm):
-            # A group of one value, as after a dense layer, would be normalised to zero.
-            groups = min(32, layer.num_features // 4)
-            network.set_submodule(name, group_norm(layer.num_features, groups))

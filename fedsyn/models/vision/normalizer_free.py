@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedsyn.models.scaling import Scaling
 from fedsyn.models.vision.residual import bottleneck_blocks
 from fedsyn.models.vision.small import pooled_head
 
@@ -30,15 +31,11 @@ class StandardisedConv(nn.Conv2d):
         return F.conv2d(values, filters, self.bias, self.stride, self.padding)
 
 
-class Gain(nn.Module):
+class Gain(Scaling):
     """A learnt scalar. It is a layer so that its per-example gradient can be computed."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(1))
-
-    def forward(self, values: Tensor) -> Tensor:
-        return values * self.weight.to(values.dtype)
+        super().__init__(width=1)
 
 
 class Block(nn.Module):

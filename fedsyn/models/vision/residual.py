@@ -78,7 +78,7 @@ def resnet50(channels: int, size: int, classes: int) -> nn.Module:
 
 def densenet3(channels: int, classes: int, depth: int, growth: int = 12) -> nn.Module:
     def activation(width: int) -> list[nn.Module]:
-        return [group_norm(width, most_groups=min(32, width // 4)), nn.ReLU()]
+        return [group_norm(width), nn.ReLU()]
 
     layers, width = [_conv(channels, 2 * growth, 3)], 2 * growth
     for block in range(3):
@@ -91,8 +91,10 @@ def densenet3(channels: int, classes: int, depth: int, growth: int = 12) -> nn.M
     return nn.Sequential(*layers, *activation(width), *pooled_head(width, classes))
 
 
-def group_norm(width: int, most_groups: int) -> nn.GroupNorm:
-    return nn.GroupNorm(max(g for g in range(1, max(most_groups, 1) + 1) if width % g == 0), width)
+def group_norm(width: int) -> nn.GroupNorm:
+    # A group of one value, as after a dense layer, would be normalised to zero.
+    most_groups = max(min(32, width // 4), 1)
+    return nn.GroupNorm(max(g for g in range(1, most_groups + 1) if width % g == 0), width)
 
 
 def bottleneck_blocks() -> list[tuple[int, int]]:
