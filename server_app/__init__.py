@@ -41,11 +41,12 @@ def _run(grid: Grid, context: Context) -> None:
     else:
         overrides = shlex.split(str(settings["overrides"]))
         config = load_config(_submitted(str(settings["config"])), overrides)
-    out, resume = Path(str(settings["out"])) if settings["out"] else None, settings.get("resume")
-    plan = Plan.of(config, is_deployed(grid), begun_in(out) if resume is True else None)
-    folder = folder_for(plan, out, resume is True)
+    out = Path(str(settings["out"])) if settings["out"] else None
+    resume = settings.get("resume") is True
+    plan = Plan.of(config, is_deployed(grid), begun_in(out) if resume else None)
+    folder = folder_for(plan, out, resume)
     with folder.in_use():
-        Run(grid, plan, folder, resumed=resume is True and folder.has_result()).execute()
+        Run(grid, plan, folder, resumed=resume and folder.has_result()).execute()
 
 
 def _submitted(source: str) -> Path:

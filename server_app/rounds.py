@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 
 import torch
@@ -50,17 +50,18 @@ class Run:
 
     def execute(self) -> None:
         secret_times = self.plan.hides_times  # trackers stamp what they get with its time
+        trackers = tracking(self.plan.config, self.folder)
         with self._recording_failure():
             with closing(self.server), explaining_memory("running the server", MEMORY_ADVICE):
                 strategy = self._open()
-                with nullcontext(lambda: None) if secret_times else self._tracking() as track:
+                with nullcontext(lambda: None) if secret_times else trackers as track:
                     self._run_rounds(strategy, track)
                 outcome = self._save_models(strategy)
             self._complete(outcome)
         with self._noting_failure("The working files were not removed"):
             self.checkpointer.discard()
         if secret_times:
-            with self._noting_failure("The trackers were not told"), self._tracking() as track:
+            with self._noting_failure("The trackers were not told"), trackers as track:
                 track()
         if self.plan.config.tracking.report and len(self.plan.task.test):
             with self._noting_failure("report.html was not written"):
@@ -68,9 +69,6 @@ class Run:
 
                 Report([self.folder.path]).write_page(self.folder.path)
         self.progress.say(closing_summary(self.folder))
-
-    def _tracking(self) -> AbstractContextManager[Callable[[], None]]:
-        return tracking(self.plan.config, self.folder)
 
     @contextmanager
     def _recording_failure(self) -> Iterator[None]:
@@ -113,11 +111,11 @@ class Run:
             self.progress.say(f"Note: {printable(note)}")
         if self.enrollment:
             self.enrollment.handshake()
-        if self.on_cluster and plan.strategy.spec.uses_clients:
+        if self.on_cluster and plan.spec.uses_clients:
             self._check_cluster()
         if plan.uses_generator:  # first, since vLLM measures the memory that is free
             _ = self.server.generator
-        if plan.strategy.spec.uses_global_model:
+        if plan.spec.uses_global_model:
             self.evaluator = Evaluator(task.tests, self.server.model) if len(task.test) else None
             _ = self.server.model
         if self.enrollment and not self.server.clients.active:
@@ -159,7 +157,7 @@ class Run:
             self.folder.add_metrics(record | figures)
             self.checkpointer.commit(strategy, scores, self._seconds())
             track()
-            mean = "accuracy" if self.plan.strategy.spec.is_centralized else "clients' mean"
+            mean = "accuracy" if self.plan.spec.is_centralized else "clients' mean"
             shown = {
                 "global accuracy": scores["accuracy"] if self.evaluator else None,
                 mean: scores["client_accuracy_mean"],
@@ -178,7 +176,7 @@ class Run:
 
     def _score_clients_alone(self) -> None:
         server, clients = self.server, self.server.clients
-        if self.plan.strategy.spec.trains_clients:
+        if self.plan.spec.trains_clients:
             rounds = clients.rounds_drawn()
             members = [c for c in clients.active if c.alone is None and str(c.id) in rounds]
             if members:
@@ -189,7 +187,7 @@ class Run:
             server.head.score_alone(clients.everyone(), embeddings, torch.from_numpy(labels))
 
     def _noise(self, number: int) -> Record:
-        trains = self.plan.strategy.spec.is_centralized and self.server.clients.all[0].version
+        trains = self.plan.spec.is_centralized and self.server.clients.all[0].version
         budget = self.plan.budget(0) if trains else None
         return {"noise_multiplier": budget.phases(number)[-1].noise} if budget else {}
 
@@ -213,7 +211,7 @@ class Run:
         if self.plan.scores_clients:
             self.server.clients.evaluate()
         self.server.clients.flush()
-        are_listed = self.plan.lists_clients and not self.plan.strategy.spec.tunes_generator
+        are_listed = self.plan.lists_clients and not self.plan.spec.tunes_generator
         clients = self.server.clients.all if are_listed else []
         return {
             **headline(global_scores, [client.scores for client in clients if client.scores]),
@@ -232,16 +230,14 @@ class Run:
         if self.plan.hides_times:
             return {"total": None}
         total = self.checkpointer.earlier_seconds + time.monotonic() - self.started
-        return {
-            phase: round(s, 3) for phase, s in {"total": total, **self.progress.seconds}.items()
-        }
+        seconds = {"total": total, **self.progress.seconds}
+        return {phase: round(s, 3) for phase, s in seconds.items()}
 
     def _peak_memory(self) -> int | None:
         """It is withheld if private rows were in this process, since it would tell of them."""
         is_shared = isinstance(self.server.clients.transport.grid, LocalGrid)
-        is_secret = (
-            is_shared and self.plan.config.dp_guarantee
-        ) or self.plan.config.protects_own_rows
+        config = self.plan.config
+        is_secret = (is_shared and config.dp_guarantee) or config.protects_own_rows
         return None if is_secret else self.plan.compute.peak_memory(ever=True)
 
     def _costs(self) -> Record:
@@ -251,7 +247,7 @@ class Run:
 
     def _save_models(self, strategy: Strategy) -> Record:
         plan, server = self.plan, self.server
-        has_global = plan.strategy.spec.uses_global_model and strategy.ends_with_model
+        has_global = plan.spec.uses_global_model and strategy.ends_with_model
         outcome: Record = {"global_model": plan.config.server.model if has_global else None}
         if has_global:
             server.model.save(self.folder.model())
@@ -264,19 +260,16 @@ class Run:
             weights = server.model.trained() | server.model.frozen() if has_global else {}
             runs = provenance_of(self.folder, self.folder.read_result() | self.checkpointer.scores)
             outcome["held_out"] = self.enrollment.finish(weights, server.epsilon, runs)
-        elif plan.scores_clients and (
-            plan.config.clients.keep_models or plan.strategy.spec.is_centralized
-        ):
-            server.clients.export(as_global=plan.strategy.spec.is_centralized)
-            if plan.strategy.spec.is_centralized:
+        elif plan.scores_clients and (plan.config.clients.keep_models or plan.spec.is_centralized):
+            server.clients.export(as_global=plan.spec.is_centralized)
+            if plan.spec.is_centralized:
                 outcome["global_model"] = plan.config.clients.models[0].name
         return outcome
 
     def _complete(self, outcome: Record) -> None:
         result, checkpointer = self.folder.read_result(), self.checkpointer
-        absences = Counter(
-            c["id"] for r in self.folder.read_metrics() for c in r.get("missing", ())
-        )
+        metrics = self.folder.read_metrics()
+        absences = Counter(c["id"] for record in metrics for c in record.get("missing", ()))
         for client, rounds in sorted(absences.items()):
             self.progress.note(f"Client {client} was missing from {rounds} round(s).")
         for record in self.server.clients.dropouts.end_round():

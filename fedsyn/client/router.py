@@ -91,10 +91,8 @@ class Router:
         try:
             with handlers[0].at_work():
                 for handler, request in zip(handlers, batch.requests, strict=True):
-                    answer = (
-                        self._steps[handler.header.kind](handler, request.body.decode())
-                        or Payload()
-                    )
+                    step = self._steps[handler.header.kind]
+                    answer = step(handler, request.body.decode()) or Payload()
                 usage = handlers[0].usage(any(handler.used_up for handler in handlers))
         except Exception as error:
             if site or not config.dp_guarantee:

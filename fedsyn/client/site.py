@@ -97,9 +97,8 @@ class Site:
             kind = "scores on its own test rows"
         kind += ", masked" if batch.masking and body.tensors else ""
         keys: Any = reply.get(MASKING)
-        self.site_ledger.record_release(
-            batch.header.run, kind, body.size + (keys.count_bytes() if keys else 0)
-        )
+        size = body.size + (keys.count_bytes() if keys else 0)
+        self.site_ledger.record_release(batch.header.run, kind, size)
 
     def record_refusal(self, batch: RequestBatch | None, reason: str) -> None:
         with suppress(OSError):  # a failing disk may be the reason for the refusal

@@ -6,7 +6,7 @@ from dataclasses import replace
 from uuid import uuid4
 
 from fedsyn.client.site_ledger import Reservation
-from fedsyn.config.schema import MIN_DELTA, Config
+from fedsyn.config.schema import MIN_DELTA, Config, PrivacyConfig
 from fedsyn.privacy.accounting import Phase, epsilon_of, round_up
 from fedsyn.privacy.sizes import size_phase
 from fedsyn.runs.budgets import budget_of, most_epsilon, releases_size, shares_noise
@@ -16,11 +16,10 @@ ANY_SIZE = 1000  # the noise of shared sums does not depend on the size
 
 
 def cost_of(run: str, config: Config, site: int, size: int) -> Reservation:
-    cost, privacy = _unbounded(run, config), config.dp_guarantee
-    if not (privacy and _gives_guarantee(config)):
-        return cost
+    if not (privacy := _own_guarantee(config)):
+        return Reservation(run, config.strategy.name, None, None, None)
     budget, epsilon = budget_of(config, site, size), most_epsilon(config, site, size)
-    cost = replace(cost, epsilon=epsilon, delta=privacy.delta, unit=privacy.unit)
+    cost = Reservation(run, config.strategy.name, epsilon, privacy.delta, privacy.unit)
     if not shares_noise(config):
         return cost
     return _with_own_noise(cost, budget.epsilon(privacy.delta, _most_shares(config)))
@@ -28,13 +27,11 @@ def cost_of(run: str, config: Config, site: int, size: int) -> Reservation:
 
 def least_cost(run: str, config: Config, site: int) -> Reservation:
     """The part of the cost that does not depend on the site's size."""
-    cost, privacy = _unbounded(run, config), config.dp_guarantee
-    if not (privacy and _gives_guarantee(config)):
-        return cost
+    if not (privacy := _own_guarantee(config)):
+        return Reservation(run, config.strategy.name, None, None, None)
     for_size = size_cost(config, [size_phase(privacy)]).epsilon if releases_size(config) else 1e-9
-    cost = replace(
-        cost, epsilon=privacy.epsilon or for_size, delta=privacy.delta, unit=privacy.unit
-    )
+    epsilon = privacy.epsilon or for_size
+    cost = Reservation(run, config.strategy.name, epsilon, privacy.delta, privacy.unit)
     if not (privacy.epsilon and shares_noise(config)):
         return cost
     sums = replace(budget_of(config, site, ANY_SIZE), trainings=0)
@@ -48,13 +45,11 @@ def size_cost(config: Config, phases: Sequence[Phase]) -> Reservation:
     return Reservation(uuid4().hex, "its size alone", epsilon, MIN_DELTA, config.dp_guarantee.unit)
 
 
-def _gives_guarantee(config: Config) -> bool:
+def _own_guarantee(config: Config) -> PrivacyConfig | None:
+    """Return the run's privacy settings, if the site itself adds secret noise."""
+    privacy = config.dp_guarantee
     by_server = find_strategy(config.strategy.name).spec.is_client_level_dp
-    return bool(config.dp_guarantee and not (by_server or config.dp_guarantee.reproducible))
-
-
-def _unbounded(run: str, config: Config) -> Reservation:
-    return Reservation(run, config.strategy.name, None, None, None)
+    return privacy if privacy and not (by_server or privacy.reproducible) else None
 
 
 def _with_own_noise(cost: Reservation, own_noise: float) -> Reservation:

@@ -108,12 +108,9 @@ class SiteRun:
                 f"The run reads {self.terms['columns']} text column(s); set text-pair to fit."
             )
         config = self.config
+        unit_column = config.privacy.unit_column if config.privacy else None
         try:
-            task = read_text_task(
-                config.data,
-                config.privacy.unit_column if config.privacy else None,
-                private=config.partitions_by_hash,
-            )
+            task = read_text_task(config.data, unit_column, private=config.partitions_by_hash)
             if self.privacy and not self.site_ledger.has_reserved(self.run):
                 check_held_out(self.site, task)
         except Exception:
@@ -241,16 +238,14 @@ class SiteRun:
         own |= {"epsilon": self.ledger.epsilon() if self.privacy else None}
         own_noise = self.privacy and self.ledger.own_noise_epsilon()
         own |= {"epsilon_own_noise": own_noise} if own_noise else {}
+        guarantee = ("epsilon", "delta", "privacy_unit", "privacy")
         result: Record = {
             "status": "completed",
             "run_id": self.run,
             "strategy": config.strategy.name,
             "rounds": config.rounds,
             "site": id,
-            **{
-                key: outcome.values.get(key)
-                for key in ("epsilon", "delta", "privacy_unit", "privacy")
-            },
+            **{key: outcome.values.get(key) for key in guarantee},
             "global_model": self._shown(self.asked.server.model) if outcome.tensors else None,
             "clients": [own] if is_listed else [],
             "data": {"labels": worker.task.label_names, "text_columns": self.site.text_columns},

@@ -74,10 +74,8 @@ class SiteSettings(Settings):
         paths = {key: folder / p.expanduser() for key in PATHS if (p := getattr(settings, key))}
         own = settings.model and folder / Path(settings.model).expanduser()
         model = {"model": str(own)} if own and own.is_dir() else {}
-        if (
-            settings.release_scores
-            and paths.get("test", Path()).resolve() == paths["data"].resolve()
-        ):
+        test = paths.get("test", Path())
+        if settings.release_scores and test.resolve() == paths["data"].resolve():
             raise InputError("ε does not cover released scores, so site.test cannot be site.data.")
         return settings.model_copy(update=paths | model)
 

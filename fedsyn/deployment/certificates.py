@@ -2,7 +2,6 @@
 
 import ipaddress
 from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
@@ -14,49 +13,44 @@ from cryptography.hazmat.primitives.serialization import (
     PrivateFormat,
     PublicFormat,
 )
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 VALID_DAYS = 3 * 365
 
 
-@dataclass(frozen=True)
-class ServerIdentity:
-    """PEM files for TLS. The authority's key is discarded, so nobody can certify another server."""
+def new_server_identity(hosts: Iterable[str]) -> tuple[bytes, bytes, bytes]:
+    """Return the authority's certificate, the server's certificate and its key, as PEM for TLS.
 
-    authority: bytes
-    certificate: bytes
-    key: bytes
-
-    @classmethod
-    def new(cls, hosts: Iterable[str]) -> "ServerIdentity":
-        signer, key = _new_key(), _new_key()
-        signing = x509.KeyUsage(
-            digital_signature=False,
-            content_commitment=False,
-            key_encipherment=False,
-            data_encipherment=False,
-            key_agreement=False,
-            key_cert_sign=True,
-            crl_sign=True,
-            encipher_only=False,
-            decipher_only=False,
-        )
-        authority = (
-            _certificate("fedsyn authority", signer, signer)
-            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-            .add_extension(signing, critical=True)
-        )
-        server = (
-            _certificate("fedsyn server", key, signer)
-            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-            .add_extension(x509.SubjectAlternativeName(map(_host, hosts)), critical=False)
-        )
-        return cls(
-            authority.sign(signer, hashes.SHA384()).public_bytes(Encoding.PEM),
-            server.sign(signer, hashes.SHA384()).public_bytes(Encoding.PEM),
-            key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()),
-        )
+    The authority's key is discarded, so nobody can certify another server.
+    """
+    signer, key = _new_key(), _new_key()
+    signing = x509.KeyUsage(
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        key_cert_sign=True,
+        crl_sign=True,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    authority = (
+        _certificate("fedsyn authority", signer, signer)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(signing, critical=True)
+    )
+    server = (
+        _certificate("fedsyn server", key, signer)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(x509.SubjectAlternativeName(map(_host, hosts)), critical=False)
+    )
+    return (
+        authority.sign(signer, hashes.SHA384()).public_bytes(Encoding.PEM),
+        server.sign(signer, hashes.SHA384()).public_bytes(Encoding.PEM),
+        key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()),
+    )
 
 
 def new_site_keys() -> tuple[bytes, bytes]:
@@ -77,8 +71,8 @@ def _certificate(
     signed_by = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
     return (
         x509.CertificateBuilder()
-        .subject_name(_name(subject))
-        .issuer_name(_name("fedsyn authority"))
+        .subject_name(x509.Name.from_rfc4514_string(f"CN={subject}"))
+        .issuer_name(x509.Name.from_rfc4514_string("CN=fedsyn authority"))
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - timedelta(days=1))
@@ -86,10 +80,6 @@ def _certificate(
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
         .add_extension(signed_by, critical=False)
     )
-
-
-def _name(name: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
 
 
 def _host(host: str) -> x509.GeneralName:

@@ -25,9 +25,8 @@ def check_site(folder: Path, run: Config | None) -> str:
     site.check_complete()
     facts = status(site)
     files = [file for file in (site.data, site.test) if file]
-    labels = (
-        site.labels or (run and run.data.labels) or labels_in(files, site.text_columns, site.label)
-    )
+    declared = site.labels or (run and run.data.labels)
+    labels = declared or labels_in(files, site.text_columns, site.label)
     public = DataConfig.model_construct(labels=labels)
     task = read_text_task(site.data_for(public), site.unit_column)
     counts = Counter(task.label_names[label] for label in task.train.labels)
@@ -118,8 +117,7 @@ def _budget_in_words(facts: Record) -> str:
     def words(pair: Record) -> str:
         return f"ε = {pair['epsilon']:g} and δ = {pair['delta']:g}"
 
-    spent = (
-        f"{words(facts['reserved'])} set aside" if facts["reserved"] else "a run gave no guarantee"
-    )
+    reserved = facts["reserved"]
+    spent = f"{words(reserved)} set aside" if reserved else "a run gave no guarantee"
     left = f"{words(facts['remaining'])} left" if facts["limit"] else "no limit"
     return f"{left}; {spent}, per {facts['unit']}"

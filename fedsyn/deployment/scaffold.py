@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedsyn.client.site_ledger import start_ledger
 from fedsyn.client.site_settings import SiteSettings
-from fedsyn.deployment.certificates import ServerIdentity, new_site_keys
+from fedsyn.deployment.certificates import new_server_identity, new_site_keys
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.files import atomically
 
@@ -76,27 +76,24 @@ class Deployment:
 
     def write(self, out: Path) -> None:
         host, port = self._check(out)
-        identity = ServerIdentity.new(dict.fromkeys([host, *LOOPBACK]))
+        authority, certificate, key = new_server_identity(dict.fromkeys([host, *LOOPBACK]))
         listen = "127.0.0.1" if host in LOOPBACK else "0.0.0.0"
         try:
             with atomically(out) as draft:
                 draft.mkdir(mode=0o700)
-                server = _service(draft / "server", "serve", identity.authority)
-                _put(
-                    server / "server.toml", SERVER.format(name=self.name, listen=listen, port=port)
-                )
-                _put(server / "server.crt", identity.certificate)
-                _put(server / "server.key", identity.key)
+                server = _service(draft / "server", "serve", authority)
+                settings = SERVER.format(name=self.name, listen=listen, port=port)
+                _put(server / "server.toml", settings)
+                _put(server / "server.crt", certificate)
+                _put(server / "server.key", key)
                 (server / "sites").mkdir()
                 for id in range(self.sites):
-                    site = _service(draft / f"site-{id}", "site start", identity.authority)
+                    site = _service(draft / f"site-{id}", "site start", authority)
                     private, public = new_site_keys()
                     _put(site / "site.key", private)
                     _put(server / "sites" / f"site-{id}.pub", public)
-                    _put(
-                        site / "site.toml",
-                        SITE.format(id=id, address=self.address, limit=self._limit),
-                    )
+                    settings = SITE.format(id=id, address=self.address, limit=self._limit)
+                    _put(site / "site.toml", settings)
                     start_ledger(site / "state")
         except OSError as error:
             raise InputError(

@@ -52,8 +52,7 @@ def _own_commands(folder: Path) -> Path:
     """A SuperNode starts each kind of app by a command on its PATH. Ours come first."""
     own = f'exec {shlex.quote(sys.executable)} -P -m fedsyn.deployment.own_code "$@"'
     for command in TASK_TYPE_TO_COMMAND.values():
-        write_text(
-            folder / command, f"#!/bin/sh\n{own if command == 'flwr-clientapp' else 'exit 1'}\n"
-        )
+        script = own if command == "flwr-clientapp" else "exit 1"
+        write_text(folder / command, f"#!/bin/sh\n{script}\n")
         (folder / command).chmod(0o700)
     return folder

@@ -91,17 +91,12 @@ def inheriting(config: Config, other: Config) -> Config:
 
 def as_begun(config: Config, begun: Config) -> Config:
     """A resumed run keeps the defaults that it began with."""
-    return inheriting(_with_rates_of(config, begun), begun)
-
-
-def _with_rates_of(config: Config, other: Config) -> Config:
-    if "learning_rate" in config.clients.model_fields_set:
-        return config
-    rates = {model.name: model.learning_rate for model in other.clients.models}
-    models = [_filled(own, {"learning_rate": rates.get(own.name)}) for own in config.clients.models]
-    return config.model_copy(
-        update={"clients": config.clients.model_copy(update={"models": models})}
-    )
+    clients = config.clients
+    if "learning_rate" not in clients.model_fields_set:
+        rates = {model.name: model.learning_rate for model in begun.clients.models}
+        models = [_filled(own, {"learning_rate": rates.get(own.name)}) for own in clients.models]
+        clients = clients.model_copy(update={"models": models})
+    return inheriting(config.model_copy(update={"clients": clients}), begun)
 
 
 def learning_rate(name: str | None, settings: TrainingConfig, private: bool = False) -> float:

@@ -48,9 +48,8 @@ def check_federation(config: Config, deployed: bool) -> None:
         raise InputError("An audit plants rows, so it runs in a simulation; leave out [audit].")
     if deployed and has_images(config.data):
         raise InputError("A deployment takes tasks of text alone. Simulate a task of images.")
-    if deployed and (
-        config.data.score_on == "validation" or config.dp_noise != config.dp_guarantee
-    ):
+    is_for_tuning = config.data.score_on == "validation" or config.dp_noise != config.dp_guarantee
+    if deployed and is_for_tuning:
         raise InputError(
             "data.score-on and privacy.reference-batch-size are for tuning in a simulation. Leave "
             "them out of a deployed run."

@@ -29,15 +29,14 @@ def guarantee_record(config: Config, spent: Iterable[float | None]) -> Record:
     if privacy is None:
         return {"epsilon": None, "delta": None, "privacy_unit": None}
     unit, is_own = unit_of(config, privacy), config.data.is_own
+    tells_sizes = privacy.public_partition and unit != "client" and not privacy.public_size
     return {
         "epsilon": max(filter(None, spent), default=0.0),
         "delta": privacy.delta,
         "privacy_unit": unit,
         "privacy": {
             "accountant": "pld",
-            "sizes_disclosed": privacy.public_partition
-            and unit != "client"
-            and not privacy.public_size,
+            "sizes_disclosed": tells_sizes,
             "partition_disclosed": is_own and not config.partitions_by_hash,
             "public_test": is_own and config.data.public_test,
             "trusts_server": unit == "client",

@@ -29,10 +29,8 @@ ROWS = "training rows (of a private file, its time of change)"  # a key in check
 def relevant_settings(config: Config, unread: Iterable[str] = ()) -> Record:
     """Return the settings that can change a run's numbers, without the `unread` tables."""
     left_out = RUNTIME_ONLY_KEYS | dict.fromkeys(unread, True)
-    table, name = (
-        config.model_dump(mode="json", by_alias=True, exclude=left_out),
-        config.strategy.name,
-    )
+    table = config.model_dump(mode="json", by_alias=True, exclude=left_out)
+    name = config.strategy.name
     return table | {"strategy": {"name": name, name: table["strategy"].get(name, {})}}
 
 

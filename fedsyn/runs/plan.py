@@ -104,11 +104,11 @@ class Plan:
 
         threaded = with_threads(plan.config, chosen.spec.trains_clients, deployed)
         plan = replace(plan, config=threaded, missing_requirements=missing_requirements)
+        has_sizes = releases_size(config) and not deployed
         if begun:
-            has_sizes = releases_size(config) and not deployed
             return plan.with_sizes(begun.read_sizes() if has_sizes else None)
-        plan = replace(plan, config=inheriting_epsilon(plan.config, plan.earlier_runs))
-        plan = replace(plan, awaits_sizes=releases_size(config) and not deployed)
+        config = inheriting_epsilon(plan.config, plan.earlier_runs)
+        plan = replace(plan, config=config, awaits_sizes=has_sizes)
         foreseen = plan.foreseen() if plan.awaits_sizes else plan.with_sizes(None)
         check_rows(foreseen.config, foreseen.dataset)
         return plan._without_sizes() if plan.awaits_sizes else foreseen
@@ -193,10 +193,8 @@ class Plan:
     @property
     def scores_clients(self) -> bool:
         is_wanted = self.config.federation.score_sites or not self.deployed
-        has_models = (
-            self.lists_clients and self.spec.trains_clients and not self.spec.tunes_generator
-        )
-        return has_models and is_wanted and len(self.task.test) > 0
+        has_models = self.spec.trains_clients and not self.spec.tunes_generator
+        return self.lists_clients and has_models and is_wanted and len(self.task.test) > 0
 
     @property
     def scores_alone(self) -> bool:
@@ -366,23 +364,22 @@ def _check_task(config: Config, task: Task) -> None:
 
 
 def _check_head(config: Config, spec: Spec) -> None:
-    name, of_clients = config.strategy.name, config.clients.head == "ridge"
+    name = config.strategy.name
+    of_clients, of_server = config.clients.head == "ridge", config.server.head == "ridge"
     shares_one_model = spec.sends_weights or spec.is_centralized
     can_start = shares_one_model and not (spec.tunes_generator or spec.uses_generator)
-    if of_clients and not (can_start and config.server.head == "ridge"):
+    if of_clients and not (can_start and of_server):
         raise InputError(
             f"{name} cannot start its clients from a closed-form head; leave out clients.head, "
             "or choose central or a strategy that averages weights, such as fedavg."
         )
-    if config.server.head == "ridge" and not (
-        of_clients or spec.global_model == "classifier-or-head"
-    ):
+    if of_server and not (of_clients or spec.global_model == "classifier-or-head"):
         raise InputError(
             f"{name} solves for no closed-form head; leave out server.head, or choose fedridge or "
             "fedstg-plus."
         )
     is_noised_elsewhere = spec.is_client_level_dp or config.dp_noise != config.dp_guarantee
-    if config.server.head == "ridge" and is_noised_elsewhere:
+    if of_server and is_noised_elsewhere:
         raise InputError(
             "A closed-form head needs each client's own noise on its sums, which this run does "
             "not add; leave out clients.head."

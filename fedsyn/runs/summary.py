@@ -83,11 +83,8 @@ def _scores(result: Record) -> str:
     ]
     if len(clients) > MAX_CLIENT_ROWS:
         rows.append([f"{len(clients) - MAX_CLIENT_ROWS:,} more", "see result.json"])
-    if scored := [
-        {m: c[m] for m in (*metrics, "accuracy_alone") if m in c}
-        for c in clients
-        if c["accuracy"] is not None
-    ]:
+    keys = [*metrics, "accuracy_alone"]
+    if scored := [{k: c[k] for k in keys if k in c} for c in clients if c["accuracy"] is not None]:
         rows.append(row("clients' mean", "", "", mean_scores(scored)))
     if commonest := result.get("commonest_label"):
         rows.append(["commonest label", commonest["label"], "", f"{commonest['accuracy']:.3f}"])

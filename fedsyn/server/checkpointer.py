@@ -56,7 +56,7 @@ class Checkpointer:
         clients = self.server.clients
         states = self.folder.working_states(self.plan.config, clients.common.run)
         unasked = [c.id for c in clients.all if not (c.device or (states / str(c.id)).exists())]
-        if not (self.plan.strategy.spec.is_client_level_dp and self.progress.round):
+        if not (self.plan.spec.is_client_level_dp and self.progress.round):
             open_empty_ledgers(self.plan, self.folder, unasked)
 
     def commit_enrollment(self) -> None:
@@ -70,9 +70,8 @@ class Checkpointer:
             checkpoint = Checkpoint(self.folder.checkpoint)
             self.server.load_state_dict(checkpoint.read("server", to_cpu=True))
             strategy.load_state_dict(checkpoint.read("strategy", like=strategy.state_dict()))
-            for (_, set_state), saved in zip(
-                GLOBAL_STREAMS, checkpoint.read("random"), strict=True
-            ):
+            states = checkpoint.read("random")
+            for (_, set_state), saved in zip(GLOBAL_STREAMS, states, strict=True):
                 set_state(saved)
 
     def commit(self, strategy: Strategy, scores: Record, seconds: Record) -> None:

@@ -58,7 +58,7 @@ class Enrollment:
         for node, answer in self._ask("query.join", list(sites), terms, _expect_enrollment):
             site = sites[node]
             site.examples, site.reserved = answer["examples"], answer["reserved"]
-            if self.plan.strategy.spec.trains_clients and not self.plan.strategy.spec.sends_weights:
+            if self.plan.spec.trains_clients and not self.plan.spec.sends_weights:
                 site.model = answer["model"]
             if answer["sets_own_model_aside"]:
                 self.progress.note(f"Site {site.id} uses the run's model, to average its weights.")
@@ -73,17 +73,15 @@ class Enrollment:
         """
         clients, released = self.clients, {}
         sites, outcome = clients.everyone().members, guarantee_record(self.plan.config, [epsilon])
+        dropouts = clients.dropouts
         watch = Watch(
-            lambda at, failure: clients.dropouts.miss(
-                sites[at].id, f"{sites[at].name} {failure.words}"
-            ),
+            lambda at, failure: dropouts.miss(sites[at].id, f"{sites[at].name} {failure.words}"),
             self.progress.waiting_for("the sites to save their models"),
-            lambda at: clients.dropouts.is_needed(sites[at].id),
+            lambda at: dropouts.is_needed(sites[at].id),
             _expect_released_scores,
         )
-        batches = clients.batches(
-            "query.finish", sites, Payload(outcome | {"runs": runs}, weights), "finish"
-        )
+        payload = Payload(outcome | {"runs": runs}, weights)
+        batches = clients.batches("query.finish", sites, payload, "finish")
         transport = Transport(self.transport.grid, self.plan.config.clients.timeout)
         for site, reply in zip(sites, transport.exchange(batches, watch), strict=True):
             if reply and reply.payload.values:
@@ -115,10 +113,8 @@ class Enrollment:
         """A site is free to decline. Any other absence needs clients.min-replies."""
         reports = [failure.words for failure in self.failures]
         if absent := [id for id in awaited if id not in self.ready]:
-            silent = len(absent) > len(self.failures)
-            late = (
-                f" Not all connected within federation.join-timeout, {self.transport.timeout:g} s."
-            )
+            silent, timeout = len(absent) > len(self.failures), self.transport.timeout
+            late = f" Not all connected within federation.join-timeout, {timeout:g} s."
             reports.append(f"Site(s) {listing(absent)} are not taking part.{late * silent}")
         declined = sum(failure.declined for failure in self.failures) if is_start else 0
         required = self.plan.config.clients.min_replies or max(len(awaited) - declined, 1)

@@ -21,10 +21,9 @@ def open_ledgers(plan: Plan, folder: RunFolder, run: str) -> Plan:
     released = [noisy_size(count, privacy, derive_seed(seed, id, "size")) for id, count in units]
     plan = plan.with_sizes(sizes := [size for size, _ in released])
     assert plan.config.dp_guarantee
+    terms = terms_of(plan.config.dp_guarantee, privacy.unit)
     for client, (_, cost) in enumerate(released):
-        Ledger(folder.ledger(client)).open(
-            terms_of(plan.config.dp_guarantee, privacy.unit), run, cost
-        )
+        Ledger(folder.ledger(client)).open(terms, run, cost)
     folder.write_sizes(sizes)
     return plan
 
@@ -33,7 +32,7 @@ def open_empty_ledgers(plan: Plan, folder: RunFolder, clients: Iterable[int]) ->
     """Open those simulated clients' ledgers or, under client-level DP, the server's."""
     if not (privacy := plan.config.dp_guarantee):
         return
-    holders: list[int | None] = [None] if plan.strategy.spec.is_client_level_dp else []
+    holders: list[int | None] = [None] if plan.spec.is_client_level_dp else []
     if plan.lists_clients and not plan.deployed and not plan.config.generator.from_run:
         holders = [client for client in clients if plan.dataset.sizes[client]]
     for holder in holders:

@@ -55,7 +55,7 @@ def _opening_result(plan: Plan, run: str) -> Record:
         "status": "running",
         "run_id": run,
         "strategy": config.strategy.name,
-        "pooled": plan.strategy.spec.is_centralized,
+        "pooled": plan.spec.is_centralized,
         "deployed": plan.deployed,
         "seed": config.seed,
         "rounds": config.rounds,

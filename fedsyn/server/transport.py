@@ -125,9 +125,8 @@ class _Flight:
                 self._fail(position, "was offline for {}")
 
     def collect(self) -> bool:
-        messages = (
-            list(self.transport.grid.pull_messages(list(self.waiting))) if self.waiting else []
-        )
+        ids = list(self.waiting)
+        messages = list(self.transport.grid.pull_messages(ids)) if ids else []
         for message in messages:
             position = self.waiting.pop(message.metadata.reply_to_message_id, None)
             if position is not None:
@@ -145,10 +144,8 @@ class _Flight:
         for position in (p for p in late if p == head or not self.pool):
             self.waiting = {id: own for id, own in self.waiting.items() if own != position}
             self.held = [own for own in self.held if own != position]
-            within = (
-                f"within {self.transport.timeout:g} s. If it needs longer, raise clients.timeout"
-            )
-            self._fail(position, "sent no reply to {} " + within)
+            what = f"sent no reply to {{}} within {self.transport.timeout:g} s"
+            self._fail(position, f"{what}. If it needs longer, raise clients.timeout")
 
     def _push(self, position: int, node: int) -> None:
         batch, transport = self.batches[position], self.transport
@@ -194,9 +191,8 @@ class _Flight:
 
     def _fail(self, position: int, what: str, why: str = "", declined: bool = False) -> None:
         words = what.format(f"`{self.batches[position].actions}`") + (f": {why}" if why else ".")
-        self.watch.failed(
-            position, Failure(words, declined, bool(self.pool) and why.startswith(WORKER_DIED))
-        )
+        fatal = bool(self.pool) and why.startswith(WORKER_DIED)
+        self.watch.failed(position, Failure(words, declined, fatal))
         self.arrived[position] = None
         del self.due[position]
 
