@@ -80,9 +80,7 @@ class Attack:
             "client": client,
             "epsilon": own["epsilon"],
             "delta": self.result["delta"],
-            **{
-                key: views[0][key] for key in ("epsilon_lower_bound", "auc", "tpr_at_1_percent_fpr")
-            },
+            **{k: views[0][k] for k in ("epsilon_lower_bound", "auc", "tpr_at_1_percent_fpr")},
             "canaries": self.settings.canaries,
             "guesses": 2 * self.settings.guesses,
             "highest_possible_bound": self._bound(2 * self.settings.guesses),
@@ -137,9 +135,8 @@ class Attack:
         texts = [tuple(text) for record in heard for text in record["texts"]]
         logits = torch.tensor([row for record in heard for row in record["logits"]])
         seed = derive_seed(config.seed, "auditor")
-        Trainer(student, settings).fit(
-            student.tokenize(texts), SquaredError(logits), STUDENT_EPOCHS, seed
-        )
+        trainer = Trainer(student, settings)
+        trainer.fit(student.tokenize(texts), SquaredError(logits), STUDENT_EPOCHS, seed)
         return student
 
     def _on_model(self, view: str, what: str, model: Classifier) -> Record:

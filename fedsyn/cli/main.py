@@ -11,15 +11,7 @@ from typing import Annotated
 import typer
 
 from fedsyn.cli import site, studies
-from fedsyn.cli.options import (
-    ClientOption,
-    ConfigArgument,
-    Engine,
-    EngineOption,
-    JsonOption,
-    Overrides,
-    TextOption,
-)
+from fedsyn.cli.options import ConfigArgument, Engine, EngineOption, JsonOption, Overrides
 from fedsyn.config.load import load_config
 from fedsyn.utils.errors import InputError, RunError
 from fedsyn.utils.importing import heavy_imports
@@ -33,6 +25,14 @@ app = typer.Typer(
 )
 app.add_typer(studies.app)
 app.add_typer(site.app, name="site")
+
+ClientOption = Annotated[
+    int | None, typer.Option(help="Use this client's model instead of the global one.")
+]
+TextOption = Annotated[
+    list[str] | None,
+    typer.Option(help="The file's text column, if it differs from the run's. Twice for pairs."),
+]
 
 
 @app.command()
@@ -158,11 +158,7 @@ def serve(folder: Annotated[Path, typer.Argument(help="A deployment's server fol
 
 
 @app.command()
-def check(
-    config: ConfigArgument,
-    overrides: Overrides = None,
-    as_json: JsonOption = False,
-) -> None:
+def check(config: ConfigArgument, overrides: Overrides = None, as_json: JsonOption = False) -> None:
     """Validate a config, read its data, and show the partition and the cost. Trains nothing."""
     loaded = load_config(config, overrides or [])
     from fedsyn.onboarding.check import describe, facts_of

@@ -1,21 +1,23 @@
 """The commands that start or report on many runs."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fedsyn.cli.options import (
-    ConfigArgument,
-    Engine,
-    EngineOption,
-    JobsOption,
-    Metric,
-    MetricOption,
-    Overrides,
-)
+from fedsyn.cli.options import ConfigArgument, Engine, EngineOption, Overrides
+from fedsyn.config.load import load_folder, load_table
+from fedsyn.config.schema import METRICS
 
 app = typer.Typer()
+
+JobsOption = Annotated[
+    int | None,
+    typer.Option(min=1, help="Runs at a time. By default one per GPU, or what the cores allow."),
+]
+Metric = StrEnum("Metric", list(METRICS))  # type: ignore[misc]
+MetricOption = Annotated[Metric, typer.Option(help="The score that ranks the runs.")]
 
 
 @app.command()
@@ -28,8 +30,6 @@ def batch(
     engine: EngineOption = Engine.ray,
 ) -> None:
     """Run every config in a folder. Run it again to resume those that have not completed."""
-    from fedsyn.config.load import load_folder
-
     loaded = load_folder(configs, overrides or [])
     from fedsyn.studies.batch import run_batch
 
@@ -76,8 +76,6 @@ def sweep(
     ] = False,
 ) -> None:
     """Search for the best settings on validation rows. Run it again to resume."""
-    from fedsyn.config.load import load_table
-
     table = load_table(config, overrides or [])
     from fedsyn.studies.sweep import Sweep
 

@@ -42,6 +42,5 @@ def warnings(findings: Record) -> list[str]:
 
 
 def describe(findings: Record) -> str:
-    return "\n".join(
-        ["", plain_table(HEADER, table_rows(findings), left=1), "", *warnings(findings)]
-    )
+    table = plain_table(HEADER, table_rows(findings), left=1)
+    return "\n".join(["", table, "", *warnings(findings)])

@@ -37,10 +37,7 @@ class Classes:
             for y in shown
         ]
         header = ["Label", "Rows", "Precision", "Recall", "F1"]
-        scores = (
-            f"{name} {run.result[key]:.3f}" for key, name in METRICS.items() if key in run.result
-        )
+        header += [f"Taken for {labels[y]}" for y in columns]
+        scores = (f"{name} {run.result[k]:.3f}" for k, name in METRICS.items() if k in run.result)
         cut = f"; the {len(shown)} hardest of {len(labels):,} labels" * (len(shown) < len(labels))
-        return cls(
-            ", ".join(scores) + cut, header + [f"Taken for {labels[y]}" for y in columns], lines
-        )
+        return cls(", ".join(scores) + cut, header, lines)

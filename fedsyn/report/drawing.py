@@ -94,14 +94,12 @@ class Chart:
 def styles_of(charts: Iterable[Chart]) -> Styles:
     """A strategy keeps its colour and marker in every chart."""
     panels = (panel for chart in charts for panel in chart.panels if panel.kind != "bars")
-    unused = zip(cycle(COLOURS), cycle(MARKERS))
+    unused = ({"color": c, "marker": m} for c, m in zip(cycle(COLOURS), cycle(MARKERS)))
     styles: dict[str, dict[str, Any]] = {}
     for label in dict.fromkeys(series.label for panel in panels for series in panel.series):
         # A strategy's label carries its guarantee in earlier charts, but not in the one against ε.
         twin = next((other for other in styles if other.startswith(f"{label}, ε")), None)
-        styles[label] = (
-            styles[twin] if twin else dict(zip(("color", "marker"), next(unused), strict=True))
-        )
+        styles[label] = styles[twin] if twin else next(unused)
     return styles
 
 

@@ -10,7 +10,6 @@ from fedsyn.report.gathering import gather
 from fedsyn.report.notes import reading_notes
 from fedsyn.report.page import page
 from fedsyn.report.tables import Verdict, pair_records, run_records, summary_records
-from fedsyn.report.texts import GeneratedTexts
 from fedsyn.report.verdict import blocks_of
 from fedsyn.runs.folder import Record
 from fedsyn.utils.errors import InputError
@@ -34,10 +33,7 @@ class Report:
         self.blocks = blocks_of(gather(folders, metric))
         self.rows = [row for block in self.blocks for row in block.rows]
         self.verdict, self.notes = Verdict.of(self.blocks), reading_notes(self.rows)
-        self.texts = {
-            run.folder: GeneratedTexts.of(run.folder) for r in self.rows for run in r.runs
-        }
-        self.charts = charts_of(self.blocks, self.texts)
+        self.charts = charts_of(self.rows)
 
     def write_page(self, out: Path, figure_formats: Sequence[str] = ()) -> None:
         styles, drawn = styles_of(self.charts), []
@@ -47,7 +43,7 @@ class Report:
             for format, content in files.items():
                 with atomically(out / "figures" / f"{chart.name}.{format}") as draft:
                     draft.write_bytes(content)
-        write_text(out / PAGE, page(self.rows, self.verdict, self.notes, drawn, self.texts))
+        write_text(out / PAGE, page(self.rows, self.verdict, self.notes, drawn))
 
     def write_all(self, out: Path) -> None:
         # A file of an earlier report must not pass for a part of this one.
@@ -61,7 +57,7 @@ class Report:
             write_json(out / "curves.json", curves)
         for name, records in {
             "summary.csv": summary_records(self.blocks),
-            "runs.csv": run_records(self.blocks),
+            "runs.csv": run_records(self.rows),
             "pairs.csv": pair_records(self.blocks),
             "samples.csv": self._samples(),
         }.items():
@@ -71,7 +67,7 @@ class Report:
 
     def _samples(self) -> Iterator[Record]:
         for row in (row for row in self.rows if row.runs):
-            for record in self.texts[row.runs[0].folder].samples:
+            for record in row.runs[0].texts.samples:
                 yield {"strategy": row.name, **dict(row.setting), "seed": row.runs[0].seed} | record
 
 

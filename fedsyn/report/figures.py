@@ -9,27 +9,18 @@ from fedsyn.report.curves import loss_and_accuracy
 from fedsyn.report.drawing import Chart, Panel, Series
 from fedsyn.report.rows import ReportedRun, Row, Setting, spelt
 from fedsyn.report.statistics import Spread
-from fedsyn.report.texts import MEASURED_TEXTS, GeneratedTexts
-from fedsyn.report.verdict import (
-    CLIENTS,
-    GLOBAL,
-    Block,
-    Score,
-    client_scores,
-    is_private,
-    mean_of,
-    metric_of,
-)
-from fedsyn.runs.folder import RunFolder
+from fedsyn.report.texts import MEASURED_TEXTS
+from fedsyn.report.verdict import CLIENTS, GLOBAL, Score, client_scores, metric_of
 
 MAX_BARS = 50
 MAX_LABELS = 10
 
 K = TypeVar("K")
+Measure = Callable[[ReportedRun], Mapping[int, float | None]]  # a run's values by round
 
 
-def charts_of(blocks: Sequence[Block], texts: Mapping[RunFolder, GeneratedTexts]) -> list[Chart]:
-    rows = [row for block in blocks for row in block.rows if row.runs]
+def charts_of(rows: Sequence[Row]) -> list[Chart]:
+    rows = [row for row in rows if row.runs]
     settings = _grouped(rows, lambda row: row.setting)
     metric = METRICS[metric_of(rows)]
     charts = [
@@ -39,13 +30,13 @@ def charts_of(blocks: Sequence[Block], texts: Mapping[RunFolder, GeneratedTexts]
         _by_bytes(settings, metric),
         _label_mix(settings),
         _clients(settings, metric),
-        _generator(settings, texts),
+        _generator(settings),
     ]
     return [chart for chart in charts if chart.panels]
 
 
 def _by_round(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
-    def scores(score: Score) -> Callable[[ReportedRun], dict[int, float | None]]:
+    def scores(score: Score) -> Measure:
         return lambda run: {record["round"]: score.read(run, record) for record in run.metrics}
 
     panels = [
@@ -63,7 +54,7 @@ def _by_epsilon(rows: Sequence[Row], metric: str) -> Chart:
 
     panels = []
     for setting, group in _grouped(rows, lambda row: others(row.setting)).items():
-        private = [row for row in group if is_private(row)]
+        private = [row for row in group if row.is_private]
         for kind, of_kind in _grouped(private, lambda row: row.guarantee.kind).items():
             lines = _grouped(of_kind, lambda row: (row.strategy, others(row.variant)))
             for row in (row for row in group if not row.guarantee.unit):
@@ -72,13 +63,10 @@ def _by_epsilon(rows: Sequence[Row], metric: str) -> Chart:
             has_plain = any(not row.guarantee.unit for line in lines.values() for row in line)
             ticks = [f"{budget:g}" for budget in budgets] + ["no privacy"] * has_plain
             for score in (GLOBAL, CLIENTS):
-                series = [
-                    Series.of(
-                        Row(strategy, (), variant).name,
-                        {_place(row, budgets): score.spread(row) for row in line},
-                    )
-                    for (strategy, variant), line in lines.items()
-                ]
+                series = []
+                for (strategy, variant), line in lines.items():
+                    points = {_place(row, budgets): score.spread(row) for row in line}
+                    series.append(Series.of(Row(strategy, (), variant).name, points))
                 title = _title(score.title, setting)
                 panels.append(Panel(title, f"ε {kind}", metric, series, ticks=ticks))
     caption = "Each privacy unit has panels of its own, since their ε do not mean the same."
@@ -88,7 +76,7 @@ def _by_epsilon(rows: Sequence[Row], metric: str) -> Chart:
 def _by_bytes(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
     def points(score: Score, rows: Sequence[Row]) -> list[Series]:
         return [
-            Series.of(_label(row, rows), {mean_of(row, "bytes_up"): score.spread(row)})
+            Series.of(_label(row, rows), {row.mean("bytes_up"): score.spread(row)})
             for row in rows
             if not row.is_pooled
         ]
@@ -105,9 +93,8 @@ def _by_bytes(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
 def _label_mix(settings: Mapping[Setting, list[Row]]) -> Chart:
     panels = []
     for setting, rows in settings.items():
-        runs = (run for row in rows for run in row.runs if run.has_clients)
-        for run, counts in ((run, run.folder.read_label_counts()) for run in runs):
-            if counts:
+        for run in (run for row in rows for run in row.runs if run.has_clients):
+            if counts := run.folder.read_label_counts():
                 names = run.result["data"]["labels"]
                 kept = MAX_LABELS - 1 if len(names) > MAX_LABELS else len(names)
                 stacks = [[*own[:kept], sum(own[kept:])] for own in counts[:MAX_BARS]]
@@ -136,12 +123,10 @@ def _clients(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
     return Chart.of("clients", "Each client", caption, panels)
 
 
-def _generator(
-    settings: Mapping[Setting, list[Row]], texts: Mapping[RunFolder, GeneratedTexts]
-) -> Chart:
-    measures: dict[tuple[str, str], Callable[[ReportedRun], Mapping[int, float | None]]] = {
+def _generator(settings: Mapping[Setting, list[Row]]) -> Chart:
+    measures: dict[tuple[str, str], Measure] = {
         ("Reward", "mean reward"): lambda run: {r["round"]: r.get("reward") for r in run.metrics},
-        ("Diversity", "distinct word pairs"): lambda run: texts[run.folder].diversity,
+        ("Diversity", "distinct word pairs"): lambda run: run.texts.diversity,
     }
     panels = [
         Panel(_title(title, setting), "round", unit, _curves(rows, measure))
@@ -155,9 +140,7 @@ def _generator(
     return Chart.of("generator", "The generator", caption, panels)
 
 
-def _curves(
-    rows: Sequence[Row], measure: Callable[[ReportedRun], Mapping[int, float | None]]
-) -> list[Series]:
+def _curves(rows: Sequence[Row], measure: Measure) -> list[Series]:
     series = []
     for row in rows:
         values: dict[float, list[float]] = defaultdict(list)

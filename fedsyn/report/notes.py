@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from fedsyn.config.schema import METRICS
 from fedsyn.report.gathering import own_settings
 from fedsyn.report.rows import ReportedRun, Row, Setting, spelt
-from fedsyn.report.verdict import full_name, metric_of
+from fedsyn.report.verdict import metric_of
 from fedsyn.runs.composition import spent_total
 from fedsyn.utils.errors import listing
 
@@ -61,7 +61,7 @@ def _on_differences(rows: Sequence[Row]) -> Iterator[str]:
 
 def _on_missing_runs(rows: Sequence[Row]) -> Iterator[str]:
     for row in rows:
-        who = full_name(row)
+        who = row.full_name()
         if row.unfinished and row.runs:
             yield f"{who}: seed {listing(run.seed for run in row.unfinished)} did not complete."
         if row.repeats:

@@ -1,7 +1,7 @@
 """report.html: one file that runs no script and fetches nothing."""
 
 from base64 import b64encode
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jinja2
@@ -12,9 +12,7 @@ from fedsyn.report.classes import Classes
 from fedsyn.report.drawing import Chart
 from fedsyn.report.rows import ReportedRun, Row
 from fedsyn.report.tables import Verdict
-from fedsyn.report.texts import GeneratedTexts, text_of
-from fedsyn.report.verdict import full_name, is_private
-from fedsyn.runs.folder import RunFolder
+from fedsyn.report.texts import text_of
 from fedsyn.utils.files import read_versioned
 
 MAX_CLIENTS = 50
@@ -114,7 +112,6 @@ def page(
     verdict: Verdict,
     notes: Sequence[str],
     charts: Sequence[tuple[Chart, bytes]],
-    texts: Mapping[RunFolder, GeneratedTexts],
 ) -> str:
     done = [row for row in rows if row.runs]
     runs = [run for row in done for run in row.runs]
@@ -139,7 +136,7 @@ def page(
         samples=[
             (_heading(row), [(record["label"], text_of(record)) for record in samples])
             for row in done
-            if (samples := texts[row.runs[0].folder].samples)
+            if (samples := row.runs[0].texts.samples)
         ],
         versions=", ".join(f"{name} {version}" for name, version in versions.items() if version),
     )
@@ -148,34 +145,28 @@ def page(
 def _audits(rows: Sequence[Row]) -> Iterator[tuple[str, list[list[str]], list[str]]]:
     for row, run in ((own, r) for own in rows for r in own.runs if r.folder.audit.is_file()):
         found = read_versioned(run.folder.audit, findings.FORMAT, "an audit's folder")
-        yield (
-            full_name(row, f"seed {run.seed}"),
-            findings.table_rows(found),
-            findings.warnings(found),
-        )
+        heading = row.full_name(f"seed {run.seed}")
+        yield heading, findings.table_rows(found), findings.warnings(found)
 
 
 def _subtitle(rows: Sequence[Row]) -> str:
     """List what all runs have in common."""
     runs = [run for row in rows for run in row.runs]
-    partitioned = [run.config for run in runs if run.is_partitioned]
+    partitioned = [run for run in runs if run.is_partitioned]
+    scored = {(run.result["data"]["test_rows"], run.config.data.score_on) for run in runs}
     facts = [
-        {_counted(config.clients.count, "client") for config in partitioned},
-        {_client_models(run) for run in runs if run.is_partitioned},
-        {_partition(run) for run in runs if run.is_partitioned},
+        {_counted(run.config.clients.count, "client") for run in partitioned},
+        {_client_models(run) for run in partitioned},
+        {_partition(run) for run in partitioned},
         {_counted(run.config.rounds, "round") for run in runs},
-        {
-            f"scored on {r.result['data']['test_rows']:,} {r.config.data.score_on} rows"
-            for r in runs
-        },
+        {f"scored on {count:,} {split} rows" for count, split in scored},
     ]
     return " · ".join(fact.pop() for fact in facts if len(fact) == 1)
 
 
 def _client_models(run: ReportedRun) -> str:
-    names = [c["model"] for c in run.result["clients"]] or [
-        m.name for m in run.config.clients.models
-    ]
+    recorded = [client["model"] for client in run.result["clients"]]
+    names = recorded or [model.name for model in run.config.clients.models]
     return " and ".join(dict.fromkeys(Path(name).name for name in names))
 
 
@@ -194,20 +185,19 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _heading(row: Row) -> str:
-    return full_name(row, f"seed {row.runs[0].seed}")
+    return row.full_name(f"seed {row.runs[0].seed}")
 
 
 def _client_tables(rows: Sequence[Row]) -> Iterator[tuple[str, list[str], list[list[str]]]]:
     for row in (row for row in rows if row.runs[0].has_clients):
         clients, guarantee = row.runs[0].result["clients"], row.guarantee
-        private = is_private(row)
         size = "Disclosed size" if guarantee.unit else "Rows"
         header = ["Client", "Model", size, "Accuracy", "F1"]
         lines = [
             [str(client["id"]), client["model"], f"{client['examples']:,}"]
             + ["" if client.get(k) is None else f"{client[k]:.3f}" for k in ("accuracy", "f1")]
-            + ([round_up(client["epsilon"])] if private else [])
+            + ([round_up(client["epsilon"])] if row.is_private else [])
             for client in clients[:MAX_CLIENTS]
         ]
         shown = f" (the first {MAX_CLIENTS} of {len(clients):,})" * (len(clients) > MAX_CLIENTS)
-        yield _heading(row) + shown, header + [f"ε per {guarantee.unit}"] * private, lines
+        yield _heading(row) + shown, header + [f"ε per {guarantee.unit}"] * row.is_private, lines

@@ -5,11 +5,13 @@ import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 from fedsyn.config.schema import Config
 from fedsyn.config.tables import dotted
 from fedsyn.privacy.accounting import round_up
+from fedsyn.report.texts import GeneratedTexts
 from fedsyn.runs.comparison import Cell
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.identity import relevant_settings
@@ -52,15 +54,18 @@ class ReportedRun:
         return self.folder.read_metrics()
 
     @cached_property
+    def texts(self) -> GeneratedTexts:
+        return GeneratedTexts.of(self.folder)
+
+    @cached_property
     def keys(self) -> dict[str, str]:
         """The settings that it read, by dotted key, with its comparison's values on top."""
         if not self.folder.has_result():
             return self.declared
         # The result says which tables were read, since the strategy may be a missing plug-in.
-        generates = self.result["generator_backend"]
-        unread = (
-            [] if generates else ["prompt"] if self.config.data.public else ["prompt", "generator"]
-        )
+        unread = []
+        if not self.result["generator_backend"]:
+            unread = ["prompt"] if self.config.data.public else ["prompt", "generator"]
         table = relevant_settings(self.config, ["seed", *unread])
         del table["strategy"]["name"]
         table["privacy"] = table["privacy"] or {}
@@ -141,6 +146,9 @@ class Row:
         variant = spelt(self.variant).replace(f"strategy.{self.strategy}.", "")
         return f"{self.strategy} ({variant})" if variant else self.strategy
 
+    def full_name(self, *more: str) -> str:
+        return ", ".join(filter(None, [self.name, spelt(self.setting), *more]))
+
     @cached_property
     def guarantee(self) -> Guarantee:
         return Guarantee.of(self.runs)
@@ -148,6 +156,25 @@ class Row:
     @property
     def is_pooled(self) -> bool:
         return any(run.result.get("pooled") for run in self.runs)
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.guarantee.unit) and not self.guarantee.in_name_only
+
+    @property
+    def epsilon_spent(self) -> float | None:
+        return max(run.result["epsilon"] for run in self.runs) if self.guarantee.unit else None
+
+    @property
+    def seconds(self) -> float | None:
+        """The mean time, counting cached texts as if generated, and without the local baseline."""
+        if not self.runs or any(run.result["seconds"]["total"] is None for run in self.runs):
+            return None  # a private run withholds its times
+        times = ((r.result["seconds"], r.result.get("seconds_saved", 0.0)) for r in self.runs)
+        return fmean(own["total"] - own.get("alone", 0.0) + saved for own, saved in times)
+
+    def mean(self, key: str) -> float:
+        return fmean(run.result[key] for run in self.runs)
 
     def add(self, run: ReportedRun) -> None:
         if not run.completed:

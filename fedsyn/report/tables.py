@@ -9,16 +9,7 @@ from fedsyn.privacy.accounting import round_up
 from fedsyn.report.gathering import own_settings
 from fedsyn.report.rows import Row, spelt
 from fedsyn.report.statistics import Spread
-from fedsyn.report.verdict import (
-    CLIENTS,
-    GLOBAL,
-    WORST,
-    Block,
-    epsilon_of,
-    mean_of,
-    metric_of,
-    seconds_of,
-)
+from fedsyn.report.verdict import CLIENTS, GLOBAL, SCORES, WORST, Block, metric_of
 from fedsyn.runs.folder import Record
 from fedsyn.runs.guarantee import in_words
 from fedsyn.runs.summary import duration, plain_table, size_in_words
@@ -28,6 +19,7 @@ HEADER = [
     *("Strategy", "Seeds", GLOBAL.title, "Gap", CLIENTS.title, "Gap", WORST.title),
     *("ε", "Sent", "Received", "Time"),
 ]
+TRAFFIC = "bytes_up", "bytes_down"
 LATEX = {
     **{character: rf"\{character}" for character in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
@@ -91,33 +83,26 @@ def summary_records(blocks: Sequence[Block]) -> Iterator[Record]:
         has_global, metric = bool(GLOBAL.by_seed(row)), metric_of(rows)
         record |= _spread(metric, (GLOBAL if has_global else CLIENTS).spread(row))
         record[f"{metric}_of"] = ("global" if has_global else "clients") if row.runs else None
-        for score in (GLOBAL, CLIENTS, WORST):
+        for score in SCORES:
             record |= _spread(score.column(metric), score.spread(row))
-        guarantee = row.guarantee
-        record["epsilon"] = None if guarantee.in_name_only else epsilon_of(row)
+        guarantee, epsilon = row.guarantee, row.epsilon_spent
+        record["epsilon"] = None if guarantee.in_name_only else epsilon
         record["delta"], record["privacy_unit"] = guarantee.delta or None, guarantee.unit
         result = row.runs[0].result if row.runs else {}
-        record["guarantee"] = in_words(result | {"epsilon": epsilon_of(row)}) if result else None
+        record["guarantee"] = in_words(result | {"epsilon": epsilon}) if result else None
         record["scored_on"] = row.runs[0].config.data.score_on if result else None
         record["own_settings"] = spelt(own_settings(row, rows))
-        record |= {
-            k: round(mean_of(row, k)) if row.runs else None for k in ("bytes_up", "bytes_down")
-        }
-        yield record | {"seconds": round(total, 1) if (total := seconds_of(row)) else None}
+        record |= {key: round(row.mean(key)) if row.runs else None for key in TRAFFIC}
+        yield record | {"seconds": round(row.seconds, 1) if row.seconds else None}
 
 
-def run_records(blocks: Sequence[Block]) -> Iterator[Record]:
-    for row in (row for block in blocks for row in block.rows):
+def run_records(rows: Sequence[Row]) -> Iterator[Record]:
+    for row in rows:
         for run in (*row.runs, *row.unfinished):
-            yield {
-                **{"strategy": row.strategy, **dict(row.setting), **dict(row.variant)},
-                **{"seed": run.seed, "status": run.folder.status() or "not started"},
-                **{
-                    s.column(run.metric): s.by_seed(row).get(run.seed)
-                    for s in (GLOBAL, CLIENTS, WORST)
-                },
-                "run": run.folder.path.name,
-            }
+            record: Record = {"strategy": row.strategy, **dict(row.setting + row.variant)}
+            record |= {"seed": run.seed, "status": run.folder.status() or "not started"}
+            record |= {s.column(run.metric): s.by_seed(row).get(run.seed) for s in SCORES}
+            yield record | {"run": run.folder.path.name}
 
 
 def pair_records(blocks: Sequence[Block]) -> Iterator[Record]:
@@ -141,20 +126,17 @@ def _cells(block: Block, row: Row) -> list[str]:
     seeds = f"{len(row.runs)} of {planned}" if row.unfinished else str(planned)
     if not row.runs:
         return [name, seeds] + [""] * (len(HEADER) - 2)
-    epsilon, guarantee = epsilon_of(row), row.guarantee
+    epsilon, guarantee = row.epsilon_spent, row.guarantee
     spent = "none" if epsilon is None else f"{round_up(epsilon, 2)} per {guarantee.unit}"
     # A centralized run's traffic is left blank, since moving its rows is not counted.
-    traffic = [
-        "" if row.is_pooled else size_in_words(round(mean_of(row, key)))
-        for key in ("bytes_up", "bytes_down")
-    ]
+    traffic = ["" if row.is_pooled else size_in_words(round(row.mean(key))) for key in TRAFFIC]
     return [
         *(name, seeds),
         *(str(GLOBAL.spread(row) or ""), block.gap(GLOBAL, row)),
         *(str(CLIENTS.spread(row) or ""), block.gap(CLIENTS, row)),
         str(WORST.spread(row) or ""),
         "void" if guarantee.in_name_only else spent,
-        *(*traffic, duration(total) if (total := seconds_of(row)) else "withheld"),
+        *(*traffic, duration(row.seconds) if row.seconds else "withheld"),
     ]
 
 

@@ -58,6 +58,7 @@ WORST = Score(
     "Worst client",
     lambda run, record: min(client_scores(run, record), default=None),
 )
+SCORES = GLOBAL, CLIENTS, WORST
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,8 @@ class Block:
     @property
     def title(self) -> str:
         guarantee = "no run completed" if self.guarantee is None else str(self.guarantee)
-        validated = any(
-            r.config.data.score_on == "validation" for row in self.rows for r in row.runs
-        )
-        scored = "scored on validation rows" if validated else ""
+        splits = {run.config.data.score_on for row in self.rows for run in row.runs}
+        scored = "scored on validation rows" if "validation" in splits else ""
         metric = METRICS[metric_of(self.rows)] * (metric_of(self.rows) != "accuracy")
         return "; ".join(filter(None, [metric, spelt(self.setting), guarantee, scored]))
 
@@ -100,32 +99,8 @@ def blocks_of(rows: Sequence[Row]) -> list[Block]:
     ]
 
 
-def full_name(row: Row, *more: str) -> str:
-    return ", ".join(filter(None, [row.name, spelt(row.setting), *more]))
-
-
-def is_private(row: Row) -> bool:
-    return bool(row.guarantee.unit) and not row.guarantee.in_name_only
-
-
 def metric_of(rows: Iterable[Row]) -> str:
     return next((run.metric for row in rows for run in row.runs + row.unfinished), "accuracy")
-
-
-def seconds_of(row: Row) -> float | None:
-    """The mean time, counting cached texts as if generated, and without the local baseline."""
-    if not row.runs or any(run.result["seconds"]["total"] is None for run in row.runs):
-        return None  # a private run withholds its times
-    times = ((run.result["seconds"], run.result.get("seconds_saved", 0.0)) for run in row.runs)
-    return fmean(own["total"] - own.get("alone", 0.0) + saved for own, saved in times)
-
-
-def mean_of(row: Row, key: str) -> float:
-    return fmean(run.result[key] for run in row.runs)
-
-
-def epsilon_of(row: Row) -> float | None:
-    return max(run.result["epsilon"] for run in row.runs) if row.guarantee.unit else None
 
 
 def _rank(row: Row) -> tuple[float, ...]:

@@ -27,9 +27,8 @@ def run_batch(configs: Mapping[str, Config], out: Path, engine: Engine) -> None:
         for job in InProcessPool(engine).run(jobs):
             if not job.is_done():
                 print(f"Error in {job.name}: {job.error()}", flush=True)
-    print(
-        "\n" + plain_table(["experiment", "status", "accuracy", "clients' mean"], map(_row, jobs))
-    )
+    header = ["experiment", "status", "accuracy", "clients' mean"]
+    print("\n" + plain_table(header, map(_row, jobs)))
     for line in spent_total(attempts_in(out)):
         print(line)
     if failed := [job.name for job in jobs if not job.is_done()]:

@@ -111,6 +111,5 @@ def _parameter(values: list[Any] | Range) -> dict[str, Any]:
         return {"values": [v if type(v) in (int, float) else spell(v) for v in values]}
     kinds = ("uniform", "log_uniform_values"), ("int_uniform", "q_log_uniform_values")
     kind = kinds[values.is_whole][values.log]
-    return {"distribution": kind, "min": values.min, "max": values.max} | (
-        {"q": 1} if kind.startswith("q") else {}
-    )
+    step = {"q": 1} if kind.startswith("q") else {}
+    return {"distribution": kind, "min": values.min, "max": values.max, **step}

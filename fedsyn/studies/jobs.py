@@ -118,10 +118,8 @@ class Jobs:
         self.notes_for_holder.update(dict.fromkeys(notes_for_holder(plan)))
         files = [*code_files(plan).values(), *config.data.labelled_files, config.data.public]
         stamps = {file: last_written(file) for file in files if file}
-        strategy, digest = (
-            config.strategy.name.rpartition(":")[2],
-            experiment_digest(plan, self._digests),
-        )
+        strategy = config.strategy.name.rpartition(":")[2]
+        digest = experiment_digest(plan, self._digests)
         jobs = []
         for seed in seeds:
             folder = RunFolder(self.out / "runs" / f"{strategy}-{digest[:12]}-seed{seed}")

@@ -138,10 +138,8 @@ def _axes(table: Any, strategy: str, prefix: str = "") -> Iterator[tuple[str, li
         yield key, validate(Range, table, f"sweep.space.{prefix}")
     else:
         for name, inner in table.items():
-            is_anothers = f"{prefix}{name}".startswith("strategy.") and not (
-                f"{prefix}{name}.".startswith((f"strategy.{strategy}.", "strategy.name."))
-            )
-            if not is_anothers:
+            is_own = f"{prefix}{name}.".startswith((f"strategy.{strategy}.", "strategy.name."))
+            if is_own or not f"{prefix}{name}".startswith("strategy."):
                 yield from _axes(inner, strategy, f"{prefix}{name}.")
 
 

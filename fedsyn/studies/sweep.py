@@ -45,10 +45,8 @@ class Sweep:
             print(printable(line))
         with alone_in(self.out), open_pool(self.jobs, self.configs, engine, at_once) as pool:
             history = History(self.out)
-            for name in (
-                exports.TRIALS,
-                exports.WINNERS,
-            ):  # they may come from other data or another space
+            # An earlier sweep's files may come from other data or another space.
+            for name in (exports.TRIALS, exports.WINNERS):
                 (self.out / name).unlink(missing_ok=True)
             exports.export_to_wandb(self.table, self.settings, self.searches, self.out)
             total = sum(self.sizes.values())
@@ -70,10 +68,8 @@ class Sweep:
         return range(self.configs[0].seed, self.configs[0].seed + self.settings.seeds)
 
     def _notes(self) -> list[str]:
-        return [
-            exports.NOT_COVERED,
-            *(note for note in self.jobs.data_notes if "validation texts" in note),
-        ]
+        on_validation = [note for note in self.jobs.data_notes if "validation texts" in note]
+        return [exports.NOT_COVERED, *on_validation]
 
     def _jobs(self, history: History) -> Iterator[Job]:
         """The searches take turns, so that each knows more scores when it proposes."""
