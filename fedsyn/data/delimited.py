@@ -78,10 +78,6 @@ def unquoted(table: Table) -> Table:
     return replace(table, rows=[list(map(cell, row)) for row in table.rows])
 
 
-def _split(line: str, delimiter: str) -> Cells:
-    return next(csv.reader([line[:MAX_CELL_CHARACTERS]], delimiter=delimiter), [])
-
-
 def _likeliest_split(lines: list[str], likely: str) -> tuple[str, dict[int, Cells]]:
     """Find the delimiter that gives most rows one width, and the first rows by line number."""
 
@@ -100,7 +96,7 @@ def _find_header(
     source: str, lines: list[str], wanted: Sequence[str], likely: str
 ) -> tuple[int, str]:
     candidates = {
-        (top, delimiter): _split(line, delimiter)
+        (top, delimiter): next(csv.reader([line[:MAX_CELL_CHARACTERS]], delimiter=delimiter), [])
         for top, line in enumerate(lines[: MAX_LINES_ABOVE_HEADER + 1])
         for delimiter in likely + DELIMITERS
     }
@@ -140,6 +136,5 @@ def _parse(
         f"Put quotes around a text that holds {delimiter!r} or a line break, and give every row "
         "all its fields."
     )
-    return replace(
-        table_of(source, header or next(rows)[1], top, rows, advice), keeps_quotes=not quoted
-    )
+    table = table_of(source, header or next(rows)[1], top, rows, advice)
+    return replace(table, keeps_quotes=not quoted)

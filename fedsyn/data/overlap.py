@@ -28,9 +28,8 @@ def without_public_rows(
     keys, notes = list(map(text_key, train.texts)), []
     is_public = np.zeros(len(train), dtype=bool)
     for name, texts in public.items():
-        known, own = set(map(text_key, texts)), set(keys)
-        shared = known & own
-        if shared == own:
+        shared = set(keys).intersection(map(text_key, texts))
+        if shared == set(keys):
             raise InputError(
                 f"Every private row is also in {name}, which is public. Give other rows there."
             )

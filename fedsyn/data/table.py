@@ -40,10 +40,8 @@ class Table:
 
     def position(self, name: str) -> int:
         exact = [i for i, column in enumerate(self.columns) if column == name]
-        matches = exact or [
-            i for i, column in enumerate(self.columns) if fold(column) == fold(name)
-        ]
-        if not matches:
+        similar = [i for i, column in enumerate(self.columns) if fold(column) == fold(name)]
+        if not (matches := exact or similar):
             raise missing_column(self.source, name, self.columns)
         if len(matches) > 1:
             raise InputError(

@@ -156,16 +156,12 @@ def read_text_task(
     if {label, *text} & data.attributes.keys():
         raise InputError("data.attributes names the label or a text column; list only others.")
 
-    def examples(rows: _Rows, table: Table) -> Examples:
-        columns = [
-            replace(rows, labels=[values[row] for row in rows.kept]).ids(own, key=column)
-            for column, own in data.attributes.items()
-            for values in [table.column(column)]
-        ]
+    def examples(rows: _Rows) -> Examples:
+        columns = [rows.attribute_ids(column, own) for column, own in data.attributes.items()]
         attributes = np.column_stack(columns) if columns else None
         return Examples(rows.texts, rows.ids(names, by_number), attributes=attributes)
 
-    train = examples(rows, train_table)
+    train = examples(rows)
     if unit_column:
         people, persons = person_numbers(train_table, rows.kept, unit_column, test_tables.values())
         train = replace(train, persons=persons, names=people)
@@ -173,10 +169,7 @@ def read_text_task(
     if partition and partition.column:
         holders, owners = owners_in(train_table, rows.kept, partition, train.persons)
         train = replace(train, owners=owners)
-    tests = {
-        suffix: examples(_Rows.of(table, text, label, notes), table)
-        for suffix, table in test_tables.items()
-    }
+    tests = {key: examples(_Rows.of(own, text, label, notes)) for key, own in test_tables.items()}
     name = builtin.name if builtin else None
     task = Task(name, text, list(names), train, tests, notes, tuple(holders))
     return replace(task, person_columns=person_columns(train_table, [*text, label]))
@@ -241,12 +234,11 @@ def _read_tables(
 class _Rows:
     """The rows of a table that have both a text and a label, spelt as in the file."""
 
-    source: str
+    table: Table
+    kept: list[int]  # their positions in the table
     texts: list[Text]
     labels: list[str]
-    lines: list[int]
     stored_names: list[str] | None
-    kept: list[int]  # their positions in the table
 
     @classmethod
     def of(cls, table: Table, text: Sequence[str], label: str, notes: list[str]) -> "_Rows":
@@ -266,17 +258,14 @@ class _Rows:
         kept = [row for row, ok in enumerate(complete) if ok]
         if not kept:
             raise InputError(f"{table.source} has no row with both a text and a label.")
-        return cls(
-            table.source,
-            [texts[row] for row in kept],
-            [labels[row] for row in kept],
-            [table.lines[row] for row in kept],
-            stored,
-            kept,
-        )
+        return cls(table, kept, [texts[row] for row in kept], [labels[row] for row in kept], stored)
 
     def label_names(self) -> list[str]:
-        return self.stored_names or discover_labels(self.labels, self.source)
+        return self.stored_names or discover_labels(self.labels, self.table.source)
+
+    def attribute_ids(self, column: str, names: Sequence[str]) -> np.ndarray:
+        values = self.table.column(column)
+        return replace(self, labels=[values[row] for row in self.kept]).ids(names, key=column)
 
     def fit(self, names: Sequence[str], by_number: bool) -> bool:
         return set(map(label_key, set(self.labels))) <= label_ids(names, by_number).keys()
@@ -286,11 +275,12 @@ class _Rows:
         listed = f"data.attributes.{key}" if key else "data.labels"
         known = label_ids(names, by_number)
         ids = {value: known.get(label_key(value)) for value in set(self.labels)}
-        for value, line in zip(self.labels, self.lines, strict=True):
+        for value, row in zip(self.labels, self.kept, strict=True):
             if ids[value] is None:
+                place = f"{self.table.source}, line {self.table.lines[row]}"
                 hint = "" if key else _label_hint(value)
                 raise InputError(
-                    f"{self.source}, line {line}: the label {value[:40]!r} is not among the task's "
+                    f"{place}: the label {value[:40]!r} is not among the task's "
                     f"({listing(names)}). Correct the row, or list every label in {listed}." + hint
                 )
         return np.array([ids[value] for value in self.labels], dtype=np.int64)

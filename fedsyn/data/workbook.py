@@ -48,11 +48,8 @@ def read_workbook(source: str, raw: bytes, wanted: Sequence[str]) -> Table:
         )
     name = max(tops, key=lambda name: sum(len(c) for row in sheets[name] for c in row))
     width = max(map(len, sheets[name]))
-    rows = [
-        (line, row + [""] * (width - len(row)))
-        for line, row in enumerate(sheets[name], 1)
-        if line > tops[name]
-    ]
+    padded = [row + [""] * (width - len(row)) for row in sheets[name]]
+    rows = list(enumerate(padded, start=1))[tops[name] :]
     header = positions(width) if by_position(wanted) else rows.pop(0)[1]
     table = table_of(source, header, tops[name], rows, advice="Clear the cell.")
     others = [f"{source}: read the sheet {name!r}, and no other."] * (len(sheets) > 1)
@@ -109,6 +106,5 @@ def _text(cell: Any) -> str:
         return ""
     if isinstance(value, str):
         value = unescape(value).replace("\r\n", "\n").replace("\r", "\n")
-    return as_cell(
-        value.date() if isinstance(value, datetime) and value.time() == time() else value
-    )
+    is_date = isinstance(value, datetime) and value.time() == time()
+    return as_cell(value.date() if is_date else value)

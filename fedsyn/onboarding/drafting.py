@@ -12,7 +12,7 @@ import numpy as np
 from fedsyn.config.schema import DataConfig
 from fedsyn.config.tables import TomlTable, merge, spell
 from fedsyn.config.validate import validate
-from fedsyn.data.examples import Task
+from fedsyn.data.cells import by_position
 from fedsyn.data.labels import is_number
 from fedsyn.data.readers import read_table
 from fedsyn.data.tasks import load_task
@@ -68,12 +68,7 @@ def initialise(
         raise InputError("--epsilon must be a number above 0; leave it out for no privacy.")
     if wishes.strategy:
         recipes.check_strategy(wishes.strategy, wishes.epsilon is not None)
-    guess = guess_columns(file, text, label)
-    data = {"train": file, "text": guess.text, "label": guess.label}
-    test = {"test": wishes.test.expanduser()} if wishes.test else {}
-    draft = _Draft(
-        out, file, guess, load_task(validate(DataConfig, data | test, "data."), 0), wishes
-    )
+    draft = _Draft(out, file, guess_columns(file, text, label), wishes)
     try:
         write_text(out, "\n".join(draft.lines()) + "\n")
     except OSError as error:
@@ -81,16 +76,12 @@ def initialise(
     return "\n".join(map(printable, draft.summary()))
 
 
-@dataclass
 class _Draft:
-    out: Path
-    file: Path
-    guess: Guess
-    task: Task
-    wishes: Wishes
-
-    def __post_init__(self) -> None:
-        task, wishes = self.task, self.wishes
+    def __init__(self, out: Path, file: Path, guess: Guess, wishes: Wishes) -> None:
+        self.out, self.file, self.guess, self.wishes = out, file, guess, wishes
+        data = {"train": file, "text": guess.text, "label": guess.label}
+        test = {"test": wishes.test.expanduser()} if wishes.test else {}
+        self.task = task = load_task(validate(DataConfig, data | test, "data."), 0)
         labels = [task.train.labels] + ([] if wishes.test else [task.test.labels])
         self.counts = np.bincount(np.concatenate(labels), minlength=len(task.label_names))
         self.is_private = wishes.epsilon is not None
@@ -98,9 +89,8 @@ class _Draft:
         in_test = np.isin(np.arange(len(self.counts)), task.test.labels) & bool(wishes.test)
         is_rare = (self.counts < (FEW_IF_PRIVATE if self.is_private else FEW)) & ~in_test
         self.rare = [name for name, own in zip(task.label_names, is_rare, strict=True) if own]
-        situation = recipes.Situation(
-            self.rows, len(self.counts) - len(self.rare), len(self.guess.text) == 2, self.is_private
-        )
+        classes = len(self.counts) - len(self.rare)
+        situation = recipes.Situation(self.rows, classes, len(guess.text) == 2, self.is_private)
         chosen = recipes.choose_strategy(situation)
         self.strategy, self.reason = (wishes.strategy, "as asked") if wishes.strategy else chosen
         self.has_prompt = self.strategy in recipes.WITH_PROMPTS
@@ -118,11 +108,9 @@ class _Draft:
         column = spell(self.guess.clients or "site")
         asides = {"partition": f"# column = {column}  # makes each value of a column a client"}
         if not self.wishes.test:
-            why = (
-                "a private run needs one, of public rows"
-                if self.is_private
-                else "without it, a tenth of the rows is held out"
-            )
+            why = "without it, a tenth of the rows is held out"
+            if self.is_private:
+                why = "a private run needs one, of public rows"
             asides["data"] = f'# test = "test.csv"  # {why}'
         if self.task.person_columns:
             person = spell(self.task.person_columns[0])
@@ -133,10 +121,8 @@ class _Draft:
 
     def summary(self) -> list[str]:
         def choice(names: Sequence[str], others: Sequence[str], option: str) -> str:
-            hint = (
-                f" (not {listing(map(repr, others), most=4)}; {option} chooses)" if others else ""
-            )
-            return " and ".join(map(repr, names)) + hint
+            hint = f" (not {listing(map(repr, others), most=4)}; {option} chooses)"
+            return " and ".join(map(repr, names)) + (hint if others else "")
 
         guess, config = self.guess, shlex.quote(str(self.out))
         labels = (f"{y} {n:,}" for y, n in zip(self.task.label_names, self.counts, strict=True))
@@ -160,20 +146,18 @@ class _Draft:
         if is_skewed and len(names) == 2:  # F1 and AUPRC are those of the second label
             names = [names[place] for place in np.argsort(-counts, kind="stable")]
         files = {"train": self.file} | ({"test": self.wishes.test} if self.wishes.test else {})
-        columns = {
-            "text": guess.text if len(guess.text) > 1 else guess.text[0],
-            "label": guess.label,
-        }
+        text = guess.text if len(guess.text) > 1 else guess.text[0]
         table: TomlTable = {
             "strategy": {"name": self.strategy},
             "data": {key: _seen_from(self.out, own) for key, own in files.items()},
             "partition": {"alpha": 10.0},
             "clients": {"count": min(CLIENTS, max(self.rows // ROWS_PER_CLIENT, 1))},
         }
+        table["data"] |= {"text": text, "label": guess.label}
         # Without privacy a run reads the labels itself. With it, the user must add the rare ones.
         names = [name for name in names if name not in self.rare]
-        is_listed = len(names) > 1 and (self.is_private or not self.rare)
-        table["data"] |= columns | ({"labels": names} if is_listed else {})
+        if len(names) > 1 and (self.is_private or not self.rare):
+            table["data"]["labels"] = names
         if is_skewed and self.strategy not in recipes.WITHOUT_LOSSES:
             table["clients"]["class-weights"] = "balanced"
         if self.is_private:
@@ -213,7 +197,7 @@ class _Draft:
     def _notes(self) -> Iterator[str]:
         guess, names = self.guess, self.task.label_names
         yield from self.task.notes
-        if not guess.has_header:
+        if by_position([guess.label]):
             yield "The file seems to have no header, so its columns go by their numbers."
         if self.rare:
             yield (

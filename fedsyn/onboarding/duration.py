@@ -2,7 +2,6 @@
 
 import math
 import time
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -30,16 +29,16 @@ def estimated_seconds(plan: Plan) -> float | None:
     return START_SECONDS + _Work(plan).total() / (EFFICIENCY * _speed(plan))
 
 
-@dataclass
 class _Work:
     """Counts a run's floating-point operations."""
 
-    plan: Plan
-
-    def __post_init__(self) -> None:
-        self.config = self.plan.config
-        self.texts = subsample(self.plan.task.train, SAMPLED_TEXTS, seed=0).texts
-        self.synthetic = self.plan.strategy.synthetic_texts(self.config, self.plan.settings)
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.config = plan, plan.config
+        self.texts = subsample(plan.task.train, SAMPLED_TEXTS, seed=0).texts
+        self.synthetic = plan.strategy.synthetic_texts(plan.config, plan.settings)
+        evaluations = math.ceil(plan.config.rounds / plan.config.evaluation.every)
+        self.scorings = evaluations * len(plan.task.test)
+        self.most_tokens = plan.config.generator.max_new_tokens * plan.prompts.sentences
         self.row = cache(self._row)
 
     def total(self) -> float:
@@ -57,11 +56,10 @@ class _Work:
         if plan.strategy.spec.uses_global_model:
             passes = 1 if plan.has_head else BACKWARD * getattr(plan.settings, "passes", 1)
             work += passes * self.synthetic[0] * self._text(config.server.model)
-            work += self._scorings * self.row(config.server.model)
+            work += self.scorings * self.row(config.server.model)
         if plan.uses_generator and config.generator.backend == "transformers":
-            tokens = config.generator.max_new_tokens * plan.prompts.sentences
-            texts = config.rounds * config.generator.texts_per_round
-            work += DECODING * texts * tokens * _per_token(config.generator.model, writes=True)
+            tokens = config.rounds * config.generator.texts_per_round * self.most_tokens
+            work += DECODING * tokens * _per_token(config.generator.model, writes=True)
         return work
 
     def _client(self, client: int, rows: int) -> float:
@@ -73,14 +71,9 @@ class _Work:
         distillation = (settings.distil_epochs or 1) * distilled * self._text(name)
         if distilled and plan.has_head and not config.dp_noise:
             distillation += (settings.distil_epochs or 1) * rows * self.row(name)
-        test_rows = self._scorings + len(plan.task.test)
+        test_rows = self.scorings + len(plan.task.test)
         scoring = scored * self._text(name) + test_rows * self.row(name)
         return (BACKWARD * (own * self.row(name) + distillation) + scoring) * bool(rows)
-
-    @property
-    def _scorings(self) -> int:
-        evaluations = math.ceil(self.config.rounds / self.config.evaluation.every)
-        return evaluations * len(self.plan.task.test)
 
     def _row(self, name: str) -> float:
         tokenizer = load_tokenizer(name)
@@ -89,8 +82,7 @@ class _Work:
 
     def _text(self, name: str) -> float:
         """Most synthetic texts end well before their limit."""
-        tokens = self.config.generator.max_new_tokens * self.plan.prompts.sentences
-        return tokens / 2 * _per_token(name)
+        return self.most_tokens / 2 * _per_token(name)
 
 
 def _per_token(name: str, writes: bool = False) -> float:

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
 
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.models.building import random_features
@@ -23,7 +22,11 @@ OVERHEAD_BYTES = 250  # a round's scores, and the names and shapes of its tensor
 
 
 def estimates(plan: Plan) -> Record:
-    return _Estimator(plan).record()
+    estimator = _Estimator(plan)
+    traffic = estimator.traffic()
+    up, down = map(round, traffic) if traffic else (None, None)
+    sizes = {"memory": estimator.memory(), "disk": estimator.disk()}
+    return sizes | {"bytes_up": up, "bytes_down": down, "seconds": estimated_seconds(plan)}
 
 
 def describe(facts: Record) -> list[str]:
@@ -41,12 +44,9 @@ def describe(facts: Record) -> list[str]:
     ]
 
 
-@dataclass
 class _Estimator:
-    plan: Plan
-
-    def __post_init__(self) -> None:
-        plan, config = self.plan, self.plan.config
+    def __init__(self, plan: Plan) -> None:
+        self.plan, config = plan, plan.config
         has_models = plan.strategy.spec.uses_clients and plan.strategy.spec.trains_clients
         active = [client for client, size in enumerate(plan.dataset.sizes) if size]
         kinds = Counter(config.clients.model_of(client).name for client in active if has_models)
@@ -55,24 +55,17 @@ class _Estimator:
         has_global = plan.strategy.spec.uses_global_model
         self.server = self._shape(config.server.model, config.server) if has_global else Shape()
 
-    def record(self) -> Record:
-        traffic = self._traffic()
-        up, down = (round(side) for side in traffic) if traffic else (None, None)
-        sizes = {"memory": self._memory(), "disk": self._disk(), "bytes_up": up, "bytes_down": down}
-        return sizes | {"seconds": estimated_seconds(self.plan)}
-
     def _shape(self, name: str, settings: TrainingConfig) -> Shape:
         if self.plan.strategy.spec.tunes_generator and settings is self.plan.config.clients:
             return shape_of_generator(self.plan.config.generator.model, settings)
         return shape_of(name, self.plan.task, settings)
 
-    def _memory(self) -> dict[str, int]:
+    def memory(self) -> dict[str, int]:
         """Estimate each device's memory under the `ray` engine, where a worker is a process."""
         plan, config, place = self.plan, self.plan.config, self.plan.placement
+        spec, clients = plan.strategy.spec, config.clients
         gpus = [f"GPU {name}" for name in place.client_gpus]
-        workers = (
-            Workers.on(config, usable_cores(), len(gpus)).count * plan.strategy.spec.uses_clients
-        )
+        workers = Workers.on(config, usable_cores(), len(gpus)).count * spec.uses_clients
         memory = Counter({"cpu": PROCESS_BYTES * (1 + workers)})
 
         def at(device: object) -> str:
@@ -80,10 +73,8 @@ class _Estimator:
 
         length, noise = config.data.max_length, config.dp_noise
         memory[at(place.server.device)] += self.server.training(config.server.batch_size, length)
-        batch = max(
-            model.batch_size or config.clients.batch_size for model in config.clients.models
-        )
-        if noise and not plan.strategy.spec.is_client_level_dp:
+        batch = max(model.batch_size or clients.batch_size for model in clients.models)
+        if noise and not spec.is_client_level_dp:
             batch = min(batch, noise.physical_batch_size)
         shapes = [shape for shape, _ in self.clients]
         if plan.has_head:  # the server and each worker hold the embedder, and a few Gram matrices
@@ -93,28 +84,27 @@ class _Estimator:
         for worker in range(workers):
             memory[gpus[worker % len(gpus)] if gpus else "cpu"] += step + PROCESS_BYTES * bool(gpus)
             memory["cpu"] += sum(FLOAT * shape.trained for shape in shapes)
-        if plan.generates and not (
-            plan.missing_requirements or config.generator.backend == "openai"
-        ):
+        is_hosted = config.generator.backend == "openai"
+        if plan.generates and not (plan.missing_requirements or is_hosted):
             model, settings = shape_of_generator(config.generator.model), config.generator
             width = place.generator.dtype.itemsize
             texts = min(settings.batch_size, settings.texts_per_round)
             cache = model.cache_per_token * texts * (PROMPT_TOKENS + settings.max_new_tokens)
             if settings.backend == "transformers":
                 memory[at(place.generator.device)] += width * (model.parameters + cache)
-            elif plan.strategy.spec.generator == "trained":
+            elif spec.generator == "trained":
                 memory[at(place.server.device)] += width * model.parameters
             for gpu in place.vllm_gpus if settings.backend == "vllm" and not settings.url else ():
                 memory[f"GPU {gpu}"] += width * (model.parameters + cache) // len(place.vllm_gpus)
         return {place: size for place, size in memory.items() if size}
 
-    def _disk(self) -> int:
+    def disk(self) -> int:
         """A client stores its last weights, and the checkpoint's with Adam's two moments."""
         saves = self.plan.config.clients.keep_models or self.plan.strategy.spec.is_centralized
         clients = sum(n * (saves * s.parameters + 4 * s.trained) for s, n in self.clients)
         return FLOAT * (clients + self.server.parameters + 3 * self.server.trained)
 
-    def _traffic(self) -> tuple[float, float] | None:
+    def traffic(self) -> tuple[float, float] | None:
         plan, generator = self.plan, self.plan.config.generator
         count = sum(n for _, n in self.clients)
         sizes = Sizes(

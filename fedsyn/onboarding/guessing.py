@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
-from fedsyn.data.cells import LABEL_NAMES, TEXT_NAMES, by_position
+from fedsyn.data.cells import LABEL_NAMES, TEXT_NAMES
 from fedsyn.data.labels import MAX_CLASSES, label_key
 from fedsyn.data.readers import read_table
 from fedsyn.data.table import Table, fold
@@ -35,10 +35,6 @@ class Guess:
     other_texts: list[str]
     other_labels: list[str]
     clients: str | None  # a column that may name the clients
-
-    @property
-    def has_header(self) -> bool:
-        return not by_position([self.label])
 
 
 def guess_columns(file: Path, text: Sequence[str], label: str | None) -> Guess:

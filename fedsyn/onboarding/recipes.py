@@ -60,10 +60,8 @@ def recipe(name: str, situation: Situation) -> TomlTable:
         texts = min(max(6 * situation.classes, 256), 1024)
         writer = {"model": GENERATOR, "texts-per-round": texts, "max-new-tokens": 32}
         # The n-gram ban would count the prompt, and so forbid the label's own words.
-        table |= {
-            "server": {"model": CLASSIFIER},
-            "generator": writer | {"no-repeat-ngram-size": 0},
-        }
+        writer["no-repeat-ngram-size"] = 0
+        table |= {"server": {"model": CLASSIFIER}, "generator": writer}
     if name in FROM_THE_HEAD:
         model = CLASSIFIER if situation.is_pair else DEFAULT_EMBEDDER
         table["clients"] |= {"models": [model], "head": "ridge"}

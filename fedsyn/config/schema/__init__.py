@@ -25,9 +25,6 @@ from fedsyn.config.schema.run import (
     METRICS,
     RUNTIME_ONLY_KEYS,
     Config,
-    EvaluationConfig,
-    FederationConfig,
-    GpusConfig,
     StrategyConfig,
     TrackingConfig,
 )

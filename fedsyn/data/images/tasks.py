@@ -46,7 +46,10 @@ def read_image_task(data: DataConfig, by_content: bool = False) -> Task:
     if not 2 <= len(names) <= MAX_CLASSES:
         raise InputError(f"{train.name} has {len(names)} class(es); 2 to {MAX_CLASSES} are needed.")
     if builtin or not (data.channels and data.image_size):
-        format = _chosen(data, builtin.format if builtin else _format_of(tests.get("", train)))
+        format = builtin.format if builtin else _format_of(tests.get("", train))
+        if data.channels and data.channels != format.channels:
+            format = ImageFormat(data.channels, format.size, kept=format.kept)
+        format = replace(format, size=data.image_size or format.size)
     else:
         format = ImageFormat(data.channels, data.image_size)
 
@@ -80,9 +83,3 @@ def _format_of(source: Source) -> ImageFormat:
     is_grey = all(p.mode != "P" and Image.getmodebase(p.mode) == "L" for p in images)
     side = int(np.median([min(image.size) for image in images]))
     return ImageFormat(1 if is_grey else 3, min(max(side, MIN_SIZE), LARGEST_DEFAULT))
-
-
-def _chosen(data: DataConfig, format: ImageFormat) -> ImageFormat:
-    if data.channels not in (None, format.channels):
-        format = ImageFormat(data.channels or format.channels, format.size, kept=format.kept)
-    return replace(format, size=data.image_size or format.size)
