@@ -56,7 +56,7 @@ def test_noise_is_secret_unless_the_run_is_marked_reproducible(run_locally):
 
 def test_a_person_is_the_unit_that_is_counted_sampled_and_named(run_locally, tmp_path):
     with (tmp_path / "train.csv").open("w", newline="") as file:
-        rows = [("the film is good", "positive", row % 30) for row in range(200)]
+        rows = [(f"the film {row} is good", "positive", row % 30) for row in range(200)]
         csv.writer(file).writerows([("text", "label", "who"), *rows])
     settings = ["privacy.epsilon=4", "privacy.unit-column=who", "clients.batch-size=5"]
     settings.append("privacy.public-partition=true")
