@@ -37,7 +37,7 @@ class Query:
 
 @dataclass(frozen=True)
 class ClientReply(Generic[T]):
-    """It also unpacks as `weight, value`."""
+    """It also acts as the pair `weight, value`."""
 
     client: int  # the client's id
     weight: float  # its fraction of the rows of the clients that replied
@@ -45,6 +45,9 @@ class ClientReply(Generic[T]):
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.weight, self.value))
+
+    def __getitem__(self, index: int) -> Any:
+        return (self.weight, self.value)[index]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Clients that are late, fail or send nonsense; and secure sums, with and without them."""
 
 import math
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import Reply
 from fedsyn.report.export import write_report
 from fedsyn.runs.plan import Plan
-from fedsyn.server.secure_sum import MODULUS
+from fedsyn.server.secure_sum import FLOWERS_WORKFLOW, MODULUS
 from fedsyn.training.averaging import weighted_sum
 from tests.sites import LABELS
 
@@ -184,10 +185,10 @@ def test_masks_depend_on_the_whole_key(cohort, monkeypatch):
     key = bytes(range(32))
     swapped = key[4:8] + key[:4] + key[8:]  # the same to Flower, which folds a key into 32 bits
     assert not np.array_equal(*(masking.masks_from(k, MODULUS, [(9,)]) for k in (key, swapped)))
-    calls, masks_from = [], masking.masks_from
-    monkeypatch.setattr(masking, "masks_from", lambda *a: calls.append(a) or masks_from(*a))
-    cohort(SECURE).mean_logits(TEXTS)
-    assert len(calls) == 4 * 4 + 4
+    for module in (masking.FLOWERS_MOD, FLOWERS_WORKFLOW):  # so a sum fails if it uses Flower's
+        monkeypatch.setattr(import_module(module), "pseudo_rand_gen", None)
+    secure, plain = cohort(SECURE).mean_logits(TEXTS), cohort().mean_logits(TEXTS)
+    torch.testing.assert_close(secure, plain, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("stage", ["setup", "share_keys", "collect_masked_vectors", "unmask"])

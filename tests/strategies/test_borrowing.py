@@ -87,6 +87,6 @@ def test_a_private_client_never_borrows(run_locally, monkeypatch):
     private = [*PLUS, BORROWING, always, sites.LABELS, "privacy.epsilon=8", "clients.epochs=1"]
     assert run_locally(*private).read_result()["epsilon"] <= 8
 
-    monkeypatch.setattr("strategies.fedstg_plus.FedSTGPlus._is_starved", lambda *_: True)
+    monkeypatch.setattr("strategies.fedstg_plus.FedSTGPlus._is_extremely_skewed", lambda *_: True)
     with pytest.raises(RunError, match="counts its labels without noise"):
         run_locally(*private)

@@ -126,6 +126,8 @@ def test_each_client_adds_the_whole_noise_and_pays_for_it(
         "rounds=3",
         "generator.texts-per-round=300",
         "privacy.noise-multiplier=500",
+        "privacy.public-start=true",
+        "privacy.public-size=100",  # so that the sums are all that is charged
     ]
     run = run_locally(*own)
     result = run.read_result()

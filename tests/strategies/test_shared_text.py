@@ -81,7 +81,7 @@ def test_the_plugin_of_the_docs_runs_from_its_folder_and_pays_for_its_counts(
     run = start_fedsyn("run", toy_config, *settings, "--engine", engine, "--out", "out").watch()
     assert run.process.returncode == 0, run.output
     entries = json.loads((tmp_path / "out/clients/0/ledger.json").read_text())["entries"]
-    assert [entry["request"] for entry in entries] == ["1/step/1", "1/train/1", "2/train/1"]
+    assert [entry["request"] for entry in entries] == ["size", "1/step/1", "1/train/1", "2/train/1"]
     assert 2.99 < json.loads((tmp_path / "out/result.json").read_text())["epsilon"] <= 3
 
 
@@ -129,7 +129,8 @@ def ask(run_locally, classifier_folder, monkeypatch):
 def test_a_private_sum_is_clipped_and_has_the_noise_that_the_ledger_says(ask):
     assert ask("add_up")[1].tensors["sum"].tolist() == [800] + [0] * 3999
     run, answer = ask("add_up", *PRIVATE, "privacy.reproducible=true")
-    (entry,) = json.loads(run.ledger(0).read_text())["entries"]
+    size, entry = json.loads(run.ledger(0).read_text())["entries"]
+    assert size["request"] == "size"
     assert (entry["sample_rate"], entry["steps"]) == (1, 1)
     assert answer.tensors["sum"][1:].std() == pytest.approx(2 * entry["noise"], rel=0.04)
     assert answer.tensors["sum"][0] == pytest.approx(800, abs=8 * entry["noise"])
