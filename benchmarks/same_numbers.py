@@ -52,7 +52,9 @@ for out, settings in json.loads(sys.argv[2]).items():
 
 
 def figures(value):
-    """Without what two runs of one commit differ in, and without sentences."""
+    """Drop times and sentences. Libraries may differ in the last digits of a float64 score."""
+    if isinstance(value, float):
+        return float(f"{value:.12g}")
     if isinstance(value, dict):
         return {k: figures(v) for k, v in value.items() if k not in {*TIMES_AND_NAMES, "notes"}}
     return list(map(figures, value)) if isinstance(value, list) else value
@@ -79,7 +81,7 @@ def write_toys(folder):
 
 
 def run_all(commit, toys, out):
-    """The folder of that commit's runs. Those of a commit are kept for the next comparison."""
+    """Return the folder of that commit's runs, which are kept for the next comparison."""
     git = ["git", "-C", ROOT]
     name = commit and subprocess.check_output([*git, "rev-parse", commit], text=True).strip()
     runs = out / name if name else Path(tempfile.mkdtemp(dir=out))
