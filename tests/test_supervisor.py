@@ -22,8 +22,8 @@ time.sleep(60)
 """
 OWNER = """
 import os, pathlib, sys, time
-from fedsyn.utils.supervisor import guarded
-with guarded([sys.executable, "-c", sys.argv[1]], os.environ, pathlib.Path(sys.argv[2])):
+from fedsyn.utils.supervisor import supervised
+with supervised([sys.executable, "-c", sys.argv[1]], os.environ, pathlib.Path(sys.argv[2])):
     time.sleep(60)
 """
 
@@ -41,6 +41,6 @@ def test_nothing_survives_even_if_the_owner_is_killed(tmp_path):
     assert psutil.wait_procs([orphan], timeout=30)[0] == [orphan]
 
 
-def test_the_guard_passes_on_the_commands_status(tmp_path):
-    with supervised([sys.executable, "-c", "exit(7)"], os.environ, tmp_path / "log") as guard:
-        assert guard.wait() == 7
+def test_the_supervisor_passes_on_the_commands_status(tmp_path):
+    with supervised([sys.executable, "-c", "exit(7)"], os.environ, tmp_path / "log") as supervisor:
+        assert supervisor.wait() == 7

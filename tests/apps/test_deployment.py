@@ -95,7 +95,7 @@ def test_an_address_that_is_no_submitters_cannot_submit(deployment):
 
     def answer(source):
         transport = httpx.HTTPTransport(verify=trust, local_address=source)
-        with httpx.ClientInfo(transport=transport, trust_env=False) as client:
+        with httpx.Client(transport=transport, trust_env=False) as client:
             url = f"https://127.0.0.1:{deployment.port}/v1/control/list-runs"
             return client.post(url, headers={"content-type": "application/protobuf"}).status_code
 

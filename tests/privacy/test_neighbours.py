@@ -167,7 +167,15 @@ SHORT = ["rounds=1", "clients.steps=2", "generator.texts-per-round=12", "clients
         ["strategy.name=fedavg", "data.limit=40"],
         pytest.param(["strategy.name=fedstg", "tracking.report=true"], marks=pytest.mark.slow),
         pytest.param(["strategy.name=private-evolution"], marks=pytest.mark.slow),
-        pytest.param(["strategy.name=dp-synthetic-text"], marks=pytest.mark.slow),
+        # A flat distribution, since the noisy toy generator may otherwise end every text at once.
+        pytest.param(
+            [
+                "strategy.name=dp-synthetic-text",
+                "generator.temperature=10.0",
+                "generator.top-p=1.0",
+            ],
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             ["strategy.name=dp-fedavg", "privacy.reproducible=true"], marks=pytest.mark.slow
         ),

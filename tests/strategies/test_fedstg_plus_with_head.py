@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedsyn import RunError
+from fedsyn import Payload, RunError
 from fedsyn.config.schema import GeneratorConfig, PromptConfig
 from fedsyn.generation.backend import Completion
 from fedsyn.generation.generator import REFUSAL, Generator
@@ -53,12 +53,14 @@ def test_a_client_learns_from_the_global_model_on_its_own_rows(run_locally):
 def test_a_client_that_a_teacher_would_ruin_ends_as_it_would_alone(
     run_locally, monkeypatch, settings
 ):
-    teach = Cohort.teach
+    update_with = Cohort.update_with
 
-    def misleading(cohort, texts, teacher, head, *more, **terms):
-        teach(cohort, texts, -10 * teacher, {}, *more, **terms)
+    def misleading(cohort, step, request):
+        update_with(
+            cohort, step, Payload(request.values, {"teacher": -10 * request.tensors["teacher"]})
+        )
 
-    monkeypatch.setattr(Cohort, "teach", misleading)
+    monkeypatch.setattr(Cohort, "update_with", misleading)
     settings = [*settings, "clients.count=2", "strategy.fedstg-plus.splices=50"]
     supervised = run_locally(*settings)
     alone = run_locally(*settings, "strategy.name=local", "server.head=random")

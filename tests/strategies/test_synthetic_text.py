@@ -75,10 +75,11 @@ def test_classifiers_learn_the_label_and_an_attribute_from_private_synthetic_tex
 @pytest.mark.slow
 def test_the_histogram_has_noise_in_every_cell_and_is_inside_the_budget(whole):
     entries = json.loads(whole.ledger(0).read_text())["entries"]
-    training, release = (Phase(e["sample_rate"], e["noise"], e["steps"]) for e in entries)
+    size, training, release = (Phase(e["sample_rate"], e["noise"], e["steps"]) for e in entries)
     assert (release.sample_rate, release.steps) == (1.0, 1)
     spent = whole.read_result()["epsilon"]
-    assert 7.8 < epsilon_of([training], 1e-5) < epsilon_of([training, release], 1e-5) == spent <= 8
+    assert epsilon_of([size, training, release], 1e-5) == spent <= 8
+    assert 7.8 < epsilon_of([size, training], 1e-5) < spent
     counts = json.loads((whole.path / "histogram.json").read_text())["counts"]
     errors = np.abs(np.array(counts) - [50, 50, 0, 150, 150, 0])
     assert errors.min() > 0 and release.noise / 4 < errors.max() < 4 * release.noise
