@@ -21,7 +21,7 @@ def start(config: Config, out: Path | None, engine: Engine, resume: bool = False
     with launch.joined(config) as process_group:
         if process_group.is_main:
             run_here(config, out, "local", resume)
-            process_group.shut_down()
+            process_group.current().shut_down()  # unless the run has done so to free the GPUs
         else:
             follow(process_group, config)
 
