@@ -10,8 +10,9 @@ import torch
 
 import fedsyn
 from fedsyn.config.schema import StrategyConfig
+from fedsyn.problems.single_label import log_odds, ranking_scores
 from fedsyn.runs.plan import Plan
-from fedsyn.training.metrics import Evaluator, log_odds, ranking_scores
+from fedsyn.training.evaluator import Evaluator
 from strategies.fedstg_plus import FedSTGPlus
 
 KEYS = ("accuracy", "auroc")

@@ -57,7 +57,7 @@ def distil(handler: "RequestHandler", request: Payload) -> None:
     if "step" in request.values:
         update_with(handler, request)
     else:
-        objective = decode_loss(request.values["lesson"], request.tensors)
+        objective = decode_loss(request.values["lesson"], request.tensors, handler.worker.problem)
         handler.distil(request.values["texts"], objective, request.values["passes"])
 
 
@@ -71,9 +71,9 @@ def step(handler: "RequestHandler", request: Payload) -> Payload:
 
 @router.on("query.alone")
 def alone(handler: "RequestHandler", request: Payload) -> Payload:
-    from fedsyn.client.local_baseline import accuracy_alone
+    from fedsyn.client.local_baseline import score_alone
 
-    return Payload({"accuracy": accuracy_alone(handler, request.values["rounds"])})
+    return Payload({"score": score_alone(handler, request.values["rounds"])})
 
 
 @router.on("evaluate")

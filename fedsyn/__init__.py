@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fedsyn.config.schema import (
         MAX_NOISE,
         MIN_NOISE,
+        PROBLEMS,
         ClientModel,
         Config,
         Count,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from fedsyn.generation.generator import QUOTES, Sample, labels_of
     from fedsyn.models.classifier import Classifier
     from fedsyn.models.sentence_classifier import Head
+    from fedsyn.problems import Problem
     from fedsyn.protocol.messages import Payload
     from fedsyn.runs.folder import RunFolder
     from fedsyn.runs.synthetic import continuing

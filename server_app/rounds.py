@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 from safetensors import SafetensorError
 
 from fedsyn import Payload, Server, Strategy
+from fedsyn.config.schema import METRICS
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runs.cards import write_cards
 from fedsyn.runs.folder import Record, RunFolder
@@ -26,7 +27,7 @@ from fedsyn.server.checkpointer import Checkpointer
 from fedsyn.server.enrollment import Enrollment
 from fedsyn.server.progress import Progress
 from fedsyn.server.result import create_run, headline
-from fedsyn.training.metrics import Evaluator
+from fedsyn.training.evaluator import Evaluator
 from fedsyn.utils.errors import RunError, cause_of, listing, printable
 
 MEMORY_ADVICE = "Lower gpus.generator-memory or clients.at-once, or give gpus.server a freer GPU"
@@ -157,10 +158,11 @@ class Run:
             self.folder.add_metrics(record | figures)
             self.checkpointer.commit(strategy, scores, self._seconds())
             track()
-            mean = "accuracy" if self.plan.spec.is_centralized else "clients' mean"
+            name = METRICS[metric := self.plan.task.metric]
+            mean = name if self.plan.spec.is_centralized else "clients' mean"
             shown = {
-                "global accuracy": scores["accuracy"] if self.evaluator else None,
-                mean: scores["client_accuracy_mean"],
+                f"global {name}": scores[metric] if self.evaluator else None,
+                mean: scores[f"client_{metric}_mean"],
             }
             summary = round_summary(shown | figures, scores["epsilon"], texts, left)
             self.progress.say(f"round {number}/{rounds}  {summary}")
@@ -200,8 +202,8 @@ class Run:
 
     def _unscored(self) -> Record:
         self.server.clients.flush()
-        nothing: Record = {"accuracy": None, "client_accuracy_mean": None, "clients": []}
-        return {**nothing, "epsilon": self.server.epsilon}
+        nothing = headline(self.plan.task.metric, None, [])
+        return {**nothing, "clients": [], "epsilon": self.server.epsilon}
 
     def _evaluate(self) -> Record:
         global_scores = None
@@ -213,13 +215,16 @@ class Run:
         self.server.clients.flush()
         are_listed = self.plan.lists_clients and not self.plan.spec.tunes_generator
         clients = self.server.clients.all if are_listed else []
+        metric = self.plan.task.metric
         return {
-            **headline(global_scores, [client.scores for client in clients if client.scores]),
+            **headline(
+                metric, global_scores, [client.scores for client in clients if client.scores]
+            ),
             "epsilon": self.server.epsilon,
             "clients": [
                 {"id": c.id, "model": c.model, "examples": c.examples}
-                | {"accuracy": None, **c.scores, "epsilon": c.epsilon}
-                | ({} if c.alone is None else {"accuracy_alone": c.alone})
+                | {metric: None, **c.scores, "epsilon": c.epsilon}
+                | ({} if c.alone is None else {f"{metric}_alone": c.alone})
                 | ({} if c.own_noise is None else {"epsilon_own_noise": c.own_noise})
                 | {"device": c.device, "peak_memory_bytes": c.peak_memory}
                 for c in clients

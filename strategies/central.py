@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedsyn import Config, Settings, Spec, Strategy, with_changes, with_global_model
+from fedsyn import PROBLEMS, Config, Settings, Spec, Strategy, with_changes, with_global_model
 
 
 class CentralSettings(Settings):
@@ -14,7 +14,7 @@ class Central(Strategy):
     """One data holder has all the rows, and trains as a client would."""
 
     settings_class = CentralSettings
-    spec = Spec(setting="centralized", global_model="none")
+    spec = Spec(setting="centralized", global_model="none", problems=PROBLEMS)
 
     settings: CentralSettings
 

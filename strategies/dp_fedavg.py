@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedsyn import Config, InputError, Positive, Server, Settings, Share, Spec
+from fedsyn import PROBLEMS, Config, InputError, Positive, Server, Settings, Share, Spec
 from strategies.fedavg import FedAvg
 
 
@@ -19,7 +19,7 @@ class DpFedAvg(FedAvg):
     """FedAvg whose trusted server clips and adds noise, to hide each whole client."""
 
     settings_class = DpFedAvgSettings
-    spec = Spec(setting="client-level-dp", sends_weights=True)
+    spec = Spec(setting="client-level-dp", sends_weights=True, problems=PROBLEMS)
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:

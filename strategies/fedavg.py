@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from fedsyn import Config, InputError, Spec, Strategy, with_global_model
+from fedsyn import PROBLEMS, Config, InputError, Spec, Strategy, with_global_model
 
 
 class FedAvg(Strategy):
     """Clients train the global model on their rows; it becomes their mean, weighted by size."""
 
-    spec = Spec(sends_weights=True, replies="summed-with-shared-noise")
+    spec = Spec(sends_weights=True, replies="summed-with-shared-noise", problems=PROBLEMS)
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from fedsyn import (
+    PROBLEMS,
     Config,
     Count,
     Imitation,
@@ -27,7 +28,9 @@ class FedDF(Strategy):
     """Weights are averaged within each kind of model; each mean then imitates all the clients."""
 
     settings_class = FedDFSettings
-    spec = Spec(generator="public-or-frozen", sends_weights=True, replies="summed")
+    spec = Spec(
+        generator="public-or-frozen", sends_weights=True, replies="summed", problems=PROBLEMS
+    )
 
     settings: FedDFSettings
 

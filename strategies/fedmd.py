@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedsyn import AbsoluteError, Cohort, Config, Count, Settings, Sizes, Spec, Strategy
+from fedsyn import PROBLEMS, AbsoluteError, Cohort, Config, Count, Settings, Sizes, Spec, Strategy
 
 
 class FedMDSettings(Settings):
@@ -14,7 +14,9 @@ class FedMD(Strategy):
     """Clients fit their mean logits on shared text, then their own rows; no global model."""
 
     settings_class = FedMDSettings
-    spec = Spec(global_model="none", generator="public-or-frozen", replies="summed")
+    spec = Spec(
+        global_model="none", generator="public-or-frozen", replies="summed", problems=PROBLEMS
+    )
 
     settings: FedMDSettings
 

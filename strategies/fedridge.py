@@ -2,14 +2,17 @@
 
 from typing import Any
 
-from fedsyn import Config, Sizes, Spec, Strategy, with_changes, with_frozen_embedder
+from fedsyn import PROBLEMS, Config, Sizes, Spec, Strategy, with_changes, with_frozen_embedder
 
 
 class FedRidge(Strategy):
     """Clients send sums over a frozen sentence embedder, and the server solves for the head."""
 
     spec = Spec(
-        client_model="none", global_model="classifier-or-head", replies="summed-with-shared-noise"
+        client_model="none",
+        global_model="classifier-or-head",
+        replies="summed-with-shared-noise",
+        problems=PROBLEMS,
     )
 
     @classmethod

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 from pydantic import ConfigDict
 
 from fedsyn import (
+    PROBLEMS,
     Cohort,
     Config,
     InputError,
@@ -35,7 +36,7 @@ class FlowerStrategy(FedAvg):
     """Flower chooses among the round's clients and aggregates; fedsyn trains and evaluates."""
 
     settings_class = Arguments
-    spec = Spec(sends_weights=True)
+    spec = Spec(sends_weights=True, problems=PROBLEMS)
     flower_class: ClassVar[Any]
 
     @classmethod

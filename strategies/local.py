@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from fedsyn import Config, Sizes, Spec, Strategy, with_changes
+from fedsyn import PROBLEMS, Config, Sizes, Spec, Strategy, with_changes
 
 
 class Local(Strategy):
     """Each client trains alone on its own rows; there is no global model."""
 
-    spec = Spec(global_model="none")
+    spec = Spec(global_model="none", problems=PROBLEMS)
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:

@@ -21,13 +21,13 @@ from fedsyn.models.tokens import Inputs
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.ledger import Kind, Ledger
+from fedsyn.problems import Scores
 from fedsyn.protocol.messages import PRETRAINED, Payload, RequestHeader, Usage
 from fedsyn.runs.budgets import budget_of
 from fedsyn.runs.embedding_cache import kept_embeddings, scratch_of
 from fedsyn.runtime.devices import explaining_memory, torch_threads
 from fedsyn.runtime.distributed import ProcessGroup
 from fedsyn.training.averaging import Weights
-from fedsyn.training.metrics import Scores
 from fedsyn.training.objectives import DistillationLoss, balanced_mean, objective_of
 from fedsyn.training.schedules import schedule_of
 from fedsyn.training.synthetic_negatives import fill_missing_classes
@@ -209,7 +209,8 @@ class RequestHandler:
             self.worker.mark(client, None)
             trainer.load_optimizer_state(moments)
             trainer.undo_averaging()
-            scores["accuracy_unaveraged"] = evaluator(trainer.classifier)["accuracy"]
+            metric = self.worker.task.metric
+            scores[f"{metric}_unaveraged"] = evaluator(trainer.classifier)[metric]
         return scores
 
     def export(self, as_global: bool) -> None:

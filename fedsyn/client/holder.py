@@ -34,6 +34,7 @@ class Holder:
         """The noise of its sums is shared among `holders` clients, if that is given."""
         self.id, self.seed = handler.header.client, handler.seed
         self.config, self.labels = handler.worker.config, handler.worker.task.label_names
+        self.problem = handler.worker.problem
         self._handler, self._trainer = handler, trainer
         self._seeds = count(handler.seed)
         self._holders = holders
@@ -193,7 +194,7 @@ def _find_step(handler: RequestHandler, name: str, built_in: Mapping[str, Step])
 
 def run_step(handler: RequestHandler, request: Payload, built_in: Mapping[str, Step]) -> Payload:
     step, config = _find_step(handler, request.values["step"], built_in), handler.worker.config
-    if step is built_in.get("accuracy_alone") and not config.federation.score_sites:
+    if step is built_in.get("score_alone") and not config.federation.score_sites:
         raise Declined("The run does not score its sites.")
     holders = request.values.get(SHARES, 0)
     is_allowed = type(holders) is int and 1 <= holders < config.clients.count

@@ -8,7 +8,7 @@ from fedsyn.data.examples import Examples
 from fedsyn.models.building import new_classifier
 from fedsyn.models.classifier import Classifier
 from fedsyn.protocol.messages import request_id
-from fedsyn.training.metrics import Evaluator
+from fedsyn.training.evaluator import Evaluator
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.errors import Declined
 
@@ -34,7 +34,7 @@ def trained_alone(handler: RequestHandler, rounds: Sequence[int], examples: Exam
     return model
 
 
-def accuracy_alone(handler: RequestHandler, rounds: Mapping[str, Sequence[int]]) -> float:
+def score_alone(handler: RequestHandler, rounds: Mapping[str, Sequence[int]]) -> float:
     client = handler.header.client
     model = trained_alone(handler, rounds[str(client)], handler.worker.examples(client))
-    return Evaluator({"": handler.worker.task.test}, model)(model)["accuracy"]
+    return Evaluator({"": handler.worker.task.test}, model)(model)[model.problem.metric]

@@ -24,7 +24,7 @@ def check_new_run(site: SiteSettings, config: Config) -> None:
 def check_rules(site: SiteSettings, config: Config) -> None:
     name, privacy = config.strategy.name, config.dp_guarantee
     site.check_complete()
-    if not config.data.labels:
+    if not config.data.public_labels:
         raise Declined("The run names no labels, and the site does not tell its own.")
     if name not in builtin_strategies() and not site.allows_plugin(name):  # before it is imported
         raise Declined(f"It has not listed the plug-in {name!r}.")

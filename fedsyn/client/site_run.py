@@ -37,7 +37,7 @@ from fedsyn.runs.provenance import earlier_runs, mark_models
 from fedsyn.runtime.devices import torch_threads
 from fedsyn.runtime.placement import usable_threads
 from fedsyn.strategy import find_strategy, with_strategy_settings
-from fedsyn.training.metrics import Evaluator
+from fedsyn.training.evaluator import Evaluator
 from fedsyn.utils.errors import Declined, InputError, Misconfigured, listing
 from fedsyn.utils.files import durably, flush, read_versioned, remove
 from fedsyn.utils.seeds import derive_seed
@@ -119,12 +119,12 @@ class SiteRun:
                 "Its data or test file is missing or malformed, or has a label that the run lacks. "
                 "The site's own log says what is wrong, as does `fedsyn site check` there."
             ) from None
-        return _relabelled(task, self.asked.data.labels or [])
+        return _relabelled(task, self.asked.data.public_labels or [])
 
     @cached_property
     def worker(self) -> Worker:
         tests = {
-            suffix: Examples(list(map(tuple, texts)), np.array(labels, dtype=np.int64))
+            suffix: Examples(list(map(tuple, texts)), np.array(labels))
             for suffix, (texts, labels) in self.terms.get("tests", {}).items()
         }
         task, clients = replace(self.own_task, tests=tests), range(self.asked.clients.count)
@@ -248,7 +248,11 @@ class SiteRun:
             **{key: outcome.values.get(key) for key in guarantee},
             "global_model": self._shown(self.asked.server.model) if outcome.tensors else None,
             "clients": [own] if is_listed else [],
-            "data": {"labels": worker.task.label_names, "text_columns": self.site.text_columns},
+            "data": {
+                "problem": worker.task.problem,
+                "labels": worker.task.label_names,
+                "text_columns": self.site.text_columns,
+            },
             "held_out": {},
         }
         if outcome.tensors:
@@ -311,10 +315,17 @@ def _meaning(config: Config) -> Record:
 
 def _relabelled(task: Task, names: list[str]) -> Task:
     """Map the site's declared labels to the run's, whichever of them occur in its rows."""
+    if task.bounds:
+        return replace(task, label_names=names)
     known = label_ids(names, by_number=True)
     if foreign := [name for name in task.label_names if label_key(name) not in known]:
         raise Misconfigured("It lists labels that the run lacks.", f"They are {listing(foreign)}.")
     ids = np.array([known[label_key(name)] for name in task.label_names], dtype=np.int64)
-    tests = {suffix: replace(own, labels=ids[own.labels]) for suffix, own in task.tests.items()}
-    train = replace(task.train, labels=ids[task.train.labels])
-    return replace(task, label_names=names, train=train, tests=tests)
+
+    def mapped(rows: Examples) -> Examples:
+        if task.problem == "single-label":
+            return replace(rows, labels=ids[rows.labels])
+        return replace(rows, labels=rows.labels @ np.eye(len(names), dtype=bool)[ids])
+
+    tests = {suffix: mapped(own) for suffix, own in task.tests.items()}
+    return replace(task, label_names=names, train=mapped(task.train), tests=tests)

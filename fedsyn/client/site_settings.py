@@ -17,6 +17,7 @@ from fedsyn.config.schema import (
     Names,
     NonNegativeInt,
     Positive,
+    ProblemName,
     Settings,
 )
 from fedsyn.config.validate import validate
@@ -42,7 +43,11 @@ class SiteSettings(Settings):
     test: File | None = None
     text: Name = "text"
     text_pair: Name | None = None
-    label: Name = "label"
+    encoding: Name | None = None
+    problem: ProblemName = "single-label"
+    label: Annotated[Name | list[Name], BeforeValidator(_from_json)] = "label"
+    label_separator: Name | None = None
+    unlabelled: Listed | None = None
     labels: Listed | None = None  # the labels that its rows may have
     unit_column: Name | None = None
     public_size: Count | None = None
@@ -83,7 +88,8 @@ class SiteSettings(Settings):
         return {k: json.dumps(v) if isinstance(v, list) else v for k, v in self.as_table().items()}
 
     def check_complete(self) -> None:
-        if self.has_limit and not (self.labels and self.models):
+        lists_labels = self.labels or isinstance(self.label, list) or self.problem == "regression"
+        if self.has_limit and not (lists_labels and self.models):
             raise Misconfigured(
                 "A site with a limit must list its `labels` and name a folder of `models`. Else a "
                 "run's own labels or tokenizer could probe the rows without spending ε."
@@ -118,8 +124,16 @@ class SiteSettings(Settings):
     def data_for(self, public: DataConfig) -> DataConfig:
         """Files and columns come from the site's settings, never from the server."""
         own: dict[str, Any] = {"train": self.data, "test": self.test, "text": self.text_columns}
+        if public.problem != self.problem:
+            raise Misconfigured(f"The run is {public.problem}, and its `problem` is not.")
+        listed = self.labels or (self.label if isinstance(self.label, list) else public.labels)
         return DataConfig.model_construct(
-            labels=self.labels or public.labels,
+            labels=None if self.problem == "regression" else listed,
+            problem=public.problem,
+            range=public.range,
+            encoding=self.encoding,
+            label_separator=self.label_separator,
+            unlabelled=self.unlabelled or [],
             max_length=public.max_length,
             keep=public.keep,
             label=self.label,

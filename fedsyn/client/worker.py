@@ -19,6 +19,7 @@ from fedsyn.models.building import new_classifier, new_embedder, new_language_mo
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.tokens import Inputs
+from fedsyn.problems import Scores, problem_of
 from fedsyn.protocol.messages import PRETRAINED, RequestHeader
 from fedsyn.runs.budgets import releases_size
 from fedsyn.runs.folder import RunFolder
@@ -26,7 +27,7 @@ from fedsyn.runs.identity import ROWS, rows_stamp, saved_inputs
 from fedsyn.runtime.placement import client_compute
 from fedsyn.strategy import find_strategy, strategy_settings
 from fedsyn.training.averaging import Weights
-from fedsyn.training.metrics import Evaluator, Scores
+from fedsyn.training.evaluator import Evaluator
 from fedsyn.utils.errors import RunError
 
 MAX_NETWORKS = 3
@@ -49,6 +50,7 @@ class _Network:
     def load(self, weights: Weights) -> None:
         for name, tensor in self.weights.items():
             tensor.copy_(weights[name])
+        self.classifier.after_loading()
 
     @property
     def is_new(self) -> bool:
@@ -68,7 +70,7 @@ class Worker:
         self.run, self.folder, self.config, self.dataset = run, folder, config, dataset
         self.strategy = find_strategy(config.strategy.name)
         self.compute = client_compute(config)
-        self.task = self.dataset.task
+        self.task, self.problem = dataset.task, problem_of(dataset.task)
         self._networks: OrderedDict[str, _Network] = OrderedDict()
         self._evaluators: dict[str, Evaluator] = {}
         self._untrained: dict[str, Scores] = {}

@@ -27,6 +27,8 @@ def plant(
     train, count, random = task.train, audit.canaries, random_stream(seed, "audit")
     if train.persons is not None:
         raise InputError("Canaries are single rows, so audit without privacy.unit-column.")
+    if task.problem != "single-label":
+        raise InputError("Canaries get one wrong label, so an audit needs a single-label task.")
     if 2 * count > len(train):
         raise InputError(f"Lower audit.canaries to {len(train) // 2:,}, half of the training rows.")
     taken = random.choice(len(train), count, replace=False)

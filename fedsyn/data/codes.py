@@ -19,7 +19,7 @@ class Codes:
 
     @classmethod
     def of(cls, data: DataConfig, labels: Sequence[str]) -> "Codes":
-        codes = cls({data.label or "label": list(labels), **data.attributes})
+        codes = cls({data.label_columns[0]: list(labels), **data.attributes})
         if len(codes) > MAX_CELLS:
             raise InputError(
                 f"The label and data.attributes have {len(codes):,} combinations, and the most is "

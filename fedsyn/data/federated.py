@@ -37,7 +37,7 @@ class FederatedDataset:
                 raise InputError(f"Set clients.count to {sites}, the number of data.sites.")
             rows = rows_by_owner(train.sites, count)
         elif by_hash:
-            rows = hashed_partition(train, len(task.label_names), count, partition, config.seed)
+            rows = hashed_partition(train, task.strata, count, partition, config.seed)
         else:
             rows = partition_units(train, count, partition, config.seed)
         if config.audit is None:

@@ -20,16 +20,18 @@ def label_key(label: str) -> str:
     return _tidy(fold(label))
 
 
-def discover_labels(values: Iterable[str], source: str) -> list[str]:
+def discover_labels(values: Iterable[str], source: str, problem: str = "single-label") -> list[str]:
     """List the distinct labels in sorted order, each in its most common spelling."""
     spelling: dict[str, str] = {}
     for value, _ in Counter(values).most_common():
         spelling.setdefault(label_key(value), _tidy(value))
     names = [spelling[key] for key in sorted(spelling)]
-    if several := next((name for name in names if _is_several(name, spelling)), None):
+    several = next((name for name in names if _is_several(name, spelling)), None)
+    if several and problem == "single-label":
         raise InputError(
-            f"{source} holds lists of labels, such as {several[:40]!r}; give each row exactly one "
-            "label. If that is one class, list every label in data.labels."
+            f"{source} holds lists of labels, such as {several[:40]!r}. Set data.problem = "
+            '"multi-label" and data.label-separator or, if that is one class, list every label in '
+            "data.labels."
         )
     for key, name in spelling.items():
         if key.endswith(".") and key[:-1] in spelling:

@@ -14,7 +14,7 @@ def partition_units(
 ) -> list[np.ndarray]:
     """Return each client's row numbers. A person goes to one client, by their majority label."""
     if examples.persons is None:
-        return partition(examples.labels, clients, config, seed)
+        return partition(examples.classes, clients, config, seed)
     units, no_rows = units_of(examples), np.empty(0, dtype=np.int64)
     partitioned = partition(unit_labels(examples)[0], clients, config, seed)
     return [np.sort(np.concatenate([no_rows, *(units[u] for u in own)])) for own in partitioned]

@@ -1,7 +1,7 @@
 """From [data] to a task: its label names, training rows and test sets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,17 +13,16 @@ from fedsyn.data.examples import NO_EXAMPLES, VALIDATION, Examples, Task, Text
 from fedsyn.data.hashing import hashed_split
 from fedsyn.data.images.builtin import BUILTIN_IMAGES
 from fedsyn.data.images.tasks import has_images, read_image_task
-from fedsyn.data.labels import discover_labels, is_number, label_ids, label_key
+from fedsyn.data.labels import label_key
 from fedsyn.data.overlap import without_public_rows
 from fedsyn.data.readers import read_table
+from fedsyn.data.rows import AT_LINE, UNLABELLED, Rows
 from fedsyn.data.splits import split_phrases, stratified_split, subsample
 from fedsyn.data.table import Table
 from fedsyn.data.units import numbered, owners_in, person_columns, person_numbers
 from fedsyn.utils.errors import InputError, listing, suggest
 
 DEFAULT_TEXT = ["text"]
-UNLABELLED = "-1"
-AT_LINE = ", at line "  # a line number reveals how many private rows precede it
 
 
 def load_task(
@@ -83,10 +82,11 @@ def load_task(
 def task_without_rows(data: DataConfig) -> Task:
     """Build a text task's columns and labels from the config alone, without opening a file."""
     builtin = BUILTINS.get(data.name or "")
-    labels = list(data.labels or (builtin.labels if builtin else []))
+    labels = list(data.public_labels or (builtin.labels if builtin else []))
     text = data.text or (builtin.text if builtin else DEFAULT_TEXT)
     is_builtin = builtin and (text, set(labels)) == (builtin.text, set(builtin.labels))
-    return Task(data.name if is_builtin else None, text, labels, NO_EXAMPLES, {"": NO_EXAMPLES}, [])
+    task = Task(data.name if is_builtin else None, text, labels, NO_EXAMPLES, {"": NO_EXAMPLES}, [])
+    return replace(task, problem=data.problem, bounds=data.bounds)
 
 
 def public_texts(data: DataConfig, task: Task) -> dict[str, list[Text]]:
@@ -108,6 +108,7 @@ def _read_sites(data: DataConfig, unit_column: str | None, private: bool) -> Tas
         np.concatenate([part.labels for part in parts]),
         attributes=np.concatenate(attributes) if attributes else None,
         sites=np.repeat(np.arange(len(parts)), list(map(len, parts))),
+        strata=None if parts[0].strata is None else np.concatenate([p.classes for p in parts]),
     )
     if unit_column:
         names, persons = numbered([own.names[p] for own in parts for p in np.array(own.persons)])
@@ -131,13 +132,13 @@ def read_text_task(
             "For a file of your own, set data.train."
         )
     text = data.text or (builtin.text if builtin else DEFAULT_TEXT)
-    label = data.label or "label"
-    if label in text:
-        raise InputError(f"The column {label!r} is both data.text and data.label; change one.")
-    train_table, test_tables = _read_tables(data, builtin, [*text, label, *data.attributes])
+    if both := set(text).intersection(labels := data.label_columns):
+        raise InputError(f"The column {both.pop()!r} is both data.text and data.label; change one.")
+    train_table, test_tables = _read_tables(data, builtin, [*text, *labels, *data.attributes])
     train_table = unquoted(train_table) if private else train_table
     notes: list[str] = []
-    rows = _Rows.of(train_table, text, label, notes)
+    rows = Rows.of(train_table, text, data, notes)
+    builtin = builtin if data.problem == "single-label" else None
 
     # Any file might have a `text` column and labels 0 and 1, so those alone identify no task.
     if builtin and not (text == builtin.text and rows.fit(builtin.labels, text != DEFAULT_TEXT)):
@@ -153,15 +154,11 @@ def read_text_task(
 
     # Numbers can stand for names only if someone has said in which order the names come.
     by_number = bool(data.labels or builtin or rows.stored_names)
-    if {label, *text} & data.attributes.keys():
+    if {*labels, *text} & data.attributes.keys():
         raise InputError("data.attributes names the label or a text column; list only others.")
 
-    def examples(rows: _Rows) -> Examples:
-        columns = [rows.attribute_ids(column, own) for column, own in data.attributes.items()]
-        attributes = np.column_stack(columns) if columns else None
-        return Examples(rows.texts, rows.ids(names, by_number), attributes=attributes)
-
-    train = examples(rows)
+    bounds = rows.bounds()
+    train = rows.examples(names, by_number, bounds)
     if unit_column:
         people, persons = person_numbers(train_table, rows.kept, unit_column, test_tables.values())
         train = replace(train, persons=persons, names=people)
@@ -169,17 +166,21 @@ def read_text_task(
     if partition and partition.column:
         holders, owners = owners_in(train_table, rows.kept, partition, train.persons)
         train = replace(train, owners=owners)
-    tests = {key: examples(_Rows.of(own, text, label, notes)) for key, own in test_tables.items()}
-    name = builtin.name if builtin else None
+    tests = {
+        key: Rows.of(own, text, data, notes).examples(names, by_number, bounds)
+        for key, own in test_tables.items()
+    }
+    name, persons_in = builtin.name if builtin else None, person_columns(train_table, text + labels)
     task = Task(name, text, list(names), train, tests, notes, tuple(holders))
-    return replace(task, person_columns=person_columns(train_table, [*text, label]))
+    return replace(task, person_columns=persons_in, problem=data.problem, bounds=bounds)
 
 
-def labels_in(files: Sequence[Path], text: Sequence[str], label: str) -> list[str]:
+def labels_in(files: Sequence[Path], data: DataConfig) -> list[str]:
     """List the labels in the files. One is enough, since a site may hold a single class."""
-    rows = (_Rows.of(read_table(file, [*text, label]), text, label, []) for file in files)
-    by_key = {label_key(name): name for own in rows for name in sorted(set(own.labels))}
-    return list(by_key.values())
+    text = data.text or DEFAULT_TEXT
+    rows = (Rows.of(read_table(file, text + data.label_columns), text, data, []) for file in files)
+    spelt = sorted({label for own in rows for labels in own.labels for label in labels})
+    return list({label_key(name): name for name in spelt}.values())
 
 
 def load_public_texts(
@@ -198,21 +199,24 @@ def load_public_texts(
     return texts, notes
 
 
-def _label_hint(label: str) -> str:
-    if label_key(label) == UNLABELLED:
-        return " GLUE marks unlabelled rows with -1, as in all its test sets; leave those out."
-    return " Numbered labels count from 0, in its order." if is_number(label) else ""
-
-
 def _notes_on_labels(names: Sequence[str], train: Examples, test: Examples) -> list[str]:
     notes = []
     if UNLABELLED in names and len(names) > 2:
-        notes.append("The label -1 counts as a class. If it means unlabelled, remove its rows.")
+        notes.append(
+            "The label -1 counts as a class. If it means unlabelled, set data.unlabelled = [-1]."
+        )
     for rows, words in ((train, "No training row has"), (test, "No scored row has")):
-        counts = np.bincount(rows.labels, minlength=len(names))
+        counts = rows.label_counts(len(names))
         if absent := [name for name, count in zip(names, counts, strict=True) if not count]:
-            only = ", so they are all of one class" * (len(absent) == len(names) - 1)
+            only = ", so they are all of one class" * (
+                len(absent) == len(names) - 1 and rows.strata is None
+            )
             notes.append(f"{words} the label(s) {listing(absent)}{only}.")
+    if train.labels.ndim == 2 and (empty := np.count_nonzero(~train.labels.any(1))):
+        notes.append(
+            f"{empty:,} training row(s) have none of the labels, and are learnt as such. If they "
+            'are only unlabelled, set data.unlabelled = [""].'
+        )
     return notes
 
 
@@ -228,59 +232,3 @@ def _read_tables(
     train = builtin.read("train")
     tests = tests or {suffix: builtin.read(split) for suffix, split in builtin.tests.items()}
     return train, tests | validation
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """The rows of a table that have both a text and a label, spelt as in the file."""
-
-    table: Table
-    kept: list[int]  # their positions in the table
-    texts: list[Text]
-    labels: list[str]
-    stored_names: list[str] | None
-
-    @classmethod
-    def of(cls, table: Table, text: Sequence[str], label: str, notes: list[str]) -> "_Rows":
-        texts = list(zip(*map(table.column, text), strict=True))
-        labels = table.column(label)
-        stored = table.class_names.get(table.columns[table.position(label)])
-        if stored:
-            name_of = {str(index): name for index, name in enumerate(stored)}
-            labels = [name_of.get(value, value) for value in labels]
-        complete = [bool(value) and all(t) for t, value in zip(texts, labels, strict=True)]
-        notes += table.notes
-        if skipped := [line for line, ok in zip(table.lines, complete, strict=True) if not ok]:
-            notes.append(
-                f"{table.source}: skipped {len(skipped):,} row(s) without a text or a label"
-                f"{AT_LINE}{listing(skipped, most=5)}."
-            )
-        kept = [row for row, ok in enumerate(complete) if ok]
-        if not kept:
-            raise InputError(f"{table.source} has no row with both a text and a label.")
-        return cls(table, kept, [texts[row] for row in kept], [labels[row] for row in kept], stored)
-
-    def label_names(self) -> list[str]:
-        return self.stored_names or discover_labels(self.labels, self.table.source)
-
-    def attribute_ids(self, column: str, names: Sequence[str]) -> np.ndarray:
-        values = self.table.column(column)
-        return replace(self, labels=[values[row] for row in self.kept]).ids(names, key=column)
-
-    def fit(self, names: Sequence[str], by_number: bool) -> bool:
-        return set(map(label_key, set(self.labels))) <= label_ids(names, by_number).keys()
-
-    def ids(self, names: Sequence[str], by_number: bool = False, key: str = "") -> np.ndarray:
-        """Turn the labels into positions in `names`. `key` names the attribute, if they are one."""
-        listed = f"data.attributes.{key}" if key else "data.labels"
-        known = label_ids(names, by_number)
-        ids = {value: known.get(label_key(value)) for value in set(self.labels)}
-        for value, row in zip(self.labels, self.kept, strict=True):
-            if ids[value] is None:
-                place = f"{self.table.source}, line {self.table.lines[row]}"
-                hint = "" if key else _label_hint(value)
-                raise InputError(
-                    f"{place}: the label {value[:40]!r} is not among the task's "
-                    f"({listing(names)}). Correct the row, or list every label in {listed}." + hint
-                )
-        return np.array([ids[value] for value in self.labels], dtype=np.int64)

@@ -108,6 +108,6 @@ def units_of(examples: Examples) -> list[np.ndarray]:
 def unit_labels(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
     """Return each unit's majority label, and each row's unit."""
     if examples.persons is None:
-        return examples.labels, np.arange(len(examples))
-    labels = [np.bincount(examples.labels[rows]).argmax() for rows in units_of(examples)]
+        return examples.classes, np.arange(len(examples))
+    labels = [np.bincount(examples.classes[rows]).argmax() for rows in units_of(examples)]
     return np.array(labels), np.unique(examples.persons, return_inverse=True)[1]

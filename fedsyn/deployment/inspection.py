@@ -25,11 +25,12 @@ def check_site(folder: Path, run: Config | None) -> str:
     site.check_complete()
     facts = status(site)
     files = [file for file in (site.data, site.test) if file]
-    declared = site.labels or (run and run.data.labels)
-    labels = declared or labels_in(files, site.text_columns, site.label)
-    public = DataConfig.model_construct(labels=labels)
-    task = read_text_task(site.data_for(public), site.unit_column)
-    counts = Counter(task.label_names[label] for label in task.train.labels)
+    own = site.data_for(DataConfig.model_construct(problem=site.problem))
+    if site.problem != "regression" and not own.labels:
+        own = own.model_copy(update={"labels": (run and run.data.labels) or labels_in(files, own)})
+    task = read_text_task(own, site.unit_column)
+    names = task.label_names
+    counts = +Counter(dict(zip(names, task.train.label_counts(len(names)), strict=True)))
     if site.has_limit or (run and run.dp_guarantee):
         check_held_out(site, task)
     if site.models and not site.models.is_dir():

@@ -29,14 +29,14 @@ def ridge_sums(holder: "Holder", request: Payload) -> Payload:
     return _scaled(Sums.of(_batches(holder, features_of)).packed(), request)
 
 
-def accuracy_alone(holder: "Holder", request: Payload) -> Payload:
+def score_alone(holder: "Holder", request: Payload) -> Payload:
     """Fit a head to this client's rows alone, and score it on the test rows that were sent."""
     head = Head.of(request.tensors)
     own = Sums.of(_batches(holder, head.features)).solve(request.values["penalty"])
     head = head.with_output(own.weight, own.bias)
     parts = request.tensors["embeddings"].split(ROWS_AT_ONCE)
     right = torch.cat([head(part).argmax(1) for part in parts]) == request.tensors["labels"]
-    return Payload({"accuracy": right.double().mean().item()})
+    return Payload({"score": right.double().mean().item()})
 
 
 def offset_sum(holder: "Holder", request: Payload) -> Payload:
@@ -103,7 +103,7 @@ def brier_gains(holder: "Holder", request: Payload) -> Payload:
 STEPS = {
     step.__name__: step
     for step in (
-        *(ridge_sums, accuracy_alone),
+        *(ridge_sums, score_alone),
         *(offset_sum, gram_matrix, gradient_sum, overconfidence_sum, brier_gains),
     )
 }

@@ -23,6 +23,7 @@ from fedsyn.models.tokens import KEEPS_TAIL
 from fedsyn.models.tuning import check_tuning
 from fedsyn.models.vision.catalogue import build_network, has_batch_norm
 from fedsyn.models.vision.classifier import DESCRIPTION, ImageClassifier
+from fedsyn.problems import problem_of
 from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.seeds import derive_seed
@@ -39,7 +40,7 @@ def new_classifier(
     if format is None:
         shared, length = derive_seed(config.seed, "shared"), config.data.max_length
         opened = SentenceClassifier.open if _is_pooled(name, settings) else Classifier.pretrained
-        model = opened(name, labels, length, compute, seed, settings, shared)
+        model = opened(name, labels, length, compute, seed, settings, shared, problem_of(task))
         if isinstance(model, SentenceClassifier) and settings.head == "ridge":
             width = model.network.width
             model.set_head(Head.blank(width, random_features(config, width), len(labels)))
@@ -116,7 +117,7 @@ def check_model(
         if not _is_pooled(name, settings):
             check_classifier(name, config.data.max_length, settings)
             return
-        check_sentence_classifier(name, task.label_names, config.data.max_length, settings)
+        check_sentence_classifier(name, task, config.data.max_length, settings)
         is_solved_alone = settings is config.server and settings.head == "ridge"
         if settings.tuning == "last-layer" and not is_solved_alone:
             raise InputError(

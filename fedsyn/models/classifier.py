@@ -1,9 +1,10 @@
 """A Hugging Face sequence classifier with its own tokenizer."""
 
 import inspect
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from fedsyn.models.encoders import logits_of, quicken_dropout
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
 from fedsyn.models.tokens import Inputs, tokenize
 from fedsyn.models.tuning import check_tuning, load_tuned, save_tuned, tune
+from fedsyn.problems import SINGLE_LABEL, MultiLabel, Problem, Regression, saved_problem
 from fedsyn.runtime.arithmetic import fast_arithmetic, to_device
 from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError, RunError
@@ -37,6 +39,7 @@ class Classifier:
     network: Any
     tokenizer: Any
     compute: Compute
+    problem: Problem = field(default=SINGLE_LABEL, kw_only=True)
 
     @classmethod
     def pretrained(
@@ -48,6 +51,7 @@ class Classifier:
         seed: int,
         settings: TrainingConfig = ALL_WEIGHTS,
         shared_seed: int = 0,
+        problem: Problem = SINGLE_LABEL,
     ) -> "Classifier":
         """A pretrained model. Its head is drawn from `seed`, but for the labels that it knows."""
         tokenizer, saved = load_tokenizer(name), load_model_config(name)
@@ -58,22 +62,25 @@ class Classifier:
             num_labels=len(labels),
             id2label=dict(enumerate(labels)),
             label2id={label: index for index, label in enumerate(labels)},
-            problem_type="single_label_classification",
+            problem_type=problem.problem_type,
             ignore_mismatched_sizes=True,
             dtype=torch.float32,
         )
         if has_head(saved) and saved.id2label != dict(enumerate(labels)):
             _match_head(network, name, saved_label_rows(saved, labels))
+        if problem != SINGLE_LABEL:
+            _start_head(_head_layers(network)[-1], problem, saved, labels)
         fit_tokenizer(tokenizer, network, max_length)
         quicken_dropout(network)
         random_pooler = any("pooler" in key for key in network.random_weights)
         network = tune(network, settings, random_pooler, shared_seed)
-        return cls(network.to(compute.device), tokenizer, compute)
+        return cls(network.to(compute.device), tokenizer, compute, problem=problem)
 
     @classmethod
     def saved(cls, folder: Path, compute: Compute) -> "Classifier":
         network = load_tuned(transformers.AutoModelForSequenceClassification, folder)
-        return cls(network.to(compute.device), load_tokenizer(str(folder)), compute)
+        tokenizer, problem = load_tokenizer(str(folder)), saved_problem(network.config)
+        return cls(network.to(compute.device), tokenizer, compute, problem=problem)
 
     def weights(self) -> dict[str, Tensor]:
         """Return all that training can change. A tied tensor appears under one name."""
@@ -84,8 +91,12 @@ class Classifier:
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         for name, tensor in self.weights().items():
             tensor.copy_(weights[name])
+        self.after_loading()
 
     state_dict, load_state_dict = weights, load_weights  # the names that a checkpoint looks for
+
+    def after_loading(self) -> None:
+        """Bring up to date whatever follows from the weights."""
 
     def trained(self) -> dict[str, Tensor]:
         """Return a copy of the trainable parameters on the CPU. Only these need to be sent."""
@@ -100,7 +111,8 @@ class Classifier:
         self.load_weights(dict(self.network.named_buffers()) | weights)
 
     def save(self, folder: Path) -> None:
-        with atomically(folder) as draft:
+        self.problem.describe(self.network.config)
+        with atomically(folder) as draft, self._in_own_units():
             save_tuned(self.network, draft, folder)
             self.tokenizer.save_pretrained(draft)
 
@@ -164,6 +176,22 @@ class Classifier:
     def classes(self) -> int:
         return self.network.config.num_labels
 
+    @contextmanager
+    def _in_own_units(self) -> Iterator[None]:
+        """Fold a regression's scaling into the output layer, so that plain transformers has it."""
+        if not isinstance(problem := self.problem, Regression):
+            yield
+            return
+        tensors = [own.data for own in (self.output_layer.weight, self.output_layer.bias)]
+        before = [own.clone() for own in tensors]
+        tensors[0].mul_(problem.scale)
+        tensors[1].copy_(problem.outputs(tensors[1]))
+        try:
+            yield
+        finally:
+            for own, original in zip(tensors, before, strict=True):
+                own.copy_(original)
+
     def _traced_forward(self, batch: dict[str, Tensor]) -> tuple[Tensor, Any, Tensor]:
         """Return the logits, the output layer and that layer's input.
 
@@ -204,6 +232,29 @@ def _match_head(network: Any, name: str, rows: dict[int, int]) -> None:
         pairs = zip(output.parameters(), _head_layers(saved)[-1].parameters(), strict=True)
         for ours, theirs in pairs:
             ours[list(rows)] = theirs[list(rows.values())].float()
+
+
+@torch.no_grad()
+def _start_head(output: Any, problem: Problem, saved: Any, labels: Sequence[str]) -> None:
+    known = saved_label_rows(saved, labels) if has_head(saved) else {}
+    if output.bias is None:  # as in GPT-2 and Llama
+        if isinstance(problem, Regression):
+            raise InputError(
+                f"A {saved.model_type} classifier has no bias, which regression needs. Choose an "
+                "encoder, such as distilbert-base-uncased."
+            )
+    elif isinstance(problem, Regression) and known:
+        unscale(output, problem)
+    elif isinstance(problem, MultiLabel):
+        # From even odds, the first steps would only learn that labels are rare (Lin et al., 2017).
+        output.bias[[n for n in range(len(labels)) if n not in known]] = -math.log(len(labels) - 1)
+
+
+@torch.no_grad()
+def unscale(output: Any, problem: Regression) -> None:
+    """Turn a saved output layer, which answers in the label's own units, into one that trains."""
+    output.weight.div_(problem.scale)
+    output.bias.sub_(problem.centre).div_(problem.scale)
 
 
 def _head_layers(network: Any) -> list[torch.nn.Linear]:

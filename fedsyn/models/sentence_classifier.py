@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from fedsyn.config.schema import TrainingConfig
-from fedsyn.models.classifier import Classifier, saved_label_rows
+from fedsyn.data.examples import Task
+from fedsyn.models.classifier import Classifier, saved_label_rows, unscale
 from fedsyn.models.embedder import HEAD_LAYERS, Embedder, SentenceEncoder, check_embedder
 from fedsyn.models.encoders import quicken_dropout
 from fedsyn.models.hub import load_model_config, load_tokenizer
 from fedsyn.models.pipeline import Dense, Normalize
 from fedsyn.models.tokens import Inputs, Tokens
 from fedsyn.models.tuning import check_tuning, merged, tune
+from fedsyn.problems import SINGLE_LABEL, MultiLabel, Problem, Regression, saved_problem
 from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError, RunError, listing
 from fedsyn.utils.files import atomically
@@ -31,6 +33,7 @@ class Head(nn.Sequential):
 
     centre: Dense
     output: Dense
+    threshold: Tensor  # only in a multi-label head
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> "Head":
@@ -41,7 +44,10 @@ class Head(nn.Sequential):
                 layers[name] = Dense(tensors[f"{name}.weight"], tensors[f"{name}.bias"], activation)
             if name == "centre":
                 layers["normalize"] = Normalize()
-        return cls(layers)
+        head = cls(layers)
+        if "threshold" in tensors:
+            head.register_buffer("threshold", tensors["threshold"])
+        return head
 
     @classmethod
     def blank(cls, width: int, random_features: int, classes: int) -> "Head":
@@ -49,6 +55,9 @@ class Head(nn.Sequential):
         shapes |= {"expand": (random_features, width)} if random_features else {}
         weights = {f"{name}.weight": torch.zeros(shape) for name, shape in shapes.items()}
         return cls.of(weights | {f"{name}.bias": torch.zeros(s[0]) for name, s in shapes.items()})
+
+    def with_threshold(self, threshold: float) -> "Head":
+        return Head.of(self.state_dict() | {"threshold": torch.tensor([threshold])})
 
     def features(self, embeddings: Tensor) -> Tensor:
         """Return the output layer's inputs."""
@@ -85,6 +94,7 @@ class SentenceClassifier(Classifier):
         seed: int,
         settings: TrainingConfig,
         shared_seed: int = 0,
+        problem: Problem = SINGLE_LABEL,
     ) -> "SentenceClassifier":
         """Load the encoder and, unless a new ridge head will be set, its saved head."""
         torch.manual_seed(seed)
@@ -93,19 +103,24 @@ class SentenceClassifier(Classifier):
         network = SentenceNetwork(encoder.base_model, encoder.pipeline)
         if settings.head != "ridge":
             network.head = _saved_head(name, encoder, labels)
+            if isinstance(problem, Regression):
+                unscale(network.head.output, problem)
+            elif isinstance(problem, MultiLabel):
+                problem = saved_problem(network.config)
         network.config.id2label = dict(enumerate(labels))
         network.config.label2id = {label: index for index, label in enumerate(labels)}
         quicken_dropout(network)
         tune(network, settings, random_pooler=False, shared_seed=shared_seed)
         if pooler := getattr(network.base_model, "pooler", None):  # Embeddings do not use it.
             pooler.requires_grad_(False)
-        return cls(network.to(compute.device), embedder.tokenizer, compute)
+        return cls(network.to(compute.device), embedder.tokenizer, compute, problem=problem)
 
     @classmethod
     def saved(cls, folder: Path, compute: Compute) -> "SentenceClassifier":
         name, frozen = str(folder), TrainingConfig(tuning="last-layer")
-        labels = [label for _, label in sorted(load_model_config(name).id2label.items())]
-        return cls.open(name, labels, load_tokenizer(name).model_max_length, compute, 0, frozen)
+        config, length = load_model_config(name), load_tokenizer(name).model_max_length
+        labels = [label for _, label in sorted(config.id2label.items())]
+        return cls.open(name, labels, length, compute, 0, frozen, problem=saved_problem(config))
 
     @property
     def embedder(self) -> Embedder:
@@ -118,14 +133,25 @@ class SentenceClassifier(Classifier):
         return Head.of({name: tensor.to("cpu", copy=True) for name, tensor in tensors})
 
     def set_head(self, head: Head) -> None:
+        if isinstance(self.problem, MultiLabel) and not hasattr(head, "threshold"):
+            head = head.with_threshold(self.problem.threshold)
         self.network.head = head.to(self.compute.device)
+        self.after_loading()
+
+    def after_loading(self) -> None:
+        if hasattr(self.network.head, "threshold"):
+            self.problem = MultiLabel(round(self.network.head.threshold.item(), 4))
 
     def frozen(self) -> dict[str, Tensor]:
         return self.head.state_dict(prefix="head.")
 
     def save(self, folder: Path) -> None:
-        network, layers = self.network, [Normalize(), *self.head]
-        encoder = merged(copy.deepcopy(network.base_model))
+        network, head, problem = self.network, self.head, self.problem
+        if isinstance(problem, Regression):  # so that it answers in the label's own units
+            weight, bias = problem.scale * head.output.weight, problem.outputs(head.output.bias)
+            head = head.with_output(weight, bias)
+        encoder, layers = merged(copy.deepcopy(network.base_model)), [Normalize(), *head]
+        problem.describe(encoder.config)
         setattr(encoder.config, HEAD_LAYERS, len(layers))
         pipeline = replace(network.pipeline, layers=[*network.layers, *layers])
         with atomically(folder) as draft:
@@ -157,7 +183,7 @@ def is_sentence_classifier(name: str) -> bool:
 
 
 def check_sentence_classifier(
-    name: str, labels: Sequence[str], max_length: int, settings: TrainingConfig
+    name: str, task: Task, max_length: int, settings: TrainingConfig
 ) -> None:
     check_embedder(name, max_length)
     if check_tuning(name, load_model_config(name), settings):
@@ -166,7 +192,12 @@ def check_sentence_classifier(
             f"{name!r} was solved. Choose full, lora or ia3."
         )
     if settings.head != "ridge":
-        _saved_rows(name, labels)
+        _saved_rows(name, task.label_names)
+        if (kind := saved_problem(load_model_config(name)).name) != task.problem:
+            raise InputError(
+                f"The head of {name!r} is {kind}, and this task is {task.problem}. Solve for a new "
+                'one with fedridge, or with clients.head = "ridge".'
+            )
 
 
 def _saved_rows(name: str, labels: Sequence[str]) -> list[int]:

@@ -17,7 +17,7 @@ from fedsyn.utils.errors import printable
 if TYPE_CHECKING:
     from torch import Tensor
 
-PROTOCOL = 2  # a site and its server must have the same version
+PROTOCOL = 3  # a site and its server must have the same version
 PRETRAINED = ""  # the version of a model that no request has changed
 MASKING = "masking"  # the record in which a stage of secure aggregation travels
 # Of a sum with shared noise: the number of shares, each tensor's unit, and a name for the noise.

@@ -6,13 +6,13 @@ from pathlib import Path
 from fedsyn.config.schema import DataConfig
 from fedsyn.data.tasks import read_text_task
 from fedsyn.models.building import saved_classifier
+from fedsyn.problems.single_label import confusion_of
 from fedsyn.runs.cards import SCORES
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.predict import check_model, columns_for
 from fedsyn.runs.summary import plain_table
 from fedsyn.runs.yardstick import commonest_label
 from fedsyn.runtime.devices import Compute
-from fedsyn.training.metrics import confusion_of, scores_of
 from fedsyn.utils.errors import InputError, printable
 
 
@@ -32,7 +32,7 @@ def evaluate(
     logits = model.logits(model.read(rows))
     return {
         "rows": len(rows),
-        **scores_of(logits, rows.labels),
+        **model.problem.scores(logits, rows.labels),
         "commonest_label": commonest_label(replace(task, tests={"": rows})),
         "labels": labels,
         "confusion": confusion_of(logits.argmax(1).numpy(), rows.labels, len(labels)).tolist(),

@@ -74,14 +74,17 @@ def terms_for_sites(config: Config, task: Task) -> Record:
         mode="json", by_alias=True, exclude_none=True, include=SHARED, exclude=RUNTIME_ONLY_KEYS
     )
     table["data"] = {"labels": task.label_names, "max-length": config.data.max_length}
+    if task.bounds:
+        table["data"] |= {"labels": None, "range": [*task.bounds], "label": task.label_names[0]}
+    table["data"] |= {"problem": task.problem} if task.problem != "single-label" else {}
     table["data"] |= {"keep": config.data.keep} if config.data.keep != "head" else {}
     return {"protocol": PROTOCOL, "config": table, "columns": len(task.text_columns)}
 
 
 def _public_task(data: DataConfig, seed: int) -> Task:
     builtin = BUILTINS.get(data.name or "")
-    if not (data.labels or builtin):
-        raise InputError("The server cannot see the sites' labels. List them all in data.labels.")
+    if not (data.public_labels or builtin):
+        raise InputError(f"The server cannot see the sites' labels. Give {data.labels_key}.")
     if data.test:
         task = read_text_task(data.model_copy(update={"train": data.test, "test": None}), None)
         tests = {"": subsample(task.train, data.test_limit, seed)}

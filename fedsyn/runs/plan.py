@@ -14,6 +14,7 @@ from fedsyn.config.tables import dotted, spell
 from fedsyn.config.validate import validate
 from fedsyn.data.examples import Task, Text
 from fedsyn.data.federated import FederatedDataset
+from fedsyn.data.images.tasks import has_images
 from fedsyn.data.stores import data_folder
 from fedsyn.data.tasks import load_public_texts
 from fedsyn.generation.prompts import Prompts
@@ -71,6 +72,7 @@ class Plan:
         written, config = config, chosen.configure(config, settings)
         overridden = tuple(_overridden(written, config))
         _check_head(config, chosen.spec)
+        _check_problem(config, chosen.spec)
         if chosen.spec.is_centralized or deployed:
             partition = config.partition.model_copy(update={"column": None})
             config = config.model_copy(update={"partition": partition})
@@ -361,6 +363,18 @@ def _check_task(config: Config, task: Task) -> None:
             raise InputError(f"clients.class-weights names {name!r}, not a label. {hint}")
     if config.data.keep != "head" and (len(task.text_columns) != 1 or task.format):
         raise InputError("data.keep is for single texts; leave it out.")
+
+
+def _check_problem(config: Config, spec: Spec) -> None:
+    name, data = config.strategy.name, config.data
+    if data.problem not in spec.problems:
+        raise InputError(
+            f"{name} cannot serve a {data.problem} task. Choose one such as fedridge or fedavg."
+        )
+    if data.problem == "regression" and spec.uses_generator and not data.public:
+        raise InputError(f"Regression has no labels to prompt with, so {name} needs data.public.")
+    if data.problem != "single-label" and (config.clients.class_weights or has_images(data)):
+        raise InputError("Images and clients.class-weights need a single-label task.")
 
 
 def _check_head(config: Config, spec: Spec) -> None:

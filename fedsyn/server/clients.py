@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 
 from fedsyn.data.stores import data_folder
 from fedsyn.privacy.client_level import PrivateMean
+from fedsyn.problems import Scores
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import (
     PRETRAINED,
@@ -36,9 +37,8 @@ from fedsyn.server.cohort import Cohort
 from fedsyn.server.dropouts import DropoutTracker
 from fedsyn.server.progress import Progress
 from fedsyn.server.transport import Failure, Transport, Watch
-from fedsyn.server.validation import ReplyValidator, accept_any, expect_accuracy, expect_scores
+from fedsyn.server.validation import ReplyValidator, accept_any, expect_score, expect_scores
 from fedsyn.training.averaging import Weights
-from fedsyn.training.metrics import Scores
 from fedsyn.utils.errors import RunError
 from fedsyn.utils.seeds import random_stream
 
@@ -53,7 +53,7 @@ class ClientInfo:
     epsilon: float | None  # spent so far, by its own ledger
     version: str = PRETRAINED
     scores: Scores = field(default_factory=dict)  # of this version; empty until it is evaluated
-    alone: float | None = None  # its accuracy before it learnt from anyone, if that was measured
+    alone: float | None = None  # its main score before it learnt from anyone, if that was measured
     device: str | None = None
     peak_memory: int | None = None
     node: int | None = None  # a site's
@@ -70,7 +70,7 @@ class Clients:
 
     def __init__(self, grid: Grid, plan: Plan, folder: RunFolder, progress: Progress) -> None:
         self.config, settings = plan.config, plan.config.clients
-        self.classes = len(plan.task.label_names)
+        self.classes, self.metric = len(plan.task.label_names), plan.task.metric
         self.shares_noise = shares_noise(plan.config)
         unspent = opening_epsilon(plan.config)
         self.all = [
@@ -140,7 +140,8 @@ class Clients:
     def evaluate(self) -> None:
         """Score the clients whose models have changed on the task's test sets."""
         stale = [client for client in self.active if not client.scores or self._queued[client.id]]
-        for client, reply in self.ask("evaluate", stale, Payload(), validator=expect_scores):
+        validator = expect_scores(self.metric)
+        for client, reply in self.ask("evaluate", stale, Payload(), validator=validator):
             client.scores = reply.values
 
     def score_alone(self, kind: str, members: Sequence[ClientInfo], payload: Payload) -> None:
@@ -151,8 +152,8 @@ class Clients:
             (self.transport.bytes_up, self.transport.bytes_down),
         )
         dropouts, self.dropouts = self.dropouts, DropoutTracker(0, self.progress.say)
-        for client, reply in self.ask(kind, members, payload, validator=expect_accuracy):
-            client.alone = reply.values["accuracy"]
+        for client, reply in self.ask(kind, members, payload, validator=expect_score(self.metric)):
+            client.alone = reply.values["score"]
         self.transport.bytes_up, self.transport.bytes_down = traffic
         self.dropouts = dropouts
 

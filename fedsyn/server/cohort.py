@@ -178,7 +178,7 @@ class Cohort:
         return noise * math.sqrt(len(present) / shares / releases)
 
     def score_alone(self, step: "Step", request: Payload) -> None:
-        """Record the `accuracy` that a step answers with as what each member reaches alone."""
+        """Record the `score` that a step answers with as what each member reaches alone."""
         query = _stepping(step, request, {})
         self.clients.score_alone(query.kind, self.members, query.payload)
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from fedsyn.protocol.messages import Body, Payload, Reply, Request, RequestBatch
 from fedsyn.runs.federation import terms_for_sites
@@ -78,7 +79,7 @@ class Enrollment:
             lambda at, failure: dropouts.miss(sites[at].id, f"{sites[at].name} {failure.words}"),
             self.progress.waiting_for("the sites to save their models"),
             lambda at: dropouts.is_needed(sites[at].id),
-            _expect_released_scores,
+            partial(_expect_released_scores, clients.metric),
         )
         payload = Payload(outcome | {"runs": runs}, weights)
         batches = clients.batches("query.finish", sites, payload, "finish")
@@ -139,7 +140,9 @@ def _expect_enrollment(reply: Reply) -> str | None:
     return None if fits and printable(model)[:500] == model else "its figures are out of range"
 
 
-def _expect_released_scores(reply: Reply) -> str | None:
+def _expect_released_scores(metric: str, reply: Reply) -> str | None:
     values = reply.payload.values
-    fits = values.keys() <= {"global", "own"} and all(map(are_scores, values.values()))
+    fits = values.keys() <= {"global", "own"} and all(
+        are_scores(v, metric) for v in values.values()
+    )
     return None if fits else "its scores are out of range"

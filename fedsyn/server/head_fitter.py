@@ -65,7 +65,7 @@ class HeadFitter:
     def score_alone(self, cohort: Cohort, embeddings: Tensor, labels: Tensor) -> None:
         """Have each client solve for a head from its own rows, and score it on those test rows."""
         tensors = self.model.head.state_dict() | {"embeddings": embeddings, "labels": labels}
-        cohort.score_alone(steps.accuracy_alone, Payload({"penalty": self.penalty}, tensors))
+        cohort.score_alone(steps.score_alone, Payload({"penalty": self.penalty}, tensors))
 
     def state_dict(self) -> dict[str, float]:
         return self._figures | {"penalty": self.penalty}

@@ -6,10 +6,10 @@ from dataclasses import asdict
 from importlib import metadata
 from uuid import uuid4
 
-import numpy as np
 import torch
 
 from fedsyn.models.hub import revision_of
+from fedsyn.problems import Scores
 from fedsyn.runs.checkpoint import write_checkpoint
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record
@@ -20,7 +20,6 @@ from fedsyn.runs.summary import mean_scores
 from fedsyn.runs.yardstick import commonest_label
 from fedsyn.runtime.distributed import ProcessGroup
 from fedsyn.server.ledgers import open_ledgers
-from fedsyn.training.metrics import Scores
 from fedsyn.utils.errors import InputError
 
 PACKAGES = (
@@ -39,7 +38,7 @@ def create_run(plan: Plan, folder: RunFolder) -> Plan:
     if not (plan.config.dp_guarantee or plan.deployed):  # it reveals exact sizes and digests
         rows = [own.tolist() for own in plan.partition]
         train, classes = plan.task.train, len(plan.task.label_names)
-        counts = [np.bincount(train.labels[own], minlength=classes) for own in plan.partition]
+        counts = [train.take(own).label_counts(classes) for own in plan.partition]
         digests = {"train_sha256": train.fingerprint(), "test_sha256": plan.task.test.fingerprint()}
         folder.write_partition(rows, [own.tolist() for own in counts], digests)
     folder.write_result(_opening_result(plan, run))
@@ -59,7 +58,7 @@ def _opening_result(plan: Plan, run: str) -> Record:
         "deployed": plan.deployed,
         "seed": config.seed,
         "rounds": config.rounds,
-        "accuracy": None,
+        task.metric: None,
         **guarantee_record(config, []),
         "epsilon": None,  # until the run has completed; the clients' ledgers are always current
         **({"reference": plan.reference} if plan.reference else {}),
@@ -71,6 +70,7 @@ def _opening_result(plan: Plan, run: str) -> Record:
             "task": task.builtin,
             "text_columns": task.text_columns,
             "images": task.format and asdict(task.format),
+            "problem": task.problem,
             "labels": task.label_names,
             "train_rows": None if config.dp_guarantee or plan.deployed else len(task.train),
             "scored_on": config.data.score_on,
@@ -92,13 +92,13 @@ def _opening_result(plan: Plan, run: str) -> Record:
     }
 
 
-def headline(global_scores: Scores | None, client_scores: Sequence[Scores]) -> Record:
-    """Return the global model's scores, or else the clients' mean, and their mean accuracy."""
+def headline(metric: str, global_scores: Scores | None, client_scores: Sequence[Scores]) -> Record:
+    """Return the global model's scores, or else the clients' mean, and their mean `metric`."""
     means = mean_scores(client_scores)
     return {
-        "accuracy": None,
+        metric: None,
         **(global_scores or means),
-        "client_accuracy_mean": means.get("accuracy"),
+        f"client_{metric}_mean": means.get(metric),
     }
 
 

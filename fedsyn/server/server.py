@@ -25,6 +25,7 @@ from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.privacy.randomness import SecureRng
+from fedsyn.problems import problem_of
 from fedsyn.runs.embedding_cache import scratch_of
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
@@ -48,7 +49,7 @@ class Server:
     def __init__(self, grid: Grid, plan: Plan, folder: RunFolder, progress: Progress) -> None:
         self.config = plan.config
         self.labels, self.text_columns = plan.task.label_names, plan.task.text_columns
-        self.test = plan.task.test
+        self.test, self.problem = plan.task.test, problem_of(plan.task)
         self.clients = Clients(grid, plan, folder, progress)
         if plan.config.clients.head == "ridge":
             self.clients.head = lambda: self.model.frozen()
@@ -132,7 +133,7 @@ class Server:
         if self.config.evaluation.alone and self._plan.scores_clients:
             self.clients.evaluate()
             for client in self.clients.all:
-                client.alone = client.scores.get("accuracy")
+                client.alone = client.scores.get(self.problem.metric)
 
     def shared_texts(self) -> list[Text]:
         """Draw a round's unlabelled texts from `data.public`, or else generate them."""
@@ -200,7 +201,7 @@ class Server:
 
     def publish(self, texts: Sequence[Text], labels: Sequence[int]) -> None:
         """Write them as the run's synthetic data set, in place of any earlier one."""
-        label = self.config.data.label or "label"
+        label = self.config.data.label_columns[0]
         rows = [
             {**dict(zip(self.text_columns, text, strict=True)), label: self.labels[own]}
             for text, own in zip(texts, labels, strict=True)

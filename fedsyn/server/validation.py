@@ -11,6 +11,8 @@ from fedsyn.protocol.messages import Reply
 ReplyValidator = Callable[[Reply], str | None]
 Shapes = Mapping[str, Sequence[int]]
 
+OUT_OF_RANGE = "its scores are out of range"
+
 
 def accept_any(reply: Reply) -> None:
     return None
@@ -34,23 +36,22 @@ def expect_shapes(shapes: Shapes) -> ReplyValidator:
     return validator
 
 
-def expect_scores(reply: Reply) -> str | None:
-    return None if are_scores(reply.payload.values) else "its scores are out of range"
+def expect_scores(metric: str) -> ReplyValidator:
+    return lambda reply: None if are_scores(reply.payload.values, metric) else OUT_OF_RANGE
 
 
-def expect_accuracy(reply: Reply) -> str | None:
-    accuracy = reply.payload.values.get("accuracy")
-    return (
-        None if isinstance(accuracy, float) and 0 <= accuracy <= 1 else "its score is out of range"
-    )
+def expect_score(metric: str) -> ReplyValidator:
+    return lambda reply: None if _fits(metric, reply.payload.values.get("score")) else OUT_OF_RANGE
 
 
-def are_scores(scores: Mapping[str, float]) -> bool:
-    def fits(name: str, value: float) -> bool:
-        if not (name.isidentifier() and isinstance(value, float)):
-            return False
-        if name.startswith("test_loss"):
-            return 0 <= value < math.inf
-        return name.startswith((*METRICS, "calibration_error")) and 0 <= value <= 1
+def are_scores(scores: Mapping[str, float], metric: str) -> bool:
+    return metric in scores and all(map(_fits, scores, scores.values()))
 
-    return {"accuracy", "f1"} <= scores.keys() and all(map(fits, scores, scores.values()))
+
+def _fits(name: str, value: object) -> bool:
+    if not (name.isidentifier() and isinstance(value, float) and math.isfinite(value)):
+        return False
+    if name.startswith(("test_loss", "rmse", "mae")):
+        return value >= 0
+    least = -math.inf if name.startswith(("r2", "pearson", "spearman")) else 0
+    return name.startswith((*METRICS, "calibration_error")) and least <= value <= 1

@@ -1,7 +1,9 @@
 """A strategy's declaration of what it needs and of what its clients send."""
 
 from dataclasses import dataclass, fields
-from typing import Literal, get_args
+from typing import Literal, get_args, get_origin
+
+from fedsyn.config.schema import PROBLEMS, ProblemName
 
 
 @dataclass(frozen=True)
@@ -18,11 +20,15 @@ class Spec:
     replies: Literal["individual", "summed", "summed-with-shared-noise"] = "individual"
     sends_weights: bool = False
     sends_features: bool = False
+    problems: tuple[ProblemName, ...] = ("single-label",)
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            if (options := get_args(field.type)) and getattr(self, field.name) not in options:
+            options = get_args(field.type) if get_origin(field.type) is Literal else ()
+            if options and getattr(self, field.name) not in options:
                 raise ValueError(f"A Spec's {field.name} must be one of {options}.")
+        if not set(self.problems) <= set(PROBLEMS):
+            raise ValueError(f"A Spec's problems must be a tuple of some of {PROBLEMS}.")
         if self.is_client_level_dp and (self.sums_replies or not self.sends_weights):
             raise ValueError(
                 "Client-level DP clips each client's weights, so it needs them singly."

@@ -19,7 +19,7 @@ class Batch:
     logits: Tensor
     features: Tensor  # the input of the model's output layer
     labels: Tensor
-    losses: Tensor  # the usual cross-entropy, with any class weights
+    losses: Tensor  # the usual loss, with any class weights
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class CustomLoss:
         """Ghost clipping would miss a gradient that does not pass through the batch."""
         with torch.no_grad():
             logits, features = model.forward_with_features(model.probe_batch().batch(np.arange(1)))
-        labels = torch.arange(model.classes, device=logits.device).split(1)
+        each = 100 * (2 * torch.eye(model.classes, device=logits.device) - 1)
+        labels = model.problem.decode(each).split(1)
         batches = (Batch(logits, features, label, logits.new_zeros(1)) for label in labels)
         return any(self._checked(batch).requires_grad for batch in batches)
 

@@ -1,7 +1,7 @@
 """The losses with which a classifier is trained."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, get_args
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.language import LanguageModel
+from fedsyn.problems import SINGLE_LABEL, Problem
 from fedsyn.runtime.arithmetic import to_device
 
 
@@ -30,18 +31,21 @@ class Objective(Protocol):
 
 
 @dataclass(frozen=True)
-class Supervised:
-    """The cross-entropy, CE(z, y)."""
+class _Loss:
+    problem: Problem = field(default=SINGLE_LABEL, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Supervised(_Loss):
+    """The problem's loss on labels, which for one label is the cross-entropy CE(z, y)."""
 
     labels: Tensor
 
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        return F.cross_entropy(logits, to_device(self.labels[rows], logits.device))
+        return self.problem.loss(logits, to_device(self.labels[rows], logits.device))
 
     def per_row(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        return F.cross_entropy(
-            logits, to_device(self.labels[rows], logits.device), reduction="none"
-        )
+        return self.problem.losses(logits, to_device(self.labels[rows], logits.device))
 
 
 @dataclass(frozen=True)
@@ -82,11 +86,11 @@ def objective_of(
     if weights:  # balanced: each label that it has weighs the same, and a row 1 on average
         counts = labels.bincount(minlength=len(names))
         return Weighted(labels, len(labels) / (counts.count_nonzero() * counts.clamp(min=1)))
-    return Supervised(labels)
+    return Supervised(labels, problem=model.problem)
 
 
 @dataclass(frozen=True)
-class Distillation:
+class Distillation(_Loss):
     """FedSTG's loss: CE(z, y) + τ²·KL(softmax(teacher/τ) ‖ softmax(z/τ))."""
 
     labels: Tensor
@@ -99,19 +103,17 @@ class Distillation:
 
 
 @dataclass(frozen=True)
-class Imitation:
-    """The distillation loss KL(softmax(teacher) ‖ softmax(z))."""
+class Imitation(_Loss):
+    """The problem's distillation loss, which for one label is KL(softmax(teacher) ‖ softmax(z))."""
 
     teacher: Tensor
 
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
-        student = F.log_softmax(logits, dim=-1)
-        teacher = F.log_softmax(to_device(self.teacher[rows], logits.device), dim=-1)
-        return F.kl_div(student, teacher, reduction="batchmean", log_target=True)
+        return self.problem.divergence(logits, to_device(self.teacher[rows], logits.device))
 
 
 @dataclass(frozen=True)
-class AbsoluteError:
+class AbsoluteError(_Loss):
     """The mean of |z − teacher|."""
 
     teacher: Tensor
@@ -121,14 +123,14 @@ class AbsoluteError:
 
 
 @dataclass(frozen=True)
-class SquaredError:
-    """The mean of (z − teacher)², but for a shift of all labels alike, which changes nothing."""
+class SquaredError(_Loss):
+    """The mean of (z − teacher)², but for a shift that a softmax would ignore."""
 
     teacher: Tensor
 
     def __call__(self, logits: Tensor, rows: np.ndarray) -> Tensor:
         error = logits - to_device(self.teacher[rows], logits.device)
-        return (error - error.mean(-1, keepdim=True)).square().mean()
+        return self.problem.canonical(error).square().mean()
 
 
 # These can be sent to clients.
@@ -138,9 +140,13 @@ DistillationLoss = Supervised | Distillation | Imitation | AbsoluteError | Squar
 def encode_loss(distillation: DistillationLoss) -> tuple[dict[str, Any], dict[str, Tensor]]:
     tensors = {key: value for key, value in vars(distillation).items() if isinstance(value, Tensor)}
     values = {key: value for key, value in vars(distillation).items() if key not in tensors}
+    del values["problem"]  # clients know it
     return {"kind": type(distillation).__name__, **values}, tensors
 
 
-def decode_loss(values: dict[str, Any], tensors: dict[str, Tensor]) -> DistillationLoss:
+def decode_loss(
+    values: dict[str, Any], tensors: dict[str, Tensor], problem: Problem
+) -> DistillationLoss:
     kinds = {kind.__name__: kind for kind in get_args(DistillationLoss)}
-    return kinds[values["kind"]](**{k: v for k, v in values.items() if k != "kind"}, **tensors)
+    fields = {key: value for key, value in values.items() if key != "kind"}
+    return kinds[values["kind"]](**fields, **tensors, problem=problem)

@@ -17,7 +17,7 @@ from fedsyn.head.calibration import (
     overconfidence,
 )
 from fedsyn.head.ridge import PENALTIES, Sums
-from fedsyn.training.metrics import calibration_error
+from fedsyn.problems import SINGLE_LABEL
 
 
 def problem(rows=600, width=40, classes=3, noise=1.0):
@@ -88,4 +88,6 @@ def test_the_calibration_error_is_the_binned_gap():
     sure, unsure = torch.tensor([0.9, 0.1]).log(), torch.tensor([0.45, 0.55]).log()
     logits, labels = torch.stack([sure] * 4 + [unsure] * 2), torch.tensor([0, 0, 0, 1, 1, 1])
     expected = 4 / 6 * (0.9 - 0.75) + 2 / 6 * (1 - 0.55)
-    assert calibration_error(logits.double(), labels) == pytest.approx(expected, abs=1e-6)
+    assert SINGLE_LABEL.scores(logits, labels.numpy())["calibration_error"] == pytest.approx(
+        expected, abs=1e-6
+    )

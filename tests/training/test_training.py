@@ -12,8 +12,8 @@ from sklearn.utils.class_weight import compute_sample_weight
 from fedsyn import InputError, RunError
 from fedsyn.config.schema import ServerConfig
 from fedsyn.models.classifier import Classifier
+from fedsyn.problems.single_label import confusion_of, log_odds, ranking_scores, score
 from fedsyn.runtime.devices import Compute
-from fedsyn.training.metrics import confusion_of, log_odds, ranking_scores, score
 from fedsyn.training.objectives import Distillation, Supervised, objective_of
 from fedsyn.training.trainer import Trainer, batches_by_length
 from fedsyn.utils.seeds import random_stream

@@ -11,7 +11,15 @@ from fedsyn.config.schema.base import (
     Settings,
     Share,
 )
-from fedsyn.config.schema.data import METHODS_DATA_KEYS, NO_ROWS, DataConfig, PartitionConfig
+from fedsyn.config.schema.data import (
+    MAIN_METRICS,
+    METHODS_DATA_KEYS,
+    NO_ROWS,
+    PROBLEMS,
+    DataConfig,
+    PartitionConfig,
+    ProblemName,
+)
 from fedsyn.config.schema.generator import GeneratorConfig, PromptConfig
 from fedsyn.config.schema.privacy import (
     MAX_NOISE,

@@ -11,7 +11,7 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-def _as_names(value: Any) -> Any:
+def as_names(value: Any) -> Any:
     return [str(item) if type(item) is int else item for item in as_list(value)]
 
 
@@ -21,7 +21,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Name = Annotated[str, Field(min_length=1)]
-Names = Annotated[list[Name], BeforeValidator(_as_names), Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(as_names), Field(min_length=1)]
 File = Annotated[Path, Field(strict=False)]
 
 

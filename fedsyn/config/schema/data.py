@@ -1,12 +1,25 @@
 """[data] and [partition]."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from fedsyn.config.schema.base import Count, File, Name, Names, NonNegativeInt, Positive, Settings
+from fedsyn.config.schema.base import (
+    Count,
+    File,
+    Name,
+    Names,
+    NonNegativeInt,
+    Positive,
+    Settings,
+    as_names,
+)
 from fedsyn.utils.plugins import is_plugin
+
+ProblemName = Literal["single-label", "multi-label", "regression"]
+PROBLEMS: tuple[ProblemName, ...] = get_args(ProblemName)
+MAIN_METRICS = {"single-label": "accuracy", "multi-label": "micro_f1", "regression": "r2"}
 
 NO_ROWS = "set data.name to a built-in task, or data.train to your own file"
 # These keys are part of a method. Runs that differ in any other key of [data] are not comparable.
@@ -36,8 +49,18 @@ class DataConfig(Settings):
     """`fedmd` and `feddf` distil on this file's unlabelled texts instead of generated ones."""
     text: Annotated[Names, Field(max_length=2)] | None = None
     """This names the text column, or two for pairs. Unset, it is the task's, or `text`."""
-    label: Name | None = None
-    """This names the label column. Unset, it is `label`."""
+    encoding: Name | None = None
+    """This names the training file's text encoding, such as `cp1251`. Unset, it is detected."""
+    problem: ProblemName = "single-label"
+    """A row has one label, any number of them, or a real value."""
+    label: Name | Annotated[list[Name], Field(min_length=2)] | None = None
+    """This names the label column, or one 0/1 column for each label. Unset, it is `label`."""
+    label_separator: Name | None = None
+    """This stands between the labels of a cell that is not a list."""
+    unlabelled: Annotated[list[str], BeforeValidator(as_names)] = []
+    """Rows with one of these in place of a label, such as `-`, are skipped."""
+    range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    """These public bounds scale a regression task's values. Unset, they are the training rows'."""
     labels: Annotated[Names, Field(min_length=2)] | None = None
     """This lists the label names in order, and a file may then give them by number from 0. Unset,
     they are read from the training rows, which a private run refuses."""
@@ -70,24 +93,47 @@ class DataConfig(Settings):
     score_on: Literal["test", "validation"] = "test"
     """Models are scored on the `test` rows or, as in sweeps, the `validation` rows."""
 
-    @field_validator("label", mode="before")
-    @classmethod
-    def _is_one_column(cls, label: Any) -> Any:
-        if isinstance(label, list):
-            raise ValueError("a row has exactly one label, so name one column")
-        return label
+    @model_validator(mode="after")
+    def _fits_the_problem(self) -> Self:
+        if self.problem != "multi-label" and (self.label_separator or len(self.label_columns) > 1):
+            raise ValueError('for several labels to a row, set problem = "multi-label"')
+        if self.range and not (self.problem == "regression" and self.range[0] < self.range[1]):
+            raise ValueError('range is [lowest, highest], and needs problem = "regression"')
+        if self.problem == "regression" and self.labels:
+            raise ValueError("a regression task has no labels to list; give its range")
+        if self.problem != "single-label" and (self.attributes or (self.name and not self.train)):
+            raise ValueError("built-in tasks and attributes are single-label; leave out problem")
+        return self
 
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:
-        if not (self.name or self.train or self.sites or self.labels):
+        if not (self.name or self.train or self.sites or self.public_labels):
             raise ValueError(NO_ROWS)
         if self.sites and (self.train or self.limit or self.score_on == "validation"):
             raise ValueError("sites are used whole, so leave out train, limit and score-on")
-        if self.sites and not (self.labels and self.test):
-            raise ValueError("with sites, give data.labels and a common data.test")
+        if self.sites and not (self.public_labels and self.test):
+            raise ValueError(f"with sites, give {self.labels_key} and a common data.test")
         if self.validation and self.validation in (self.train, self.test):
             raise ValueError("validation must be a file of its own; leave it out for a split")
         return self
+
+    @property
+    def label_columns(self) -> list[str]:
+        return self.label if isinstance(self.label, list) else [self.label or "label"]
+
+    @property
+    def public_labels(self) -> list[str] | None:
+        """The names of a model's outputs, if the config tells all about them without any row."""
+        return self.labels or (self.label_columns if self.range or self.label_columns[1:] else None)
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        return (self.range[0], self.range[1]) if self.range else None
+
+    @property
+    def labels_key(self) -> str:
+        """The key that makes the labels public."""
+        return "data.range" if self.problem == "regression" else "data.labels"
 
     @property
     def is_own(self) -> bool:

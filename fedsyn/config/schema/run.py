@@ -19,11 +19,17 @@ from fedsyn.config.schema.generator import GeneratorConfig, PromptConfig
 from fedsyn.config.schema.privacy import AuditConfig, PrivacyConfig
 from fedsyn.config.schema.training import ClientsConfig, ServerConfig
 
-# Each metric lies between 0 and 1, and higher is better.
+# For each of these metrics, higher is better and 1 is the best.
 METRICS = {
     "accuracy": "accuracy",
     "f1": "F1",
+    "micro_f1": "micro-F1",
     "macro_f1": "macro-F1",
+    "micro_ap": "micro average precision",
+    "macro_ap": "macro average precision",
+    "r2": "R²",
+    "pearson": "Pearson correlation",
+    "spearman": "Spearman correlation",
     "auroc": "AUROC",
     "auprc": "AUPRC",
 }

@@ -1,0 +1,37 @@
+"""Scoring a classifier on a task's test sets."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedsyn.data.examples import Examples
+from fedsyn.models.classifier import Classifier
+from fedsyn.models.tokens import Inputs
+from fedsyn.problems import Scores
+from fedsyn.problems.single_label import confusion_of
+
+
+class Evaluator:
+    """A task's test sets, tokenized once for all the models that share a tokenizer."""
+
+    def __init__(self, tests: Mapping[str, Examples], classifier: Classifier) -> None:
+        self._sets: dict[str, tuple[Inputs, np.ndarray]] = {
+            suffix: (classifier.tokenize(test.inputs), test.labels)
+            for suffix, test in tests.items()
+        }
+
+    def __call__(self, classifier: Classifier) -> Scores:
+        scores: Scores = {}
+        for suffix, (tokens, labels) in self._sets.items():
+            own = classifier.problem.scores(classifier.logits(tokens), labels)
+            scores |= {metric + suffix: value for metric, value in own.items()}
+        return scores
+
+    @property
+    def main(self) -> tuple[Inputs, np.ndarray]:
+        """The main test set's tokens and labels."""
+        return self._sets[""]
+
+    def confusion(self, classifier: Classifier) -> np.ndarray:
+        tokens, labels = self.main
+        return confusion_of(classifier.logits(tokens).argmax(1).numpy(), labels, classifier.classes)
