@@ -4,7 +4,7 @@ import codecs
 import gzip
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow
@@ -17,7 +17,17 @@ from fedsyn.utils.errors import InputError
 MAX_FILE_BYTES = 2 * 2**30  # a table is held in memory
 
 
-def read_table(path: Path, wanted: Sequence[str]) -> Table:
+def has_own_test(path: Path) -> bool:
+    """Whether a source carries its own test split."""
+    return False
+
+
+def read_parts(path: Path, wanted: Sequence[str], encoding: str | None = None) -> Iterator[Table]:
+    """Read a file in parts that all have the same columns."""
+    yield read_table(path, wanted, encoding)
+
+
+def read_table(path: Path, wanted: Sequence[str], encoding: str | None = None) -> Table:
     """Read a file in the format that its suffix names. `wanted` columns locate the header."""
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
     if kind not in {".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json", ".xlsx", ".parquet"}:

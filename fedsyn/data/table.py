@@ -37,6 +37,7 @@ class Table:
     class_names: dict[str, list[str]] = field(default_factory=dict)  # for columns of label ids
     notes: list[str] = field(default_factory=list)
     keeps_quotes: bool = False  # a TSV whose quotes were read as text
+    encoding: str | None = None  # a binary format has none
 
     def position(self, name: str) -> int:
         exact = [i for i, column in enumerate(self.columns) if column == name]
