@@ -68,16 +68,17 @@ def initialised(task, out, strategy=None, epsilon=math.inf):
 
 @contextmanager
 def sharing_embeddings(file):
-    known, embed = {}, Embedder.embed
-    if file.exists():
-        stored = safetensors.torch.load_file(file)
-        known = dict(zip(map(bytes, stored["keys"].numpy()), stored["vectors"], strict=True))
+    known, embed = {}, Embedder.embed_windows
+    stored = safetensors.torch.load_file(file) if file.exists() else {}
+    for name in (name for name in stored if name.startswith("keys")):
+        vectors = stored[name.replace("keys", "vectors")]
+        known.update(zip(map(bytes, stored[name].numpy()), vectors, strict=True))
 
     def remembering(self, tokens, alone=False):
         is_tuned = hasattr(self.network, "head") and any(
             p.requires_grad for p in self.network.parameters()
         )
-        if is_tuned or self.network.width != 384 or not len(tokens):
+        if is_tuned or not len(tokens):
             return embed(self, tokens, alone)
         name, ids = self.network.config.name_or_path.encode(), tokens.columns["input_ids"]
         spans = zip(tokens.starts, tokens.starts + tokens.lengths, strict=True)
@@ -88,14 +89,17 @@ def sharing_embeddings(file):
         return torch.stack([known[key] for key in keys])
 
     try:
-        with patch.object(Embedder, "embed", remembering):
+        with patch.object(Embedder, "embed_windows", remembering):
             yield
     finally:
-        if known:
-            keys = torch.tensor(np.frombuffer(b"".join(known), np.uint8).reshape(len(known), -1))
-            safetensors.torch.save_file(
-                {"keys": keys, "vectors": torch.stack(list(known.values()))}, file
-            )
+        stored = {}
+        for width in {len(vector) for vector in known.values()}:
+            own = {key: vector for key, vector in known.items() if len(vector) == width}
+            keys = np.frombuffer(b"".join(own), np.uint8).reshape(len(own), -1)
+            stored[f"keys{width}"] = torch.tensor(keys)
+            stored[f"vectors{width}"] = torch.stack(list(own.values()))
+        if stored:
+            safetensors.torch.save_file(stored, file)
 
 
 def spread(values):

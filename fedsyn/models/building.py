@@ -19,7 +19,7 @@ from fedsyn.models.sentence_classifier import (
     check_sentence_classifier,
     is_sentence_classifier,
 )
-from fedsyn.models.tokens import KEEPS_TAIL
+from fedsyn.models.tokens import set_keep
 from fedsyn.models.tuning import check_tuning
 from fedsyn.models.vision.catalogue import build_network, has_batch_norm
 from fedsyn.models.vision.classifier import DESCRIPTION, ImageClassifier
@@ -44,7 +44,7 @@ def new_classifier(
         if isinstance(model, SentenceClassifier) and settings.head == "ridge":
             width = model.network.width
             model.set_head(Head.blank(width, random_features(config, width), len(labels)))
-        model.tokenizer.init_kwargs[KEEPS_TAIL] = config.data.keep == "head-and-tail"
+        set_keep(model.tokenizer, config.data.keep)
         return model
     torch.manual_seed(seed)
     replaced = settings.replace_batch_norm
@@ -56,7 +56,7 @@ def new_classifier(
 
 def new_embedder(name: str, config: Config, compute: Compute) -> Embedder:
     embedder = Embedder.open(name, config.data.max_length, compute)
-    embedder.tokenizer.init_kwargs[KEEPS_TAIL] = config.data.keep == "head-and-tail"
+    set_keep(embedder.tokenizer, config.data.keep)
     return embedder
 
 

@@ -14,7 +14,8 @@ from fedsyn.data.examples import Text
 from fedsyn.models.classifier import TOKENS_PER_INFERENCE_BATCH, check_length, fit_tokenizer
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
 from fedsyn.models.pipeline import Dense, Pipeline
-from fedsyn.models.tokens import Tokens, tokenize
+from fedsyn.models.tokens import Documents, Tokens, tokenize
+from fedsyn.models.windows import pooled_embeddings
 from fedsyn.runtime.arithmetic import fast_arithmetic, parallel_map, shard_count, to_device
 from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError
@@ -68,15 +69,21 @@ class Embedder:
         """
         return self.embed(self.tokenize(texts), alone)
 
-    def tokenize(self, texts: Sequence[Text]) -> Tokens:
+    def tokenize(self, texts: Sequence[Text]) -> Tokens | Documents:
         pipeline = self.network.pipeline
         if pipeline.prompt:
             texts = [(pipeline.prompt + first, *rest) for first, *rest in texts]
         if pipeline.lower_case:
             texts = [tuple(sentence.lower() for sentence in text) for text in texts]
-        return tokenize(self.tokenizer, texts)
+        prompt = pipeline.prompt.lower() if pipeline.lower_case else pipeline.prompt
+        return tokenize(self.tokenizer, texts, prompt)
 
-    def embed(self, tokens: Tokens, alone: bool = False) -> Tensor:
+    def embed(self, tokens: Tokens | Documents, alone: bool = False) -> Tensor:
+        if isinstance(tokens, Documents):
+            return tokens.pool(pooled_embeddings, self.embed_windows(tokens.windows, alone))
+        return self.embed_windows(tokens, alone)
+
+    def embed_windows(self, tokens: Tokens, alone: bool = False) -> Tensor:
         device, vectors = self.compute.device, torch.empty(len(tokens), self.network.width)
 
         @torch.no_grad()

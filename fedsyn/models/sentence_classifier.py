@@ -18,7 +18,7 @@ from fedsyn.models.embedder import HEAD_LAYERS, Embedder, SentenceEncoder, check
 from fedsyn.models.encoders import quicken_dropout
 from fedsyn.models.hub import load_model_config, load_tokenizer
 from fedsyn.models.pipeline import Dense, Normalize
-from fedsyn.models.tokens import Inputs, Tokens
+from fedsyn.models.tokens import Documents, Inputs, Tokens
 from fedsyn.models.tuning import check_tuning, merged, tune
 from fedsyn.problems import SINGLE_LABEL, MultiLabel, Problem, Regression, saved_problem
 from fedsyn.runtime.devices import Compute
@@ -159,7 +159,7 @@ class SentenceClassifier(Classifier):
             self.tokenizer.save_pretrained(draft)
             pipeline.write(draft, encoder.config.hidden_size, self.tokenizer.model_max_length)
 
-    def tokenize(self, texts: Any) -> Tokens:
+    def tokenize(self, texts: Any) -> Tokens | Documents:
         return self.embedder.tokenize(texts)
 
     def embeddings(self, tokens: Any) -> Tensor:

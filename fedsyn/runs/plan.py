@@ -361,8 +361,8 @@ def _check_task(config: Config, task: Task) -> None:
         for name in weights.keys() - set(task.label_names):
             hint = suggest(name, task.label_names)
             raise InputError(f"clients.class-weights names {name!r}, not a label. {hint}")
-    if config.data.keep != "head" and (len(task.text_columns) != 1 or task.format):
-        raise InputError("data.keep is for single texts; leave it out.")
+    if config.data.keep == "head-and-tail" and (len(task.text_columns) != 1 or task.format):
+        raise InputError('data.keep = "head-and-tail" is for single texts; leave it out.')
 
 
 def _check_problem(config: Config, spec: Spec) -> None:

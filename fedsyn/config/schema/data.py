@@ -67,9 +67,10 @@ class DataConfig(Settings):
     attributes: dict[Name, Annotated[Names, Field(min_length=2)]] = {}
     """This table maps further label columns to their values, for the control codes."""
     max_length: Annotated[int, Field(ge=8)] = 128
-    """Texts are truncated to this many tokens."""
-    keep: Literal["head", "head-and-tail"] = "head"
-    """Truncation keeps a text's start (`head`) or both its ends (`head-and-tail`)."""
+    """A model reads this many tokens at a time."""
+    keep: Literal["all", "head", "head-and-tail"] = "all"
+    """A longer text is read whole, in windows that are pooled (`all`), or is truncated to its start
+    (`head`) or to both its ends (`head-and-tail`)."""
     image_size: Annotated[int, Field(ge=8, le=2048)] | None = None
     """Images are cropped to their central square and resized to this side. Unset, it is the test
     images' median shorter side, up to 224."""
