@@ -4,6 +4,17 @@ from fedsyn.config.schema import Config
 
 
 def migrated(stored: Config) -> Config:
+    return _with_exact_sizes(_truncating(stored))
+
+
+def _truncating(stored: Config) -> Config:
+    """Its terms at a site left out `data.keep` where it was "head", the default of that time."""
+    if "keep" in stored.data.model_fields_set:
+        return stored
+    return stored.model_copy(update={"data": stored.data.model_copy(update={"keep": "head"})})
+
+
+def _with_exact_sizes(stored: Config) -> Config:
     """Such a run had exact sizes, a seeded partition, and the whole noise at each client.
 
     Later runs store every key, so the lack of one shows the format.

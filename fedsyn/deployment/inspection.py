@@ -17,7 +17,7 @@ def check_site(folder: Path, run: Config | None) -> str:
     """Check the site's settings and files and, given a `run`, whether it would join that run."""
     from fedsyn.client.site_run import check_held_out
     from fedsyn.data.tasks import labels_in, read_text_task
-    from fedsyn.models.classifier import check_classifier
+    from fedsyn.models.pretrained import check_classifier
     from fedsyn.runtime.devices import Compute
 
     site = SiteSettings.read(folder)

@@ -8,11 +8,12 @@ import torch
 from fedsyn.config.schema import ClientsConfig, Config, TrainingConfig
 from fedsyn.data.codes import Codes
 from fedsyn.data.examples import Task
-from fedsyn.models.classifier import Classifier, check_classifier
+from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.hub import load_model_config, load_tokenizer
 from fedsyn.models.language import LanguageModel
 from fedsyn.models.pipeline import MODULES
+from fedsyn.models.pretrained import check_classifier
 from fedsyn.models.sentence_classifier import (
     Head,
     SentenceClassifier,

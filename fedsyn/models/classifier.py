@@ -1,10 +1,9 @@
 """A Hugging Face sequence classifier with its own tokenizer."""
 
-import inspect
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,25 +11,25 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.data.examples import Examples
-from fedsyn.data.labels import label_key
 from fedsyn.models.encoders import logits_of, quicken_dropout
-from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
-from fedsyn.models.tokens import Inputs, tokenize
-from fedsyn.models.tuning import check_tuning, load_tuned, save_tuned, tune
-from fedsyn.problems import SINGLE_LABEL, MultiLabel, Problem, Regression, saved_problem
+from fedsyn.models.hub import load_tokenizer
+from fedsyn.models.pretrained import ALL_WEIGHTS, fit_tokenizer, with_head
+from fedsyn.models.tokens import Inputs, longest_first, tokenize, windows_of
+from fedsyn.models.tuning import load_tuned, save_tuned, tune
+from fedsyn.models.windows import over_windows
+from fedsyn.problems import SINGLE_LABEL, Problem, Regression, saved_problem
 from fedsyn.runtime.arithmetic import fast_arithmetic, to_device
 from fedsyn.runtime.devices import Compute
-from fedsyn.utils.errors import InputError, RunError
+from fedsyn.utils.errors import RunError
 from fedsyn.utils.files import atomically
 
 # Inference keeps no activations, so it can take far larger batches than training.
 TOKENS_PER_INFERENCE_BATCH = 2048
-ALL_WEIGHTS = TrainingConfig()
+WINDOWS_PER_INFERENCE_PASS = 16
 PROBE_TEXTS = [("the", "and"), ("the film is the film", "very good"), ("is", "the very dull plot")]
 
 
@@ -54,22 +53,7 @@ class Classifier:
         problem: Problem = SINGLE_LABEL,
     ) -> "Classifier":
         """A pretrained model. Its head is drawn from `seed`, but for the labels that it knows."""
-        tokenizer, saved = load_tokenizer(name), load_model_config(name)
-        torch.manual_seed(seed)
-        network = load_weights(
-            transformers.AutoModelForSequenceClassification,
-            name,
-            num_labels=len(labels),
-            id2label=dict(enumerate(labels)),
-            label2id={label: index for index, label in enumerate(labels)},
-            problem_type=problem.problem_type,
-            ignore_mismatched_sizes=True,
-            dtype=torch.float32,
-        )
-        if has_head(saved) and saved.id2label != dict(enumerate(labels)):
-            _match_head(network, name, saved_label_rows(saved, labels))
-        if problem != SINGLE_LABEL:
-            _start_head(_head_layers(network)[-1], problem, saved, labels)
+        tokenizer, network = load_tokenizer(name), with_head(name, labels, problem, seed)
         fit_tokenizer(tokenizer, network, max_length)
         quicken_dropout(network)
         random_pooler = any("pooler" in key for key in network.random_weights)
@@ -123,13 +107,13 @@ class Classifier:
         return self.tokenize(examples.inputs)
 
     def probe_batch(self) -> Inputs:
-        """Return three public rows of different lengths."""
-        return self.tokenize(PROBE_TEXTS)
+        """Return three public rows of different lengths, each of one window."""
+        return windows_of(self.tokenize(PROBE_TEXTS))
 
-    def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        inputs = {name: to_device(tensor, self.compute.device) for name, tensor in batch.items()}
-        with self.compute.autocast():
-            return logits_of(self.network, inputs).float()
+    def forward(self, batch: dict[str, Tensor], most_windows: int | None = None) -> Tensor:
+        """Return each row's logits. At most `most_windows` windows are in memory at once."""
+        device = self.compute.device
+        return over_windows(lambda inputs: [self._run(inputs)], batch, device, most_windows)[0]
 
     @torch.no_grad()
     def logits(self, tokens: Inputs) -> Tensor:
@@ -138,20 +122,20 @@ class Classifier:
         logits = torch.empty(len(tokens), self.classes)
         with fast_arithmetic(self.compute.device):
             # Fetched only at the end, so that a GPU never waits for the next batch.
-            batches = [(r, self.forward(tokens.batch(r))) for r in self._inference_batches(tokens)]
+            batches = [
+                (rows, self.forward(tokens.batch(rows), WINDOWS_PER_INFERENCE_PASS))
+                for rows in self._inference_batches(tokens)
+            ]
             for rows, own in batches:
                 logits[rows] = own.cpu()
         if not logits.isfinite().all():
             raise RunError("The model's logits are not finite: lower its learning rate.")
         return logits
 
-    def forward_with_features(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        logits, _, features = self._traced_forward(batch)
-        # A decoder scores every position, and classifies by the last one before the padding.
-        if features.dim() != 2:
-            padding = (batch["attention_mask"] == 0).sum(1)
-            features = features[torch.arange(len(features)), -1 - padding]
-        return logits, features.float()
+    def forward_with_features(
+        self, batch: dict[str, Tensor], most_windows: int | None = None
+    ) -> Sequence[Tensor]:
+        return over_windows(self._run_with_features, batch, self.compute.device, most_windows)
 
     @torch.no_grad()
     def features(self, tokens: Inputs, alone: bool = False) -> Tensor:
@@ -162,15 +146,13 @@ class Classifier:
         self.network.eval()
         features = torch.empty(len(tokens), self.output_layer.weight.shape[1])
         for rows in np.arange(len(tokens))[:, None] if alone else self._inference_batches(tokens):
-            features[rows] = self.forward_with_features(tokens.batch(rows))[1].cpu()
+            _, own = self.forward_with_features(tokens.batch(rows), WINDOWS_PER_INFERENCE_PASS)
+            features[rows] = own.cpu()
         return features
 
     @property
-    @torch.no_grad()
     def output_layer(self) -> Any:
-        self.network.eval()
-        _, layer, _ = self._traced_forward(self.probe_batch().batch(np.arange(1)))
-        return layer
+        return self._traced_output_layer
 
     @property
     def classes(self) -> int:
@@ -192,7 +174,27 @@ class Classifier:
             for own, original in zip(tensors, before, strict=True):
                 own.copy_(original)
 
-    def _traced_forward(self, batch: dict[str, Tensor]) -> tuple[Tensor, Any, Tensor]:
+    def _run(self, batch: dict[str, Tensor]) -> Tensor:
+        """Return the logits of each window."""
+        inputs = {name: to_device(tensor, self.compute.device) for name, tensor in batch.items()}
+        with self.compute.autocast():
+            return logits_of(self.network, inputs).float()
+
+    def _run_with_features(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        logits, _, features = self._traced_run(batch)
+        # A decoder scores every position, and classifies by the last one before the padding.
+        if features.dim() != 2:
+            padding = (batch["attention_mask"] == 0).sum(1)
+            features = features[torch.arange(len(features)), -1 - padding]
+        return logits, features.float()
+
+    @cached_property
+    @torch.no_grad()
+    def _traced_output_layer(self) -> Any:
+        self.network.eval()
+        return self._traced_run(self.probe_batch().batch(np.arange(1)))[1]
+
+    def _traced_run(self, batch: dict[str, Tensor]) -> tuple[Tensor, Any, Tensor]:
         """Return the logits, the output layer and that layer's input.
 
         Architectures name it differently, but it is the last layer to run with an output per class.
@@ -204,106 +206,8 @@ class Classifier:
                 if isinstance(weight, Tensor) and weight.shape[:-1] == (self.classes,):
                     hook = layer.register_forward_pre_hook(lambda m, x: calls.append((m, x[0])))
                     hooks.callback(hook.remove)
-            logits = self.forward(batch)
+            logits = self._run(batch)
         return logits, *calls[-1]
 
-    def _inference_batches(self, tokens: Any) -> Iterator[np.ndarray]:
-        return tokens.longest_first(TOKENS_PER_INFERENCE_BATCH)
-
-
-def has_head(config: Any) -> bool:
-    return any("Classification" in kind for kind in config.architectures or ())
-
-
-def saved_label_rows(config: Any, labels: Sequence[str]) -> dict[int, int]:
-    """Map the index of each label that a saved head knows by name to its row in that head."""
-    saved = {label_key(str(label)): row for row, label in config.id2label.items()}
-    return {n: saved[key] for n, key in enumerate(map(label_key, labels)) if key in saved}
-
-
-@torch.no_grad()
-def _match_head(network: Any, name: str, rows: dict[int, int]) -> None:
-    """Give each label the output that was saved under its name, and the others a random one."""
-    *hidden, output = _head_layers(network)
-    for layer in [output] if rows else [*hidden, output]:
-        layer.reset_parameters()
-    if rows:
-        saved = load_weights(transformers.AutoModelForSequenceClassification, name)
-        pairs = zip(output.parameters(), _head_layers(saved)[-1].parameters(), strict=True)
-        for ours, theirs in pairs:
-            ours[list(rows)] = theirs[list(rows.values())].float()
-
-
-@torch.no_grad()
-def _start_head(output: Any, problem: Problem, saved: Any, labels: Sequence[str]) -> None:
-    known = saved_label_rows(saved, labels) if has_head(saved) else {}
-    if output.bias is None:  # as in GPT-2 and Llama
-        if isinstance(problem, Regression):
-            raise InputError(
-                f"A {saved.model_type} classifier has no bias, which regression needs. Choose an "
-                "encoder, such as distilbert-base-uncased."
-            )
-    elif isinstance(problem, Regression) and known:
-        unscale(output, problem)
-    elif isinstance(problem, MultiLabel):
-        # From even odds, the first steps would only learn that labels are rare (Lin et al., 2017).
-        output.bias[[n for n in range(len(labels)) if n not in known]] = -math.log(len(labels) - 1)
-
-
-@torch.no_grad()
-def unscale(output: Any, problem: Regression) -> None:
-    """Turn a saved output layer, which answers in the label's own units, into one that trains."""
-    output.weight.div_(problem.scale)
-    output.bias.sub_(problem.centre).div_(problem.scale)
-
-
-def _head_layers(network: Any) -> list[torch.nn.Linear]:
-    body = set(network.base_model.modules())
-    return [m for m in network.modules() if isinstance(m, torch.nn.Linear) and m not in body]
-
-
-def fit_tokenizer(tokenizer: Any, network: Any, max_length: int) -> None:
-    tokenizer.model_max_length = max_length
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
-    network.config.pad_token_id = tokenizer.pad_token_id
-
-    # BERT tells a pair's sentences apart by segment ids, and DistilBERT takes none.
-    takes_segments = "token_type_ids" in inspect.signature(network.forward).parameters and (
-        "token_type_ids" in tokenizer.model_input_names
-        or getattr(network.config, "type_vocab_size", 0) > 1
-    )
-    names = ["input_ids", *(["token_type_ids"] if takes_segments else []), "attention_mask"]
-    # Also among the arguments that are saved, so that plain transformers feeds the model as we do.
-    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
-
-    # GPT-2's and Qwen's tokenizers would run a pair's two sentences together.
-    if tokenizer.is_fast and not tokenizer.num_special_tokens_to_add(pair=True):
-        separator = (tokenizer.pad_token, tokenizer.pad_token_id)
-        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
-            single="$A", pair=["$A", separator[0], "$B"], special_tokens=[separator]
-        )
-
-
-def check_classifier(name: str, max_length: int, settings: TrainingConfig = ALL_WEIGHTS) -> None:
-    """Refuse a model that cannot serve as a classifier, without fetching its weights."""
-    config = load_model_config(name)
-    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        raise InputError(
-            f"The model {name!r} is a {config.model_type}, for which transformers has no sequence "
-            "classifier. Choose one such as bert-base-uncased."
-        )
-    check_length(name, max_length, taken=check_tuning(name, config, settings))
-    check_weights(name)
-
-
-def check_length(name: str, max_length: int, taken: int = 0) -> None:
-    """`taken` is how many of the model's positions a soft prompt or a prefix takes up."""
-    positions = getattr(load_model_config(name), "max_position_embeddings", 0)
-    limits = (positions, load_tokenizer(name).model_max_length)
-    longest = min(limit for limit in limits if limit > 0) - taken
-    if max_length > longest:
-        raise InputError(
-            f"data.max-length is {max_length}, but {name!r} reads {longest} tokens of a text; "
-            "lower it."
-        )
+    def _inference_batches(self, tokens: Inputs) -> Iterator[np.ndarray]:
+        return longest_first(tokens.lengths, TOKENS_PER_INFERENCE_BATCH)

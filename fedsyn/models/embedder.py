@@ -11,10 +11,11 @@ import transformers
 from torch import Tensor, nn
 
 from fedsyn.data.examples import Text
-from fedsyn.models.classifier import TOKENS_PER_INFERENCE_BATCH, check_length, fit_tokenizer
+from fedsyn.models.classifier import TOKENS_PER_INFERENCE_BATCH
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
 from fedsyn.models.pipeline import Dense, Pipeline
-from fedsyn.models.tokens import Documents, Tokens, tokenize
+from fedsyn.models.pretrained import check_length, fit_tokenizer
+from fedsyn.models.tokens import Documents, Tokens, longest_first, tokenize
 from fedsyn.models.windows import pooled_embeddings
 from fedsyn.runtime.arithmetic import fast_arithmetic, parallel_map, shard_count, to_device
 from fedsyn.runtime.devices import Compute
@@ -93,7 +94,8 @@ class Embedder:
 
         self.network.eval()
         # Batches are half the usual size, so that the last ones still keep every thread busy.
-        batches = list(tokens.longest_first(1 if alone else TOKENS_PER_INFERENCE_BATCH // 2))
+        size = 1 if alone else TOKENS_PER_INFERENCE_BATCH // 2
+        batches = list(longest_first(tokens.lengths, size))
         with fast_arithmetic(device):
             embedded = parallel_map(of_batch, batches, shard_count(device))
             for rows, own in zip(batches, embedded, strict=True):

@@ -16,7 +16,7 @@ from fedsyn.data.codes import Codes
 from fedsyn.data.examples import Examples
 from fedsyn.models.classifier import PROBE_TEXTS, Classifier
 from fedsyn.models.hub import load_tokenizer, load_weights
-from fedsyn.models.tokens import TEXTS_PER_CALL, Tokens
+from fedsyn.models.tokens import Tokens, head_of, in_calls
 from fedsyn.models.tuning import tune
 from fedsyn.runtime.devices import Compute
 
@@ -51,7 +51,7 @@ class LanguageModel(Classifier):
     def probe_batch(self) -> Tokens:
         return self._encode(np.zeros(len(PROBE_TEXTS), int), list(map(" ".join, PROBE_TEXTS)))
 
-    def forward(self, batch: dict[str, Tensor]) -> Tensor:
+    def _run(self, batch: dict[str, Tensor]) -> Tensor:
         ids, mask = (batch[key].to(self.compute.device) for key in ("input_ids", "attention_mask"))
         with self.compute.autocast():
             logits = self.network(ids[:, :-1], attention_mask=mask[:, :-1], use_cache=False).logits
@@ -67,12 +67,12 @@ class LanguageModel(Classifier):
         """The code is encoded alone, so that its tokens are those that a prompt will have."""
         tokenizer: Any = self.tokenizer
         prompts = {cell: tokenizer.encode(self.codes.prompt(cell)) for cell in set(cells.tolist())}
-        rows = []
-        for start in range(0, len(texts), TEXTS_PER_CALL):
+        rows: list[np.ndarray] = []
+        for some in in_calls((text,) for text in texts):
             # Line breaks are removed, since one would end a generated text.
-            lines = [" ".join(text.split()) for text in texts[start : start + TEXTS_PER_CALL]]
+            lines = [head_of(tokenizer, " ".join(t.split()), self.max_length) for (t,) in some]
             bodies = tokenizer(lines, add_special_tokens=False, verbose=False)["input_ids"]
-            for cell, body in zip(cells[start:].tolist(), bodies, strict=False):
+            for cell, body in zip(cells[len(rows) :].tolist(), bodies, strict=False):
                 whole = chain(prompts[cell], body, [tokenizer.eos_token_id])
                 rows.append(np.fromiter(whole, np.int32)[: self.max_length].copy())
         sizes = np.array([len(row) for row in rows], dtype=np.int64)

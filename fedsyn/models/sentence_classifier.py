@@ -9,18 +9,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_outputs import SequenceClassifierOutput
 
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.data.examples import Task
-from fedsyn.models.classifier import Classifier, saved_label_rows, unscale
+from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import HEAD_LAYERS, Embedder, SentenceEncoder, check_embedder
 from fedsyn.models.encoders import quicken_dropout
 from fedsyn.models.hub import load_model_config, load_tokenizer
 from fedsyn.models.pipeline import Dense, Normalize
+from fedsyn.models.pretrained import saved_label_rows, unscale
 from fedsyn.models.tokens import Documents, Inputs, Tokens
 from fedsyn.models.tuning import check_tuning, merged, tune
+from fedsyn.models.windows import over_windows, pooled_embeddings
 from fedsyn.problems import SINGLE_LABEL, MultiLabel, Problem, Regression, saved_problem
+from fedsyn.runtime.arithmetic import to_device
 from fedsyn.runtime.devices import Compute
 from fedsyn.utils.errors import InputError, RunError, listing
 from fedsyn.utils.files import atomically
@@ -71,11 +73,6 @@ class Head(nn.Sequential):
 
 class SentenceNetwork(SentenceEncoder):
     head: Head
-
-    def forward(self, **inputs: Tensor) -> Any:
-        embeddings = self.embed(**inputs)
-        with torch.autocast(embeddings.device.type, enabled=False):
-            return SequenceClassifierOutput(logits=self.head(embeddings))
 
 
 @dataclass
@@ -161,6 +158,27 @@ class SentenceClassifier(Classifier):
 
     def tokenize(self, texts: Any) -> Tokens | Documents:
         return self.embedder.tokenize(texts)
+
+    def forward(self, batch: dict[str, Tensor], most_windows: int | None = None) -> Tensor:
+        return self.forward_with_features(batch, most_windows)[0]
+
+    def forward_with_features(
+        self, batch: dict[str, Tensor], most_windows: int | None = None
+    ) -> Sequence[Tensor]:
+        """The head was solved on pooled embeddings, so the windows are pooled before it."""
+        device, head = self.compute.device, self.network.head
+
+        def embed(inputs: dict[str, Tensor]) -> list[Tensor]:
+            with self.compute.autocast():
+                return [self.network.embed(**{k: to_device(v, device) for k, v in inputs.items()})]
+
+        (embeddings,) = over_windows(embed, batch, device, most_windows, pooled_embeddings)
+        features = head.features(embeddings)
+        return head.output(features), features
+
+    @property
+    def output_layer(self) -> Dense:
+        return self.network.head.output
 
     def embeddings(self, tokens: Any) -> Tensor:
         """A frozen encoder caches its latest embeddings, such as those of the test set."""

@@ -1,6 +1,6 @@
 """Texts tokenized once and stored without padding; a batch is padded on the right."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedsyn.data.examples import Text
-from fedsyn.models.windows import OWNERS, cut
+from fedsyn.models.windows import OWNERS, Pooling, cut
 
 MAX_TOKENS = 2**16  # A text is read up to here, which is about a hundred pages.
 # The tokenizer returns Python lists, which take many times the memory of the arrays kept.
@@ -52,14 +52,6 @@ class Tokens:
             arrays[name] = np.where(real, column[places], self.pad_id if name == "input_ids" else 0)
         return {name: torch.from_numpy(array).long() for name, array in arrays.items()}
 
-    def longest_first(self, tokens_per_batch: int) -> Iterator[np.ndarray]:
-        """Yield batches of rows of similar length, with about `tokens_per_batch` tokens."""
-        rows = np.argsort(-self.lengths, kind="stable")
-        while len(rows):
-            size = max(1, tokens_per_batch // usual_width(int(self.lengths[rows[0]])))
-            yield rows[:size]
-            rows = rows[size:]
-
 
 @dataclass(frozen=True)
 class Documents:
@@ -86,7 +78,7 @@ class Documents:
         batch = self.windows.batch(np.arange(len(owners)) + shifts[owners])
         return batch | {OWNERS: torch.from_numpy(owners)} if counts.max() > 1 else batch
 
-    def pool(self, pooling: Callable[[Tensor, Tensor, Tensor], Tensor], values: Tensor) -> Tensor:
+    def pool(self, pooling: Pooling, values: Tensor) -> Tensor:
         """Turn the values of all windows into those of all rows."""
         owners = np.arange(len(self)).repeat(self.counts)
         return pooling(values, torch.from_numpy(self.windows.lengths), torch.from_numpy(owners))
@@ -94,6 +86,19 @@ class Documents:
 
 def window_counts(inputs: Inputs) -> np.ndarray:
     return inputs.counts if isinstance(inputs, Documents) else np.ones(len(inputs), np.int64)
+
+
+def windows_of(inputs: Inputs) -> Inputs:
+    return inputs.windows if isinstance(inputs, Documents) else inputs
+
+
+def longest_first(lengths: np.ndarray, tokens_per_batch: int) -> Iterator[np.ndarray]:
+    """Yield batches of rows of similar length, with about `tokens_per_batch` tokens."""
+    rows = np.argsort(-lengths, kind="stable")
+    while len(rows):
+        size = max(1, tokens_per_batch // usual_width(int(lengths[rows[0]])))
+        yield rows[:size]
+        rows = rows[size:]
 
 
 def usual_width(length: int) -> int:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from fedsyn.models.windows import passes
 from fedsyn.privacy.layers import Gradients, Grouping, PerSampleGrad, gradients_of
 from fedsyn.privacy.mechanism import Clipper
 from fedsyn.privacy.projection import Projection
@@ -20,10 +21,21 @@ Losses = Callable[[np.ndarray], Tensor]  # runs the network on those rows: a los
 Unit = np.ndarray  # the rows of one example or person, whose loss is their mean
 Totals = dict[Tensor, Tensor]  # by trainable parameter
 Projections = dict[Tensor, Projection]  # likewise; if there are any, the totals are projected
+Windows = np.ndarray | None  # how many each row has, or None if all have one
 
 
 def trainable(network: nn.Module) -> list[Tensor]:
     return [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+
+def windows_in(rows: np.ndarray, windows: Windows) -> np.ndarray:
+    return np.ones(len(rows), np.int64) if windows is None else windows[rows]
+
+
+def window_totals(units: Sequence[Unit], windows: Windows) -> np.ndarray:
+    """Count each unit's windows."""
+    sizes = np.array([len(unit) for unit in units])
+    return np.add.reduceat(windows_in(np.concatenate(units), windows), sizes.cumsum() - sizes)
 
 
 def trainable_layers(network: nn.Module) -> dict[str, nn.Module]:
@@ -39,15 +51,16 @@ class MicrobatchClipping:
     """This suits any network, since each unit has its own pass, but is slow for small units."""
 
     bound: Clipper
-    rows_per_pass: int
+    windows_per_pass: int
     projections: Projections = field(default_factory=dict)
+    windows: Windows = None
 
     def add(self, totals: Totals, losses: Losses, units: Sequence[Unit]) -> None:
         parameters = list(totals)
         for unit in units:
             sums: list[Tensor] = []
-            for start in range(0, len(unit), self.rows_per_pass):
-                loss = losses(unit[start : start + self.rows_per_pass]).sum() / len(unit)
+            for rows in passes(unit, windows_in(unit, self.windows), self.windows_per_pass):
+                loss = losses(rows).sum() / len(unit)
                 part = torch.autograd.grad(loss, parameters, materialize_grads=True)
                 sums = [a + b for a, b in zip(sums, part, strict=True)] if sums else list(part)
             if self.projections:
@@ -73,7 +86,8 @@ class GhostClipping:
     """One backward pass gives each layer's output gradient, and those give the norms and the sum.
 
     That is right only where a layer's parameters are used by calling it, on the batch's rows along
-    the first axis, and rows do not mix. `validate_module.py` checks that first.
+    the first axis, and rows do not mix. `validate_module.py` checks that first. A layer sees
+    a long text as several windows, whose gradients are added up before the norm is taken.
     """
 
     def __init__(
@@ -82,8 +96,9 @@ class GhostClipping:
         bound: Clipper,
         whole: bool,
         projections: Projections | None = None,
+        windows: Windows = None,
     ) -> None:
-        self.layers = list(trainable_layers(network).values())
+        self.layers, self.windows = list(trainable_layers(network).values()), windows
         self.bound, self.whole, self.projections = bound, whole or bool(projections), projections
 
     def add(self, totals: Totals, losses: Losses, units: Sequence[Unit]) -> None:
@@ -107,14 +122,15 @@ class GhostClipping:
     def gradients(self, losses: Losses, units: Sequence[Unit]) -> dict[Tensor, Gradients]:
         """Return each unit's gradient before clipping, by parameter."""
         rows, sizes = np.concatenate(units), np.array([len(unit) for unit in units])
-        with self._recording(len(rows)) as calls:
+        heights = window_totals(units, self.windows)
+        with self._recording(int(heights.sum())) as calls:
             per_row = losses(rows)
         shares = torch.from_numpy(np.repeat(1 / sizes, sizes)).to(per_row)
         grad_output = torch.autograd.grad(
             per_row @ shares, [c.output for c in calls], allow_unused=True
         )
 
-        grouping = _grouping(sizes, per_row.device)
+        grouping = _grouping(heights, per_row.device)
         uses = Counter(p for call in calls for p in call.layer.parameters(recurse=False))
         found: dict[Tensor, Gradients] = {}
         for call, own_grad_output in zip(calls, grad_output, strict=True):

@@ -17,13 +17,19 @@ from fedsyn.privacy.clipping import (
     Projections,
     Totals,
     Unit,
+    Windows,
     trainable,
+    window_totals,
+    windows_in,
 )
 from fedsyn.privacy.mechanism import Clipper, Gaussian
 from fedsyn.privacy.projection import Projection
 from fedsyn.privacy.randomness import SecureRng
 from fedsyn.runtime.distributed import SINGLE_PROCESS, ProcessGroup
 from fedsyn.utils.seeds import derive_seed
+
+# Ghost clipping's cost grows with the square of a unit's tokens, so longer documents do without.
+MAX_GHOST_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -42,11 +48,12 @@ class DpSgd:
         units: Sequence[Unit],
         lengths: np.ndarray,
         seed: int,
+        windows: Windows = None,
     ) -> Generator[None, None, None]:
         """Before each yield, every trainable parameter's `.grad` is set to a private gradient.
 
-        `lengths` are the rows' sizes in tokens. Secrets follow from `seed` only if the run is
-        reproducible.
+        `lengths` and `windows` are the rows' sizes in tokens and in windows. Secrets follow from
+        `seed` only if the run is reproducible.
         """
         settings, process_group = self.settings, self.process_group
         rng = SecureRng(seed if settings.reproducible else None)
@@ -62,7 +69,9 @@ class DpSgd:
             for p in parameters:
                 totals[p] = (totals[p] if p in totals else _like(p, projections.get(p))).zero_()
             sample = [units[unit] for unit in process_group.shard(process_group.broadcast(drawn))]
-            self._add_clipped(totals, bound, projections, network, losses, sample, lengths, masks)
+            self._add_clipped(
+                totals, bound, projections, network, losses, sample, lengths, windows, masks
+            )
             process_group.all_reduce(totals.values())
             return list(totals.values())
 
@@ -91,16 +100,23 @@ class DpSgd:
         losses: Losses,
         sample: Sequence[Unit],
         lengths: np.ndarray,
+        windows: Windows,
         masks: SecureRng,
     ) -> None:
-        settings, most_rows = self.settings, self.settings.physical_batch_size
-        slowly = MicrobatchClipping(bound, most_rows, projections)
-        quickly = GhostClipping(network, bound, settings.gradients == "per-example", projections)
-        for batch in physical_batches(sample, lengths, most_rows, _tokens_per_pass(network)):
-            # With known dropout masks or views, one more unit would shift every other's gradient.
-            torch.manual_seed(masks.seed())
-            fits = len(batch[0]) <= most_rows
-            (quickly if self.ghost_clipping and fits else slowly).add(totals, losses, batch)
+        most, whole = self.settings.physical_batch_size, self.settings.gradients == "per-example"
+        slowly = MicrobatchClipping(bound, most, projections, windows)
+        quickly = GhostClipping(network, bound, whole, projections, windows)
+        short: list[Unit] = []
+        long: list[Unit] = []
+        for unit in sample:
+            is_long = windows is not None and windows[unit].max() > 1
+            (long if is_long and lengths[unit].sum() > MAX_GHOST_TOKENS else short).append(unit)
+        for units, by_ghost in ((short, self.ghost_clipping), (long, False)):
+            for batch in physical_batches(units, lengths, most, _tokens_per_pass(network), windows):
+                # With known dropout masks or views, one more unit would shift every gradient.
+                torch.manual_seed(masks.seed())
+                fits = windows_in(batch[0], windows).sum() <= most
+                (quickly if by_ghost and fits else slowly).add(totals, losses, batch)
 
 
 def _projections(
@@ -115,13 +131,19 @@ def _like(parameter: Tensor, projection: Projection | None) -> Tensor:
 
 
 def physical_batches(
-    units: Sequence[Unit], lengths: np.ndarray, most_rows: int, most_padding: int
+    units: Sequence[Unit],
+    lengths: np.ndarray,
+    most_rows: int,
+    most_padding: int,
+    windows: Windows = None,
 ) -> Iterator[list[Unit]]:
-    """Group whole units of similar shape into `most_rows` rows, unless one alone has more."""
+    """Group whole units of similar shape into `most_rows` windows, unless one alone has more."""
     if not units:
         return
-    sizes = np.array([len(unit) for unit in units])
-    widths = np.maximum.reduceat(lengths[np.concatenate(units)], sizes.cumsum() - sizes)
+    rows, counts = np.concatenate(units), np.array([len(unit) for unit in units])
+    window_lengths = -(-lengths[rows] // windows_in(rows, windows))
+    widths = np.maximum.reduceat(window_lengths, counts.cumsum() - counts)
+    sizes = window_totals(units, windows)
     batch: list[Unit] = []
     height = width = padding = 0
     for index in np.lexsort((-widths, -sizes)).tolist():

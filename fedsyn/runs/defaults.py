@@ -86,7 +86,8 @@ def inheriting(config: Config, other: Config) -> Config:
         for name in ("clients", "server", "privacy", "federation")
         if (own := getattr(config, name)) and (theirs := getattr(other, name))
     }
-    return config.model_copy(update=tables)
+    data = _filled(config.data, {"keep": other.data.keep})  # an earlier release truncated texts
+    return config.model_copy(update=tables | {"data": data})
 
 
 def as_begun(config: Config, begun: Config) -> Config:

@@ -77,7 +77,7 @@ def terms_for_sites(config: Config, task: Task) -> Record:
     if task.bounds:
         table["data"] |= {"labels": None, "range": [*task.bounds], "label": task.label_names[0]}
     table["data"] |= {"problem": task.problem} if task.problem != "single-label" else {}
-    table["data"] |= {"keep": config.data.keep} if config.data.keep != "head" else {}
+    table["data"] |= {"keep": config.data.keep}  # always, since stored terms without it mean "head"
     return {"protocol": PROTOCOL, "config": table, "columns": len(task.text_columns)}
 
 

@@ -28,9 +28,14 @@ class CustomLoss:
     row_by_row: bool  # under DP-SGD, so that no row's loss can depend on another row
 
     def per_row(
-        self, model: Classifier, inputs: dict[str, Tensor], usual: Supervised, rows: np.ndarray
+        self,
+        model: Classifier,
+        inputs: dict[str, Tensor],
+        usual: Supervised,
+        rows: np.ndarray,
+        most_windows: int | None = None,
     ) -> Tensor:
-        logits, features = model.forward_with_features(inputs)
+        logits, features = model.forward_with_features(inputs, most_windows)
         whole = logits, features, usual.labels[rows].to(logits.device), usual.per_row(logits, rows)
         parts = zip(*(own.split(1) for own in whole), strict=True) if self.row_by_row else [whole]
         return torch.cat([self._checked(Batch(*part)) for part in parts])

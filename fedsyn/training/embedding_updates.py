@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsyn.models.encoders import is_encoder
-from fedsyn.models.tokens import Inputs, Tokens
+from fedsyn.models.tokens import Inputs, Tokens, windows_of
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -43,6 +43,7 @@ def only_words_in(tokens: Inputs, network: Any, optimizer: torch.optim.Optimizer
     AdamW does nothing to a row without gradient or moments but shrink it. One more row, of ones,
     measures by how much, so the result is that of training the whole table.
     """
+    tokens = windows_of(tokens)
     table = _embedding_matrix(network) if is_encoder(network) else None  # others may add ids
     if not (table and isinstance(tokens, Tokens) and isinstance(optimizer, torch.optim.AdamW)):
         yield

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.models.classifier import Classifier
-from fedsyn.models.tokens import Inputs
+from fedsyn.models.tokens import Inputs, window_counts
+from fedsyn.models.windows import passes
 from fedsyn.runtime.arithmetic import fast_arithmetic
 from fedsyn.runtime.distributed import SINGLE_PROCESS
 from fedsyn.training.custom_loss import CustomLoss
@@ -71,6 +72,7 @@ class Trainer:
         batches = (r for _ in range(steps) for r in batches_by_length(tokens.lengths, size, random))
         network = self.classifier.network.train()
         total, seen = torch.zeros((), device=self.classifier.compute.device), 0
+        windows = window_counts(tokens)
         needs_every_word = self.correct_gradients or self._average
         with (
             nullcontext() if needs_every_word else only_words_in(tokens, network, self.optimizer),
@@ -79,7 +81,7 @@ class Trainer:
         ):
             for step, rows in enumerate(islice(batches, steps)):
                 clear_gradients()
-                total += self._backward(tokens, objective, rows) * len(rows)
+                total += self._backward(tokens, windows, objective, rows) * len(rows)
                 self._step(step / steps)
                 seen += len(rows)
                 advance(len(rows))
@@ -98,15 +100,12 @@ class Trainer:
         seed: int,
     ) -> None:
         """Train on the gradients that `dp` gives. No loss is returned: it has no noise."""
-
-        losses = partial(self._losses, tokens, objective)
+        losses = partial(self._losses, tokens, objective, dp.settings.physical_batch_size)
         # A unit's loss is the mean over its rows, so its views are averaged before the clipping.
         units = [unit.repeat(self.views) for unit in units] if self.views > 1 else units
         network = self.classifier.network.train()
-        with (
-            closing(dp.steps(network, losses, units, tokens.lengths, seed)) as gradients,
-            fast_arithmetic(self.classifier.compute.device),
-        ):
+        steps = dp.steps(network, losses, units, tokens.lengths, seed, window_counts(tokens))
+        with closing(steps) as gradients, fast_arithmetic(self.classifier.compute.device):
             for step, _ in enumerate(gradients):
                 if self.correct_gradients:  # what it draws must not reveal the secret dropout seed
                     torch.manual_seed(derive_seed(seed, "correction", step))
@@ -149,26 +148,38 @@ class Trainer:
                 saved["state"].setdefault(int(index), {})[name] = tensor.clone()
         self.optimizer.load_state_dict(saved)
 
-    def _backward(self, tokens: Inputs, objective: Objective, rows: np.ndarray) -> Tensor:
-        """Set the batch's gradient, and return this rank's part of its mean loss."""
-        own, loss = self.process_group.shard(rows), torch.zeros(())
-        if len(own):
-            read = own.repeat(self.views)
+    def _backward(
+        self, tokens: Inputs, windows: np.ndarray, objective: Objective, rows: np.ndarray
+    ) -> Tensor:
+        """Set the batch's gradient, and return this rank's part of its mean loss.
+
+        A pass takes as many windows as a batch has rows, so long texts need no more memory.
+        """
+        own, size = self.process_group.shard(rows), self.settings.batch_size
+        total, most = torch.zeros(()), size * self.views
+        # A custom loss may compare the rows of a batch, so it sees them together.
+        is_whole = self.custom_loss and len(own)
+        for part in [own] if is_whole else passes(own, windows[own], size):
+            read = part.repeat(self.views)
             if self.custom_loss:
-                loss = self._losses(tokens, objective, read).mean()
+                loss = self._losses(tokens, objective, most, read).mean()
             else:
-                loss = objective(self.classifier.forward(tokens.batch(read)), read)
-            (loss := loss * (len(own) / len(rows))).backward()
+                loss = objective(self.classifier.forward(tokens.batch(read), most), read)
+            (loss := loss * (len(part) / len(rows))).backward()
+            total = total + loss.detach()
         if self.process_group.size > 1:
             for parameter in (p for p in self.parameters if p.grad is None):
                 parameter.grad = torch.zeros_like(parameter)
             self.process_group.all_reduce(p.grad for p in self.parameters if p.grad is not None)
-        return loss.detach()
+        return total
 
-    def _losses(self, tokens: Inputs, objective: Any, rows: np.ndarray) -> Tensor:
+    def _losses(
+        self, tokens: Inputs, objective: Any, most_windows: int, rows: np.ndarray
+    ) -> Tensor:
+        model, batch = self.classifier, tokens.batch(rows)
         if self.custom_loss:
-            return self.custom_loss.per_row(self.classifier, tokens.batch(rows), objective, rows)
-        return objective.per_row(self.classifier.forward(tokens.batch(rows)), rows)
+            return self.custom_loss.per_row(model, batch, objective, rows, most_windows)
+        return objective.per_row(model.forward(batch, most_windows), rows)
 
     def _step(self, done: float) -> None:
         if self.correct_gradients:  # after any clipping and noise, so it costs no ε

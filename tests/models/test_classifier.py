@@ -7,7 +7,8 @@ import transformers
 from fedsyn import InputError, RunError
 from fedsyn.models import classifier as classifier_module
 from fedsyn.models import tokens as tokens_module
-from fedsyn.models.classifier import Classifier, check_classifier
+from fedsyn.models.classifier import Classifier
+from fedsyn.models.pretrained import check_classifier
 
 LABELS = ["no", "maybe", "yes"]
 PAIRS = [

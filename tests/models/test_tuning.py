@@ -7,7 +7,8 @@ import transformers
 
 from fedsyn import InputError, load_config
 from fedsyn.config.schema import TUNINGS, TrainingConfig
-from fedsyn.models.classifier import Classifier, check_classifier
+from fedsyn.models.classifier import Classifier
+from fedsyn.models.pretrained import check_classifier
 from fedsyn.models.prompted import as_bert
 from fedsyn.models.tuning import tune
 from fedsyn.training.objectives import Supervised

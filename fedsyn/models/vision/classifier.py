@@ -74,7 +74,7 @@ class ImageClassifier(Classifier):
         decoder = Decoder(lambda row: Image.fromarray(noise[row]), 3, self.tokenizer, workers=1)
         return ImageInputs(Images(decoder, np.arange(3)))
 
-    def forward(self, batch: dict[str, Tensor]) -> Tensor:
+    def _run(self, batch: dict[str, Tensor]) -> Tensor:
         format, device = self.tokenizer, self.compute.device
         pixels = batch["pixels"].to(device) / 255
         if self.network.training:
