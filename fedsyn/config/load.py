@@ -1,6 +1,7 @@
 """Reading a config: find the file, follow `extends`, and apply the overrides."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from importlib import import_module
@@ -21,6 +22,7 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 PLACEMENTS = SHIPPED / "placements"
 PER_STRATEGY, SWEEP = "per-strategy", "sweep"
 MAX_EXTENDS, MAX_CONFIG_BYTES = 32, 4 * 2**20
+_DEEP_KEY = re.compile(r"""^[ \t\[]*+(?:[\w"' -]++\.){100}""", re.MULTILINE)
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
@@ -138,11 +140,16 @@ def read_toml(path: Path) -> TomlTable:
             raise InputError(f"{path} is too large for a config. For data, use `fedsyn init`.")
         raw = path.read_bytes()
         utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
+        if _DEEP_KEY.search(text):  # tomllib needs quadratic time and memory for these
+            raise RecursionError
+        return tomllib.loads(text)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+    except RecursionError:
+        raise InputError(f"{path} nests its lists or tables too deeply for a config.") from None
     except tomllib.TOMLDecodeError as error:
         hint = "" if path.suffix.lower() == ".toml" else " For a file of data, use `fedsyn init`."
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
@@ -155,7 +162,7 @@ def _parse_override(override: str) -> TomlTable:
         for line in (override, f"{key}={spell(value)}"):
             try:
                 return tomllib.loads(line)
-            except tomllib.TOMLDecodeError:
+            except (tomllib.TOMLDecodeError, RecursionError):
                 if value.startswith("[") and value.endswith("]"):
                     raise InputError(
                         f"The value of {override!r} is not valid TOML. Strings in a list need "
@@ -170,7 +177,8 @@ def _anchor_paths(table: TomlTable, folder: Path) -> TomlTable:
     def file(name: Any) -> Any:
         if isinstance(name, list):
             return [file(item) for item in name]
-        return str(_within(folder, name)) if isinstance(name, str) else name
+        is_local = isinstance(name, str) and not name.startswith("hf:")
+        return str(_within(folder, name)) if is_local else name
 
     def model(entry: Any) -> Any:
         if isinstance(entry, list):

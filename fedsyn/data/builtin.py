@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 
-from fedsyn.data.readers import from_arrow, read_table
+from fedsyn.data.readers import open_splits, read_table
 from fedsyn.data.stores import DATA_FOLDER, hub_split, local_split
-from fedsyn.data.table import Table
+from fedsyn.data.table import Stream, Table
 from fedsyn.utils.errors import InputError
 
 GLUE = "nyu-mll/glue"
@@ -23,7 +23,7 @@ class Builtin:
 
     def read(self, split: str) -> Table:
         if file := local_split(self.name, split):
-            table = read_table(file, self.text)
+            table = _whole(open_splits(file, self.text, bounded=False)["train"]())
         elif self.name == "rotten-tomatoes":
             table = _rotten_tomatoes()
         elif self.name == "amazon_reviews":
@@ -32,8 +32,10 @@ class Builtin:
                 f"{self.name}/{split}.parquet, or data.train to a file of your own."
             )
         else:
+            from fedsyn.data.arrow import read_arrow  # pyarrow is slow to import
+
             rows = hub_split(self.name, split, GLUE, self.name)
-            table = from_arrow(f"{GLUE} {self.name} {split}", rows)
+            table = _whole(read_arrow(f"{GLUE} {self.name} {split}", rows))
         return replace(table, class_names={"label": self.labels} | table.class_names)
 
 
@@ -53,6 +55,12 @@ BUILTINS = {
         Builtin("rotten-tomatoes", ["text"], ["negative", "positive"], tests={}),
     )
 }
+
+
+def _whole(stream: Stream) -> Table:
+    """Read a built-in task's rows, to which the limits on users' files do not apply."""
+    rows = [cells for _, cells in stream.rows]
+    return replace(stream.table, rows=rows, lines=range(1, len(rows) + 1))
 
 
 def _rotten_tomatoes() -> Table:

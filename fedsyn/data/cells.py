@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from fedsyn.data.table import Table, fold, missing_column
+from fedsyn.data.limits import check_shape
+from fedsyn.data.table import Stream, Table, fold, missing_column
 from fedsyn.utils.errors import InputError
 
 MAX_LINES_ABOVE_HEADER = 20
@@ -28,7 +29,10 @@ def positions(width: int) -> Cells:
 
 def width_of(cells: Cells) -> int:
     """Count a row's cells, without the empty ones at its end."""
-    return max((place + 1 for place, cell in enumerate(cells) if cell.strip()), default=0)
+    width = len(cells)
+    while width and not cells[width - 1].strip():
+        width -= 1
+    return width
 
 
 def usual_width(rows: Iterable[Cells]) -> tuple[int, int]:
@@ -61,31 +65,53 @@ def no_header(source: str, candidates: Iterable[Cells], wanted: Sequence[str]) -
     return missing_column(source, absent_from(nearest, wanted)[0], nearest)
 
 
-def table_of(
-    source: str, header: Cells, top: int, lines: Iterable[tuple[int, Cells]], advice: str
-) -> Table:
-    """Build a table. `top` lines were above the header, and `advice` is for malformed rows."""
+def stream_of(
+    source: str,
+    header: Cells,
+    top: int,
+    lines: Iterable[tuple[int, Cells]],
+    advice: str,
+    spilled: Callable[[], str] | None = None,
+) -> Stream:
+    """Fit rows to a header. `top` lines were above it, and `advice` is for malformed rows.
+
+    `spilled` gives the whole text of a row that runs on into the header's unnamed columns.
+    """
+    named = width_of(header)
+    check_shape(source, 1, named)
     header = [name.strip() for name in header]
-    named, rows, numbers, repeats = width_of(header), [], [], 0
-    for line, cells in lines:
-        if not width_of(cells):
-            # With one column, a blank line is an empty cell; with more, it is no row at all.
-            if len(header) > 1:
-                continue
-            cells = [""]
-        if len(cells) < named or width_of(cells) > named:
-            unnamed = " Or give that column a name." * (named < len(cells) <= len(header))
-            raise InputError(
-                f"{source}, line {line}: {len(cells)} fields under a header of {named}. "
-                + advice
-                + unnamed
-            )
-        row = (cells + [""] * len(header))[: len(header)]
-        if named > 1 and row[0].strip() == header[0] and [c.strip() for c in row] == header:
-            repeats += 1
-        else:
-            rows.append(row)
-            numbers.append(line)
     notes = [f"{source}: skipped {top} line(s) above the header."] if top else []
-    notes += [f"{source}: skipped {repeats:,} repeat(s) of the header."] if repeats else []
-    return Table(source, header, rows, numbers, notes=notes)
+
+    def rows() -> Iterator[tuple[int, Cells]]:
+        repeats = joined = blanks = 0
+        for line, cells in lines:
+            if not (width := width_of(cells)):
+                # With one column, a blank line is an empty cell; with more, it is no row at all.
+                blanks += len(header) == 1
+                continue
+            if blanks:
+                yield from ((own, [""]) for own in range(line - blanks, line))
+                blanks = 0
+            if spilled and named < width <= len(header):
+                cells, joined = [*cells[: named - 1], spilled()], joined + 1
+            elif len(cells) < named or width > named:
+                unnamed = " Or give that column a name." * (named < len(cells) <= len(header))
+                raise InputError(
+                    f"{source}, line {line}: {len(cells)} fields under a header of {named}. "
+                    + advice
+                    + unnamed
+                )
+            row = cells[:named]
+            if named > 1 and row[0].strip() == header[0] and [*map(str.strip, row)] == columns:
+                repeats += 1
+            else:
+                yield line, row
+        if repeats:
+            notes.append(f"{source}: skipped {repeats:,} repeat(s) of the header.")
+        if joined:
+            notes.append(
+                f"{source}: {joined:,} text(s) spilled into unnamed columns, and were joined again."
+            )
+
+    columns = header[:named]
+    return Stream(Table(source, columns, [], [], notes=notes), rows())

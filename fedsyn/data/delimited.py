@@ -1,14 +1,15 @@
 """CSV and TSV as spreadsheets and scripts write them."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import mode
+from typing import Any
 
+from fedsyn.data import limits
 from fedsyn.data.cells import (
     MAX_LINES_ABOVE_HEADER,
     SAMPLE_LINES,
@@ -18,53 +19,74 @@ from fedsyn.data.cells import (
     likely_top,
     no_header,
     positions,
-    table_of,
+    stream_of,
     usual_width,
+    width_of,
 )
-from fedsyn.data.table import MAX_CELL_CHARACTERS, Table
+from fedsyn.data.decoding import TextFile
+from fedsyn.data.table import Stream, Table
 from fedsyn.utils.errors import InputError
 
 DELIMITERS = ",\t;|"
 QUOTED = re.compile('"(?:[^"]|"")*+"')
+_SINGLE_QUOTED = re.compile(r"(?:^|[,\t;|] ?)'(?:[^']|'')*+'(?:$|[,\t;|])")
 
 
-def read_delimited(source: str, content: str, wanted: Sequence[str], likely: str) -> Table:
-    """Read a table whose header is the first line that has the `wanted` columns.
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    quote: str | None
+    top: int = 0  # the number of lines above the header
+    header: Cells | None = None  # for a file that has none
 
-    That line also decides the delimiter. If no column is wanted, both are guessed.
+    def reader(self, lines: Any, **options: Any) -> Any:
+        quoting = csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE
+        options = {"skipinitialspace": self.delimiter != "\t", "quoting": quoting} | options
+        return csv.reader(lines, delimiter=self.delimiter, quotechar=self.quote, **options)
+
+    def sample(self, lines: list[str], most: int = SAMPLE_LINES) -> dict[int, Cells]:
+        """Return the first rows, by the number of lines above each."""
+        reader, rows, top = self.reader(lines), {}, 0
+        with suppress(csv.Error):  # `_parse` reports it later
+            for cells in islice(reader, most):
+                rows[top], top = cells[: limits.MAX_COLUMNS + 1], reader.line_num
+        return rows or {0: [""]}
+
+
+def read_delimited(file: TextFile, wanted: Sequence[str], likely: str) -> Stream:
+    """Read a table whose header is the first row that has the `wanted` columns.
+
+    That row also decides the delimiter. If no column is wanted, both are guessed.
     """
-    csv.field_size_limit(MAX_CELL_CHARACTERS)
-    lines, header = io.StringIO(content.rstrip("\n")).readlines(), None
-    if by_position(wanted):
-        delimiter, sample = _likeliest_split(lines, likely)
-        top, header = 0, positions(mode(len(row) for row in sample.values() if row))
-    elif wanted:
-        top, delimiter = _find_header(source, lines, wanted, likely)
-    else:
-        delimiter, sample = _likeliest_split(lines, likely)
-        top = list(sample)[likely_top(list(sample.values()))]
-    if delimiter != "\t":
-        return _parse(source, lines, top, header, delimiter, quoted=True)
+    csv.field_size_limit(limits.MAX_CELL_CHARACTERS)
+    layout = _layout(file, wanted, likely)
+    if layout.delimiter != "\t" or layout.quote == "'":
+        return _parse(file, layout)
+    if not any('"' in piece for piece in file.pieces()):
+        return _parse(file, layout)
 
     # Spreadsheets quote fields in a TSV. GLUE does not, and its texts open quotes that never close.
-    readings, errors = [], []
-    for quoted in (True, False):
+    counts, errors = [], []
+    for own in (layout, replace(layout, quote=None)):
         try:
-            readings.append(_parse(source, lines, top, header, delimiter, quoted))
+            stream = _parse(file, own)
+            rows = islice(stream.rows, limits.MAX_ROWS + 1 if file.bounded else None)
+            counts.append((sum(1 for _ in rows), own))
+            if len(stream.table.columns) == 1:
+                break  # any line fits one column, so only the quotes can tell
         except InputError as error:
             errors.append(error)
-    if not readings:
+    if not counts:
         raise errors[-1]
-    if len(readings[0].columns) == 1:
-        return readings[0]  # any line fits one column, so only the quotes can tell
     # If both fit but quoting gives fewer rows, a stray quote has swallowed whole lines.
-    table = max(readings, key=lambda table: len(table.rows))
-    if extra := len(table.rows) - len(readings[0].rows):
-        table.notes.append(
-            f"{source}: quotes are read as text, which gives {extra:,} more row(s). If they "
+    count, layout = max(counts, key=lambda pair: pair[0])
+    stream = _parse(file, layout)
+    if extra := count - counts[0][0]:
+        stream.table.notes.append(
+            f"{file.path}: quotes are read as text, which gives {extra:,} more row(s). If they "
             "enclose line breaks, save it as CSV."
         )
-    return table
+    return stream
 
 
 def unquoted(table: Table) -> Table:
@@ -78,63 +100,88 @@ def unquoted(table: Table) -> Table:
     return replace(table, rows=[list(map(cell, row)) for row in table.rows])
 
 
-def _likeliest_split(lines: list[str], likely: str) -> tuple[str, dict[int, Cells]]:
-    """Find the delimiter that gives most rows one width, and the first rows by line number."""
-
-    def sample(delimiter: str) -> dict[int, Cells]:
-        reader, rows, top = csv.reader(lines, delimiter=delimiter), {}, 0
-        with suppress(csv.Error):  # `_parse` reports it later
-            for cells in islice(reader, SAMPLE_LINES):
-                rows[top], top = cells, reader.line_num
-        return rows or {0: [""]}
-
-    samples = {delimiter: sample(delimiter) for delimiter in likely + DELIMITERS}
-    return max(samples.items(), key=lambda pair: usual_width(pair[1].values())[1])
-
-
-def _find_header(
-    source: str, lines: list[str], wanted: Sequence[str], likely: str
-) -> tuple[int, str]:
-    candidates = {
-        (top, delimiter): next(csv.reader([line[:MAX_CELL_CHARACTERS]], delimiter=delimiter), [])
-        for top, line in enumerate(lines[: MAX_LINES_ABOVE_HEADER + 1])
-        for delimiter in likely + DELIMITERS
-    }
-    for place, cells in candidates.items():
-        if not absent_from(cells, wanted):
-            return place
-    raise no_header(source, candidates.values(), wanted)
+def _layout(file: TextFile, wanted: Sequence[str], likely: str) -> _Layout:
+    lines = file.head
+    layouts = [_Layout(own, _quote(lines, own)) for own in dict.fromkeys(likely + DELIMITERS)]
+    if wanted and not by_position(wanted):
+        candidates = [
+            (replace(layout, top=top), layout.sample(lines[top:], most=1)[0])
+            for top in range(min(len(lines), MAX_LINES_ABOVE_HEADER + 1))
+            for layout in layouts
+        ]
+        for layout, cells in candidates:
+            if not absent_from(cells, wanted):
+                return layout
+        raise no_header(str(file.path), (cells for _, cells in candidates), wanted)
+    layout = max(layouts, key=lambda own: usual_width(own.sample(lines).values())[1])
+    rows = layout.sample(lines)
+    if wanted:
+        return replace(layout, header=positions(mode(len(row) for row in rows.values() if row)))
+    return replace(layout, top=list(rows)[likely_top(list(rows.values()))])
 
 
-def _parse(
-    source: str, lines: list[str], top: int, header: Cells | None, delimiter: str, quoted: bool
-) -> Table:
-    reader = csv.reader(
-        lines[top:],
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=delimiter != "\t",
-        strict=True,
-    )
+def _quote(lines: list[str], delimiter: str) -> str:
+    """Choose single quotes if nearly every line has them, or if only they give rows one width."""
+
+    def is_regular(quote: str) -> bool:
+        rows = list(_Layout(delimiter, quote).sample(lines).values())
+        return len({len(row) for row in rows if row}) == 1
+
+    filled = [line for line in lines[:SAMPLE_LINES] if line.strip()]
+    quoted = sum(bool(_SINGLE_QUOTED.search(line)) for line in filled)
+    is_usual = quoted > 1 and quoted >= 0.9 * (len(filled) - 1) and '"' not in filled[0]
+    is_needed = quoted and delimiter != "\t" and is_regular("'") and not is_regular('"')
+    return "'" if is_needed or (is_usual and (is_regular("'") or not is_regular('"'))) else '"'
+
+
+def _parse(file: TextFile, layout: _Layout) -> Stream:
+    source, record = str(file.path), []
+
+    def lines() -> Iterator[str]:
+        size = 0
+        for number, line in islice(file.lines(), layout.top, None):
+            if (size := len(line) + (size if record else 0)) > limits.MAX_ROW_CHARACTERS:
+                raise limits.too_long(source, number)
+            record.append(line)
+            yield line
 
     def numbered() -> Iterator[tuple[int, Cells]]:
-        line = top + 1
+        line = layout.top + 1
         try:
-            for cells in reader:
+            for cells in layout.reader(lines(), strict=True):
                 yield line, cells
-                line = top + reader.line_num + 1
+                line += len(record)
+                record.clear()
         except csv.Error as error:
             if "field limit" in str(error):
-                error = csv.Error(f"a field has over {MAX_CELL_CHARACTERS:,} characters")
+                error = csv.Error(f"a field has over {limits.MAX_CELL_CHARACTERS:,} characters")
             raise InputError(
                 f"{source}, line {line}: {error}. Close every quoted field, and write a quote "
-                'inside one as "".'
+                f"inside one as {(layout.quote or chr(34)) * 2}."
             ) from None
 
+    def spilled() -> str:
+        cells = next(layout.reader(record, skipinitialspace=False))  # the spaces are the text's
+        return layout.delimiter.join(cells[width_of(header) - 1 : width_of(cells)])
+
     rows = numbered()
+    header = layout.header or next(rows)[1]
     advice = (
-        f"Put quotes around a text that holds {delimiter!r} or a line break, and give every row "
-        "all its fields."
+        f"Put quotes around a text that holds {layout.delimiter!r} or a line break, and give every "
+        "row all its fields."
     )
-    table = table_of(source, header or next(rows)[1], top, rows, advice)
-    return replace(table, keeps_quotes=not quoted)
+    join = spilled if _ends_in_text(header, layout.sample(file.head[layout.top :])) else None
+    table, cells = stream_of(source, header, layout.top, rows, advice, join)
+    is_shown = not layout.header and _SINGLE_QUOTED.search(file.head[layout.top])
+    guessed = layout.quote == "'" and not is_shown
+    return Stream(replace(table, keeps_quotes=not layout.quote, guessed_quotes=guessed), cells)
+
+
+def _ends_in_text(header: Cells, sample: dict[int, Cells]) -> bool:
+    """Whether the last named column is the text, of which unnamed columns can hold the rest."""
+    named, rows = width_of(header), list(sample.values())[1:]
+    whole = [row for row in rows if width_of(row) == named]
+    if not 0 < named < len(header) or not whole or 2 * len(whole) < len(rows):
+        return False
+    sizes = [sum(len(row[place]) for row in whole) for place in range(named)]
+    return sizes[-1] == max(sizes)

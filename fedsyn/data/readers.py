@@ -1,128 +1,179 @@
-"""Reading CSV, TSV, JSON, Excel and Parquet files into tables."""
+"""Reading a file, a folder or a data set of the hub into a table."""
 
-import codecs
-import gzip
-import json
-import zlib
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
-import pyarrow
-import pyarrow.parquet
-
+from fedsyn.data import folders
+from fedsyn.data.annotations import is_fasttext, read_fasttext
+from fedsyn.data.decoding import TextFile, notes_on
 from fedsyn.data.delimited import read_delimited
-from fedsyn.data.table import Table, as_cell
-from fedsyn.utils.errors import InputError
+from fedsyn.data.folders import TEST, TRAIN, VALIDATION, split_named, suffix_of
+from fedsyn.data.limits import Tally
+from fedsyn.data.records import Records, lists_in, read_records
+from fedsyn.data.stores import hub_name, hub_tables, saved_tables
+from fedsyn.data.table import Stream, Table
+from fedsyn.data.tagging import refuse_conll, refuse_tags
+from fedsyn.utils.errors import InputError, listing
 
-MAX_FILE_BYTES = 2 * 2**30  # a table is held in memory
+PART_ROWS, PART_CHARACTERS = 2048, 4_000_000
+INSPECTED_ROWS = 50
 
-
-def has_own_test(path: Path) -> bool:
-    """Whether a source carries its own test split."""
-    return False
-
-
-def read_parts(path: Path, wanted: Sequence[str], encoding: str | None = None) -> Iterator[Table]:
-    """Read a file in parts that all have the same columns."""
-    yield read_table(path, wanted, encoding)
+Splits = dict[str, Callable[[], Stream]]  # a source without splits has only TRAIN
 
 
 def read_table(path: Path, wanted: Sequence[str], encoding: str | None = None) -> Table:
-    """Read a file in the format that its suffix names. `wanted` columns locate the header."""
-    kind = Path(path.name.lower().removesuffix(".gz")).suffix
-    if kind not in {".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json", ".xlsx", ".parquet"}:
-        raise InputError(f"Cannot read {path}: save it as .csv, .tsv, .xlsx, .jsonl or .parquet.")
-    raw = _read_bytes(path)
-    if kind == ".parquet":
-        table = _read_parquet(str(path), raw)
-    elif kind == ".xlsx":
-        from fedsyn.data.workbook import read_workbook  # openpyxl is slow to import
-
-        table = read_workbook(str(path), raw, wanted)
-    else:
-        content, notes = _decode(path, raw)
-        if kind in {".jsonl", ".ndjson", ".json"}:
-            table = _read_json(str(path), content)
-        else:
-            table = read_delimited(str(path), content, wanted, "," if kind == ".csv" else "\t")
-        table.notes.extend(notes)
-    if not table.rows:
-        raise InputError(f"{path} has no rows.")
-    return table
+    """Read a source, or its training split. `wanted` columns locate the header."""
+    return collect(open_splits(path, wanted, encoding)[TRAIN](), wanted)
 
 
-def from_arrow(source: str, arrow: pyarrow.Table) -> Table:
-    """Numbered labels get their names from the features that `datasets` stores in the schema."""
-    stored = json.loads((arrow.schema.metadata or {}).get(b"huggingface", "{}"))
-    features = stored.get("info", {}).get("features", {})
-    names = {c: f["names"] for c, f in features.items() if isinstance(f, dict) and "names" in f}
-    columns = [map(as_cell, column.to_pylist()) for column in arrow.columns]
-    rows = [list(row) for row in zip(*columns, strict=True)]
-    return Table(source, arrow.column_names, rows, range(1, len(rows) + 1), class_names=names)
+def read_held_out(
+    path: Path, wanted: Sequence[str], encoding: str | None = None, split: str = TEST
+) -> Table:
+    """Read a source that is given for scoring. Of one with splits, only that split is read."""
+    return collect(_held_out(open_splits(path, wanted, encoding), split), wanted)
 
 
-def _read_bytes(path: Path) -> bytes:
-    too_large = InputError(
-        f"{path} holds more than {MAX_FILE_BYTES >> 30} GiB; give a sample of it."
-    )
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise too_large
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except FileNotFoundError:
-        raise InputError(f"There is no file {path}.") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {error}.") from None
-    if len(raw) > MAX_FILE_BYTES:
-        raise too_large
-    return raw
+def read_parts(path: Path, wanted: Sequence[str], encoding: str | None = None) -> Iterator[Table]:
+    """Read a source of any size, or its test split, in parts. The last part has the notes."""
+    table, rows = _held_out(open_splits(path, wanted, encoding, bounded=False), TEST)
+    part: list[list[str]] = []
+    lines: list[int] = []
+    size = 0
+    for line, cells in rows:
+        if len(part) == PART_ROWS or size > PART_CHARACTERS:
+            yield replace(table, rows=part, lines=lines, notes=[])
+            part, lines, size = [], [], 0
+        part.append(cells)
+        lines.append(line)
+        size += sum(map(len, cells)) + len(cells)
+    if not part:
+        raise InputError(f"{table.source} has no rows.")
+    yield replace(table, rows=part, lines=lines)
 
 
-def _decode(path: Path, raw: bytes) -> tuple[str, list[str]]:
-    notes = []
-    try:
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        content = raw.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        # Windows-1252 is a guess, and a bad one if other parts of the file are UTF-8.
-        content = raw.decode("cp1252", errors="replace")
-        if "\ufffd" in content or not raw.decode("utf-8", errors="ignore").isascii():
-            line = raw.count(b"\n", 0, error.start) + 1
-            raise InputError(f"{path}, line {line}: not UTF-8; save the file as UTF-8.") from None
-        notes.append(f"{path}: not UTF-8, so read as Windows-1252.")
-    if "\0" in content:
-        raise InputError(f"{path} is not a text file; save it as UTF-8.")
-    if not content.strip():
-        raise InputError(f"{path} is empty.")
-    return content.replace("\r\n", "\n").replace("\r", "\n"), notes
+def has_own_test(path: Path) -> bool:
+    """Whether a source has a test split, or a validation split that can serve as one."""
+    may_have = os.path.isdir(path) or hub_name(path) or suffix_of(path) == ".json"  # noqa: PTH112
+    return bool(may_have) and not folders.holds_images(path) and len(open_splits(path, [])) > 1
 
 
-def _read_parquet(source: str, raw: bytes) -> Table:
-    try:
-        return from_arrow(source, pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw)).read())
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{source} is not a whole Parquet file: {error}") from None
+def open_splits(
+    path: Path, wanted: Sequence[str], encoding: str | None = None, bounded: bool = True
+) -> Splits:
+    return _Reader(wanted, encoding, bounded).splits(path)
 
 
-def _read_json(source: str, content: str) -> Table:
-    """Read JSON Lines, or one JSON list whose positions then serve as line numbers."""
-    is_list = content.lstrip().startswith("[")
-    lines = [(1, content)] if is_list else enumerate(content.split("\n"), start=1)
-    records = {}
-    for number, line in (pair for pair in lines if pair[1].strip()):
-        try:
-            records[number] = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            records[number + getattr(error, "lineno", 1) - 1] = None
-    if is_list and records.get(1) is not None:
-        records = dict(enumerate(records[1], start=1))
-    for number, record in records.items():
-        if not isinstance(record, dict):
+def collect(stream: Stream, wanted: Sequence[str] = ()) -> Table:
+    """Hold all of a stream's rows in memory, within the limits."""
+    table, tally, rows, lines = stream.table, Tally(stream.table.source), [], []
+    for most in (INSPECTED_ROWS, None):
+        for line, cells in islice(stream.rows, most):
+            tally.add(cells)
+            rows.append(cells)
+            lines.append(line)
+        if not rows:
+            raise InputError(f"{table.source} has no rows.")
+        if most:
+            refuse_tags(replace(table, rows=rows), wanted)
+    return replace(table, rows=rows, lines=lines)
+
+
+def _held_out(splits: Splits, split: str) -> Stream:
+    return next(splits[own] for own in (split, VALIDATION, TEST, TRAIN) if own in splits)()
+
+
+@dataclass(frozen=True)
+class _Reader:
+    wanted: Sequence[str]
+    encoding: str | None
+    bounded: bool
+
+    def splits(self, path: Path) -> Splits:
+        if name := hub_name(path):
+            return self._of_arrow(name, hub_tables(name))
+        if os.path.isdir(path):  # noqa: PTH112
+            if folders.is_saved_dataset(path):
+                return self._of_arrow(str(path), saved_tables(path))
+            if found := folders.splits_in(path):
+                return {split: partial(self._joined, own) for split, own in found.items()}
+            return {TRAIN: partial(folders.read_classes, path, self.encoding)}
+        if not os.path.exists(path):  # noqa: PTH110
+            hint = " For a data set of the Hugging Face hub, write hf:owner/name."
+            raise InputError(f"There is no file {path}." + hint * (not path.suffix))
+        if suffix_of(path) not in folders.TABLE_SUFFIXES:
             raise InputError(
-                f"{source}, line {number}: each line must be one whole JSON object, or the file "
-                "one list of them."
+                f"Cannot read {path}: save it as .csv, .tsv, .xlsx, .jsonl or .parquet."
             )
-    columns = list(dict.fromkeys(key for record in records.values() for key in record))
-    rows = [[as_cell(record.get(column)) for column in columns] for record in records.values()]
-    return Table(source, columns, rows, list(records))
+        if suffix_of(path) not in folders.JSON_SUFFIXES:
+            return {TRAIN: partial(self._table, path)}
+        file = self._text(path)
+        lists = lists_in(file)
+        return _by_split(str(path), lists, partial(self._records, file))
+
+    def _table(self, path: Path) -> Stream:
+        # Both libraries are slow to import.
+        if (suffix := suffix_of(path)) == ".parquet":
+            from fedsyn.data.arrow import read_parquet
+
+            return read_parquet(path, self.bounded)
+        if suffix == ".xlsx":
+            from fedsyn.data.workbook import read_workbook
+
+            return read_workbook(path, self.wanted)
+        file = self._text(path)
+        if is_fasttext(file.head):
+            return self._decoded(file, read_fasttext(file))
+        refuse_conll(path, file.head)
+        likely = "," if suffix == ".csv" else "\t"
+        return self._decoded(file, read_delimited(file, self.wanted, likely))
+
+    def _text(self, path: Path) -> TextFile:
+        file = TextFile(path, self.encoding, self.bounded)
+        if not any(map(str.strip, file.head)):
+            raise InputError(f"{path} is empty, or starts with nothing but blank lines.")
+        return file
+
+    def _records(self, file: TextFile, source: str, records: Records) -> Stream:
+        return self._decoded(file, read_records(source, records, self.wanted, self.bounded))
+
+    def _decoded(self, file: TextFile, stream: Stream) -> Stream:
+        stream.table.notes.extend(notes_on(file.path, file.encoding, self.encoding))
+        return Stream(replace(stream.table, encoding=file.encoding), stream.rows)
+
+    def _of_arrow(self, source: str, tables: dict[str, Any]) -> Splits:
+        from fedsyn.data.arrow import read_arrow
+
+        return _by_split(source, tables, read_arrow)
+
+    def _joined(self, paths: list[Path]) -> Stream:
+        """Read the shards of one split, one after another."""
+        streams = (self.splits(path)[TRAIN]() for path in paths)
+        first = next(streams)
+
+        def later() -> Iterator[tuple[int, list[str]]]:
+            for table, rows in streams:
+                if table.columns != first.table.columns:
+                    raise InputError(f"{table.source} needs the columns of {first.table.source}.")
+                yield from rows
+                first.table.notes.extend(table.notes)
+
+        return Stream(first.table, chain(first.rows, later()))
+
+
+def _by_split(source: str, parts: dict[str, Any], read: Callable[[str, Any], Stream]) -> Splits:
+    """Find the splits among a source's named parts. Of several for one split, the first counts."""
+    names = {split_named(name): name for name in sorted(parts, key=len)[::-1]}
+    if len(parts) == 1:
+        names = {TRAIN: next(iter(parts))}
+    if TRAIN not in names:
+        raise InputError(f'{source} has {listing(parts)}; call the training rows "train".')
+    return {
+        split: partial(read, f"{source} ({name})" if name else source, parts[name])
+        for split, name in names.items()
+        if split
+    }

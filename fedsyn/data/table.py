@@ -3,13 +3,12 @@
 import json
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from fedsyn.data.limits import MAX_CELL_CHARACTERS
 from fedsyn.utils.errors import InputError, suggest
-
-MAX_CELL_CHARACTERS = 1_000_000
 
 
 def fold(name: str) -> str:
@@ -24,7 +23,7 @@ def as_cell(value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, list | dict | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return as_cell(json.dumps(value, ensure_ascii=False, default=str))
     return str(value)
 
 
@@ -37,6 +36,7 @@ class Table:
     class_names: dict[str, list[str]] = field(default_factory=dict)  # for columns of label ids
     notes: list[str] = field(default_factory=list)
     keeps_quotes: bool = False  # a TSV whose quotes were read as text
+    guessed_quotes: bool = False  # the rows, and not the header, showed single quotes
     encoding: str | None = None  # a binary format has none
 
     def position(self, name: str) -> int:
@@ -62,9 +62,22 @@ class Table:
         return cells
 
 
+class Stream(NamedTuple):
+    """A table whose rows are yet to be read. Its notes are complete once they have been."""
+
+    table: Table
+    rows: Iterator[tuple[int, list[str]]]  # each with its line
+
+
+class MissingColumn(InputError):
+    column = ""
+
+
 def missing_column(source: str, name: str, columns: Sequence[str]) -> InputError:
-    return InputError(
+    error = MissingColumn(
         f"{source} has no column {name!r}. {suggest(name, (column[:40] for column in columns))} "
-        'data.text and data.label name the columns; without a header row, call them "#1", "#2" '
-        "and so on."
+        "Name the columns with the command's option, such as --text, or in a config's [data]; "
+        'without a header row, call them "#1", "#2" and so on.'
     )
+    error.column = name
+    return error

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsyn.config.schema import NO_ROWS, DataConfig, PartitionConfig
-from fedsyn.data.builtin import BUILTINS, Builtin
-from fedsyn.data.delimited import unquoted
+from fedsyn.data.builtin import BUILTINS
 from fedsyn.data.examples import NO_EXAMPLES, VALIDATION, Examples, Task, Text
 from fedsyn.data.hashing import hashed_split
 from fedsyn.data.images.builtin import BUILTIN_IMAGES
@@ -17,8 +16,8 @@ from fedsyn.data.labels import label_key
 from fedsyn.data.overlap import without_public_rows
 from fedsyn.data.readers import read_table
 from fedsyn.data.rows import AT_LINE, UNLABELLED, Rows
+from fedsyn.data.sources import read_tables
 from fedsyn.data.splits import split_phrases, stratified_split, subsample
-from fedsyn.data.table import Table
 from fedsyn.data.units import numbered, owners_in, person_columns, person_numbers
 from fedsyn.utils.errors import InputError, listing, suggest
 
@@ -63,7 +62,7 @@ def load_task(
     if "" not in tests:
         train, tests[""] = split(train, data.test_fraction, "test")
     if data.score_on == "validation":  # the test rows are then unused
-        if not data.validation:
+        if VALIDATION not in tests:
             train, tests[VALIDATION] = split(train, data.validation_fraction, VALIDATION)
         if shared := len(set(tests[VALIDATION].texts).intersection(tests[""].texts)):
             notes.append(f"{shared:,} validation texts are also test texts, which biases scores.")
@@ -134,8 +133,8 @@ def read_text_task(
     text = data.text or (builtin.text if builtin else DEFAULT_TEXT)
     if both := set(text).intersection(labels := data.label_columns):
         raise InputError(f"The column {both.pop()!r} is both data.text and data.label; change one.")
-    train_table, test_tables = _read_tables(data, builtin, [*text, *labels, *data.attributes])
-    train_table = unquoted(train_table) if private else train_table
+    columns = [*text, *labels, *data.attributes]
+    train_table, test_tables = read_tables(data, builtin, columns, private)
     notes: list[str] = []
     rows = Rows.of(train_table, text, data, notes)
     builtin = builtin if data.problem == "single-label" else None
@@ -178,7 +177,8 @@ def read_text_task(
 def labels_in(files: Sequence[Path], data: DataConfig) -> list[str]:
     """List the labels in the files. One is enough, since a site may hold a single class."""
     text = data.text or DEFAULT_TEXT
-    rows = (Rows.of(read_table(file, text + data.label_columns), text, data, []) for file in files)
+    tables = (read_table(file, text + data.label_columns, data.encoding) for file in files)
+    rows = (Rows.of(table, text, data, []) for table in tables)
     spelt = sorted({label for own in rows for labels in own.labels for label in labels})
     return list({label_key(name): name for name in spelt}.values())
 
@@ -218,17 +218,3 @@ def _notes_on_labels(names: Sequence[str], train: Examples, test: Examples) -> l
             'are only unlabelled, set data.unlabelled = [""].'
         )
     return notes
-
-
-def _read_tables(
-    data: DataConfig, builtin: Builtin | None, columns: list[str]
-) -> tuple[Table, dict[str, Table]]:
-    tests = {"": read_table(data.test, columns)} if data.test else {}
-    validates = data.score_on == "validation" and data.validation
-    validation = {VALIDATION: read_table(validates, columns)} if validates else {}
-    if data.train:
-        return read_table(data.train, columns), tests | validation
-    assert builtin, "the config demands a name or a file"
-    train = builtin.read("train")
-    tests = tests or {suffix: builtin.read(split) for suffix, split in builtin.tests.items()}
-    return train, tests | validation

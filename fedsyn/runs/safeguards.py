@@ -7,6 +7,7 @@ import numpy as np
 
 from fedsyn.config.schema import Config, PrivacyConfig
 from fedsyn.data.federated import FederatedDataset
+from fedsyn.data.images.tasks import has_images
 from fedsyn.data.overlap import without_public_rows
 from fedsyn.data.tasks import public_texts
 from fedsyn.runs.budgets import reads_rows
@@ -36,7 +37,7 @@ def check_public_inputs(config: Config) -> None:
             "ε does not cover test scores, so a private run cannot take its test rows from "
             "data.train unasked. Give public rows in data.test, or set data.public-test = true."
         )
-    if is_cut and data.train and data.train.is_dir() and not (data.channels and data.image_size):
+    if is_cut and has_images(data) and not (data.channels and data.image_size):
         raise InputError(
             "A private run cannot measure private images. Set data.channels and "
             "data.image-size, or give public ones in data.test."

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsyn import InputError
-from fedsyn.data import readers
+from fedsyn.data import limits
 from fedsyn.data.readers import read_table
 
 WANTED = ["text", "label"]
@@ -99,7 +99,11 @@ def test_a_stray_quote_in_a_tsv_swallows_no_rows(tmp_path, last):
         ("a.csv", b'text,label\nfine,yes\n"open,no\nnext,yes\n', "line 3: .*Close every quoted"),
         ("a.csv", b"texts;label\nfine;yes\n", "no column 'text'. Did you mean 'texts'"),
         ("a.csv", b"text,label,text\na,b,c\n", "2 columns named 'text'"),
-        ("a.csv", b"label,text,,\nyes,not, quoted,\n", "line 2: 4 fields under a header of 2"),
+        (
+            "a.csv",
+            b"text,label,,\nnot, quoted,no,\nall fine,no,,\n",
+            "line 2: 4 fields under a header of 2",
+        ),
         ("a.csv", b"text,label\n", "has no rows"),
         ("a.csv", b"", "is empty"),
         ("a.csv", "text,label\né,yes\n".encode() + b"\xe9,no\n", "line 3: not UTF-8"),
@@ -119,7 +123,7 @@ def test_a_broken_file_is_refused_with_its_line_and_cause(tmp_path, name, conten
 
 
 def test_the_size_limit_holds_for_what_a_file_unpacks_to(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_TEXT_BYTES", 1000)
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"text,label\n" + b"a,b\n" * 1000))
     with pytest.raises(InputError, match="give a sample"):
         rows_of(tmp_path / "a.csv.gz")

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from fedsyn.data.folders import IMAGE_SUFFIXES
 from fedsyn.data.images.builtin import BuiltinImages
 from fedsyn.data.stores import hub_split, local_split
 from fedsyn.utils.errors import InputError, listing
 from fedsyn.utils.plugins import load_plugin
 
-SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 SAMPLED = 64  # a data set's digest hashes about this many images
 NAMING_BYTES = 2**16
 
@@ -48,7 +48,7 @@ def image_files(folder: Path) -> tuple[list[Path], list[Path]]:
             inner = image_files(entry)
             images, others = images + inner[0], others + inner[1]
         else:
-            (images if entry.suffix.lower() in SUFFIXES else others).append(entry)
+            (images if entry.suffix.lower() in IMAGE_SUFFIXES else others).append(entry)
     return images, others
 
 
@@ -66,7 +66,7 @@ def from_folders(folder: Path) -> Source:
     if not images or any(file.parent == folder for file in images):
         raise InputError(
             f"{folder} should hold a folder for each class, with all its images "
-            f"({listing(sorted(SUFFIXES), most=10)}) inside those."
+            f"({listing(sorted(IMAGE_SUFFIXES), most=10)}) inside those."
         )
     labels = [file.relative_to(folder).parts[0] for file in images]
     stamps = [(str(f), (stat := f.stat()).st_size, stat.st_mtime_ns) for f in images]

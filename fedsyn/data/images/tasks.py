@@ -8,6 +8,7 @@ from PIL import Image
 
 from fedsyn.config.schema import DataConfig
 from fedsyn.data.examples import VALIDATION, Examples, Task
+from fedsyn.data.folders import holds_images
 from fedsyn.data.images.builtin import BUILTIN_IMAGES
 from fedsyn.data.images.pixels import Decoder, ImageFormat, Images
 from fedsyn.data.images.sources import Source, from_builtin, from_folders, from_function
@@ -21,7 +22,7 @@ MIN_SIZE, LARGEST_DEFAULT = 8, 224
 
 def has_images(data: DataConfig) -> bool:
     if data.train:
-        return data.train.is_dir()
+        return holds_images(data.train)
     return data.name in BUILTIN_IMAGES or is_plugin(data.name or "")
 
 
