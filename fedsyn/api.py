@@ -4,13 +4,19 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from fedsyn.config.load import load_config
-from fedsyn.config.schema import METRICS, Config
+from fedsyn.config.schema import Config, ProblemName
 from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.scores import metric_in, problem_in, score_names
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.network import NO_TELEMETRY
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedsyn.runs.saved import SavedModel
 
 Texts = Sequence[str] | Sequence[tuple[str, str]]
 
@@ -20,7 +26,7 @@ class Result:
     """A completed run. Its scores are the global model's or, without one, the clients' mean."""
 
     folder: Path
-    scores: dict[str, float]  # accuracy, f1, macro_f1, auroc and auprc
+    scores: dict[str, float]  # all that its kind of problem has, such as accuracy and macro_f1
     epsilon: float | None  # None without a guarantee
     delta: float | None
     labels: list[str]
@@ -29,13 +35,39 @@ class Result:
     record: dict[str, Any] = field(repr=False)  # all of result.json
 
     @property
+    def problem(self) -> ProblemName:
+        return problem_in(self.record)
+
+    @property
+    def metric(self) -> str:
+        """The key of the main score: accuracy, micro_f1 or r2."""
+        return metric_in(self.record)
+
+    @property
+    def score(self) -> float | None:
+        """The main score. It is None for a run that scored no model."""
+        return self.scores.get(self.metric)
+
+    @property
     def accuracy(self) -> float | None:
-        """It is None for a run that scored no model."""
+        """With several labels a row counts only if all are right. Regression has no accuracy."""
         return self.scores.get("accuracy")
 
     def probabilities(self, texts: Texts, client: int | None = None) -> list[dict[str, float]]:
         """Return each text's probabilities by label, from the global model or that client's."""
-        from fedsyn.runs.predict import probabilities_of
+        if self.problem == "regression":
+            raise InputError("A regression model has no probabilities; `predict` gives its values.")
+        model, batches = self._logits(texts, client)
+        shares = (own for logits in batches for own in model.problem.outputs(logits).tolist())
+        return [dict(zip(self.labels, own, strict=True)) for own in shares]
+
+    def predict(self, texts: Texts, client: int | None = None) -> list[Any]:
+        """Return each text's label, its list of labels, or its value."""
+        model, batches = self._logits(texts, client)
+        return [own for logits in batches for own in model.predictions(logits)]
+
+    def _logits(self, texts: Texts, client: int | None) -> "tuple[SavedModel, list[Tensor]]":
+        from fedsyn.runs.saved import SavedModel, batches_of
 
         columns = len(self.record["data"]["text_columns"])
         rows = [text if isinstance(text, tuple | list) else (text,) for text in texts]
@@ -43,11 +75,8 @@ class Result:
         if isinstance(texts, str) or not fit or self.record["data"].get("images"):
             kind = "pairs of strings" if columns == 2 else "strings"
             raise InputError(f"Give a list of {kind}. For images, use `fedsyn predict`.")
-        shares = probabilities_of(RunFolder(self.folder), client, rows)
-        return [dict(zip(self.labels, own, strict=True)) for own in shares]
-
-    def predict(self, texts: Texts, client: int | None = None) -> list[str]:
-        return [max(own, key=own.__getitem__) for own in self.probabilities(texts, client)]
+        model = SavedModel(RunFolder(self.folder), client)
+        return model, [model.logits(rows[batch]) for batch in batches_of(rows)]
 
 
 def run(
@@ -80,7 +109,7 @@ def open_run(folder: str | Path) -> Result:
     is_real = not (record.get("privacy") or {}).get("reproducible")
     return Result(
         stored.path,
-        {key: record[key] for key in METRICS if record.get(key) is not None},
+        {k: record[k] for k in score_names(problem_in(record)) if record.get(k) is not None},
         record["epsilon"] if is_real else None,
         record["delta"] if is_real else None,
         record["data"]["labels"],

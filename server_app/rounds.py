@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from fedsyn import Payload, Server, Strategy
 from fedsyn.config.schema import METRICS
 from fedsyn.protocol.local_grid import LocalGrid
+from fedsyn.runs.breakdown import write_breakdown
 from fedsyn.runs.cards import write_cards
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.notes import notes_on
@@ -257,8 +258,8 @@ class Run:
         if has_global:
             server.model.save(self.folder.model())
         if self.evaluator:
-            counts = self.evaluator.confusion(server.model)
-            self.folder.write_confusion(server.labels, counts.tolist())
+            answers = self.evaluator.answers(server.model)
+            write_breakdown(self.folder, plan.task.problem, server.labels, *answers)
         if plan.uses_generator:
             server.generator.save(self.folder.adapter)
         if self.enrollment:

@@ -34,6 +34,10 @@ TextOption = Annotated[
     list[str] | None,
     typer.Option(help="The file's text column, if it differs from the run's. Twice for pairs."),
 ]
+EncodingOption = Annotated[
+    str | None,
+    typer.Option(help="The file's text encoding, such as cp1251. Unset, it is detected."),
+]
 
 
 @app.command()
@@ -123,12 +127,13 @@ def predict(
     file: Annotated[Path, typer.Argument(help="A file of texts, or a folder of images.")],
     client: ClientOption = None,
     text: TextOption = None,
+    encoding: EncodingOption = None,
 ) -> None:
-    """Print a file's rows as CSV, with a prediction and class probabilities."""
+    """Print a file's rows as CSV, with a prediction and each label's probability."""
     from fedsyn.runs.folder import RunFolder
     from fedsyn.runs.predict import predict as write_predictions
 
-    for note in write_predictions(RunFolder(run), file, sys.stdout, client, text):
+    for note in write_predictions(RunFolder(run), file, sys.stdout, client, text, encoding):
         print(f"Note: {note}", file=sys.stderr)
 
 
@@ -138,14 +143,18 @@ def evaluate(
     file: Annotated[Path, typer.Argument(help="A file of labelled texts.")],
     client: ClientOption = None,
     text: TextOption = None,
-    label: Annotated[str | None, typer.Option(help="Its label column, if not the run's.")] = None,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(help="Its label column, if not the run's. Repeat it for 0/1 columns."),
+    ] = None,
+    encoding: EncodingOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Score a run's model on new labelled rows."""
     from fedsyn.runs import evaluate as scoring
     from fedsyn.runs.folder import RunFolder
 
-    facts = scoring.evaluate(RunFolder(run), file, client, text, label)
+    facts = scoring.evaluate(RunFolder(run), file, client, text, label, encoding)
     print(json.dumps(facts, indent=2) if as_json else scoring.describe(facts))
 
 

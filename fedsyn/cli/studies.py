@@ -17,7 +17,10 @@ JobsOption = Annotated[
     typer.Option(min=1, help="Runs at a time. By default one per GPU, or what the cores allow."),
 ]
 Metric = StrEnum("Metric", list(METRICS))  # type: ignore[misc]
-MetricOption = Annotated[Metric, typer.Option(help="The score that ranks the runs.")]
+MetricOption = Annotated[
+    Metric | None,
+    typer.Option(help="The score that ranks the runs. By default, the task's main one."),
+]
 
 
 @app.command()
@@ -51,7 +54,7 @@ def compare(
     ] = None,
     jobs: JobsOption = None,
     engine: EngineOption = Engine.local,
-    metric: MetricOption = Metric["accuracy"],
+    metric: MetricOption = None,
 ) -> None:
     """Run strategies × settings × seeds and report. Run it again to do only what has changed."""
     from fedsyn.studies.grid import load_grid
@@ -59,7 +62,7 @@ def compare(
     configs = load_grid(config, overrides or [], strategies, vary or [], seeds)
     from fedsyn.studies.compare import compare as run_comparison
 
-    run_comparison(configs, seeds, out, engine.value, jobs, metric.value)
+    run_comparison(configs, seeds, out, engine.value, jobs, metric and metric.value)
 
 
 @app.command()
@@ -93,9 +96,9 @@ def report(
     out: Annotated[
         Path | None, typer.Option(help="By default the one DIR, or with several, ./report.")
     ] = None,
-    metric: MetricOption = Metric["accuracy"],
+    metric: MetricOption = None,
 ) -> None:
     """Write report.html, with its tables as CSV, Markdown and LaTeX and figures as PNG and PDF."""
     from fedsyn.report.export import write_report
 
-    print(write_report(folders, out, metric.value))
+    print(write_report(folders, out, metric and metric.value))

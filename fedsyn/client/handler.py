@@ -23,6 +23,7 @@ from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.ledger import Kind, Ledger
 from fedsyn.problems import Scores
 from fedsyn.protocol.messages import PRETRAINED, Payload, RequestHeader, Usage
+from fedsyn.runs.breakdown import write_breakdown
 from fedsyn.runs.budgets import budget_of
 from fedsyn.runs.embedding_cache import kept_embeddings, scratch_of
 from fedsyn.runtime.devices import explaining_memory, torch_threads
@@ -218,8 +219,8 @@ class RequestHandler:
         client, folder, model = self.header.client, self.worker.folder, self.classifier
         model.save(folder.model(None if as_global else client))
         if as_global:
-            counts = self.worker.evaluator(client, model).confusion(model)
-            folder.write_confusion(self.worker.task.label_names, counts.tolist())
+            task, answers = self.worker.task, self.worker.evaluator(client, model).answers(model)
+            write_breakdown(folder, task.problem, task.label_names, *answers)
 
     def budget(self) -> Budget:
         client = self.header.client

@@ -22,6 +22,7 @@ from fedsyn.utils.errors import printable
 MAX_PANELS = 24
 MAX_MARKED_ROUNDS = 20
 MAX_DOTS = 500
+MAX_POINTS = 1000
 COLOURS = [
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),
     *("#222222", "#882255", "#999933", "#332288", "#888888"),
@@ -70,7 +71,7 @@ class Panel:
     x_label: str
     y_label: str
     series: list[Series]
-    kind: Literal["lines", "bytes", "bars", "dots"] = "lines"
+    kind: Literal["lines", "bytes", "bars", "dots", "scatter"] = "lines"
     ticks: Sequence[str] = ()  # names for x = 0, 1, ...
 
 
@@ -128,8 +129,8 @@ def _figure(chart: Chart, styles: Styles) -> Figure:
         first_of.setdefault((panel.x_label, panel.y_label), axes)
         axes.set_title(textwrap.fill(_short(panel.title, 180), 64))
         axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
-        draw = {"lines": _lines, "bytes": _bytes, "bars": _bars, "dots": _dots}[panel.kind]
-        legend |= draw(axes, panel, styles)
+        draw = {"lines": _lines, "bytes": _bytes, "bars": _bars, "dots": _dots, "scatter": _scatter}
+        legend |= draw[panel.kind](axes, panel, styles)
     if legend:
         across = max(1, min(3 * columns, 62 * columns // (max(map(len, legend)) + 6)))
         figure.set_figheight(figure.get_figheight() + 0.2 * (math.ceil(len(legend) / across) - 1))
@@ -189,6 +190,21 @@ def _dots(axes: Axes, panel: Panel, styles: Styles) -> dict[str, Any]:
     axes.set_yticks(range(len(panel.series)), [series.label for series in panel.series])
     axes.set_ylim(len(panel.series) - 0.4, -0.6)
     return {}
+
+
+def _scatter(axes: Axes, panel: Panel, styles: Styles) -> dict[str, Any]:
+    """Draw a sample of the points, and the line on which both values are equal."""
+    for series in panel.series:
+        chosen = np.random.default_rng(0).permutation(len(series.x))[:MAX_POINTS]
+        x, y = np.array([series.x, series.y])[:, chosen]
+        axes.scatter(x, y, 12, alpha=0.45, linewidths=0, **styles[series.label])
+        ends = [x.min(), x.max()]
+        axes.plot(ends, ends, color="#222222", linewidth=0.8, linestyle="--")
+    return {}
+
+
+def capital(words: str) -> str:
+    return words[0].upper() + words[1:]
 
 
 def _short(text: str, most: int = 60) -> str:

@@ -24,12 +24,13 @@ FIGURES = (
     "accuracy-by-bytes",
     "label-mix",
     "clients",
+    "predicted-against-true",
     "generator",
 )
 
 
 class Report:
-    def __init__(self, folders: Sequence[Path], metric: str = "accuracy") -> None:
+    def __init__(self, folders: Sequence[Path], metric: str | None = None) -> None:
         self.blocks = blocks_of(gather(folders, metric))
         self.rows = [row for block in self.blocks for row in block.rows]
         self.verdict, self.notes = Verdict.of(self.blocks), reading_notes(self.rows)
@@ -71,7 +72,9 @@ class Report:
                 yield {"strategy": row.name, **dict(row.setting), "seed": row.runs[0].seed} | record
 
 
-def write_report(folders: Sequence[Path], out: Path | None = None, metric: str = "accuracy") -> str:
+def write_report(
+    folders: Sequence[Path], out: Path | None = None, metric: str | None = None
+) -> str:
     """Write every file, and return what to tell the user."""
     report = Report(folders, metric)
     out = (out or (folders[0] if len(folders) == 1 else Path("report"))).expanduser().resolve()

@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
-from fedsyn.config.schema import METRICS
 from fedsyn.report.curves import loss_and_accuracy
-from fedsyn.report.drawing import Chart, Panel, Series
+from fedsyn.report.drawing import MAX_POINTS, Chart, Panel, Series, capital
 from fedsyn.report.rows import ReportedRun, Row, Setting, spelt
 from fedsyn.report.statistics import Spread
 from fedsyn.report.texts import MEASURED_TEXTS
-from fedsyn.report.verdict import CLIENTS, GLOBAL, Score, client_scores, metric_of
+from fedsyn.report.verdict import CLIENTS, GLOBAL, Score, client_scores, metric_name
+from fedsyn.runs.scores import IN_TABLES, named_scores, problem_in
+from fedsyn.utils.errors import printable
 
 MAX_BARS = 50
 MAX_LABELS = 10
@@ -22,7 +24,7 @@ Measure = Callable[[ReportedRun], Mapping[int, float | None]]  # a run's values 
 def charts_of(rows: Sequence[Row]) -> list[Chart]:
     rows = [row for row in rows if row.runs]
     settings = _grouped(rows, lambda row: row.setting)
-    metric = METRICS[metric_of(rows)]
+    metric = metric_name(rows)
     charts = [
         _by_round(settings, metric),
         loss_and_accuracy(rows if all(row.is_pooled for row in rows) else []),
@@ -30,6 +32,7 @@ def charts_of(rows: Sequence[Row]) -> list[Chart]:
         _by_bytes(settings, metric),
         _label_mix(settings),
         _clients(settings, metric),
+        _predicted_against_true(settings),
         _generator(settings),
     ]
     return [chart for chart in charts if chart.panels]
@@ -45,7 +48,7 @@ def _by_round(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
         for score in (GLOBAL, CLIENTS)
     ]
     caption = "Means over seeds, with bars of one standard deviation."
-    return Chart.of("accuracy-by-round", f"{_capital(metric)} by round", caption, panels)
+    return Chart.of("accuracy-by-round", f"{capital(metric)} by round", caption, panels)
 
 
 def _by_epsilon(rows: Sequence[Row], metric: str) -> Chart:
@@ -70,7 +73,7 @@ def _by_epsilon(rows: Sequence[Row], metric: str) -> Chart:
                 title = _title(score.title, setting)
                 panels.append(Panel(title, f"ε {kind}", metric, series, ticks=ticks))
     caption = "Each privacy unit has panels of its own, since their ε do not mean the same."
-    return Chart.of("accuracy-by-epsilon", f"{_capital(metric)} against ε", caption, panels)
+    return Chart.of("accuracy-by-epsilon", f"{capital(metric)} against ε", caption, panels)
 
 
 def _by_bytes(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
@@ -87,14 +90,15 @@ def _by_bytes(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
         for s in (GLOBAL, CLIENTS)
     ]
     caption = "Over the whole run. Centralized strategies are left out."
-    return Chart.of("accuracy-by-bytes", f"{_capital(metric)} against bytes", caption, panels)
+    return Chart.of("accuracy-by-bytes", f"{capital(metric)} against bytes", caption, panels)
 
 
 def _label_mix(settings: Mapping[Setting, list[Row]]) -> Chart:
     panels = []
     for setting, rows in settings.items():
         for run in (run for row in rows for run in row.runs if run.has_clients):
-            if counts := run.folder.read_label_counts():
+            problem = problem_in(run.result)
+            if problem != "regression" and (counts := run.folder.read_label_counts()):
                 names = run.result["data"]["labels"]
                 kept = MAX_LABELS - 1 if len(names) > MAX_LABELS else len(names)
                 stacks = [[*own[:kept], sum(own[kept:])] for own in counts[:MAX_BARS]]
@@ -104,7 +108,8 @@ def _label_mix(settings: Mapping[Setting, list[Row]]) -> Chart:
                     for label, name in enumerate(names)
                 ]
                 title = _title(f"Seed {run.seed}", setting)
-                panels.append(Panel(title, "client", "training rows", series, "bars"))
+                unit = "labels of training rows" if problem == "multi-label" else "training rows"
+                panels.append(Panel(title, "client", unit, series, "bars"))
                 break
     caption = f"The first {MAX_BARS} clients at most. A private run does not record its labels."
     return Chart.of("label-mix", "The partition's label mix", caption, panels)
@@ -121,6 +126,24 @@ def _clients(settings: Mapping[Setting, list[Row]], metric: str) -> Chart:
     ]
     caption = "A dot for each client and seed: its own model's score on the common test rows."
     return Chart.of("clients", "Each client", caption, panels)
+
+
+def _predicted_against_true(settings: Mapping[Setting, list[Row]]) -> Chart:
+    panels = []
+    for row in (row for rows in settings.values() for row in rows):
+        if values := (run := row.runs[0]).folder.read_values():
+            true, predicted = map(list, zip(*values, strict=True))
+            series = replace(Series.of(_label(row, settings[row.setting]), {}), x=true, y=predicted)
+            shown = {key: run.result[key] for key in IN_TABLES["regression"]}
+            scores = ", ".join(map(" ".join, named_scores("regression", shown)))
+            title = f"{row.full_name(f'seed {run.seed}')}: {scores}"
+            name = printable(run.result["data"]["labels"][0])[:30]
+            panels.append(Panel(title, f"true {name}", f"predicted {name}", [series], "scatter"))
+    caption = (
+        f"The global model on the scored rows, of which at most {MAX_POINTS:,} are drawn. A right "
+        "prediction lies on the dashed line. All are in values.csv in its run folder."
+    )
+    return Chart.of("predicted-against-true", "Predicted against true", caption, panels)
 
 
 def _generator(settings: Mapping[Setting, list[Row]]) -> Chart:
@@ -163,10 +186,6 @@ def _label(row: Row, neighbours: Sequence[Row]) -> str:
 
 def _place(row: Row, budgets: list[float]) -> int:
     return budgets.index(row.guarantee.epsilon) if row.guarantee.unit else len(budgets)
-
-
-def _capital(words: str) -> str:
-    return words[0].upper() + words[1:]
 
 
 def _title(what: str, setting: Setting) -> str:

@@ -9,6 +9,7 @@ from fedsyn.config.schema import METHODS_DATA_KEYS
 from fedsyn.report.rows import ReportedRun, Row, Setting, written
 from fedsyn.runs.comparison import RECORD, read_cells
 from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.scores import problem_in, ranking_metric
 from fedsyn.utils.errors import InputError
 
 # Runs that differ in these solve different problems, and are never ranked together.
@@ -29,13 +30,15 @@ def own_settings(row: Row, rows: Sequence[Row]) -> Setting:
     return tuple(setting for setting in own if setting not in echoes)
 
 
-def gather(folders: Sequence[Path], metric: str = "accuracy") -> list[Row]:
-    found = (run for folder in folders for run in _runs_in(folder.expanduser().resolve()))
+def gather(folders: Sequence[Path], asked: str | None = None) -> list[Row]:
+    found = [run for folder in folders for run in _runs_in(folder.expanduser().resolve())]
+    problems = [problem_in(run.result) for run in found if run.folder.has_result()]
+    metric = ranking_metric(problems, asked, "--metric") if problems else asked or "accuracy"
     runs = [replace(run, metric=metric) for run in found]
     if lacking := [run for run in runs if run.completed and metric not in run.result]:
         raise InputError(
             f"{lacking[0].folder.path} has no {metric}: it is from an earlier release, or was "
-            "scored on one class. Choose another --metric."
+            "scored on one class or value. Choose another --metric."
         )
     varied = dict.fromkeys(key for run in runs for key in run.declared)
     # A strategy's own key makes variants of it, which can be ranked. Any other makes a setting.

@@ -4,10 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from fedsyn.config.schema import METRICS
 from fedsyn.report.gathering import own_settings
 from fedsyn.report.rows import ReportedRun, Row, Setting, spelt
-from fedsyn.report.verdict import metric_of
+from fedsyn.report.verdict import metric_name, metric_of
 from fedsyn.runs.composition import spent_total
 from fedsyn.utils.errors import listing
 
@@ -20,7 +19,7 @@ def reading_notes(rows: Sequence[Row]) -> list[str]:
 def _on_scores(rows: Sequence[Row]) -> Iterator[str]:
     runs = _runs(rows)
     if any(len(row.runs) > 1 for row in rows):
-        name = METRICS[metric_of(rows)]
+        name = metric_name(rows)
         yield f"A score is the {name} after the last round: mean ± standard deviation over seeds."
     if len(rows) > 1:
         yield (
@@ -30,6 +29,8 @@ def _on_scores(rows: Sequence[Row]) -> Iterator[str]:
         )
     if any(run.has_clients and run.result["global_model"] for run in runs):
         yield "A client's score is its own model's, before any averaging of weights."
+    if metric_of(rows) == "r2":
+        yield "R² is 1 without any error, 0 for always answering the mean, and negative if worse."
     if runs and metric_of(rows) == "accuracy":
         fewest = min(run.result["data"]["test_rows"] for run in runs)
         yield (

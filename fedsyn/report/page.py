@@ -9,10 +9,11 @@ import jinja2
 from fedsyn.privacy.accounting import round_up
 from fedsyn.report import audit_findings as findings
 from fedsyn.report.classes import Classes
-from fedsyn.report.drawing import Chart
+from fedsyn.report.drawing import Chart, capital
 from fedsyn.report.rows import ReportedRun, Row
 from fedsyn.report.tables import Verdict
 from fedsyn.report.texts import text_of
+from fedsyn.runs.scores import IN_TABLES, problem_in, score_names, score_text
 from fedsyn.utils.files import read_versioned
 
 MAX_CLIENTS = 50
@@ -84,8 +85,11 @@ td.unit { white-space: normal }
 </section>
 {% endfor %}
 
-{% if classes %}<section id="classes"><h2>Each class</h2>
+{% if classes %}<section id="classes">{% if is_multi_label %}<h2>Each label</h2>
+<p>The global model on the scored rows. All the counts are in labels.csv in its run folder.</p>
+{% else %}<h2>Each class</h2>
 <p>The global model on the scored rows. The whole matrix is confusion.csv in its run folder.</p>
+{% endif %}
 {% for heading, table in classes %}
 <details{% if loop.first %} open{% endif %}><summary>{{ heading }}: {{ table.scores }}</summary>
 <div class="wide"><table><thead><tr>{{ cells_of("th", table.header) }}</tr></thead>
@@ -133,6 +137,7 @@ def page(
         audit_header=findings.HEADER,
         clients=list(_client_tables(done)),
         classes=[(_heading(row), own) for row in done if (own := Classes.of(row.runs[0]))],
+        is_multi_label=all(problem_in(run.result) == "multi-label" for run in runs),
         samples=[
             (_heading(row), [(record["label"], text_of(record)) for record in samples])
             for row in done
@@ -192,10 +197,12 @@ def _client_tables(rows: Sequence[Row]) -> Iterator[tuple[str, list[str], list[l
     for row in (row for row in rows if row.runs[0].has_clients):
         clients, guarantee = row.runs[0].result["clients"], row.guarantee
         size = "Disclosed size" if guarantee.unit else "Rows"
-        header = ["Client", "Model", size, "Accuracy", "F1"]
+        problem = problem_in(row.runs[0].result)
+        keys, names = IN_TABLES[problem], score_names(problem)
+        header = ["Client", "Model", size, *(capital(names[key]) for key in keys)]
         lines = [
             [str(client["id"]), client["model"], f"{client['examples']:,}"]
-            + ["" if client.get(k) is None else f"{client[k]:.3f}" for k in ("accuracy", "f1")]
+            + ["" if client.get(k) is None else score_text(k, client[k]) for k in keys]
             + ([round_up(client["epsilon"])] if row.is_private else [])
             for client in clients[:MAX_CLIENTS]
         ]

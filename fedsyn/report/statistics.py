@@ -21,7 +21,8 @@ class Spread:
         return cls(fmean(sample), stdev(sample) if len(sample) > 1 else None) if sample else None
 
     def __str__(self) -> str:
-        return f"{self.mean:.3f}" + ("" if self.deviation is None else f" ± {self.deviation:.3f}")
+        mean = f"{self.mean:.3f}".replace("-", "−")
+        return mean + ("" if self.deviation is None else f" ± {self.deviation:.3f}")
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ LATEX = {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"[": "{[}", "]": "{]}", "*": "{*}", "<": "$<$", ">": "$>$", "|": "$|$"},
     **{"±": r"$\pm$", "−": "$-$", "≈": r"$\approx$", "≤": r"$\le$"},
-    **{"ε": r"$\varepsilon$", "δ": r"$\delta$"},
+    **{"ε": r"$\varepsilon$", "δ": r"$\delta$", "²": "$^2$"},
 }
 
 

@@ -10,6 +10,7 @@ from fedsyn.config.schema import METRICS
 from fedsyn.report.rows import Guarantee, ReportedRun, Row, Setting, spelt
 from fedsyn.report.statistics import Difference, Spread
 from fedsyn.runs.folder import Record
+from fedsyn.runs.scores import problem_in, score_names
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class Block:
         guarantee = "no run completed" if self.guarantee is None else str(self.guarantee)
         splits = {run.config.data.score_on for row in self.rows for run in row.runs}
         scored = "scored on validation rows" if "validation" in splits else ""
-        metric = METRICS[metric_of(self.rows)] * (metric_of(self.rows) != "accuracy")
+        name = metric_name(self.rows)
+        metric = name * (name != "accuracy")
         return "; ".join(filter(None, [metric, spelt(self.setting), guarantee, scored]))
 
     def leader(self, score: Score) -> Row | None:
@@ -101,6 +103,12 @@ def blocks_of(rows: Sequence[Row]) -> list[Block]:
 
 def metric_of(rows: Iterable[Row]) -> str:
     return next((run.metric for row in rows for run in row.runs + row.unfinished), "accuracy")
+
+
+def metric_name(rows: Sequence[Row]) -> str:
+    metric = metric_of(rows)
+    names = {score_names(problem_in(run.result))[metric] for row in rows for run in row.runs}
+    return names.pop() if len(names) == 1 else METRICS[metric]
 
 
 def _rank(row: Row) -> tuple[float, ...]:

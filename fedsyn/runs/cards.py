@@ -3,43 +3,33 @@
 import re
 from pathlib import Path
 
-from fedsyn.config.schema import METRICS, DataConfig
+from fedsyn.config.schema import MAIN_METRICS, PROBLEMS, DataConfig, ProblemName
 from fedsyn.models.pipeline import MODULES
-from fedsyn.models.prompted import BASE
+from fedsyn.models.tokens import MAX_TOKENS
 from fedsyn.privacy.accounting import round_up
+from fedsyn.runs.card_code import logits_code
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import in_words
-from fedsyn.runs.yardstick import shortfalls
+from fedsyn.runs.scores import metric_in, named_scores, problem_in, score_names
+from fedsyn.runs.yardstick import Constant, shortfalls
 from fedsyn.utils.errors import printable
 from fedsyn.utils.files import write_text
 
-SCORES = METRICS | {"calibration_error": "expected calibration error"}
-
-WITH_SENTENCE_TRANSFORMERS = """\
-from sentence_transformers import SentenceTransformer
-
-model = SentenceTransformer(folder)
-probabilities = model.encode(texts, convert_to_tensor=True).softmax(-1)
-labels = model[0].auto_model.config.id2label
-"""
-WITH_TRANSFORMERS = """\
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-model = AutoModelForSequenceClassification.from_pretrained(folder)
-"""
-WITH_PEFT = f"""\
-from peft import PeftModel
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-base = AutoModelForSequenceClassification.from_pretrained(f"{{folder}}/{BASE}")
-model = PeftModel.from_pretrained(base, folder)
-"""
-CLASSIFYING = """\
-tokenizer = AutoTokenizer.from_pretrained(folder)
-inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
-probabilities = model(**inputs).logits.softmax(-1)
-labels = model.config.id2label
-"""
+DECODING = {
+    "single-label": """\
+probabilities = logits.softmax(-1)
+labels = config.id2label
+predictions = [labels[index] for index in probabilities.argmax(-1).tolist()]
+""",
+    "multi-label": """\
+probabilities = logits.sigmoid()
+predictions = [
+    [config.id2label[index] for index, share in enumerate(own) if share > config.threshold]
+    for own in probabilities.tolist()
+]
+""",
+    "regression": "predictions = logits[:, 0].tolist()\n",
+}
 
 
 def write_cards(folder: RunFolder, result: Record, data: DataConfig) -> None:
@@ -66,7 +56,7 @@ def write_card(
         f"- Trained by: {_code(result['strategy'])}, {result['rounds']} round(s)",
         f"- Run: {result['run_id']}",
         f"- Data: {_data(result, data)}",
-        f"- Labels: {', '.join(map(_code, result['data']['labels']))}",
+        _labels(result),
         f"- Privacy{'' if site is None else ', as the server reports it for all sites'}: "
         f"{_guarantee(result)}.",
     ]
@@ -82,28 +72,39 @@ def write_card(
     lines += [*scores, "\n## Using it\n"]
     lines.append(f"To label a file: `fedsyn predict RUN_FOLDER FILE{option}`\n")
     if is_text:
-        lines.append(_usage(folder, len(result["data"]["text_columns"]), data))
+        lines.append(_usage(folder, len(result["data"]["text_columns"]), data, problem_in(result)))
     write_text(folder / "README.md", "\n".join(lines))
 
 
 def score_table(scores: Record) -> list[str]:
-    known = [key for key in SCORES if scores.get(key) is not None]
-    rows = [f"| {SCORES[key]} | {scores[key]:.3f} |" for key in known]
+    problem = next(kind for kind in reversed(PROBLEMS) if MAIN_METRICS[kind] in scores)
+    rows = [f"| {name} | {value} |" for name, value in named_scores(problem, scores)]
     return ["| Score | Value |", "|---|---|", *rows]
 
 
+def _labels(result: Record) -> str:
+    names = ", ".join(map(_code, result["data"]["labels"]))
+    return {
+        "single-label": f"- Labels: {names}",
+        "multi-label": f"- Labels: {names}. A text has each one whose probability is above "
+        "`threshold` in config.json.",
+        "regression": f"- Predicts: {names}, in its own units",
+    }[problem_in(result)]
+
+
 def _scores(result: Record, scores: Record) -> list[str]:
-    if scores.get("accuracy") is None:
+    problem, metric, data = problem_in(result), metric_in(result), result["data"]
+    if scores.get(metric) is None:
         return []
-    data, commonest = result["data"], result.get("commonest_label")
+    name = score_names(problem)[metric]
     lines = ["\n## Scores\n", f"On {data['test_rows']:,} {data['scored_on']} rows.\n"]
     lines += score_table(scores)
-    if commonest:
-        lines.append(f"| accuracy of the commonest label | {commonest['accuracy']:.3f} |")
+    if constant := Constant.of(problem, result):
+        lines.append(f"| {name} of the {constant.title} | {constant.scores[metric]:.3f} |")
     clients = result["clients"] if scores is result else [scores]
-    if alone := [client["accuracy_alone"] for client in clients if "accuracy_alone" in client]:
+    if alone := [client[key] for client in clients if (key := f"{metric}_alone") in client]:
         who = "the best client" if scores is result else "this client"
-        lines.append(f"| accuracy of {who} training alone | {max(alone):.3f} |")
+        lines.append(f"| {name} of {who} training alone | {max(alone):.3f} |")
     return lines + [f"\n{_code(words)}" for words in shortfalls(result) if scores is result]
 
 
@@ -116,19 +117,18 @@ def _data(result: Record, data: DataConfig) -> str:
     return words + (f", at {clients:,} clients" if clients > 1 else "")
 
 
-def _usage(folder: Path, columns: int, data: DataConfig) -> str:
-    if (folder / MODULES).is_file():
-        opening = WITH_SENTENCE_TRANSFORMERS
-    else:
-        opening = (WITH_PEFT if (folder / BASE).is_dir() else WITH_TRANSFORMERS) + CLASSIFYING
-    imports, _, code = opening.partition("\n\n")
+def _usage(folder: Path, columns: int, data: DataConfig, problem: ProblemName) -> str:
+    imports, _, code = logits_code(folder, columns).partition("\n\n")
     example = '["A text."]' if columns == 1 else '[("A first text.", "A second text.")]'
-    kept = "both ends, and these lines its start" if data.keep != "head" else "its start"
+    kept = {
+        "all": f"up to {MAX_TOKENS:,} tokens, in windows",
+        "head": "the start",
+        "head-and-tail": "both ends",
+    }[data.keep]
     return (
         f'Without fedsyn:\n\n```python\n{imports}\n\nfolder = "model"  # this folder\n'
-        f"texts = {example}\n{code}"
-        "predictions = [labels[index] for index in probabilities.argmax(-1).tolist()]\n```\n\n"
-        f"Of a text over {data.max_length} tokens, `fedsyn predict` keeps {kept}.\n"
+        f"texts = {example}\n{code}{DECODING[problem]}```\n\n"
+        f"Of a text over {data.max_length} tokens, these lines and `fedsyn predict` read {kept}.\n"
     )
 
 

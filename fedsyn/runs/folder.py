@@ -164,10 +164,24 @@ class RunFolder:
 
     def read_confusion(self) -> list[list[int]] | None:
         """Return None if the run has no global model, or its release kept no such file."""
-        if not (self.path / "confusion.csv").is_file():
-            return None
-        with (self.path / "confusion.csv").open(encoding="utf-8", newline="") as file:
-            return [list(map(int, row[1:])) for row in list(csv.reader(file))[1:]]
+        return self._numbers("confusion.csv", int, first=1)
+
+    def write_outcomes(self, labels: Sequence[str], counts: Sequence[Sequence[int]]) -> None:
+        """A multi-label run has these counts in place of a confusion matrix."""
+        header = ["label", "true_positives", "false_positives", "false_negatives"]
+        rows = ([label, *own] for label, own in zip(labels, counts, strict=True))
+        write_rows(self.path / "labels.csv", [header, *rows])
+
+    def read_outcomes(self) -> list[list[int]] | None:
+        return self._numbers("labels.csv", int, first=1)
+
+    def write_values(self, true: Sequence[float], predicted: Sequence[float]) -> None:
+        """A regression run has each scored row's two values."""
+        rows = zip(true, predicted, strict=True)
+        write_rows(self.path / "values.csv", [("true", "predicted"), *rows])
+
+    def read_values(self) -> list[list[float]] | None:
+        return self._numbers("values.csv", float, first=0)
 
     def write_result(self, result: Record) -> None:
         write_json(self.path / "result.json", {"format": FORMAT, **result})
@@ -207,6 +221,12 @@ class RunFolder:
 
     def read_texts(self) -> Iterator[Record]:
         return self._lines("synthetic.jsonl")
+
+    def _numbers(self, name: str, kind: type, first: int) -> list[list[Any]] | None:
+        if not (self.path / name).is_file():
+            return None
+        with (self.path / name).open(encoding="utf-8", newline="") as file:
+            return [list(map(kind, row[first:])) for row in list(csv.reader(file))[1:]]
 
     def _lines(self, name: str) -> Iterator[Record]:
         if (self.path / name).is_file():

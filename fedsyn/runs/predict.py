@@ -1,7 +1,11 @@
-"""Labelling a file with a run's model."""
+"""Labelling a file with a run's model, a part at a time."""
 
 import csv
-from collections.abc import Sequence
+import json
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
@@ -9,52 +13,91 @@ import numpy as np
 
 from fedsyn.data.images.pixels import Decoder, ImageFormat, Images
 from fedsyn.data.images.sources import image_files, open_image
-from fedsyn.data.readers import read_table
+from fedsyn.data.readers import read_parts
 from fedsyn.data.table import Table
-from fedsyn.models.building import saved_classifier
-from fedsyn.runs.folder import Record, RunFolder
-from fedsyn.runtime.devices import Compute
+from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.saved import SavedModel, advising_options, batches_of, check_model, columns_for
+from fedsyn.runs.scores import problem_in
+from fedsyn.runs.summary import duration
 from fedsyn.utils.errors import InputError, listing
 from fedsyn.utils.spreadsheets import as_text
 
+PROGRESS_SECONDS = 5.0
+
 
 def predict(
-    folder: RunFolder, file: Path, out: TextIO, client: int | None, text: list[str] | None
+    folder: RunFolder,
+    file: Path,
+    out: TextIO,
+    client: int | None,
+    text: list[str] | None,
+    encoding: str | None = None,
 ) -> list[str]:
     """Write the file's rows as CSV with their predictions, and return notes for the user."""
     result = folder.read_result()
     check_model(folder, result, client)
-    labels, images = result["data"]["labels"], result["data"].get("images")
+    images = result["data"].get("images") and ImageFormat(**result["data"]["images"])
     columns = ["image"] if images else columns_for(result, text)
-    table = _list_images(file) if images else read_table(file, columns)
-    texts = list(zip(*map(table.column, columns), strict=True))
+    labels = [] if problem_in(result) == "regression" else result["data"]["labels"]
     added = ["prediction", *(f"probability_{label}" for label in labels)]
-    if clashes := [name for name in added if name in table.columns]:
-        raise InputError(f"{file} already has the column(s) {listing(clashes)}; rename them.")
 
-    filled = [row for row, sentences in enumerate(texts) if all(sentences)]
-    inputs = _images(table, ImageFormat(**images)) if images else [texts[row] for row in filled]
-    answers = {
-        row: [labels[p.index(max(p))], *(f"{share:.6f}" for share in p)]
-        for row, p in zip(filled, probabilities_of(folder, client, inputs), strict=True)
-    }
-    writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(map(as_text, table.columns + added))
-    for row, cells in enumerate(table.rows):
-        writer.writerow(map(as_text, cells + answers.get(row, [""] * len(added))))
-    empty = len(texts) - len(filled)
-    return table.notes + [f"{empty:,} row(s) have no text, and so no prediction."] * bool(empty)
+    def parts() -> Iterator[tuple[Table, list[tuple[str, ...]]]]:
+        with advising_options():
+            for table in [_list_images(file)] if images else read_parts(file, columns, encoding):
+                yield table, list(zip(*map(table.column, columns), strict=True))
+
+    # Reading is quick, so a first pass finds any bad row before a line is printed.
+    total, empty, header, notes = 0, 0, [], dict[str, None]()
+    for table, texts in parts():
+        if clashes := [name for name in added if name in table.columns]:
+            raise InputError(f"{file} already has the column(s) {listing(clashes)}; rename them.")
+        total, empty = total + len(texts), empty + sum(not all(own) for own in texts)
+        header, notes = [table.columns + added], notes | dict.fromkeys(table.notes)
+
+    model, writer = SavedModel(folder, client), csv.writer(out, lineterminator="\n")
+    progress = _Progress(total, began=time.monotonic())
+    for table, texts in parts():
+        for batch in batches_of(texts):
+            filled = [own for own in texts[batch] if all(own)]
+            answers = _answers(model, _images(filled, images) if images else filled)
+            lines = [
+                cells + (next(answers) if all(own) else [""] * len(added))
+                for cells, own in zip(table.rows[batch], texts[batch], strict=True)
+            ]
+            writer.writerows(map(as_text, line) for line in header + lines)
+            header = []
+            out.flush()
+            progress.advance(len(lines))
+    skipped = [f"{empty:,} row(s) have no text, and so no prediction."] * bool(empty)
+    return [*notes, *skipped]
 
 
-def probabilities_of(
-    folder: RunFolder, client: int | None, inputs: Sequence[Sequence[str]] | Images
-) -> list[list[float]]:
-    check_model(folder, folder.read_result(), client)
-    classifier = saved_classifier(folder.model(client), Compute.choose())
-    try:
-        return classifier.logits(classifier.tokenize(inputs)).softmax(-1).tolist()
-    except OSError as error:  # a damaged image
-        raise InputError(str(error)) from None
+def _answers(model: SavedModel, inputs: list[tuple[str, ...]] | Images) -> Iterator[list[str]]:
+    """Yield the cells to add to each row. Several labels make a JSON list."""
+    logits = model.logits(inputs)
+    outputs = model.problem.outputs(logits).tolist()
+    for own, shares in zip(model.predictions(logits), outputs, strict=True):
+        if model.kind == "regression":
+            yield [np.format_float_positional(np.float32(own), trim="-")]
+        else:
+            cell = own if isinstance(own, str) else json.dumps(own, ensure_ascii=False)
+            yield [cell, *(f"{share:.6f}" for share in shares)]
+
+
+@dataclass
+class _Progress:
+    total: int
+    began: float
+    done: int = 0
+    told: float = 0.0  # the seconds that had passed at the last line
+
+    def advance(self, rows: int) -> None:
+        self.done, passed = self.done + rows, time.monotonic() - self.began
+        is_last = self.done >= self.total
+        if passed - self.told >= PROGRESS_SECONDS or (is_last and self.told):
+            self.told, left = passed, passed / self.done * (self.total - self.done)
+            ending = "" if is_last else f"; about {duration(left)} to go"
+            print(f"Predicted {self.done:,} of {self.total:,} rows{ending}", file=sys.stderr)
 
 
 def _list_images(path: Path) -> Table:
@@ -66,29 +109,6 @@ def _list_images(path: Path) -> Table:
     return table
 
 
-def _images(table: Table, format: ImageFormat) -> Images:
-    count = len(table.rows)
-    decoder = Decoder(lambda row: open_image(Path(table.rows[row][0])), count, format, workers=1)
-    return Images(decoder, np.arange(count))
-
-
-def columns_for(result: Record, text: list[str] | None) -> list[str]:
-    trained_on = result["data"]["text_columns"]
-    if len(text or trained_on) != len(trained_on):
-        raise InputError(f"The model reads {len(trained_on)} text column(s); give --text for each.")
-    return text or trained_on
-
-
-def check_model(folder: RunFolder, result: Record, client: int | None) -> None:
-    if result["status"] != "completed":
-        raise InputError(f"That run's status is {result['status']!r}, so it has no model to use.")
-    clients = [] if result.get("pooled") else result["clients"]
-    trained = [entry["id"] for entry in clients if folder.model(entry["id"]).is_dir()]
-    if client is None and not result["global_model"]:
-        raise InputError(
-            f"The strategy {result['strategy']} has no global model. Choose a client's with "
-            f"--client: {listing(trained)}."
-        )
-    if client is not None and client not in trained:
-        choices = f"Those that have: {listing(trained)}." if trained else "Leave out --client."
-        raise InputError(f"Client {client} has no model in that run. {choices}")
+def _images(files: list[tuple[str, ...]], format: ImageFormat) -> Images:
+    decoder = Decoder(lambda row: open_image(Path(files[row][0])), len(files), format, workers=1)
+    return Images(decoder, np.arange(len(files)))

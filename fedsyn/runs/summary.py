@@ -12,7 +12,8 @@ from rich.table import Table
 from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import in_words
-from fedsyn.runs.yardstick import shortfalls
+from fedsyn.runs.scores import IN_TABLES, metric_in, problem_in, score_text
+from fedsyn.runs.yardstick import Constant, shortfalls
 from fedsyn.utils.errors import printable
 
 MAX_CLIENT_ROWS = 20
@@ -62,15 +63,16 @@ def plain_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int 
 
 
 def _scores(result: Record) -> str:
-    metrics = [key for key in result if key.startswith(("accuracy", "f1"))]
-    has_gain = any("accuracy_alone" in client for client in result["clients"])
+    problem, main = problem_in(result), metric_in(result)
+    metrics = [key for key in result if key.startswith(IN_TABLES[problem])]
+    has_gain = any(f"{main}_alone" in client for client in result["clients"])
 
     def row(who: str, model: str, examples: str, scores: Record) -> list[str]:
-        figures = ["-" if scores.get(m) is None else f"{scores[m]:.3f}" for m in metrics]
+        figures = ["-" if scores.get(m) is None else score_text(m, scores[m]) for m in metrics]
         if has_gain:
             # A client without a model of its own uses the global one.
-            alone, now = scores.get("accuracy_alone"), scores["accuracy"]
-            now = result["accuracy"] if now is None else now
+            alone, now = scores.get(f"{main}_alone"), scores[main]
+            now = result[main] if now is None else now
             figures += ["", ""] if alone is None else [f"{alone:.3f}", f"{now - alone:+.3f}"]
         spent = scores.get("epsilon")
         return [who, model, examples, *figures, *([] if spent is None else [round_up(spent)])]
@@ -83,11 +85,12 @@ def _scores(result: Record) -> str:
     ]
     if len(clients) > MAX_CLIENT_ROWS:
         rows.append([f"{len(clients) - MAX_CLIENT_ROWS:,} more", "see result.json"])
-    keys = [*metrics, "accuracy_alone"]
-    if scored := [{k: c[k] for k in keys if k in c} for c in clients if c["accuracy"] is not None]:
+    keys = [*metrics, f"{main}_alone"]
+    if scored := [{k: c[k] for k in keys if k in c} for c in clients if c[main] is not None]:
         rows.append(row("clients' mean", "", "", mean_scores(scored)))
-    if commonest := result.get("commonest_label"):
-        rows.append(["commonest label", commonest["label"], "", f"{commonest['accuracy']:.3f}"])
+    if constant := Constant.of(problem, result):
+        known = (score_text(m, constant.scores[m]) if m in constant.scores else "" for m in metrics)
+        rows.append([constant.title, constant.answer, "", *known])
     for site, scores in result.get("held_out", {}).items():
         rows += [row(f"site {site}'s own test", f"{who} model", "", scores[who]) for who in scores]
     size = "persons" if result["privacy_unit"] == "person" else "rows"

@@ -17,7 +17,7 @@ from fedsyn.runs.identity import code_digest, inputs_of
 from fedsyn.runs.notes import notes_on
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import mean_scores
-from fedsyn.runs.yardstick import commonest_label
+from fedsyn.runs.yardstick import constant_answer
 from fedsyn.runtime.distributed import ProcessGroup
 from fedsyn.server.ledgers import open_ledgers
 from fedsyn.utils.errors import InputError
@@ -78,7 +78,7 @@ def _opening_result(plan: Plan, run: str) -> Record:
             "train_sha256": task.train.fingerprint() if public and not plan.deployed else None,
             "test_sha256": task.test.fingerprint() if public else None,
         },
-        "commonest_label": commonest_label(task),
+        **constant_answer(task.problem, task.label_names, task.test.labels),
         "notes": notes_on(plan),
         **({"started_from": earlier} if (earlier := plan.earlier_runs) else {}),
         "models": {name: revision_of(name) for name in plan.models},

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedsyn.config.schema import Config
+from fedsyn.config.schema import MAIN_METRICS, Config
 from fedsyn.launch.engines import Engine
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
 from fedsyn.runs.folder import RunFolder
@@ -27,8 +27,9 @@ def run_batch(configs: Mapping[str, Config], out: Path, engine: Engine) -> None:
         for job in InProcessPool(engine).run(jobs):
             if not job.is_done():
                 print(f"Error in {job.name}: {job.error()}", flush=True)
-    header = ["experiment", "status", "accuracy", "clients' mean"]
-    print("\n" + plain_table(header, map(_row, jobs)))
+    metrics = list(dict.fromkeys(MAIN_METRICS[config.data.problem] for config in configs.values()))
+    header = ["experiment", "status", *metrics, "clients' mean"]
+    print("\n" + plain_table(header, (_row(job, metrics) for job in jobs)))
     for line in spent_total(attempts_in(out)):
         print(line)
     if failed := [job.name for job in jobs if not job.is_done()]:
@@ -50,7 +51,9 @@ def _check(job: Job) -> None:
         print(f"Note: {job.name} completed under other code. To repeat it, move its folder away.")
 
 
-def _row(job: Job) -> list[str]:
+def _row(job: Job, metrics: list[str]) -> list[str]:
     result = job.folder.read_result() if job.is_done() else {"status": "failed"}
-    scores = (result.get(key) for key in ("accuracy", "client_accuracy_mean"))
+    own = MAIN_METRICS[job.config.data.problem]
+    scores = [result.get(key) if key == own else None for key in metrics]
+    scores.append(result.get(f"client_{own}_mean"))
     return [job.name, result["status"], *("-" if s is None else f"{s:.3f}" for s in scores)]

@@ -10,6 +10,7 @@ from fedsyn.runs.comparison import RECORD, Cell, write_cells
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
 from fedsyn.runs.identity import DATA_FILES
 from fedsyn.runs.notes import tell_holder
+from fedsyn.runs.scores import ranking_metric
 from fedsyn.runs.summary import duration
 from fedsyn.studies.grid import Variant
 from fedsyn.studies.jobs import Job, Jobs, alone_in, check_is_ours
@@ -23,8 +24,9 @@ def compare(
     out: Path,
     engine: str,
     at_once: int | None,
-    metric: str = "accuracy",
+    asked: str | None = None,
 ) -> None:
+    metric = ranking_metric((c.data.problem for c in configs.values()), asked, "--metric")
     out = out.expanduser().resolve()
     check_is_ours(out, RECORD)
     jobs, cells = Jobs(out), []

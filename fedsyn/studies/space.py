@@ -7,13 +7,24 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from fedsyn.config.load import PER_STRATEGY, SWEEP, config_of, overridden
-from fedsyn.config.schema import METHODS_DATA_KEYS, METRICS, Config, Count, Names, Settings, Tuning
+from fedsyn.config.schema import (
+    MAIN_METRICS,
+    METHODS_DATA_KEYS,
+    METRICS,
+    Config,
+    Count,
+    Names,
+    Settings,
+    Tuning,
+)
 from fedsyn.config.tables import TomlTable
 from fedsyn.config.validate import validate
+from fedsyn.runs.scores import ranking_metric
 from fedsyn.strategy import strategy_settings
 from fedsyn.utils.errors import InputError, suggest
 
 MAX_TRIALS = 1000
+CLIENT_MEANS = [f"client_{metric}_mean" for metric in MAIN_METRICS.values()]
 # Trials that differed in these would not be scored on the same rows, or under the same guarantee.
 FIXED = (
     *("seed", "strategy.name", "data.", "partition.", "clients.count"),
@@ -50,7 +61,8 @@ class SweepSettings(Settings):
     method: Literal["grid", "random", "bayes"] = "bayes"
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] = 20  # per search; a grid ignores it
     seeds: Count = 1
-    metric: Literal[*METRICS, "client_accuracy_mean"] = "accuracy"  # type: ignore[valid-type]
+    # Unset, `read_sweep` makes it the task's main metric.
+    metric: Literal[*METRICS, *CLIENT_MEANS] = "accuracy"  # type: ignore[valid-type]
     strategies: Names | None = None
     tunings: Annotated[list[Tuning], Field(min_length=1)] | None = None
     space: dict[str, Any]
@@ -112,7 +124,10 @@ def read_sweep(table: TomlTable) -> tuple[SweepSettings, list[Search]]:
             _check(searches[-1], settings)
     if not any(search.space for search in searches):
         raise InputError("sweep.space has no key that these strategies read; add one.")
-    return settings, searches
+    problem = searches[0].config(next(searches[0].extremes())).data.problem
+    asked = settings.metric if "metric" in settings.model_fields_set else None
+    metric = ranking_metric([problem], asked, "sweep.metric")
+    return settings.model_copy(update={"metric": metric}), searches
 
 
 def nested(key: str, value: Any) -> TomlTable:

@@ -88,7 +88,8 @@ class Sweep:
     def _propose(self, search: Search) -> Point:
         # A failure counts as the worst score, to steer the search away.
         own = [t for t in self.trials if t.search is search]
-        tried = [(trial.point, 0.0 if trial.error else trial.score) for trial in own]
+        worst = min([0.0, *(trial.score or 0.0 for trial in own)])  # R² can be negative
+        tried = [(trial.point, worst if trial.error else trial.score) for trial in own]
         return propose(search, self.settings.method, self._seeds[0], tried)
 
     def _open(self, search: Search, point: Point) -> Trial:

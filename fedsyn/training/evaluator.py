@@ -8,7 +8,6 @@ from fedsyn.data.examples import Examples
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.tokens import Inputs
 from fedsyn.problems import Scores
-from fedsyn.problems.single_label import confusion_of
 
 
 class Evaluator:
@@ -32,6 +31,7 @@ class Evaluator:
         """The main test set's tokens and labels."""
         return self._sets[""]
 
-    def confusion(self, classifier: Classifier) -> np.ndarray:
+    def answers(self, classifier: Classifier) -> tuple[np.ndarray, np.ndarray]:
+        """Return the predicted and the true labels of the main test set."""
         tokens, labels = self.main
-        return confusion_of(classifier.logits(tokens).argmax(1).numpy(), labels, classifier.classes)
+        return classifier.problem.decode(classifier.logits(tokens)).numpy(), labels

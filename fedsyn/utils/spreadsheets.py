@@ -9,13 +9,16 @@ from typing import Any
 
 from fedsyn.utils.files import write_text
 
-# A spreadsheet would run a cell that starts like this, unless all of it is a number.
+# A spreadsheet would run a cell that starts like this, unless all of it is a plain value.
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-NUMBER = re.compile(r"\s*[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?\s*")
+_NUMBER = r"(\d+([.,' \u00a0\u202f]\d+)*[.,]?|[.,]\d+)([eE][+-]?\d+)?"
+_AMOUNT = rf"[+-]?[$€£¥₹]?{_NUMBER}[ \u00a0\u202f]?([%‰$€£¥₹]|°?[A-Za-z]{{0,3}})"
+_PHONE = r"\+\(?\d([ ()./-]{0,3}\d){6,16}( ?(x|ext\.?) ?\d{1,6})?"
+VALUE = re.compile(rf"{_AMOUNT}|{_PHONE}|[+-]+")
 
 
 def as_text(cell: str) -> str:
-    return f"'{cell}" if FORMULA.match(cell) and not NUMBER.fullmatch(cell) else cell
+    return f"'{cell}" if FORMULA.match(cell) and not VALUE.fullmatch(cell.strip()) else cell
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
