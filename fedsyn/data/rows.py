@@ -1,20 +1,22 @@
 """The labelled rows of a table, and their labels as the arrays that `Examples` holds."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fedsyn.config.schema import DataConfig
+from fedsyn.data.discovery import discover_labels
 from fedsyn.data.examples import VALUE_STRATA, Examples, Text
 from fedsyn.data.hashing import text_key
-from fedsyn.data.labels import discover_labels, is_number, label_ids, label_key
+from fedsyn.data.labels import is_number, label_ids, label_key
+from fedsyn.data.patterns import MARKERS, UNLABELLED, joining_in
+from fedsyn.data.spelling import number_in
 from fedsyn.data.table import Table
-from fedsyn.data.targets import Labels, labels_by_row, number_in, stored_names
+from fedsyn.data.targets import Labels, labels_by_row, stored_names
 from fedsyn.utils.errors import InputError, listing
 from fedsyn.utils.seeds import derive_seed
 
-UNLABELLED = "-1"
 AT_LINE = ", at line "  # a line number reveals how many private rows precede it
 
 
@@ -55,7 +57,8 @@ class Rows:
         if self.data.problem == "regression":
             return self.data.label_columns
         spelt = (label for own in self.labels for label in own)
-        return self.stored_names or discover_labels(spelt, self.table.source, self.data.problem)
+        are_split = any(len(own) > 1 for own in self.labels)
+        return self.stored_names or discover_labels(spelt, self.table.source, are_split)
 
     def bounds(self) -> tuple[float, float] | None:
         """Return a regression task's range: `data.range`, or else that of these rows."""
@@ -96,10 +99,8 @@ class Rows:
 
     def _ids(self, names: Sequence[str], by_number: bool = False, key: str = "") -> list[list[int]]:
         """Turn the labels into positions in `names`. `key` names the attribute, if they are one."""
-        listed, known = (
-            f"data.attributes.{key}" if key else "data.labels",
-            label_ids(names, by_number),
-        )
+        listed = f"data.attributes.{key}" if key else "data.labels"
+        known = label_ids(names, by_number)
         ids: dict[Labels, list[int]] = {}
         for place, own in enumerate(self.labels):
             if own in ids:
@@ -108,7 +109,7 @@ class Rows:
                 raise InputError(
                     f"{self._line(place)}: the label {label[:40]!r} is not among the task's "
                     f"({listing(names)}). Correct the row, or list every label in {listed}."
-                    + ("" if key else _label_hint(label))
+                    + ("" if key else _label_hint(label, known))
                 )
             ids[own] = sorted({known[label_key(label)] for label in own})
         return [ids[own] for own in self.labels]
@@ -141,10 +142,14 @@ def _one_of(ids: Sequence[int], text: Text) -> int:
     return ids[derive_seed("stratum", text_key(text)) % len(ids)]
 
 
-def _label_hint(label: str) -> str:
+def _label_hint(label: str, known: Collection[str]) -> str:
     if label_key(label) == UNLABELLED:
         return (
             " GLUE marks unlabelled rows with -1, as in all its test sets; data.unlabelled = [-1] "
             "skips them."
         )
+    if label_key(label) in MARKERS:
+        return " If it marks an unlabelled row, list it in data.unlabelled."
+    if joining_in(dict.fromkeys([*known, label_key(label)], 1)):
+        return ' If it joins several, set data.problem = "multi-label" and data.label-separator.'
     return " Numbered labels count from 0, in its order." if is_number(label) else ""

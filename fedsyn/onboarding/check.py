@@ -1,5 +1,7 @@
 """`fedsyn check`: what a run would do and cost, without running it."""
 
+from dataclasses import asdict
+
 import numpy as np
 
 from fedsyn.config.schema import Config
@@ -7,23 +9,24 @@ from fedsyn.data.examples import Examples
 from fedsyn.data.images.builtin import BUILTIN_IMAGES
 from fedsyn.data.stores import local_split
 from fedsyn.generation.generator import replacement_cap
+from fedsyn.models.coverage import coverages
+from fedsyn.models.tokens import window_counts
 from fedsyn.models.vision.catalogue import build_network
 from fedsyn.onboarding import estimates
+from fedsyn.onboarding.duration import sampled_tokens
 from fedsyn.privacy.accounting import epsilon_of, round_up
 from fedsyn.privacy.budget import Budget, inherited
 from fedsyn.privacy.ledger import Ledger
 from fedsyn.runs.budgets import budget_of, reference_of
 from fedsyn.runs.folder import Record, RunFolder
-from fedsyn.runs.guarantee import guarantee_record, in_words
+from fedsyn.runs.guarantee import guarantee_record
 from fedsyn.runs.notes import notes_on, on_persons, share_cut
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.summary import MAX_CLIENT_ROWS, plain_table
+from fedsyn.runs.summary import MAX_CLIENT_ROWS
 from fedsyn.runs.synthetic import ledger_of
 from fedsyn.strategy import find_strategy, strategy_settings
-from fedsyn.utils.errors import listing, printable
 from fedsyn.utils.seeds import random_stream
 
-MAX_LABEL_COLUMNS = 8
 SAMPLED_TEXTS = 10_000
 
 
@@ -50,6 +53,7 @@ def _without_download(config: Config) -> Record | None:
         "rounds": config.rounds,
         "train_rows": size,
         "test_rows": None,
+        "problem": config.data.problem,
         "labels": {},
         "clients": [{"id": 0, "model": model, "examples": size, **budget}],
         **guarantee_record(config, [budget["epsilon"]]),
@@ -62,9 +66,11 @@ def overview(plan: Plan) -> Record:
     config, task = plan.config, plan.task
 
     def label_counts(*sets: Examples) -> dict[str, int]:
-        labels = np.concatenate([examples.labels for examples in sets])
-        counts = np.bincount(labels, minlength=len(task.label_names)).tolist()
-        return dict(zip(task.label_names, counts, strict=True))
+        counts = np.sum([examples.label_counts(len(task.label_names)) for examples in sets], 0)
+        return dict(zip(task.label_names, counts.tolist(), strict=True))
+
+    def mean(rows: np.ndarray) -> float | None:
+        return float(task.train.labels[rows].mean()) if len(rows) else None
 
     has_holders = len(task.holders) == len(plan.partition)
     clients: list[Record] = [
@@ -75,6 +81,7 @@ def overview(plan: Plan) -> Record:
             "examples": len(rows),
             "epochs": config.clients.settings_of(client).epochs,
             "labels": label_counts(task.train.take(rows)),
+            **({"mean": mean(rows)} if task.bounds else {}),
             **(_budget(plan, client) if client < MAX_CLIENT_ROWS else {}),
         }
         for client, rows in enumerate(plan.partition if plan.strategy.spec.uses_clients else [])
@@ -90,8 +97,12 @@ def overview(plan: Plan) -> Record:
         "device": plan.compute.device.type,
         "train_rows": len(task.train),
         "test_rows": len(task.test),
+        "problem": task.problem,
         "labels": label_counts(task.train, task.test),
+        **({"range": list(task.bounds)} if task.bounds else {}),
         "share_cut": share_cut(plan, task.train, SAMPLED_TEXTS),
+        "share_in_windows": _share_in_windows(plan),
+        "coverage": [asdict(own) for own in coverages(plan.readers, task.train.texts)],
         "clients": clients,
         **guarantee_record(config, _planned_epsilons(plan, clients)),
         **({"reference": plan.reference} if plan.reference else {}),
@@ -108,6 +119,12 @@ def overview(plan: Plan) -> Record:
     }
 
 
+def _share_in_windows(plan: Plan) -> float:
+    """Return the fraction of the texts that take several windows, under the worst tokenizer."""
+    sampled = (sampled_tokens(plan, name) for name in set(plan.readers))
+    return max((float(np.mean(window_counts(tokens) > 1)) for tokens in sampled), default=0.0)
+
+
 def _prompt(plan: Plan) -> list[str]:
     chat = plan.prompts.ask_for_next(plan.prompts.draw(0, random_stream(plan.config.seed)), [])
     return [chat.system, chat.user, f"{chat.reply}…"]
@@ -122,23 +139,6 @@ def _settings(plan: Plan) -> Record:
     keys = [key.replace("_", "-") for key in clients.SITUATIONAL]
     tables = {model.name: clients.as_table() | model.as_table() for model in clients.models}
     return {name: {k: own[k] for k in keys if k in own} | clipping for name, own in tables.items()}
-
-
-def _cuts(config: Config, fraction: float | None) -> list[str]:
-    if fraction is None:
-        return []
-    lost = "end" if config.data.keep == "head" else "middle"
-    advice = '. Raise it, or try data.keep = "head-and-tail"' * (fraction > 0.1 and lost == "end")
-    longer = f"{fraction:.1%} of texts are over data.max-length ({config.data.max_length} tokens)"
-    return [f"Length    {longer}" + (f" and lose their {lost}{advice}" if fraction else "")]
-
-
-def _cost(facts: Record) -> list[str]:
-    examples, texts = facts["training_examples"], facts["synthetic_texts"]
-    most = f"({facts['most_generated_texts']:,} at most, with replacements)"
-    parts = [f"about {examples:,} training examples on clients"] * bool(examples)
-    parts += [f"{texts:,} synthetic texts {most}"] * bool(texts)
-    return [f"Cost      {'; '.join(parts)}"] if parts else []
 
 
 def _budget(plan: Plan, client: int) -> Record:
@@ -167,48 +167,3 @@ def _planned_epsilons(plan: Plan, shown: list[Record]) -> list[float | None]:
     if privacy and privacy.epsilon and len(shown) > MAX_CLIENT_ROWS:
         return [privacy.epsilon]
     return [_budget(plan, client).get("epsilon") for client in range(len(shown))]
-
-
-def describe(config: Config, facts: Record) -> str:
-    """Put the facts into words. Some are missing if no data was read."""
-    device = f", on {facts['device']}" if "device" in facts else ""
-    test = f" and {facts['test_rows']:,} test rows" if facts["test_rows"] else ", as declared"
-    lines = [
-        f"Strategy  {facts['strategy']}, {facts['rounds']} round(s){device}",
-        f"Data      {facts['train_rows']:,} training rows{test}",
-    ]
-    if counts := [f"{name} {count:,}" for name, count in facts["labels"].items()]:
-        lines += [f"Labels    {listing(counts, most=30)}", *_cuts(config, facts["share_cut"])]
-    lines.append(f"Privacy   {in_words(facts)}")
-    if "estimates" in facts:
-        lines += _cost(facts)
-        for model, own in facts["settings"].items():
-            lines.append(f"Training  {model}: {', '.join(f'{k} = {v:g}' for k, v in own.items())}")
-        lines += estimates.describe(facts["estimates"])
-    lines += [f"{'Prompt' * (not n):10}{part}" for n, part in enumerate(facts.get("prompt", []))]
-    lines += [f"Note      {note}" for note in facts["notes"]]
-    lines += [f"Not ready {missing}" for missing in facts.get("needed_to_run", [])]
-    return "\n\n".join(filter(None, ["\n".join(map(printable, lines)), _partition(facts)]))
-
-
-def _partition(facts: Record) -> str:
-    labels = list(facts["labels"])[:MAX_LABEL_COLUMNS]
-    rows = [
-        [
-            f"{c['id']}: {c['holder'][:30]}" if "holder" in c else str(c["id"]),
-            c["model"],
-            *(f"{n:,}" for n in (c["examples"], *(c["labels"][y] for y in labels))),
-            *(_budget_cells(c) if "steps" in c else []),
-        ]
-        for c in facts["clients"][:MAX_CLIENT_ROWS]
-    ]
-    if len(facts["clients"]) > MAX_CLIENT_ROWS or len(facts["labels"]) > MAX_LABEL_COLUMNS:
-        rows.append(["…", "--json shows every client and label"])
-    budget = ["sample rate", "steps", "noise", "ε"] * any("steps" in c for c in facts["clients"])
-    return plain_table(["client", "model", "rows", *labels, *budget], rows) if rows else ""
-
-
-def _budget_cells(client: Record) -> list[str]:
-    rate, steps, noise = (client[key] for key in ("sample_rate", "steps", "noise_multiplier"))
-    spent = "none" if client["epsilon"] is None else round_up(client["epsilon"])
-    return [f"{rate:.4g}", f"{steps:,}", f"{noise:.4g}", spent]

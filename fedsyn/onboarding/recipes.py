@@ -3,14 +3,18 @@
 What a recipe leaves out gets a default that depends on the run (`runs/defaults.py`).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from fedsyn.config.schema import ProblemName
 from fedsyn.config.tables import TomlTable, merge
-from fedsyn.strategy import DEFAULT_EMBEDDER, builtin_strategies
+from fedsyn.onboarding.languages import Models
+from fedsyn.strategy import DEFAULT_EMBEDDER, builtin_strategies, find_strategy
 from fedsyn.utils.errors import InputError, suggest
 
-CLASSIFIER = "sentence-transformers/all-MiniLM-L6-v2"
-GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TUNED_GENERATOR = "distilbert/distilgpt2"  # It knows only English.
+# These are windows' lengths in tokens. Of the models here, only the default embedder was trained on
+# the longer one.
+WINDOW, LONG_WINDOW = 128, 512
 FOR_IMAGES = ("tan", "d2p2")
 FROM_THE_HEAD = ("fedavg", "fedprox", "fedadam", "ffa-lora", "central")
 WITH_PROMPTS = (
@@ -25,11 +29,13 @@ class Situation:
     classes: int
     is_pair: bool
     is_private: bool
+    has_title: bool = False  # If true, the pair is one document, and not two texts to compare.
+    models: Models = field(default_factory=Models)
 
 
 def choose_strategy(situation: Situation) -> tuple[str, str]:
     """Return a strategy's name and a one-line reason. docs/benchmarks.md has the figures."""
-    if situation.is_pair and not situation.is_private:
+    if situation.is_pair and not (situation.is_private or situation.has_title):
         return "fedavg", "pairs need fine-tuning, which starts from a closed-form head"
     if situation.is_private:
         return "fedridge", "a head on a frozen embedder loses the least accuracy to DP noise"
@@ -46,24 +52,37 @@ def check_strategy(name: str, is_private: bool) -> None:
         raise InputError("dp-fedavg needs --epsilon; without privacy, choose fedavg.")
 
 
+def check_problem(name: str, problem: ProblemName) -> None:
+    if problem == "single-label":
+        return  # Every strategy serves it, and importing one is slow.
+    lacks_labels = problem == "regression" and name in WITH_PROMPTS
+    if lacks_labels or problem not in find_strategy(name).spec.problems:
+        raise InputError(
+            f"The file is a {problem} task, which {name} cannot serve. Leave out --strategy, or "
+            "choose one such as fedavg."
+        )
+
+
 def recipe(name: str, situation: Situation) -> TomlTable:
+    models = situation.models
     if name == "fedridge":
-        return {"data": {"max-length": 512}, "server": {"model": DEFAULT_EMBEDDER}}
+        window = LONG_WINDOW if models.embedder == DEFAULT_EMBEDDER else WINDOW
+        return {"data": {"max-length": window}, "server": {"model": models.embedder}}
     if name == "dp-synthetic-text":
         return _tuned_generator(situation)
-    table: TomlTable = {"rounds": 2, "data": {"max-length": 128}}
+    table: TomlTable = {"rounds": 2, "data": {"max-length": WINDOW}}
     if name not in WITHOUT_LOSSES:
-        table["clients"] = {"models": [CLASSIFIER], "schedule": "linear"}
+        table["clients"] = {"models": [models.classifier], "schedule": "linear"}
         if situation.is_private:
             table["clients"] |= {"tuning": "lora", "dropout": 0.0}
     if name in WITH_PROMPTS:
         texts = min(max(6 * situation.classes, 256), 1024)
-        writer = {"model": GENERATOR, "texts-per-round": texts, "max-new-tokens": 32}
+        writer = {"model": models.generator, "texts-per-round": texts, "max-new-tokens": 32}
         # The n-gram ban would count the prompt, and so forbid the label's own words.
         writer["no-repeat-ngram-size"] = 0
-        table |= {"server": {"model": CLASSIFIER}, "generator": writer}
+        table |= {"server": {"model": models.classifier}, "generator": writer}
     if name in FROM_THE_HEAD:
-        model = CLASSIFIER if situation.is_pair else DEFAULT_EMBEDDER
+        model = models.classifier if situation.is_pair else models.embedder
         table["clients"] |= {"models": [model], "head": "ridge"}
     return merge(table, _own_settings(name, situation))
 
@@ -74,7 +93,7 @@ def _own_settings(name: str, situation: Situation) -> TomlTable:
         return {
             "rounds": 1,
             "strategy": {name: {"final-splices": splices, "swaps": 0.0, "client-texts": 8192}},
-            "server": {"model": DEFAULT_EMBEDDER, "head": "ridge"},
+            "server": {"model": situation.models.embedder, "head": "ridge"},
         }
     if name == "dp-fedavg":  # client-level DP is accurate only with many clients
         clients = {"count": min(max(situation.rows // 8, 1), 2000), "fraction": 0.25, "epochs": 1}
@@ -92,14 +111,16 @@ def _own_settings(name: str, situation: Situation) -> TomlTable:
 def _tuned_generator(situation: Situation) -> TomlTable:
     if situation.is_pair:
         raise InputError("dp-synthetic-text takes one text column; choose another strategy.")
+    models = situation.models
+    generator = TUNED_GENERATOR if models == Models() else models.generator
     lora = {"tuning": "lora", "lora-rank": 4, "lora-alpha": 32, "dropout": 0.0}
     steps = {"batch-size": 128 if situation.is_private else 32, "learning-rate": 5e-3}
     epochs = min(max(round(12_000 / situation.rows), 1), 10)
     texts = {"texts-per-round": min(situation.rows, 6000), "max-new-tokens": 32}
     return {
         "rounds": 1,
-        "data": {"max-length": 128},
+        "data": {"max-length": WINDOW},
         "clients": lora | steps | {"epochs": epochs, "schedule": "linear"},
-        "server": {"model": CLASSIFIER, "batch-size": 32},
-        "generator": {"model": "distilbert/distilgpt2", "tuning-length": 48} | texts,
+        "server": {"model": models.classifier, "batch-size": 32},
+        "generator": {"model": generator, "tuning-length": 48} | texts,
     }

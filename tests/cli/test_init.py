@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 import fedsyn as api
-from fedsyn.onboarding import recipes
+from fedsyn.onboarding import languages, recipes
 from fedsyn.runs.plan import Plan
 from fedsyn.strategy import DEFAULT_EMBEDDER, builtin_strategies
 from tests import toy
@@ -21,8 +21,8 @@ def embedder(tmp_path_factory):
 
 @pytest.fixture
 def init(fedsyn, tmp_path, embedder, generator_folder):
-    models = dict.fromkeys([DEFAULT_EMBEDDER, recipes.CLASSIFIER], embedder)
-    models |= dict.fromkeys([recipes.GENERATOR, "distilbert/distilgpt2"], generator_folder)
+    models = dict.fromkeys([DEFAULT_EMBEDDER, languages.CLASSIFIER], embedder)
+    models |= dict.fromkeys([languages.GENERATOR, recipes.TUNED_GENERATOR], generator_folder)
     for name, folder in models.items():
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).symlink_to(folder)
@@ -38,7 +38,7 @@ def init(fedsyn, tmp_path, embedder, generator_folder):
 
 @pytest.mark.parametrize("privacy", [[], ["--epsilon", 8]], ids=["plain", "private"])
 def test_the_default_runs_well_and_needs_no_generator(init, fedsyn, tmp_path, privacy):
-    (tmp_path / recipes.GENERATOR).unlink()
+    (tmp_path / languages.GENERATOR).unlink()
     status, out, _ = init(*privacy)
     assert status == 0 and "Strategy  fedridge: " in out
     assert "nothing to preview" in fedsyn("preview", "fedsyn.toml")[1]

@@ -18,7 +18,7 @@ FILES = {
 MISTAKES = {
     "run TOY data.label=stars": "has no column 'stars'",
     "run TOY data.text=label": "both data.text and data.label",
-    """run TOY 'data.label=["a", "b"]'""": "exactly one label",
+    """run TOY 'data.label=["a", "b"]'""": "multi-label",
     "run TOY data.train=missing.csv": "There is no file",
     "run TOY data.train=~nobody-at-all/a.csv": "There is no file",
     "run TOY data.train=one.csv": "1 distinct label",
@@ -52,7 +52,7 @@ MISTAKES = {
     "run deep0.toml": "32 files deep",
     "init missing.csv": "There is no file",
     "init one.csv": "name one with --",
-    "init several.csv --text text --label label": "lists of labels",
+    "init several.csv --text text --label label --class x --class y": "and --label-separator",
     "predict . one.csv": "not a run folder",
     "report .": "no run folder",
 }

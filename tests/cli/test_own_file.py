@@ -9,6 +9,7 @@ import pytest
 from sklearn.metrics import confusion_matrix
 
 import fedsyn as api
+from fedsyn.generation.prompts import Prompts
 from fedsyn.models.building import saved_classifier
 from tests import toy
 
@@ -41,7 +42,8 @@ def test_init_finds_the_columns_and_quotes_no_row(fedsyn, tmp_path, header, colu
     assert status == 0 and f"Text      {columns[0]!r}" in out and "Rows      120" in out
     assert (*config.data.text, config.data.label) == columns
     assert config.data.labels == ["negative", "positive"]
-    assert 'notes on "films"' in config.prompt.user
+    chat = Prompts.of(config.prompt, config.data.labels, 1).longest()
+    assert 'notes on "films" {here}, on the subject of negative' in chat.user
     assert not any(row[2] in written + out for row in rows)
     assert fedsyn("init", "a.csv")[0] == 2 and (tmp_path / "fedsyn.toml").read_text() == written
 
@@ -129,6 +131,12 @@ def test_long_texts_are_counted_and_can_keep_their_tail(
     ]
     file = write(tmp_path / "a.csv", rows, ("text", "label"))
     overrides = [f"data.train={file}", "data.max-length=12", "strategy.name=central", "rounds=1"]
+    whole, cut = (
+        json.loads(fedsyn("check", toy_config, *overrides, f"data.keep={keep}", "--json")[1])
+        for keep in ("all", "head")
+    )
+    assert (whole["share_cut"], whole["share_in_windows"]) == (0, 0.25)
+    assert (cut["share_cut"], cut["share_in_windows"]) == (0.25, 0)
     assert "25.0% of texts are over" in fedsyn("check", toy_config, *overrides)[1]
 
     model = saved_classifier(run_locally(*overrides, "data.keep=head-and-tail").model(), cpu)
