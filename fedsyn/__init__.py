@@ -67,6 +67,7 @@ if TYPE_CHECKING:
     from fedsyn.utils.errors import BudgetUsedUp, InputError, RunError
     from fedsyn.utils.files import read_versioned, write_json
     from fedsyn.utils.seeds import derive_seed, random_stream
+    from fedsyn.utils.words import is_unspaced, join_words, split_words
 
 # Large CPU tensors come and go at every step, and touching fresh small pages can take a fifth of
 # the time. This asks PyTorch for huge pages; it must be set before its first allocation.

@@ -6,7 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsyn import QUOTES, Chat, Holder, Payload, Server, Share, Text, client_step, random_stream
+from fedsyn import (
+    QUOTES,
+    Chat,
+    Holder,
+    Payload,
+    Server,
+    Share,
+    Text,
+    client_step,
+    join_words,
+    random_stream,
+    split_words,
+)
 from strategies.feedback import FeedbackSettings, FeedbackStrategy
 
 
@@ -60,10 +72,10 @@ class PrivateEvolution(FeedbackStrategy):
         order, requests = random.permutation(len(self.survivors)), []
         for place in range(server.config.generator.texts_per_round):
             text, label = self.survivors[order[place % len(order)]]
-            chat, words = server.generator.prompts.draw(label, random), text[0].split()
+            chat, words = server.generator.prompts.draw(label, random), split_words(text[0])
             quote = chat.reply[:1] if chat.reply[:1] in QUOTES else ""
             requests.append(
-                (label, replace(chat, reply=quote + " ".join(words[: len(words) // 2])))
+                (label, replace(chat, reply=quote + join_words(words[: len(words) // 2])))
             )
         return requests
 

@@ -23,6 +23,7 @@ from fedsyn.data.overlap import BY_CHANCE, share_in_common
 from fedsyn.data.tasks import read_text_task
 from fedsyn.models.building import check_model, new_classifier
 from fedsyn.models.classifier import Classifier
+from fedsyn.models.coverage import MULTILINGUAL_EMBEDDER, poor_coverages
 from fedsyn.models.embedder import check_embedder
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import terms_of
@@ -161,6 +162,8 @@ class SiteRun:
             check_embedder(place, config.data.max_length)
         if self.opens_global_model:
             check_model(config.server.model, task, config, config.server, False)
+        if not self.site_ledger.has_reserved(self.run):
+            self._check_language()
         if self.privacy and not (self.site.public_start or self.site_ledger.has_reserved(self.run)):
             self._check_provenance()
 
@@ -189,11 +192,30 @@ class SiteRun:
         remove(self.folder.working_states(self.config, self.run))
         return self.folder.read_result()["held_out"]
 
+    def _models(self) -> tuple[list[str], list[str]]:
+        """Return where the run's shared models are at this site, and its own if it trains one."""
+        config, shared = self.config, [*self.worker.embedder_places.values()]
+        shared += [config.server.model] * self.opens_global_model
+        return shared, [config.clients.models[0].name] * self.strategy.spec.trains_clients
+
+    def _check_language(self) -> None:
+        """The server learns that a model is unfit, but no figure, and not which model.
+
+        A site with a limit opens only the models in its own folder, and no term of a run changes
+        the sample or the threshold. So asking again, or with a crafted tokenizer, tells no more.
+        """
+        shared, own = self._models()
+        for coverage in poor_coverages(shared + own, self.own_task.train.texts):
+            if coverage.is_unreadable:
+                raise Misconfigured(
+                    "A model of the run cannot read its texts. Choose one that knows their "
+                    f"language, such as {MULTILINGUAL_EMBEDDER}.",
+                    f"{coverage}.",
+                )
+
     def _check_provenance(self) -> None:
         """The server counts the ε of the models that it names, but a limit cannot rely on that."""
-        config, names = self.config, [*self.worker.embedder_places.values()]
-        names += [config.server.model] * self.opens_global_model
-        own = [config.clients.models[0].name] * self.strategy.spec.trains_clients
+        names, own = self._models()
         paid = {run.run for run in self.site_ledger.reservations() if run.epsilon}
         unpaid = [run for run in earlier_runs(names + own) if run["run"] not in paid]
         unknown = earlier_runs(own) if self.model.name == self.site.model else []

@@ -6,6 +6,7 @@ from fedsyn.data.examples import Examples
 from fedsyn.data.units import unit_labels
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.seeds import random_stream
+from fedsyn.utils.words import split_words
 
 SENTENCE_WORDS = 12  # a row this long is taken for a sentence
 SHARED_WORDS = 6  # rows that share an n-gram this long come from one sentence
@@ -35,7 +36,7 @@ def split_phrases(examples: Examples, fraction: float, seed: int) -> tuple[Examp
 
     Where rows are phrases of one another, as in SST-2, a plain split would reward memorization.
     """
-    words = [" ".join(text).split() for text in examples.texts]
+    words = [split_words(" ".join(text)) for text in examples.texts]
     sentences = np.flatnonzero([len(row) >= SENTENCE_WORDS for row in words])
     held_out = random_stream(seed, "validation").permutation(sentences)
     held_out = np.sort(held_out[: round(fraction * len(sentences))])

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+COLONS = (":", "\N{FULLWIDTH COLON}")  # A line that ends with one only announces a text.
+
 
 @dataclass(frozen=True)
 class Chat:

@@ -12,22 +12,26 @@ from torch import Tensor
 
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.data.examples import Text
-from fedsyn.generation.backend import Backend, Chat, Completion, Preference, Trace
+from fedsyn.generation.backend import COLONS, Backend, Chat, Completion, Preference, Trace
 from fedsyn.generation.prompts import Prompts
 from fedsyn.utils.errors import RunError
 from fedsyn.utils.seeds import derive_seed, random_stream
+from fedsyn.utils.words import is_vowel_sign
 
 if TYPE_CHECKING:  # Importing peft takes seconds.
     from fedsyn.generation.reward import RewardTrainer
 
-QUOTES = '"“”'
+QUOTES = '"“”„«»「」『』'
 FEWEST_DISTINCT = 4
 # The pattern is narrow, because "I can't log in" is a valid support ticket.
 REFUSAL = re.compile(
     r"\bas an? (ai|language model)\b|\bI(.m| am) (just |only )?an? (ai|(large )?language model)\b"
     r"|\bI(.m| am)? ?(can.?not|can.t|won.t|will not|unable to|not able to) "
     r"(assist|comply|fulfill?|help (you )?with th|(provide|generate|write|create) (you )?"
-    r"(th(at|is)\W*$|such|content|(an? |any )?example))",
+    r"(th(at|is)\W*$|such|content|(an? |any )?example))"
+    r"|\bals (KI|(KI-)?Sprachmodell)(?![\w-])|\ben tant qu.(IA|e modèle de langage)\b"
+    r"|\bcomo (una? )?modelo de (lenguaje|linguagem)\b|\bкак языковая модель"  # noqa: RUF001
+    r"|作为一?个?(AI|人工智能|语言模型)|(AI|言語モデル)として",
     re.IGNORECASE,
 )
 
@@ -79,7 +83,10 @@ class _Novelty:
 
     @staticmethod
     def _key(text: Text) -> Text:
-        return tuple("".join(filter(str.isalnum, sentence.casefold())) for sentence in text)
+        return tuple(
+            "".join(own for own in sentence.casefold() if own.isalnum() or is_vowel_sign(own))
+            for sentence in text
+        )
 
 
 class Generator:
@@ -211,5 +218,7 @@ class Generator:
 def _clean(line: str, completion: Completion) -> str:
     """Strip the quotes around a sentence. Return "" if the model wrote no sentence."""
     says_something = any(character.isalnum() for character in completion.text)
-    is_preamble = line.endswith(":")  # An example is "Here is a review:".
-    return line.strip(QUOTES + " ") if says_something and not is_preamble else ""
+    is_preamble = line.endswith(COLONS)  # An example is "Here is a review:".
+    # The limit on tokens can cut a character of several bytes in two.
+    line = line.rstrip("\N{REPLACEMENT CHARACTER}")
+    return line.strip(QUOTES + " \N{NO-BREAK SPACE}") if says_something and not is_preamble else ""

@@ -5,6 +5,9 @@ Placeholders come late in a template, so that the prompts of a batch share a lon
 
 from fedsyn.config.schema import PromptConfig
 from fedsyn.data.examples import Task
+from fedsyn.data.languages import languages_of
+
+LANGUAGE = "data-language"  # the default prompt's attribute, for texts that are not English
 
 _MOVIE_REVIEWS = PromptConfig(
     system="You are a film critic.",
@@ -70,14 +73,39 @@ _BUILTIN = {
 }
 
 
-def complete_prompt(given: PromptConfig, task: Task) -> PromptConfig:
-    """Fill the keys that the config leaves out from the task's default prompt."""
+def complete_prompt(
+    given: PromptConfig, task: Task, stored: PromptConfig | None = None, is_used: bool = True
+) -> PromptConfig:
+    """Fill the keys that the config leaves out from the task's default prompt.
+
+    Its language is that of the test rows, which are public. A resumed run keeps the `stored` one.
+    """
     default = _BUILTIN.get(task.builtin or "") or _from_label_names(task)
+    if stored:
+        default = _in_languages(default, (stored.attributes or {}).get(LANGUAGE))
+    elif is_used and not (task.builtin or (given.user and given.openings)):
+        default = _in_languages(default, _languages(task))
     changes = given.model_dump(exclude_none=True)
     for table in ("labels", "attributes"):
         if table in changes:
             changes[table] = (getattr(default, table) or {}) | changes[table]
     return default.model_copy(update=changes)
+
+
+def _languages(task: Task) -> list[str] | None:
+    """Without test rows, only the labels' names show the language."""
+    texts = task.test.texts if task.tests else []
+    found = languages_of(texts or [(name,) for name in task.label_names if not name.isascii()])
+    return found if found is None else found or ["the language of the classes' names"]
+
+
+def _in_languages(prompt: PromptConfig, languages: list[str] | None) -> PromptConfig:
+    """Ask for the language, and drop the openings, which would start an English sentence."""
+    if not languages:
+        return prompt
+    user = f"{prompt.user} Write it in {{{LANGUAGE}}}."
+    changes = {"user": user, "attributes": {LANGUAGE: languages}, "openings": ['"']}
+    return prompt.model_copy(update=changes)
 
 
 def _from_label_names(task: Task) -> PromptConfig:

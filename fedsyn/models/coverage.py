@@ -11,12 +11,15 @@ import numpy as np
 from fedsyn.data.examples import Text
 from fedsyn.data.languages import sample_of
 from fedsyn.utils.errors import InputError
+from fedsyn.utils.words import is_vowel_sign
 
 MULTILINGUAL_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MULTILINGUAL_CLASSIFIER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
-UNREADABLE, MUCH_LOST = 0.4, 0.05  # fractions of a text's letters
-FRAGMENTED = 2.9  # letters per token; English has about 4
+UNREADABLE, MUCH_LOST = 1 / 3, 0.05  # fractions of a text's letters
+# Letters per token. An English model has 4 on English, 2.6 on German and 1 on Russian.
+FRAGMENTED, SPELLED_OUT = 2.9, 1.5
+MULTILINGUAL_VOCABULARY = 100_000  # with this many tokens, another model would split no less
 SYLLABLE_LETTERS = 4  # a Chinese, Japanese or Korean character counts as this many letters
 FOREIGN_LETTERS = 0.003  # German has about five times this fraction of letters beyond ASCII
 HUB_SECONDS = 3
@@ -27,6 +30,7 @@ class Coverage:
     model: str
     lost: float  # the mean fraction of a text's letters that no known token covers
     letters_per_token: float  # among the letters that are covered
+    vocabulary: int
 
     @property
     def is_unreadable(self) -> bool:
@@ -34,7 +38,8 @@ class Coverage:
 
     @property
     def is_poor(self) -> bool:
-        return self.lost >= MUCH_LOST or self.letters_per_token < FRAGMENTED
+        least = SPELLED_OUT if self.vocabulary >= MULTILINGUAL_VOCABULARY else FRAGMENTED
+        return self.lost >= MUCH_LOST or self.letters_per_token < least
 
     @property
     def advice(self) -> str:
@@ -73,7 +78,9 @@ def measure(model: str, tokenizer: Any, sentences: Sequence[str]) -> Coverage:
                 tokens += 1
         letters += int(weights[is_covered].sum())
         lost.append(weights[~is_covered].sum() / weights.sum())
-    return Coverage(model, float(np.mean(lost or [0])), letters / max(tokens, 1))
+    return Coverage(
+        model, float(np.mean(lost or [0])), letters / max(tokens, 1), tokenizer.get_vocab_size()
+    )
 
 
 def coverages(models: Iterable[str], texts: Sequence[Text]) -> list[Coverage]:
@@ -130,5 +137,5 @@ def _tokenizer_file(model: str, file: str = "tokenizer.json") -> str:
 
 def _letters_in(character: str) -> int:
     if not character.isalpha():
-        return 0
+        return is_vowel_sign(character)
     return SYLLABLE_LETTERS if unicodedata.east_asian_width(character) == "W" else 1

@@ -10,6 +10,7 @@ from fedsyn.config.schema import PartitionConfig
 from fedsyn.data.examples import Examples
 from fedsyn.data.labels import is_number
 from fedsyn.data.splits import subsample
+from fedsyn.models.coverage import poor_coverages
 from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.plan import Plan
 from fedsyn.utils.errors import listing, printable
@@ -26,6 +27,8 @@ def notes_on(plan: Plan) -> list[str]:
     # The task's own notes count private rows.
     notes = [] if privacy else list(plan.task.notes)
     notes += [*plan.overridden, *plan.public[1], *_on_length(plan), *_on_client_noise(plan)]
+    is_public = len(plan.task.train) and not plan.config.protects_own_rows
+    notes += on_language(plan, plan.task.train if is_public else plan.task.test)
     if run := plan.reference:
         notes.append(
             "This low-batch proxy run is NOT PRIVATE: rank settings with it, but do not release "
@@ -63,12 +66,23 @@ def notes_on(plan: Plan) -> list[str]:
 
 def notes_for_holder(plan: Plan) -> list[str]:
     """Return notes on a private file. ε does not cover them, so they are never stored."""
-    return [*plan.task.left_out, *on_persons(plan)] if plan.config.protects_own_rows else []
+    if not plan.config.protects_own_rows:
+        return []
+    # Where the test rows show the same, `notes_on` has said it.
+    language = [] if on_language(plan, plan.task.test) else on_language(plan, plan.task.train)
+    return [*plan.task.left_out, *on_persons(plan), *language]
 
 
 def tell_holder(notes: Iterable[str]) -> None:
     for note in () if IN_A_STUDY in os.environ else notes:
         print(f"Note, for the data's holder alone: {printable(note)}", file=sys.stderr)
+
+
+def on_language(plan: Plan, examples: Examples) -> list[str]:
+    return [
+        f"A model reads the texts badly: {coverage}. {coverage.advice}"
+        for coverage in poor_coverages(plan.readers, examples.texts)
+    ]
 
 
 def on_persons(plan: Plan) -> list[str]:

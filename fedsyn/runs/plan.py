@@ -1,6 +1,5 @@
 """A run's plan: everything that can be decided, or refused, before any training."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +13,6 @@ from fedsyn.config.tables import dotted, spell
 from fedsyn.config.validate import validate
 from fedsyn.data.examples import Task, Text
 from fedsyn.data.federated import FederatedDataset
-from fedsyn.data.images.tasks import has_images
 from fedsyn.data.stores import data_folder
 from fedsyn.data.tasks import load_public_texts
 from fedsyn.generation.prompts import Prompts
@@ -22,6 +20,14 @@ from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget, inherited, noises_for
 from fedsyn.runs.budgets import budget_of, reads_rows, reference_of, releases_size
+from fedsyn.runs.checks import (
+    check_folders,
+    check_head,
+    check_language,
+    check_models,
+    check_problem,
+    check_task,
+)
 from fedsyn.runs.federation import check_federation, without_rows
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.provenance import earlier_runs, inheriting_epsilon
@@ -30,7 +36,7 @@ from fedsyn.runs.tracking import check_trackers
 from fedsyn.runtime.devices import Compute
 from fedsyn.runtime.placement import Placement
 from fedsyn.strategy import Spec, Strategy, find_strategy, strategy_settings, with_strategy_settings
-from fedsyn.utils.errors import InputError, suggest
+from fedsyn.utils.errors import InputError
 
 if TYPE_CHECKING:
     from fedsyn.generation.backends import GeneratorSpec
@@ -66,13 +72,13 @@ class Plan:
             config = as_begun(config, begun.read_config())
         settings = strategy_settings(config.strategy)
         placement = Placement.of(config)
-        _check_folders(config)
+        check_folders(config)
         check_trackers(config.tracking)
         chosen = find_strategy(config.strategy.name)
         written, config = config, chosen.configure(config, settings)
         overridden = tuple(_overridden(written, config))
-        _check_head(config, chosen.spec)
-        _check_problem(config, chosen.spec)
+        check_head(config, chosen.spec)
+        check_problem(config, chosen.spec)
         if chosen.spec.is_centralized or deployed:
             partition = config.partition.model_copy(update={"column": None})
             config = config.model_copy(update={"partition": partition})
@@ -88,8 +94,10 @@ class Plan:
         if task.holders:
             config = chosen.configure(_with_clients(config, len(dataset.rows)), settings)
             check_federation(config, deployed)
-        _check_task(config, task)
-        prompt = complete_prompt(config.prompt, task)
+        check_task(config, task)
+        stored = begun.read_config().prompt if begun else None
+        is_prompted = chosen.spec.uses_generator and not task.format
+        prompt = complete_prompt(config.prompt, task, stored, is_prompted)
         prompts = Prompts.of(prompt, task.label_names, len(task.text_columns))
         plan = cls(
             config=with_strategy_settings(config).model_copy(update={"prompt": prompt}),
@@ -101,7 +109,9 @@ class Plan:
             deployed=deployed,
             overridden=overridden,
         )
-        missing_requirements = tuple(plan._check_models())
+        missing_requirements = tuple(check_models(plan))
+        if not begun:
+            check_language(plan)
         from fedsyn.runs.defaults import with_threads
 
         threaded = with_threads(plan.config, chosen.spec.trains_clients, deployed)
@@ -265,6 +275,16 @@ class Plan:
         return list(dict.fromkeys(names))
 
     @property
+    def readers(self) -> list[str]:
+        """The classifiers and embedders that read the texts, and that this machine opens."""
+        if self.task.format:
+            return []
+        names = [self.config.server.model] * (self.spec.uses_global_model or self.has_head)
+        if self.loads_client_models and not self.spec.tunes_generator:
+            names += [model.name for model in self.config.clients.models]
+        return names + self.embedders
+
+    @property
     def models(self) -> list[str]:
         generator = [self.config.generator.model] if self.uses_generator else []
         return self.classifiers + self.embedders + generator
@@ -313,29 +333,6 @@ class Plan:
                 by_model.setdefault(repr(self.config.clients.model_of(client)), []).append(client)
         return {clients[end] for clients in by_model.values() for end in (0, -1)}
 
-    def _check_models(self) -> list[str]:
-        # Imported last: transformers takes seconds, and most mistakes are found without it.
-        from fedsyn.models.building import check_language_model, check_model
-        from fedsyn.models.embedder import check_embedder
-
-        config, task, has_global = self.config, self.task, self.spec.uses_global_model
-        if task.format and (self.spec.uses_generator or self.spec.tunes_generator):
-            raise InputError(
-                f"{config.strategy.name} needs text, and this task has images. Choose a strategy "
-                "that averages weights, such as fedavg, or a centralized one."
-            )
-        if has_global:
-            check_model(config.server.model, task, config, config.server, has_global)
-        for name in self.embedders:
-            check_embedder(name, config.data.max_length)
-        if self.spec.tunes_generator:
-            check_language_model(task, config)
-            return self.generator.missing_requirements()
-        if self.loads_client_models:
-            for name in dict.fromkeys(model.name for model in config.clients.models):
-                check_model(name, task, config, config.clients, has_global)
-        return self.generator.missing_requirements() if self.uses_generator else []
-
 
 def _overridden(written: Config, configured: Config) -> Iterator[str]:
     """Yield a note for each value, other than a default, that `Strategy.configure` has changed."""
@@ -353,57 +350,3 @@ def _overridden(written: Config, configured: Config) -> Iterator[str]:
 def _with_clients(config: Config, count: int) -> Config:
     clients = validate(ClientsConfig, config.clients.as_table() | {"count": count}, "clients.")
     return config.model_copy(update={"clients": clients})
-
-
-def _check_task(config: Config, task: Task) -> None:
-    """Check the settings that must fit the task's labels and columns."""
-    if isinstance(weights := config.clients.class_weights, dict):
-        for name in weights.keys() - set(task.label_names):
-            hint = suggest(name, task.label_names)
-            raise InputError(f"clients.class-weights names {name!r}, not a label. {hint}")
-    if config.data.keep == "head-and-tail" and (len(task.text_columns) != 1 or task.format):
-        raise InputError('data.keep = "head-and-tail" is for single texts; leave it out.')
-
-
-def _check_problem(config: Config, spec: Spec) -> None:
-    name, data = config.strategy.name, config.data
-    if data.problem not in spec.problems:
-        raise InputError(
-            f"{name} cannot serve a {data.problem} task. Choose one such as fedridge or fedavg."
-        )
-    if data.problem == "regression" and spec.uses_generator and not data.public:
-        raise InputError(f"Regression has no labels to prompt with, so {name} needs data.public.")
-    if data.problem != "single-label" and (config.clients.class_weights or has_images(data)):
-        raise InputError("Images and clients.class-weights need a single-label task.")
-
-
-def _check_head(config: Config, spec: Spec) -> None:
-    name = config.strategy.name
-    of_clients, of_server = config.clients.head == "ridge", config.server.head == "ridge"
-    shares_one_model = spec.sends_weights or spec.is_centralized
-    can_start = shares_one_model and not (spec.tunes_generator or spec.uses_generator)
-    if of_clients and not (can_start and of_server):
-        raise InputError(
-            f"{name} cannot start its clients from a closed-form head; leave out clients.head, "
-            "or choose central or a strategy that averages weights, such as fedavg."
-        )
-    if of_server and not (of_clients or spec.global_model == "classifier-or-head"):
-        raise InputError(
-            f"{name} solves for no closed-form head; leave out server.head, or choose fedridge or "
-            "fedstg-plus."
-        )
-    is_noised_elsewhere = spec.is_client_level_dp or config.dp_noise != config.dp_guarantee
-    if of_server and is_noised_elsewhere:
-        raise InputError(
-            "A closed-form head needs each client's own noise on its sums, which this run does "
-            "not add; leave out clients.head."
-        )
-
-
-def _check_folders(config: Config) -> None:
-    for key, folder in (
-        ("clients.state-folder", config.clients.state_folder),
-        ("generator.adapter-folder", config.generator.adapter_folder),
-    ):
-        if folder and not (os.path.isdir(folder) and os.access(folder, os.W_OK)):  # noqa: PTH112
-            raise InputError(f"{key} is {folder}, which is no folder to write in; create it.")

@@ -6,18 +6,23 @@ import regex
 
 _CHINESE_OR_JAPANESE = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc"
 _SOUTHEAST_ASIAN = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
-UNSPACED = f"[{_CHINESE_OR_JAPANESE}{_SOUTHEAST_ASIAN}]"
-# Many scripts write their vowels as marks. U+FE0F is a mark too, but belongs to an emoji.
-MARK = r"(?:(?!\ufe0f)[\p{Mn}\p{Mc}])"
+_UNSPACED = f"[{_CHINESE_OR_JAPANESE}{_SOUTHEAST_ASIAN}]"
 
-_ANY_UNSPACED = regex.compile(UNSPACED)
-_TAKES_NO_SPACE = regex.compile(rf"{UNSPACED}|[\u3001-\u303f\uff01-\uff20]")
+# Indic scripts and Thai write vowels as marks. Accents and emoji take marks of no script.
+_VOWEL_SIGN = regex.compile(r"(?!\p{Inherited})\p{M}")
+_ANY_UNSPACED = regex.compile(_UNSPACED)
+_TAKES_NO_SPACE = regex.compile(rf"{_UNSPACED}|[\u3001-\u303f\uff01-\uff20]")
 # Thai and Lao write some vowels before their consonant.
 _WORD = regex.compile(
     rf"(?:[{_CHINESE_OR_JAPANESE}]\p{{M}}*){{1,2}}"
     rf"|(?:[\u0e40-\u0e44\u0ec0-\u0ec4]?(?=[{_SOUTHEAST_ASIAN}])\X){{1,3}}"
-    rf"|(?:(?!{UNSPACED}).)+"
+    rf"|(?:(?!{_UNSPACED}).)+"
 )
+
+
+def is_vowel_sign(character: str) -> bool:
+    """Whether the character is a part of a word that `str.isalpha` misses."""
+    return _VOWEL_SIGN.match(character) is not None
 
 
 def is_unspaced(text: str) -> bool:

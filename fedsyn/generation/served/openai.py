@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from fedsyn.generation.backend import Backend, Chat, Completion
+from fedsyn.generation.backend import COLONS, Backend, Chat, Completion
 from fedsyn.generation.served.endpoint import Endpoint, Json, Refused
 from fedsyn.utils.errors import InputError, RunError
 from fedsyn.utils.seeds import derive_seed
@@ -70,4 +70,4 @@ def sentence_in(reply: str, chat: Chat, parts: Sequence[str]) -> str:
         lines = [line for line in named if line] or [
             line for line in lines if not line.lower().startswith(others)
         ]
-    return next((line for line in lines if not line.endswith(":")), "")
+    return next((line for line in lines if not line.endswith(COLONS)), "")

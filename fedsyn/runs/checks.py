@@ -1,0 +1,99 @@
+"""Refusing a config that does not fit its strategy, its task or its models."""
+
+import os
+from typing import TYPE_CHECKING
+
+from fedsyn.config.schema import Config
+from fedsyn.data.examples import Task
+from fedsyn.data.images.tasks import has_images
+from fedsyn.models.coverage import check_readable
+from fedsyn.strategy import Spec
+from fedsyn.utils.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from fedsyn.runs.plan import Plan
+
+
+def check_task(config: Config, task: Task) -> None:
+    """Check the settings that must fit the task's labels and columns."""
+    if isinstance(weights := config.clients.class_weights, dict):
+        for name in weights.keys() - set(task.label_names):
+            hint = suggest(name, task.label_names)
+            raise InputError(f"clients.class-weights names {name!r}, not a label. {hint}")
+    if config.data.keep == "head-and-tail" and (len(task.text_columns) != 1 or task.format):
+        raise InputError('data.keep = "head-and-tail" is for single texts; leave it out.')
+
+
+def check_problem(config: Config, spec: Spec) -> None:
+    name, data = config.strategy.name, config.data
+    if data.problem not in spec.problems:
+        raise InputError(
+            f"{name} cannot serve a {data.problem} task. Choose one such as fedridge or fedavg."
+        )
+    if data.problem == "regression" and spec.uses_generator and not data.public:
+        raise InputError(f"Regression has no labels to prompt with, so {name} needs data.public.")
+    if data.problem != "single-label" and (config.clients.class_weights or has_images(data)):
+        raise InputError("Images and clients.class-weights need a single-label task.")
+
+
+def check_head(config: Config, spec: Spec) -> None:
+    name = config.strategy.name
+    of_clients, of_server = config.clients.head == "ridge", config.server.head == "ridge"
+    shares_one_model = spec.sends_weights or spec.is_centralized
+    can_start = shares_one_model and not (spec.tunes_generator or spec.uses_generator)
+    if of_clients and not (can_start and of_server):
+        raise InputError(
+            f"{name} cannot start its clients from a closed-form head; leave out clients.head, "
+            "or choose central or a strategy that averages weights, such as fedavg."
+        )
+    if of_server and not (of_clients or spec.global_model == "classifier-or-head"):
+        raise InputError(
+            f"{name} solves for no closed-form head; leave out server.head, or choose fedridge or "
+            "fedstg-plus."
+        )
+    is_noised_elsewhere = spec.is_client_level_dp or config.dp_noise != config.dp_guarantee
+    if of_server and is_noised_elsewhere:
+        raise InputError(
+            "A closed-form head needs each client's own noise on its sums, which this run does "
+            "not add; leave out clients.head."
+        )
+
+
+def check_folders(config: Config) -> None:
+    for key, folder in (
+        ("clients.state-folder", config.clients.state_folder),
+        ("generator.adapter-folder", config.generator.adapter_folder),
+    ):
+        if folder and not (os.path.isdir(folder) and os.access(folder, os.W_OK)):  # noqa: PTH112
+            raise InputError(f"{key} is {folder}, which is no folder to write in; create it.")
+
+
+def check_models(plan: "Plan") -> list[str]:
+    """Refuse a model that does not fit, and return what this machine lacks for the generator."""
+    # Imported last: transformers takes seconds, and most mistakes are found without it.
+    from fedsyn.models.building import check_language_model, check_model
+    from fedsyn.models.embedder import check_embedder
+
+    config, task, has_global = plan.config, plan.task, plan.spec.uses_global_model
+    if task.format and (plan.spec.uses_generator or plan.spec.tunes_generator):
+        raise InputError(
+            f"{config.strategy.name} needs text, and this task has images. Choose a strategy "
+            "that averages weights, such as fedavg, or a centralized one."
+        )
+    if has_global:
+        check_model(config.server.model, task, config, config.server, has_global)
+    for name in plan.embedders:
+        check_embedder(name, config.data.max_length)
+    if plan.spec.tunes_generator:
+        check_language_model(task, config)
+        return plan.generator.missing_requirements()
+    if plan.loads_client_models:
+        for name in dict.fromkeys(model.name for model in config.clients.models):
+            check_model(name, task, config, config.clients, has_global)
+    return plan.generator.missing_requirements() if plan.uses_generator else []
+
+
+def check_language(plan: "Plan") -> None:
+    """Only the data holder sees this error. In a deployment, each site checks its own rows."""
+    for examples in (plan.task.train, plan.task.test):
+        check_readable(plan.readers, examples.texts)
