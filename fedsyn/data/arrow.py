@@ -15,6 +15,7 @@ from fedsyn.data.table import Stream, Table, as_cell
 from fedsyn.utils.errors import InputError
 
 BATCH_ROWS, BATCH_BYTES = 4096, 16 * 2**20
+SMALL_BATCH_ROWS = 128
 
 
 def read_parquet(path: Path, bounded: bool) -> Stream:
@@ -37,10 +38,9 @@ def read_arrow(source: str, table: Any) -> Stream:
 def _parquet_batches(path: Path, file: Any, bounded: bool) -> Iterator[Any]:
     metadata = pyarrow.parquet.read_metadata(file)
     limits.check_shape(path, metadata.num_rows if bounded else 1, metadata.num_columns)
-    for index in range(max(metadata.num_row_groups, 1)):
-        if not index:
-            yield metadata.schema.to_arrow_schema().with_metadata(metadata.metadata or {})
-        if not (metadata.num_rows and (group := metadata.row_group(index)).num_rows):
+    yield metadata.schema.to_arrow_schema().with_metadata(metadata.metadata or {})
+    for index in range(metadata.num_row_groups):
+        if not (group := metadata.row_group(index)).num_rows:
             continue
         columns = [group.column(place) for place in range(group.num_columns)]
         size = sum(own.total_uncompressed_size + 8 * own.num_values for own in columns)
@@ -48,14 +48,20 @@ def _parquet_batches(path: Path, file: Any, bounded: bool) -> Iterator[Any]:
             raise limits.too_much_text(path)
         if size > group.num_rows * BATCH_BYTES:
             raise limits.too_long(path, 1)
-        # A text that many rows repeat is stored once, and stays so until its size is known.
-        deltas = [own for own in columns if any("DELTA" in name for name in own.encodings)]
-        shared = [own.path_in_schema for own in columns if own not in deltas]
+        # A text that many rows repeat is stored once, and stays so until its size is known. Arrow
+        # would hold all of a large column in that form, so such columns come in small batches.
+        shared = [own.path_in_schema for own in columns if _is_small(own)]
+        most = BATCH_ROWS if len(shared) == len(columns) else SMALL_BATCH_ROWS
         reader = pyarrow.parquet.ParquetFile(
             file, metadata=metadata, read_dictionary=shared, buffer_size=2**20, pre_buffer=False
         )
-        rows = min(64 if deltas else BATCH_ROWS, group.num_rows * BATCH_BYTES // max(size, 1))
+        rows = min(most, group.num_rows * BATCH_BYTES // max(size, 1))
         yield from reader.iter_batches(rows, row_groups=[index], use_threads=False)
+
+
+def _is_small(column: Any) -> bool:
+    is_delta = any("DELTA" in name for name in column.encodings)  # Arrow cannot share these
+    return not is_delta and column.total_uncompressed_size < BATCH_BYTES // 2
 
 
 def _read_batches(source: str, schema: Any, batches: Iterable[Any]) -> Stream:

@@ -36,7 +36,7 @@ def sample_of(blocks: Iterable[bytes]) -> bytes:
     """Gather lines that tell encodings apart. ASCII ones do not, however many come first."""
     sample = bytearray()
     for block in blocks:
-        if _looks_like_ascii(block) and not sample:
+        if is_wide(block) and not sample:
             return block
         if not block.isascii():
             sample += b"".join(line + b"\n" for line in block.splitlines() if not line.isascii())
@@ -48,7 +48,7 @@ def sample_of(blocks: Iterable[bytes]) -> bytes:
 def encoding_of(sample: bytes, declared: str | None) -> str:
     """Name a sample's encoding. Text that is evidently Unicode overrules the `declared` one."""
     declared = declared and codec_name(declared)
-    if not _looks_like_ascii(sample):
+    if not is_wide(sample):
         lines = sample.decode(errors="surrogateescape").split("\n")[:-1]
         # A few broken lines are an error in a UTF-8 file, and no reason to misread the others.
         if lines and 2 * sum(not _UNDECODED.search(line) for line in lines) >= len(lines):
@@ -96,9 +96,7 @@ def decoded_lines(file: Any, source: object, encoding: str) -> Iterator[str]:
                 if _UNDECODED.search(line):
                     raise UnicodeError
                 line = line.removeprefix("\ufeff")
-            if "\0" in line:
-                raise InputError(f"{source} is not a text file; save it as UTF-8.")
-            yield line
+            yield line.replace("\0", "")  # fixed-width exports pad texts with it
     except UnicodeError:
         raise InputError(
             f"{source}, line {max(number, 1)}: not {encoding.upper()}. Save the whole file as "
@@ -145,9 +143,10 @@ class TextFile:
             yield number, line
 
 
-def _looks_like_ascii(raw: bytes) -> bool:
-    """UTF-16 and ISO-2022 write other scripts in bytes that are valid ASCII."""
-    return b"\0" in raw or b"\x1b$" in raw
+def is_wide(raw: bytes) -> bool:
+    """UTF-16 and ISO-2022 write other scripts in bytes that may all be valid ASCII."""
+    marks = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
+    return raw.startswith(marks) or raw.count(0) > len(raw) / 50 or b"\x1b$" in raw
 
 
 def _blocks(path: Path, bounded: bool) -> Iterator[bytes]:

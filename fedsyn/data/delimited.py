@@ -135,7 +135,8 @@ def _quote(lines: list[str], delimiter: str) -> str:
 
 
 def _parse(file: TextFile, layout: _Layout) -> Stream:
-    source, record = str(file.path), []
+    source = str(file.path)
+    record: list[str] = []  # the lines of the row that is being read
 
     def lines() -> Iterator[str]:
         size = 0

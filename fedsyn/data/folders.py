@@ -8,7 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedsyn.data import limits
-from fedsyn.data.decoding import UTF8, decoded_lines, encoding_of, notes_on, opened, sample_of
+from fedsyn.data.decoding import (
+    UTF8,
+    decoded_lines,
+    encoding_of,
+    is_wide,
+    notes_on,
+    opened,
+    sample_of,
+)
 from fedsyn.data.table import Stream, Table
 from fedsyn.utils.errors import InputError
 
@@ -58,7 +66,7 @@ def holds_images(path: Path) -> bool:
 
 def splits_in(folder: Path) -> dict[str, list[Path]]:
     """Return each split's files or its folder of classes, or nothing if none is for training."""
-    found = defaultdict(list)
+    found: dict[str, list[Path]] = defaultdict(list)
     for entry in _entries(folder):
         if (split := split_named(entry.name)) and entry.is_dir():
             inner = _entries(entry)
@@ -88,13 +96,13 @@ def read_classes(folder: Path, declared: str | None) -> Stream:
         )
     limits.check_shape(folder, len(files), 2)
     # Files are saved one by one, so those that are not Unicode may stand among those that are.
-    others = (raw for file, _ in files if b"\0" not in (raw := _bytes(file)) and not _is_utf8(raw))
+    others = (raw for file, _ in files if not (is_wide(raw := _bytes(file)) or _is_utf8(raw)))
     encoding = encoding_of(sample_of(others), declared)
 
     def rows() -> Iterator[tuple[int, list[str]]]:
         for number, (file, label) in enumerate(files, start=1):
             raw = _bytes(file)
-            own = encoding_of(raw, None) if b"\0" in raw else UTF8 if _is_utf8(raw) else encoding
+            own = encoding_of(raw, None) if is_wide(raw) else UTF8 if _is_utf8(raw) else encoding
             yield number, ["".join(decoded_lines(io.BytesIO(raw), file, own)).strip(), label]
 
     notes = notes_on(f"Some files of {folder}", encoding, declared)

@@ -27,10 +27,12 @@ def lists_in(file: TextFile) -> dict[str, Records]:
     def by_place(records: list[Any]) -> Records:
         return lambda: enumerate(records, start=1)
 
-    filled = (piece.strip() for piece in file.pieces() if piece.strip())
-    first, second = next(filled, ""), next(filled, "")
-    is_cut = len(first) >= limits.MAX_ROW_CHARACTERS
-    if first.startswith("{") and first.endswith("}") and second and not is_cut:
+    filled = (piece for piece in file.pieces() if piece.strip())
+    end = first = next(filled, "")
+    while end and not end.endswith("\n"):  # a long line comes in pieces
+        end = next(filled, "")
+    second = next(filled, "")
+    if first.lstrip().startswith("{") and end.rstrip().endswith("}") and second:
         return {"": by_line}
     document = _parse(file, _whole(file), 1)
     if not isinstance(document, dict):
@@ -76,7 +78,7 @@ def _flattened(record: dict[str, Any], above: str = "", depth: int = 1) -> Itera
 
 def _is_columns(value: Any) -> bool:
     """Whether this is an object with a list for each column, as `Dataset.to_dict` gives."""
-    columns = value.values() if isinstance(value, dict) else [None]
+    columns: Iterable[Any] = value.values() if isinstance(value, dict) else [None]
     return all(isinstance(own, list) for own in columns) and len(set(map(len, columns))) == 1
 
 
@@ -107,5 +109,6 @@ def _parse(file: TextFile, text: str, line: int) -> Any:
 def _not_an_object(source: str, line: int) -> InputError:
     return InputError(
         f"{source}, line {line}: each line must be one whole JSON object, or the file one list of "
-        'them, or an object with such lists under "train" and "test".'
+        'them, or an object with such lists under "train" and "test". JSON allows no '
+        "comments, code fences or trailing commas."
     )

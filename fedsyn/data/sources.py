@@ -30,8 +30,9 @@ def read_tables(
         tests[VALIDATION] = held_out(data.validation, folders.VALIDATION)
     if not data.train:
         assert builtin, "the config demands a name or a file"
+        train = builtin.read("train")
         own = {} if data.test else {key: builtin.read(s) for key, s in builtin.tests.items()}
-        return builtin.read("train"), own | tests
+        return train, own | tests
 
     splits = open_splits(data.train, columns, data.encoding)
     train = collect(splits.pop(folders.TRAIN)(), columns)

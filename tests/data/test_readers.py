@@ -66,6 +66,7 @@ def test_any_table_survives_writing_and_reading(tmp_path_factory, rows, kind):
         ("bom.csv", CLEAN.encode("utf-8-sig")),
         ("utf16.csv", CLEAN.encode("utf-16")),
         ("windows.csv", CLEAN.replace("\n", "\r\n").encode("cp1252")),
+        ("padded.csv", CLEAN.replace("NA,", "NA\0,").encode()),
         ("old-mac.csv", CLEAN.replace("\n", "\r").encode()),
         ("ZIPPED.CSV.GZ", gzip.compress(CLEAN.encode(), mtime=0)),
         ("titled.csv", f"Export of May\n\n{CLEAN}".encode()),
