@@ -59,7 +59,7 @@ class FedDF(Strategy):
         for name, neighbours in cohort.by_model().items():
             self.models[name].load_trained(neighbours.average_from(self.models[name].trained()))
         if texts := self.server.shared_texts():
-            objective = Imitation(cohort.mean_logits(texts))
+            objective = Imitation(cohort.mean_logits(texts), problem=self.server.problem)
             for model in self.models.values():
                 self.server.fit_afresh(model, texts, objective, self.settings.passes, _cosine)
         return {}

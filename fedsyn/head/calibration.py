@@ -9,12 +9,9 @@ COARSE_FACTORS = [2.0**power for power in range(-3, 4)]  # under DP, every extra
 SHARPNESS = 4  # at this multiple of the largest factor, the softmax acts as an argmax
 
 
-def left_out(logits: Tensor, labels: Tensor, leverage: float, target: float) -> Tensor:
-    """Approximate each row's leave-one-out logits under a ridge head.
-
-    `target` is the regression target of a row's true label.
-    """
-    return (logits - leverage * target * F.one_hot(labels, logits.shape[1])) / (1 - leverage)
+def left_out(logits: Tensor, fitted: Tensor, leverage: float) -> Tensor:
+    """Approximate each row's leave-one-out logits under a ridge regression on `fitted`."""
+    return (logits - leverage * fitted) / (1 - leverage)
 
 
 def overconfidence(logits: Tensor, labels: Tensor, factors: list[float]) -> Tensor:

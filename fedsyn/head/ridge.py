@@ -24,7 +24,9 @@ class Solution:
     bias: Tensor
     penalty: float
     leverage: float  # how much of its own target a row's fitted value holds, on average
-    error: float  # by generalised cross-validation, for one-hot targets
+    error: float  # by generalised cross-validation
+    mean: Tensor  # of each target
+    deviation: Tensor  # of its fitted values
 
 
 @dataclass(frozen=True)
@@ -33,32 +35,36 @@ class Sums:
 
     gram: Tensor
     cross: Tensor
+    squares: Tensor | None = None  # Σ y², which targets of 0 and 1 can do without
 
     @classmethod
-    def of(cls, batches: Iterable[tuple[Tensor, Tensor]]) -> "Sums":
+    def of(cls, batches: Iterable[tuple[Tensor, Tensor]], is_real: bool = False) -> "Sums":
         """Sum over one or more batches of features and their targets."""
-        gram = cross = torch.zeros(())
+        gram = cross = squares = torch.zeros(())
         for features, targets in batches:
             x = F.pad(features, (0, 1), value=1.0)
             upper = torch.zeros(x.shape[1], x.shape[1])
             for start in range(0, len(upper), BLOCK):  # the blocks below mirror these
                 upper[start : start + BLOCK, start:] = x[:, start : start + BLOCK].T @ x[:, start:]
             gram, cross = upper.double().add_(gram), cross + (x.T @ targets).double()
-        return cls(_mirrored(gram), cross)
+            squares = squares + targets.double().square().sum(0)
+        return cls(_mirrored(gram), cross, squares if is_real else None)
 
     @staticmethod
-    def shapes(features: int, targets: int) -> dict[str, list[int]]:
-        return {"gram": [(features + 1) * (features + 2) // 2], "cross": [features + 1, targets]}
+    def shapes(features: int, targets: int, is_real: bool = False) -> dict[str, list[int]]:
+        sums = {"gram": [(features + 1) * (features + 2) // 2], "cross": [features + 1, targets]}
+        return sums | ({"squares": [targets]} if is_real else {})
 
     def packed(self) -> dict[str, Tensor]:
-        return {"gram": self.gram[_triangle(len(self.gram))], "cross": self.cross}
+        sums = {"gram": self.gram[_triangle(len(self.gram))], "cross": self.cross}
+        return sums if self.squares is None else sums | {"squares": self.squares}
 
     @classmethod
     def unpacked(cls, tensors: Mapping[str, Tensor]) -> "Sums":
         size = len(tensors["cross"])
         upper = torch.zeros(size, size, dtype=torch.float64)
         upper.masked_scatter_(_triangle(size), tensors["gram"].double())
-        return cls(_mirrored(upper), tensors["cross"].double())
+        return cls(_mirrored(upper), tensors["cross"].double(), tensors.get("squares"))
 
     @property
     def rows(self) -> float:
@@ -85,11 +91,15 @@ class Sums:
 
         freedom = 1 + len(gram) - penalty * (probes * probed).sum().item() / PROBES
         leverage = min(freedom / rows, 1 - 1 / (rows + 1))
-        spread = rows - totals.square().sum() / rows
+        spread = (
+            totals if self.squares is None else self.squares
+        ).sum() - totals.square().sum() / rows
         residual = spread - (weight * cross).sum() - penalty * weight.square().sum()
         # The rounding of a secure sum can leave the matrix indefinite at the least penalties.
         error = math.inf if failed else residual.item() / rows / (1 - leverage) ** 2
-        return Solution(weight.T, totals / rows - self.mean @ weight, penalty, leverage, error)
+        mean, explained = totals / rows, (weight * (cross - penalty * weight)).sum(0) / rows
+        bias, deviation = mean - self.mean @ weight, explained.clamp(min=0).sqrt()
+        return Solution(weight.T, bias, penalty, leverage, error, mean, deviation)
 
     def best(self) -> Solution:
         """Solve at the penalty where generalised cross-validation stops improving."""

@@ -1,17 +1,19 @@
 """What a client sums for the head. Each factor of a product depends on its own row alone."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedsyn.head import platt
 from fedsyn.head.calibration import left_out, overconfidence
-from fedsyn.head.ridge import Sums
+from fedsyn.head.ridge import Solution, Sums
 from fedsyn.models.sentence_classifier import Head
 from fedsyn.privacy.sums import ROWS_AT_ONCE, Factors
+from fedsyn.problems import MultiLabel, Regression
 from fedsyn.protocol.messages import Payload
 from fedsyn.utils.errors import RunError
 
@@ -21,22 +23,41 @@ if TYPE_CHECKING:
 BIAS_FEATURE = 0.15  # it is appended to the features, which then have a norm of 1
 OFFSET_SCALES = (0.93, 0.33)  # so that a row is clipped only beyond a distance of 1.1
 RESIDUAL_NORM = 0.3  # a longer residual is scaled to a length of 1, and a shorter one in proportion
+LINE_NORM = 8.0  # a row is clipped only if it lies over two standard deviations out
 
 
 def ridge_sums(holder: "Holder", request: Payload) -> Payload:
     """The sufficient statistics of the sent head's features or, without one, of the embeddings."""
     features_of = Head.of(request.tensors).features if request.tensors else lambda own: own
-    return _scaled(Sums.of(_batches(holder, features_of)).packed(), request)
+    sums = Sums.of(_batches(holder, features_of), isinstance(holder.problem, Regression))
+    return _scaled(sums.packed(), request)
 
 
 def score_alone(holder: "Holder", request: Payload) -> Payload:
     """Fit a head to this client's rows alone, and score it on the test rows that were sent."""
-    head = Head.of(request.tensors)
+    head, problem = Head.of(request.tensors), holder.problem
     own = Sums.of(_batches(holder, head.features)).solve(request.values["penalty"])
     head = head.with_output(own.weight, own.bias)
-    parts = request.tensors["embeddings"].split(ROWS_AT_ONCE)
-    right = torch.cat([head(part).argmax(1) for part in parts]) == request.tensors["labels"]
-    return Payload({"score": right.double().mean().item()})
+    logits = torch.cat(list(map(head, request.tensors["embeddings"].split(ROWS_AT_ONCE))))
+    if isinstance(problem, MultiLabel):
+        logits, problem = _calibrated_alone(holder, head, own, logits)
+    scores = problem.scores(logits, request.tensors["labels"].numpy())
+    return Payload({"score": scores[problem.metric]})
+
+
+def _calibrated_alone(
+    holder: "Holder", head: Head, own: Solution, scores: Tensor
+) -> tuple[Tensor, MultiLabel]:
+    """Give the baseline the same Platt scaling and threshold as the federation's head gets."""
+    least, bins = 0.5 / len(holder.rows), platt.FINE_BINS
+    slope, offset = platt.pilot(own.mean.clamp(least, 1 - least).float(), own.deviation.float())
+    counts = torch.zeros(())
+    for fitted, targets in _batches(holder, head):
+        logits = slope * left_out(fitted, targets, own.leverage) + offset
+        counts = counts + platt.histogram(logits, targets, bins)
+    factor, shift = platt.platt_scaling(counts, bins, noise=0.0)
+    problem = MultiLabel(platt.best_threshold(counts, bins, factor, shift, noise=0.0))
+    return factor * (slope * scores + offset) + shift, problem
 
 
 def offset_sum(holder: "Holder", request: Payload) -> Payload:
@@ -69,11 +90,65 @@ def gradient_sum(holder: "Holder", request: Payload) -> Payload:
     return _summed(holder, request, factors)
 
 
+def target_moments(holder: "Holder", request: Payload) -> Payload:
+    """Sum each target and its square, as two columns."""
+
+    def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        targets = _targets(holder, labels)
+        second = targets if isinstance(holder.problem, Regression) else torch.ones(len(labels), 1)
+        return targets, F.pad(second, (1, 0), value=1.0) / moment_norm(targets.shape[1])
+
+    return _summed(holder, request, factors)
+
+
+def moment_norm(outputs: int) -> float:
+    """A row is clipped only if it has over four labels, or a value outside the range."""
+    return math.sqrt(2 * min(outputs, 4))
+
+
+def residual_sum(holder: "Holder", request: Payload) -> Payload:
+    """Sum the negative gradients of the squared error, in units of `bound`."""
+    head = _checked_head(holder, request)
+
+    def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        features = head.features(embeddings)
+        residuals = _targets(holder, labels) - head.output(features)
+        return features, residuals / request.values["bound"]
+
+    return _summed(holder, request, factors)
+
+
+def line_sums(holder: "Holder", request: Payload) -> Payload:
+    """Sum (x, 1)ᵀ(x, 1, y) for the head's output x and the standardised value y."""
+    head, values = _checked_head(holder, request), request.values
+
+    def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        x = F.pad(head(embeddings), (0, 1), value=1.0)
+        y = (_targets(holder, labels) - values["mean"]) / values["deviation"]
+        return x / LINE_NORM, torch.cat([x, y], 1)
+
+    return _summed(holder, request, factors)
+
+
+def logit_counts(holder: "Holder", request: Payload) -> Payload:
+    """Sum the histogram of each label's logits, in units of `norm`."""
+    head, values = _checked_head(holder, request), request.values
+
+    def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        targets = _targets(holder, labels)
+        logits = _left_out(head(embeddings), targets, values)
+        # Under privacy this is one row's histogram, and otherwise already that of a batch.
+        counts = platt.histogram(logits, targets, values["bins"])
+        return counts.view(1, -1) / values["norm"], torch.ones(1, 1)
+
+    return _summed(holder, request, factors)
+
+
 def overconfidence_sum(holder: "Holder", request: Payload) -> Payload:
     head, values = _checked_head(holder, request), request.values
 
     def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        logits = left_out(head(embeddings), labels, values["leverage"], values["target"])
+        logits = _left_out(head(embeddings), _targets(holder, labels), values)
         gaps = overconfidence(logits, labels, values["factors"])
         return gaps / math.sqrt(gaps.shape[1]), torch.ones(len(gaps), 1)
 
@@ -85,14 +160,14 @@ def brier_gains(holder: "Holder", request: Payload) -> Payload:
     head, values, tensors = _checked_head(holder, request), request.values, request.tensors
 
     def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        features, truth = head.features(embeddings), F.one_hot(labels, len(holder.labels))
+        features, truth = head.features(embeddings), _targets(holder, labels)
         logits = head.output(features)
         correction = F.linear(features, tensors["correction.weight"], tensors["correction.bias"])
 
         def brier(weight: float) -> Tensor:
             blended = logits + weight * correction  # which still holds all of the row's own label
-            blended = left_out(blended, labels, values["leverage"], values["target"])
-            return (blended.softmax(1) - truth).square().sum(1)
+            expected = holder.problem.expected(_left_out(blended, truth, values))
+            return (expected - truth).square().sum(1)
 
         gains = brier(0)[:, None] - torch.stack(list(map(brier, values["weights"])), 1)
         return gains / 2, torch.ones(len(gains), 1)
@@ -105,6 +180,7 @@ STEPS = {
     for step in (
         *(ridge_sums, score_alone),
         *(offset_sum, gram_matrix, gradient_sum, overconfidence_sum, brier_gains),
+        *(target_moments, residual_sum, line_sums, logit_counts),
     )
 }
 
@@ -119,9 +195,18 @@ def _checked_head(holder: "Holder", request: Payload) -> Head:
 def _batches(
     holder: "Holder", features_of: Callable[[Tensor], Tensor]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    labels = F.one_hot(torch.from_numpy(holder.rows.labels), len(holder.labels)).float()
-    parts = holder.embeddings.split(ROWS_AT_ONCE)
-    return zip(map(features_of, parts), labels.split(ROWS_AT_ONCE), strict=True)
+    labels = torch.from_numpy(holder.rows.labels).split(ROWS_AT_ONCE)
+    for embeddings, own in zip(holder.embeddings.split(ROWS_AT_ONCE), labels, strict=True):
+        yield features_of(embeddings), _targets(holder, own)
+
+
+def _targets(holder: "Holder", labels: Tensor) -> Tensor:
+    return holder.problem.targets(labels, len(holder.labels))
+
+
+def _left_out(logits: Tensor, targets: Tensor, values: Mapping[str, Any]) -> Tensor:
+    fitted = torch.tensor(values["target"]) * targets + torch.tensor(values.get("offset", 0.0))
+    return left_out(logits, fitted, values["leverage"])
 
 
 def _summed(holder: "Holder", request: Payload, factors: Factors) -> Payload:

@@ -110,7 +110,7 @@ def _descend(
 
 def _centring(row_sums: HeadSums, ordinary: Tensor) -> tuple[Head, int]:
     """Return a head that only centres, whitens and normalises, and the releases it took."""
-    centre, width = _mean(row_sums, ordinary), ordinary.shape[1]
+    centre, width = noisy_mean(row_sums, ordinary), ordinary.shape[1]
     centring = {"centre.weight": torch.eye(width), "centre.bias": -centre}
     noise = (
         row_sums.cohort.noise_deviation(FOR_GRAM) * math.sqrt(2 * width) / row_sums.size
@@ -125,7 +125,7 @@ def _centring(row_sums: HeadSums, ordinary: Tensor) -> tuple[Head, int]:
     return Head.of(whitened), FOR_MEAN + FOR_GRAM
 
 
-def _mean(row_sums: HeadSums, ordinary: Tensor) -> Tensor:
+def noisy_mean(row_sums: HeadSums, ordinary: Tensor) -> Tensor:
     """Estimate the rows' mean from its direction and distance from the public texts' mean."""
     origin, width = ordinary.mean(0), ordinary.shape[1]
     sums = row_sums.product(steps.offset_sum, {"origin": origin}, [width, 2], FOR_MEAN).float()

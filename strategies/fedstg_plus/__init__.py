@@ -14,11 +14,11 @@ from fedsyn import (
     BudgetUsedUp,
     Cohort,
     Config,
+    InputError,
     Payload,
     Server,
     Sizes,
     Spec,
-    SquaredError,
     Strategy,
     Text,
     balanced_mean,
@@ -30,7 +30,7 @@ from strategies.fedstg_plus.augment import splices, swapped, with_words, words_o
 from strategies.fedstg_plus.label_skew import label_diversity, label_shares
 from strategies.fedstg_plus.nearest_words import nearest_words
 from strategies.fedstg_plus.settings import FedSTGPlusSettings
-from strategies.fedstg_plus.student import distil_and_choose
+from strategies.fedstg_plus.student import distil_and_choose, loss_towards
 
 CHECKED_TEXTS = 400  # on which a client compares its models
 NEIGHBOURS = 50  # that a word may be swapped for
@@ -42,7 +42,10 @@ class FedSTGPlus(Strategy):
 
     settings_class = FedSTGPlusSettings
     spec = Spec(
-        global_model="classifier-or-head", generator="frozen", replies="summed-with-shared-noise"
+        global_model="classifier-or-head",
+        generator="frozen",
+        replies="summed-with-shared-noise",
+        problems=("single-label", "multi-label"),
     )
     head_releases = HEAD_RELEASES + CORRECTION_RELEASES
 
@@ -53,6 +56,8 @@ class FedSTGPlus(Strategy):
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:
+        if settings.borrowed_texts and config.data.problem != "single-label":
+            raise InputError("Synthetic negatives need a single-label task; unset borrowed-texts.")
         return with_frozen_embedder(config) if config.server.head == "ridge" else config
 
     @classmethod
@@ -119,7 +124,7 @@ class FedSTGPlus(Strategy):
                 figures["ensemble_weight"] = server.head.correct(cohort, embeddings, teacher)
             teacher = server.head.model.head(embeddings)
         else:
-            objective = SquaredError(teacher)
+            objective = loss_towards(teacher, server.problem)
             server.fit_afresh(server.model, texts, objective, settings.passes, lambda x: 1 - x)
         if settings.client_texts:
             self._teach_clients(cohort, texts, teacher, number)
@@ -135,7 +140,7 @@ class FedSTGPlus(Strategy):
             server.score_clients_alone()
         taught = settings.client_texts
         if number < config.rounds or not (settings.held_out or self.has_head):
-            cohort.distil(texts[:taught], SquaredError(teacher[:taught]), passes=1)
+            cohort.distil(texts[:taught], loss_towards(teacher[:taught], server.problem), passes=1)
             return
         checks = min(CHECKED_TEXTS, len(texts) // 10) if settings.held_out else 0
         head = server.head.model.head.state_dict() if self.has_head and not config.dp_noise else {}
@@ -168,7 +173,8 @@ class FedSTGPlus(Strategy):
 
     def _teacher(self, cohort: Cohort, texts: list[Text], labels: Tensor) -> Tensor:
         """Return the ensemble's logits less its label prior. The first texts have `labels`."""
-        centre = self.settings.centre
+        # A sigmoid's logits cannot be shifted or scaled without changing what they predict.
+        centre = self.settings.centre if self.server.problem.name == "single-label" else "none"
         if centre == "rows" and not (self.server.config.dp_noise or self.is_borrowing):
             return scaled(cohort.weighted_logits(texts, centred=True))
         logits = cohort.weighted_logits(texts)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fedsyn import (
@@ -14,6 +13,7 @@ from fedsyn import (
     Holder,
     Imitation,
     Payload,
+    Problem,
     SquaredError,
     Text,
     Trainer,
@@ -29,6 +29,12 @@ def distil_and_choose(client: Holder, request: Payload) -> Payload:
     student = Student(client, teacher=request.tensors["teacher"], head=head, **request.values)
     (student.learn_privately if client.config.dp_noise else student.learn)()
     return Payload()
+
+
+def loss_towards(teacher: Tensor, problem: Problem) -> SquaredError | Imitation:
+    """A squared error would spend most of its effort on the many labels that a text lacks."""
+    kind = SquaredError if problem.name == "single-label" else Imitation
+    return kind(teacher, problem=problem)
 
 
 @dataclass
@@ -75,22 +81,29 @@ class Student:
         return self.client.config.server.head == "ridge"
 
     def _distil(self, trainer: Trainer, rows: np.ndarray | None = None) -> None:
-        count, client = len(self.texts) - self.checks, self.client
+        count, client, problem = len(self.texts) - self.checks, self.client, self.client.problem
         texts, teacher = self.texts[:count], self.teacher[:count]
         if not self._has_ridge_teacher:
-            trainer.fit(trainer.classifier.tokenize(texts), SquaredError(teacher), 1, client.seed)
+            tokens = trainer.classifier.tokenize(texts)
+            trainer.fit(tokens, loss_towards(teacher, problem), 1, client.seed)
             return
         priors = torch.zeros_like(teacher)
         if self.head and rows is not None and len(own := client.rows.take(rows)):
             # Real text carries a teacher best. Half of each target is the row's own label.
-            taught = self.head(client.embeddings[rows]).softmax(1)
-            truth = F.one_hot(torch.from_numpy(own.labels), taught.shape[1])
-            texts = texts + own.texts
-            teacher = torch.cat([teacher, ((taught + truth) / 2).clamp(min=1e-12).log()])
-            # Logit adjustment (Menon et al., 2021). Without it the model would learn that real
-            # text has only the labels that this client holds.
-            priors = torch.cat([priors, (truth.sum(0) + 0.5).log().expand_as(taught)])
-        imitation = Imitation(teacher + priors)
+            taught = problem.expected(self.head(client.embeddings[rows]))
+            truth = problem.targets(torch.from_numpy(own.labels), taught.shape[1])
+            if problem.name == "single-label":
+                # Logit adjustment (Menon et al., 2021). Without it the model would learn that real
+                # text has only the labels that this client holds.
+                blend, prior = (
+                    ((taught + truth) / 2).clamp(min=1e-12).log(),
+                    (truth.sum(0) + 0.5).log(),
+                )
+            else:
+                blend, prior = ((taught + truth) / 2).logit(eps=1e-6), torch.zeros(taught.shape[1])
+            texts, teacher = texts + own.texts, torch.cat([teacher, blend])
+            priors = torch.cat([priors, prior.expand_as(taught)])
+        imitation = Imitation(teacher + priors, problem=problem)
 
         def objective(logits: Tensor, rows: np.ndarray) -> Tensor:
             return imitation(logits + to_device(priors[rows], logits.device), rows)
@@ -106,13 +119,20 @@ class Student:
         """
         if not self.held_out:
             return 0.0
-        start, classes = len(self.texts) - self.checks, self.teacher.shape[1]
+        start, classes, problem = (
+            len(self.texts) - self.checks,
+            self.teacher.shape[1],
+            model.problem,
+        )
 
         def counts(texts: list[Text], labels: Tensor) -> tuple[Tensor, Tensor]:
-            right = model.logits(model.tokenize(texts)).argmax(1) == labels
-            return labels[right].bincount(minlength=classes), labels.bincount(minlength=classes)
+            said = problem.targets(problem.decode(model.logits(model.tokenize(texts))), classes)
+            true = problem.targets(labels, classes)
+            # With several labels, saying all of them would have the best recall, so it is F1.
+            counted = true if problem.name == "single-label" else (true + said) / 2
+            return (said * true).sum(0), counted.sum(0)
 
-        agreed, asked = counts(self.texts[start:], self.teacher[start:].argmax(1))
+        agreed, asked = counts(self.texts[start:], problem.decode(self.teacher[start:]))
         hits, rows = counts(held.texts, torch.from_numpy(held.labels)) if held else (0, 0)
         recall = (hits + TEXTS_WORTH * agreed / asked.clamp(min=1)) / (rows + TEXTS_WORTH)
         return recall.mean().item()

@@ -64,7 +64,7 @@ def test_left_out_logits_are_near_those_of_a_head_solved_without_the_row():
         others = torch.arange(len(features)) != row
         own = Sums.of([(features[others], targets[others])]).solve(0.1)
         naive[row] = own.weight @ features[row].double() + own.bias
-    found = left_out(7 * fitted, labels, fit.leverage, target=7) / 7
+    found = left_out(7 * fitted, 7 * F.one_hot(labels), fit.leverage) / 7
     assert (found - naive).norm() < (fitted - naive).norm() / 3
 
 
