@@ -83,11 +83,10 @@ def inheriting(config: Config, other: Config) -> Config:
     """Fill each unset setting whose default depends on the situation from `other`."""
     tables = {
         name: _filled(own, {key: getattr(theirs, key) for key in own.SITUATIONAL})
-        for name in ("clients", "server", "privacy", "federation")
+        for name in ("data", "clients", "server", "privacy", "federation")
         if (own := getattr(config, name)) and (theirs := getattr(other, name))
     }
-    data = _filled(config.data, {"keep": other.data.keep})  # an earlier release truncated texts
-    return config.model_copy(update=tables | {"data": data})
+    return config.model_copy(update=tables)
 
 
 def as_begun(config: Config, begun: Config) -> Config:

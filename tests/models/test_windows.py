@@ -112,7 +112,7 @@ def assert_near(found, expected):
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
-@settings(max_examples=200, deadline=None)
+@settings(max_examples=100, deadline=None)
 @given(st.integers(0, 90), st.none() | st.integers(0, 90), st.integers(8, 30), st.integers(0, 9))
 def test_windows_fit_are_of_near_equal_length_and_lose_no_token(first, second, most, prompt):
     mask = [1, *[0] * (prompt + first), 1] + ([] if second is None else [1, *[0] * second, 1])

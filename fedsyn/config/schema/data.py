@@ -35,6 +35,8 @@ METHODS_DATA_KEYS = (
 class DataConfig(Settings):
     """These keys choose [the task and its files](data.md)."""
 
+    SITUATIONAL = ("keep",)  # A run that began by truncating texts resumes so.
+
     name: Name | None = None
     """This names a built-in task, such as `sst2` or `cifar10`."""
     train: File | None = None
