@@ -60,8 +60,9 @@ def _joining(counts: Counts, separator: str) -> Joining | None:
     share, in_names = len(combined) / len(joined), separator in IN_NAMES
     if not combined or share < (0.5 if may_be_decimal else 0.3 if in_names else 0):
         return None
-    is_sure = share >= (1 if may_be_decimal else 0.5) and len(combined) > in_names
-    return Joining(separator, combined[0], share, is_sure)
+    # With many labels few stand alone, but then the cells are also too varied to be classes.
+    enough = 1 if may_be_decimal else 0 if hardly_repeat(counts) and not in_names else 0.5
+    return Joining(separator, combined[0], share, share >= enough and len(combined) > in_names)
 
 
 def _are_decimals(pairs: Collection[list[str]]) -> bool:
@@ -76,9 +77,18 @@ def are_numbers(cells: Collection[str]) -> bool:
 
 def are_real_values(counts: Counts) -> bool:
     """Tell whether the cells are numbers with fractions, and too varied to be classes."""
-    if not are_numbers(counts) or all(float(c.replace(",", ".")).is_integer() for c in counts):
+    if not have_fractions(counts):
         return False
-    return len(counts) > MOST_GRADES or hardly_repeat(counts)
+    are_shares = len(counts) > 3 and all(abs(_value(cell)) <= 1 for cell in counts)
+    return are_shares or len(counts) > MOST_GRADES or hardly_repeat(counts)
+
+
+def have_fractions(cells: Collection[str]) -> bool:
+    return are_numbers(cells) and not all(_value(cell).is_integer() for cell in cells)
+
+
+def _value(cell: str) -> float:
+    return float(cell.replace(",", "."))
 
 
 def hardly_repeat(counts: Counts) -> bool:

@@ -34,13 +34,14 @@ class Column:
     @cached_property
     def labels(self) -> Counter[str]:
         """Count the rows for each label, if the cells are taken as labels or lists of them."""
-        is_prose = self._mean_words > LABEL_WORDS and not self.likeness(LABEL_NAMES + KIND_NAMES)
-        joining = None if is_prose else joining_in(self.cells)
-        separator = joining.separator if joining and joining.is_sure else None
         counts: Counter[str] = Counter()
-        for cell, rows in Counter(map(fold, self.values)).items():
-            counts.update(dict.fromkeys(map(label_key, split_labels(cell, separator)), rows))
+        for cell, rows in Counter(self.values).items():
+            counts.update(dict.fromkeys(self._labels_in(cell), rows))
         return counts
+
+    @property
+    def is_named_like_a_cell(self) -> bool:
+        return self.labels.keys() >= self._labels_in(self.name)
 
     @property
     def repeats(self) -> bool:
@@ -91,6 +92,15 @@ class Column:
         """Score the column's name by the earliest of `words` that it contains, or 0 for none."""
         name = fold(self.name)
         return next((len(words) - place for place, word in enumerate(words) if word in name), 0)
+
+    def _labels_in(self, cell: str) -> set[str]:
+        return set(map(label_key, split_labels(fold(cell), self._separator)))
+
+    @cached_property
+    def _separator(self) -> str | None:
+        is_prose = self._mean_words > LABEL_WORDS and not self.likeness(LABEL_NAMES + KIND_NAMES)
+        joining = None if is_prose else joining_in(self.cells)
+        return joining.separator if joining and joining.is_sure else None
 
     @cached_property
     def _mean_words(self) -> float:

@@ -10,7 +10,7 @@ import torch
 from fedsyn.data.splits import subsample
 from fedsyn.models.building import random_features
 from fedsyn.models.hub import load_model_config, load_tokenizer
-from fedsyn.models.tokens import Inputs, set_keep, tokenize
+from fedsyn.models.tokens import set_keep, tokenize
 from fedsyn.runs.plan import Plan
 from fedsyn.runtime.arithmetic import fast_arithmetic
 
@@ -29,19 +29,12 @@ def estimated_seconds(plan: Plan) -> float | None:
     return START_SECONDS + _Work(plan).total() / (EFFICIENCY * _speed(plan))
 
 
-def sampled_tokens(plan: Plan, model: str) -> Inputs:
-    """Tokenize a sample of the training texts as a run does, with all their windows."""
-    tokenizer = load_tokenizer(model)
-    tokenizer.model_max_length = plan.config.data.max_length
-    set_keep(tokenizer, plan.config.data.keep)
-    return tokenize(tokenizer, subsample(plan.task.train, SAMPLED_TEXTS, seed=0).texts)
-
-
 class _Work:
     """Counts a run's floating-point operations."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.config = plan, plan.config
+        self.texts = subsample(plan.task.train, SAMPLED_TEXTS, seed=0).texts
         self.synthetic = plan.strategy.synthetic_texts(plan.config, plan.settings)
         evaluations = math.ceil(plan.config.rounds / plan.config.evaluation.every)
         self.scorings = evaluations * len(plan.task.test)
@@ -83,7 +76,11 @@ class _Work:
         return (BACKWARD * (own * self.row(name) + distillation) + scoring) * bool(rows)
 
     def _row(self, name: str) -> float:
-        return float(np.mean(sampled_tokens(self.plan, name).lengths)) * _per_token(name)
+        """A row's length counts all of its windows."""
+        tokenizer = load_tokenizer(name)
+        tokenizer.model_max_length = self.config.data.max_length
+        set_keep(tokenizer, self.config.data.keep)
+        return float(np.mean(tokenize(tokenizer, self.texts).lengths)) * _per_token(name)
 
     def _text(self, name: str) -> float:
         """Most synthetic texts end well before their limit."""

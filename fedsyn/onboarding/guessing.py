@@ -11,7 +11,7 @@ from itertools import combinations
 from pathlib import Path
 
 from fedsyn.data.cells import LABEL_NAMES, TEXT_NAMES, by_position
-from fedsyn.data.labels import is_number, label_key
+from fedsyn.data.labels import is_number
 from fedsyn.data.readers import read_table
 from fedsyn.data.spelling import YES
 from fedsyn.data.table import Table, fold
@@ -80,7 +80,7 @@ def guess_columns(file: Path, wishes: Wishes) -> Guess:
 
 def _has_header(file: Path, columns: Sequence[Column]) -> bool:
     names = [column.last_name for column in columns]
-    is_value = [label_key(column.name) in column.cells for column in columns]
+    is_value = [column.is_named_like_a_cell for column in columns]
     known = (name in TEXT_NAMES + LABEL_NAMES for name in names)
     if any(k and not v for k, v in zip(known, is_value, strict=True)) or names[:2] == ["0", "1"]:
         return True

@@ -21,6 +21,7 @@ from fedsyn.data.patterns import (
     are_real_values,
     count_keys,
     hardly_repeat,
+    have_fractions,
     joining_in,
     markers_in,
 )
@@ -127,7 +128,7 @@ def _of_cells(cells: Counter[str], column: str, wishes: Wishes) -> Labelling:
             f"labels. If so, add --label-separator {json.dumps(joining.separator)}, and if not, "
             f"{other}."
         )
-    if wishes.problem and not are_numbers(counts):
+    if wishes.problem:
         return Labelling(separator=_commonest_separator(counts))
     return Labelling("regression" if _are_values(counts, column) else "single-label")
 
@@ -148,7 +149,9 @@ def _are_values(counts: Counts, column: str) -> bool:
     if not are_numbers(counts):
         return False
     is_named = any(word in fold(column) for word in SCORE_NAMES)
-    if are_real_values(counts) or (is_named and len(counts) > MOST_GRADES):
+    if are_real_values(counts) or (
+        is_named and (len(counts) > MOST_GRADES or have_fractions(counts))
+    ):
         return True
     if len(counts) > MANY_NUMBERS and hardly_repeat(counts):
         raise InputError(

@@ -3,6 +3,7 @@
 import csv
 import json
 import tomllib
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -167,6 +168,23 @@ def test_scores_are_a_regression_task(init, spell):
     assert task.bounds == (0, 5) and "regression" in init.out
     assert "class-weights" not in init.config["clients"]
     assert "cannot serve" in init("--strategy", "fedstg-plus", times=1, label=values)
+
+
+def test_labels_that_never_stand_alone(init):
+    cells = [f"t{n}|t{n + step}|t{n + 9}" for n in range(12) for step in (1, 4)]
+    assert counts(init(times=1, tags=cells)) == Counter("|".join(cells).split("|"))
+
+
+def test_several_labels_without_a_header(fedsyn, tmp_path):
+    cells = ["blue#red", *["#".join(own) for own in SETS] * 2]
+    rows = map(",".join, zip(sentences("note", 13), cells, strict=True))
+    (tmp_path / "a.csv").write_text("\n".join(rows))
+    assert "Rows      13: blue 7, green 6, red 9" in fedsyn("init", "a.csv")[1]
+
+
+def test_scores_on_a_coarse_scale(init):
+    assert init(label=[0, 0.25, 0.5, 0.75, 1]).bounds == (0, 1)
+    assert init(similarity=[1, 2.5, 4, 5]).bounds == (1, 5)
 
 
 def test_whole_numbers_are_values_only_if_named_or_asked(init):

@@ -1,6 +1,8 @@
 """Every config that `fedsyn init` writes runs as it is, with toy models under the real names."""
 
+import json
 import tomllib
+from itertools import cycle
 
 import pytest
 
@@ -101,3 +103,21 @@ def test_public_examples_go_into_the_prompt_and_private_rows_do_not(init, tmp_pa
 def test_a_bad_option_writes_nothing(init, tmp_path, options, cause):
     status, _, error = init(*options)
     assert status == 2 and cause in error and not (tmp_path / "fedsyn.toml").exists()
+
+
+@pytest.mark.parametrize("privacy", [[], ["--epsilon", 8]], ids=["plain", "private"])
+@pytest.mark.parametrize("problem", ["multi-label", "regression"])
+def test_check_shows_each_kind_of_problem(init, fedsyn, tmp_path, problem, privacy):
+    for file in (tmp_path / "train.csv", tmp_path / "test.csv"):
+        texts = [row.partition(",")[0] for row in file.read_text().splitlines()[1:]]
+        cells = cycle(["a", "b", "a#b", "b#a"] if problem == "multi-label" else [0, 0.3, 0.6, 0.9])
+        file.write_text("\n".join(["text,label", *(f"{text},{next(cells)}" for text in texts)]))
+    assert init("--test", "test.csv", *privacy)[0] == 0
+    facts = json.loads(fedsyn("check", "fedsyn.toml", "--json")[1])
+    words, clients = fedsyn("check", "fedsyn.toml")[1], facts["clients"]
+    assert (facts["problem"], facts["train_rows"]) == (problem, 400) and problem in words
+    assert facts["coverage"][0]["lost"] == 0 and "Coverage  " in words
+    if problem == "regression":
+        assert sum(c["mean"] * c["examples"] for c in clients) == pytest.approx(400 * 0.45)
+    else:
+        assert sum(c["labels"]["a"] for c in clients) == 300
