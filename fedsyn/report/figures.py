@@ -140,8 +140,8 @@ def _predicted_against_true(settings: Mapping[Setting, list[Row]]) -> Chart:
             name = printable(run.result["data"]["labels"][0])[:30]
             panels.append(Panel(title, f"true {name}", f"predicted {name}", [series], "scatter"))
     caption = (
-        f"The global model on the scored rows, of which at most {MAX_POINTS:,} are drawn. A right "
-        "prediction lies on the dashed line. All are in values.csv in its run folder."
+        f"The global model on up to {MAX_POINTS:,} of the scored rows; values.csv in its run "
+        "folder has them all. An exact prediction lies on the dashed line."
     )
     return Chart.of("predicted-against-true", "Predicted against true", caption, panels)
 

@@ -9,7 +9,7 @@ import torch
 from fedsyn.config.schema import MAIN_METRICS, DataConfig
 from fedsyn.data.examples import Examples
 from fedsyn.data.labels import is_number
-from fedsyn.data.readers import read_table
+from fedsyn.data.readers import read_held_out
 from fedsyn.data.rows import Rows
 from fedsyn.problems.single_label import confusion_of
 from fedsyn.runs.breakdown import confusion_outcomes, label_outcomes, label_scores
@@ -80,7 +80,7 @@ def _examples(
 ) -> Examples:
     if both := set(text).intersection(data.label_columns):
         raise InputError(f"The column {both.pop()!r} is both --text and --label; change one.")
-    table = read_table(file, text + data.label_columns, encoding)
+    table = read_held_out(file, text + data.label_columns, encoding)
     if data.problem == "regression":
         return Rows.of(table, text, data, notes).examples(names, False, ANY_RANGE)
     # A site's file numbers the labels in the order of its own list, which may not be the run's.

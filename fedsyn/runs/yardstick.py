@@ -58,8 +58,9 @@ class Constant:
         title = FIELDS[problem].replace("_", " ")
         if problem == "regression":
             return cls(title, f"{own['value']:,.6g}", f"the mean, {own['value']:,.6g}", own)
-        labels = own.get("labels") or [own["label"]]
-        return cls(title, listing(labels, most=4), listing(map(repr, labels), most=4), own)
+        if problem == "multi-label":
+            return cls(title, quoted := listing(map(repr, own["labels"]), most=4), quoted, own)
+        return cls(title, own["label"], repr(own["label"]), own)
 
 
 def shortfalls(result: Record) -> list[str]:

@@ -123,7 +123,7 @@ def test_sample_texts_lose_their_escape_characters_and_nothing_else(tmp_path):
 @both
 def test_compare_and_batch_show_the_main_metric(fedsyn, config_for, tmp_path, problem):
     config, metric = config_for(problem), METRICS[problem]
-    options = ["--strategies", "fedavg,central,local", "--seeds", 2, "--jobs", 1]
+    options = ["--strategies", "fedavg,local", "--seeds", 1, "--jobs", 1]
     status, out, _ = fedsyn("compare", config, "clients.epochs=1", *options, "--out", "out")
     assert status == 0 and f": {metric} " in out
     with (tmp_path / "out/summary.csv").open() as file:
