@@ -25,6 +25,7 @@ import safetensors.torch
 import torch
 
 import fedsyn
+from fedsyn.config.schema import MAIN_METRICS
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.tokens import Tokens
 from fedsyn.utils.files import atomically, remove
@@ -35,7 +36,25 @@ TASKS = {
     "bbc_news": ("test", None, "news articles"),
     "sst2": ("validation", ["negative", "positive"], "sentences from film reviews"),
     "qqp": ("validation", ["different", "duplicate"], "pairs of questions"),
+    "germeval18": ("test", None, "tweets"),
+    "go_emotions": ("test", None, "comments from an online forum"),
+    "bbc_news+preamble": ("test", None, "news articles"),
 }
+PREAMBLE_WORDS = 200
+
+
+def columns_of(task, split):
+    source = Path(os.environ["FEDSYN_DATA_DIR"], task, f"{split}.parquet")
+    return pyarrow.parquet.read_table(source).to_pydict()
+
+
+def with_preambles(texts, split):
+    """Put other words of product reviews before each text."""
+    reviews = columns_of("amazon_reviews", "train" if split == "train" else "validation")["text"]
+    words = " ".join(np.random.default_rng(0).permutation(np.array(reviews, dtype=object))).split()
+    starts = range(0, len(texts) * PREAMBLE_WORDS, PREAMBLE_WORDS)
+    preambles = (" ".join(words[start : start + PREAMBLE_WORDS]) for start in starts)
+    return [f"{preamble}\n\n{text}" for preamble, text in zip(preambles, texts, strict=True)]
 
 
 def exported(task, out):
@@ -44,9 +63,11 @@ def exported(task, out):
     files = [out / f"{task}-{split}.csv" for split in ("train", "test")]
     for split, file in zip(("train", scored), files, strict=True):
         if not file.exists():
-            source = Path(os.environ["FEDSYN_DATA_DIR"], task, f"{split}.parquet")
-            columns = pyarrow.parquet.read_table(source).to_pydict()
-            columns["label"] = [names[y] if names else y for y in columns["label"]]
+            columns = columns_of(task.removesuffix("+preamble"), split)
+            if names:
+                columns["label"] = [names[y] for y in columns["label"]]
+            if task.endswith("+preamble"):
+                columns["text"] = with_preambles(columns["text"], split)
             with atomically(file) as draft, draft.open("w", newline="", encoding="utf-8") as stream:
                 csv.writer(stream).writerows([columns, *zip(*columns.values(), strict=True)])
     return files
@@ -107,18 +128,18 @@ def spread(values):
 
 
 def summary(results):
-    parts = [f"accuracy {spread([result['accuracy'] for result in results])}"]
+    metric = MAIN_METRICS[results[0]["data"]["problem"]]
+    shown = [key for key in (metric, "macro_f1", "micro_ap") if key in results[0]]
+    parts = [f"{key} {spread([result[key] for result in results])}" for key in shown]
     parts.append(f"calibration error at most {max(r['calibration_error'] for r in results):.3f}")
     clients = [client for result in results for client in result["clients"]]
-    if own := [client["accuracy"] for client in clients if client["accuracy"] is not None]:
+    if own := [client[metric] for client in clients if client[metric] is not None]:
         parts.append(f"clients {fmean(own):.3f}")
-    if alone := [client for client in clients if "accuracy_alone" in client]:
-        scores = [client["accuracy_alone"] for client in alone]
+    if both := [(c[metric], c[f"{metric}_alone"]) for c in clients if f"{metric}_alone" in c]:
+        scores = [alone for _, alone in both]
         parts.append(f"alone {fmean(scores):.3f}, at most {max(scores):.3f}")
         if own:
-            parts.append(
-                f"least gain {min(c['accuracy'] - c['accuracy_alone'] for c in alone):+.3f}"
-            )
+            parts.append(f"least gain {min(score - alone for score, alone in both):+.3f}")
     return ", ".join(parts)
 
 
