@@ -38,7 +38,7 @@ class Draft:
         # The test split of a private file is private too, until the user says otherwise.
         self.has_public_test = bool(wishes.test) or (self.has_own_test and not wishes.is_private)
         sets = [task.train] if wishes.test else [task.train, task.test]
-        self.counts = sum(own.label_counts(len(task.label_names)) for own in sets)
+        self.counts = np.sum([own.label_counts(len(task.label_names)) for own in sets], 0)
         self.rows = sum(map(len, sets))
         self.rare = self._rare_labels()
         self.models = models_for(task.test.texts if wishes.test else task.train.texts)
