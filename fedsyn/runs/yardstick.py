@@ -26,7 +26,7 @@ def constant_answer(problem: ProblemName, names: Sequence[str], labels: np.ndarr
 
 def _commonest(names: Sequence[str], labels: np.ndarray) -> Record:
     counts = np.bincount(labels)
-    return {"label": names[counts.argmax()], "accuracy": int(counts.max()) / len(labels)}
+    return {"label": names[int(counts.argmax())], "accuracy": int(counts.max()) / len(labels)}
 
 
 def _best_set(names: Sequence[str], labels: np.ndarray) -> Record:
