@@ -7,6 +7,15 @@ def migrated(stored: Config) -> Config:
     return _with_exact_sizes(_truncating(stored))
 
 
+def reading_as_before(stored: Config, labels: list[str]) -> Config:
+    """Such a run took any cell for a class, and any file that is not Unicode for Windows-1252."""
+    data = stored.data
+    if not (data.train or data.sites):
+        return stored
+    data = data.model_copy(update={"labels": data.labels or labels, "encoding": "cp1252"})
+    return stored.model_copy(update={"data": data})
+
+
 def _truncating(stored: Config) -> Config:
     """Its terms at a site left out `data.keep` where it was "head", the default of that time."""
     if "keep" in stored.data.model_fields_set:

@@ -46,17 +46,20 @@ def sample_of(blocks: Iterable[bytes]) -> bytes:
 
 
 def encoding_of(sample: bytes, declared: str | None) -> str:
-    """Name a sample's encoding. Text that is evidently Unicode overrules the `declared` one."""
-    declared = declared and codec_name(declared)
+    """Name a sample's encoding. `declared` is that of text which is not Unicode."""
     if not is_wide(sample):
         lines = sample.decode(errors="surrogateescape").split("\n")[:-1]
-        # A few broken lines are an error in a UTF-8 file, and no reason to misread the others.
-        if lines and 2 * sum(not _UNDECODED.search(line) for line in lines) >= len(lines):
-            return UTF8
-        if declared or not lines:
-            return UTF8 if not declared or declared.startswith("utf-") else declared
-    found = chardet.detect(sample, prefer_superset=True, compat_names=False)["encoding"]
-    return codec_name(found or declared or UTF8)
+        # One broken line is an error in a UTF-8 file, and chardet would misread all the others.
+        if 2 * sum(not _UNDECODED.search(line) for line in lines) >= len(lines):
+            return UTF8 if lines or not declared or is_unicode(declared) else codec_name(declared)
+        if declared and not is_unicode(declared):
+            return codec_name(declared)
+    found = chardet.detect(sample, prefer_superset=True, compat_names=False)
+    return codec_name(found["encoding"] or UTF8)
+
+
+def is_unicode(encoding: str) -> bool:
+    return codec_name(encoding).startswith("utf-")
 
 
 def codec_name(encoding: str) -> str:
@@ -67,20 +70,8 @@ def codec_name(encoding: str) -> str:
     return codecs.lookup(encoding).name.removesuffix("-sig")
 
 
-def if_plausible(path: Path, encoding: str | None) -> str | None:
-    """Return another file's encoding if it suits this one too, or else None, to detect it."""
-    if not (encoding and path.is_file()) or codec_name(encoding).startswith("utf-"):
-        return None
-    sample = sample_of(_blocks(path, bounded=True))
-    expected = sample.decode(encoding, errors="replace")
-    found = chardet.detect_all(sample, ignore_threshold=True, compat_names=False)
-    likely = (own for own in found if own["confidence"] >= 0.7 * found[0]["confidence"])
-    readings = (sample.decode(own["encoding"] or UTF8, errors="replace") for own in likely)
-    return encoding if expected in readings else None
-
-
 def notes_on(source: object, encoding: str, declared: str | None) -> list[str]:
-    if declared or encoding.startswith("utf-"):
+    if is_unicode(encoding) or (declared and not is_unicode(declared)):
         return []
     return [f"{source}: not UTF-8, so read as {encoding}. If that garbles it, name its encoding."]
 

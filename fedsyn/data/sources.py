@@ -5,7 +5,7 @@ from pathlib import Path
 from fedsyn.config.schema import DataConfig
 from fedsyn.data import folders
 from fedsyn.data.builtin import Builtin
-from fedsyn.data.decoding import UTF8, codec_name, if_plausible
+from fedsyn.data.decoding import UTF8, codec_name
 from fedsyn.data.delimited import unquoted
 from fedsyn.data.examples import VALIDATION
 from fedsyn.data.readers import Splits, collect, open_splits, read_held_out
@@ -22,7 +22,7 @@ def read_tables(
     """Return the training table, and the held-out ones by their metrics' suffix."""
 
     def held_out(path: Path, split: str) -> Table:
-        return read_held_out(path, columns, if_plausible(path, data.encoding), split)
+        return read_held_out(path, columns, data.encoding, split)
 
     tests = {"": held_out(data.test, folders.TEST)} if data.test else {}
     validates = data.score_on == "validation"

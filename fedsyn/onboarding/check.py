@@ -7,12 +7,9 @@ import numpy as np
 from fedsyn.config.schema import Config
 from fedsyn.data.examples import Examples
 from fedsyn.data.images.builtin import BUILTIN_IMAGES
-from fedsyn.data.splits import subsample
 from fedsyn.data.stores import local_split
 from fedsyn.generation.generator import replacement_cap
 from fedsyn.models.coverage import coverages
-from fedsyn.models.hub import load_tokenizer
-from fedsyn.models.tokens import MAX_TOKENS, set_keep, tokenize
 from fedsyn.models.vision.catalogue import build_network
 from fedsyn.onboarding import estimates
 from fedsyn.privacy.accounting import epsilon_of, round_up
@@ -21,7 +18,7 @@ from fedsyn.privacy.ledger import Ledger
 from fedsyn.runs.budgets import budget_of, reference_of
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record
-from fedsyn.runs.notes import notes_on, on_persons
+from fedsyn.runs.notes import notes_on, on_persons, text_lengths
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import MAX_CLIENT_ROWS
 from fedsyn.runs.synthetic import ledger_of
@@ -101,7 +98,7 @@ def overview(plan: Plan) -> Record:
         "problem": task.problem,
         "labels": label_counts(task.train, task.test),
         **({"range": list(task.bounds)} if task.bounds else {}),
-        **_lengths(plan),
+        **text_lengths(plan, plan.task.train, SAMPLED_TEXTS),
         "coverage": [asdict(own) for own in coverages(plan.readers, task.train.texts)],
         "clients": clients,
         **guarantee_record(config, _planned_epsilons(plan, clients)),
@@ -117,20 +114,6 @@ def overview(plan: Plan) -> Record:
         "needed_to_run": list(plan.missing_requirements),
         "prompt": _prompt(plan) if plan.uses_generator else [],
     }
-
-
-def _lengths(plan: Plan) -> Record:
-    """Give the fractions of the texts that are cut and that take several windows, at the worst."""
-    data, texts = plan.config.data, subsample(plan.task.train, SAMPLED_TEXTS, seed=0).texts
-    most = MAX_TOKENS if data.keep == "all" else data.max_length
-    cut, in_windows = [], [0.0]
-    for tokenizer in map(load_tokenizer, set(plan.readers)):
-        tokenizer.model_max_length = most + 1
-        set_keep(tokenizer, "head")
-        lengths = tokenize(tokenizer, texts).lengths
-        cut.append(float(np.mean(lengths > most)))
-        in_windows += [float(np.mean(lengths > data.max_length))] * (data.keep == "all")
-    return {"share_cut": max(cut, default=None), "share_in_windows": max(in_windows)}
 
 
 def _prompt(plan: Plan) -> list[str]:

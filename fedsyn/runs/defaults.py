@@ -96,7 +96,8 @@ def as_begun(config: Config, begun: Config) -> Config:
         rates = {model.name: model.learning_rate for model in begun.clients.models}
         models = [_filled(own, {"learning_rate": rates.get(own.name)}) for own in clients.models]
         clients = clients.model_copy(update={"models": models})
-    return inheriting(config.model_copy(update={"clients": clients}), begun)
+    data = _filled(config.data, {"labels": begun.data.labels, "encoding": begun.data.encoding})
+    return inheriting(config.model_copy(update={"clients": clients, "data": data}), begun)
 
 
 def learning_rate(name: str | None, settings: TrainingConfig, private: bool = False) -> float:

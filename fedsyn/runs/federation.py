@@ -6,7 +6,6 @@ import numpy as np
 
 from fedsyn.config.schema import RUNTIME_ONLY_KEYS, Config, DataConfig
 from fedsyn.data.builtin import BUILTINS
-from fedsyn.data.decoding import if_plausible
 from fedsyn.data.examples import NO_EXAMPLES, Task
 from fedsyn.data.federated import FederatedDataset
 from fedsyn.data.images.tasks import has_images
@@ -87,10 +86,7 @@ def _public_task(data: DataConfig, seed: int) -> Task:
     if not (data.public_labels or builtin):
         raise InputError(f"The server cannot see the sites' labels. Give {data.labels_key}.")
     if data.test:
-        encoding = if_plausible(data.test, data.encoding)
-        task = read_text_task(
-            data.model_copy(update={"train": data.test, "encoding": encoding}), None
-        )
+        task = read_text_task(data.model_copy(update={"train": data.test}), None)
         tests = {"": subsample(task.test, data.test_limit, seed)}
         return replace(task, train=NO_EXAMPLES, tests=tests)
     if data.name:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsyn.config.load import load_config, save_config
-from fedsyn.config.migration import migrated
+from fedsyn.config.migration import migrated, reading_as_before
 from fedsyn.config.schema import Config
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.files import durably, flush, locked, read_versioned, remove_drafts, write_json
@@ -125,7 +125,11 @@ class RunFolder:
         save_config(config, self.path / "config.toml")
 
     def read_config(self) -> Config:
-        return migrated(load_config(self.path / "config.toml"))
+        stored = load_config(self.path / "config.toml")
+        is_earlier = "problem" not in stored.data.model_fields_set and self.has_result()
+        if is_earlier and (result := self.read_result())["status"] != "completed":
+            stored = reading_as_before(stored, result["data"]["labels"])
+        return migrated(stored)
 
     def write_sizes(self, sizes: Sequence[int]) -> None:
         with durably(self.sizes) as draft:

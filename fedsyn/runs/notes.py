@@ -95,29 +95,39 @@ def on_persons(plan: Plan) -> list[str]:
     ]
 
 
-def share_cut(plan: Plan, examples: Examples, most_texts: int) -> float | None:
-    """Return the fraction of a sample of the texts that the worst tokenizer truncates."""
+def text_lengths(plan: Plan, examples: Examples, most_texts: int) -> dict[str, float | None]:
+    """Give the fractions of a sample that are cut and that take several windows, at the worst."""
     from fedsyn.models.hub import load_tokenizer  # transformers is slow to import
-    from fedsyn.models.tokens import tokenize
+    from fedsyn.models.tokens import MAX_TOKENS, set_keep, tokenize
 
-    names, most = plan.classifiers + plan.embedders, plan.config.data.max_length
-    if plan.task.format or not names:
-        return None
-    texts, shares = subsample(examples, most_texts, seed=0).texts, []
-    for tokenizer in map(load_tokenizer, dict.fromkeys(names)):
+    data, texts = plan.config.data, subsample(examples, most_texts, seed=0).texts
+    most = MAX_TOKENS if data.keep == "all" else data.max_length
+    cut, in_windows = [], [0.0]
+    for tokenizer in map(load_tokenizer, set(plan.readers)):
         tokenizer.model_max_length = most + 1
-        shares.append(float(np.mean(tokenize(tokenizer, texts).lengths > most)))
-    return max(shares)
+        set_keep(tokenizer, "head")
+        lengths = tokenize(tokenizer, texts).lengths
+        cut.append(float(np.mean(lengths > most)))
+        in_windows += [float(np.mean(lengths > data.max_length))] * (data.keep == "all")
+    return {"share_cut": max(cut, default=None), "share_in_windows": max(in_windows)}
 
 
 def _on_length(plan: Plan) -> list[str]:
     """Truncation is measured on the test rows, which are public."""
-    is_at_hand = len(plan.task.test) and not plan.deployed
-    share = share_cut(plan, plan.task.test, SAMPLED_TEXTS) if is_at_hand else None
-    if not (share and share > MANY_CUT):
+    from fedsyn.models.tokens import MAX_TOKENS
+
+    data, test = plan.config.data, plan.task.test
+    is_whole = data.keep == "all"
+    if is_whole:  # a token holds at least one byte
+        sizes = (sum(len(part.encode()) for part in text) for text in test.texts)
+        if max(sizes, default=0) <= MAX_TOKENS:
+            return []
+    is_at_hand = len(test) and not plan.deployed
+    share = text_lengths(plan, test, SAMPLED_TEXTS)["share_cut"] if is_at_hand else None
+    if not (share and (is_whole or share > MANY_CUT)):
         return []
-    limit = plan.config.data.max_length
-    return [f"{share:.0%} of the scored texts are cut at data.max-length, {limit} tokens."]
+    limit = f"the limit of {MAX_TOKENS:,}" if is_whole else f"data.max-length, {data.max_length}"
+    return [f"{share:.0%} of the scored texts are cut at {limit} tokens."]
 
 
 def _on_client_noise(plan: Plan) -> list[str]:

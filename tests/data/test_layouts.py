@@ -63,8 +63,8 @@ def test_letters_that_come_late_decide_the_encoding(tmp_path, encoding):
     assert (table.encoding, table.column("text")[-3:]) == (encoding, RUSSIAN)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1251", "koi8-r"])
-def test_a_test_file_may_have_another_encoding(tmp_path, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1251"])
+def test_a_test_file_is_unicode_or_in_the_declared_encoding(tmp_path, encoding):
     train = write(tmp_path / "a.csv", as_csv(RUSSIAN), "cp1251")
     test = write(tmp_path / "b.csv", as_csv(RUSSIAN), encoding)
     task = read_text_task(DataConfig(train=train, test=test, encoding="windows-1251"), None)

@@ -52,7 +52,7 @@ class DataConfig(Settings):
     text: Annotated[Names, Field(max_length=2)] | None = None
     """This names the text column, or two for pairs. Unset, it is the task's, or `text`."""
     encoding: Name | None = None
-    """This names the training file's text encoding, such as `cp1251`. Unset, it is detected."""
+    """Files that are not Unicode have this encoding, such as `cp1251`. Unset, it is detected."""
     problem: ProblemName = "single-label"
     """A row has one label, any number of them, or a real value."""
     label: Name | Annotated[list[Name], Field(min_length=2)] | None = None
