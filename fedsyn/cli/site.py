@@ -9,7 +9,7 @@ import typer
 from fedsyn.cli.options import JsonOption
 from fedsyn.config.load import load_config
 
-app = typer.Typer(help="Check, start and audit a site of a deployment.", no_args_is_help=True)
+app = typer.Typer(help="Set up, check, start and audit a site.", no_args_is_help=True)
 
 Folder = Annotated[Path, typer.Argument(help="The site's folder, with its site.toml.")]
 
@@ -47,9 +47,12 @@ def status(folder: Folder = Path(), as_json: JsonOption = False) -> None:
 
 @app.command()
 def init(folder: Folder = Path()) -> None:
-    """Start the ledger in a new state folder. `fedsyn deploy` has done so for its sites."""
-    from fedsyn.client.site_ledger import start_ledger
+    """Make the site's key and start its ledger, unless it has them."""
     from fedsyn.client.site_settings import SiteSettings
+    from fedsyn.deployment.scaffold import initialise_site
 
-    start_ledger(state := SiteSettings.read(folder).state_folder)
-    print(f"Started an empty ledger in {state}")
+    public, id = initialise_site(folder), SiteSettings.read(folder).id
+    print(
+        f"Send {public} to the server's operator, who saves it as server/sites/site-{id}.pub and "
+        "restarts the server. site.key is private, and stays here."
+    )

@@ -194,8 +194,6 @@ def _find_step(handler: RequestHandler, name: str, built_in: Mapping[str, Step])
 
 def run_step(handler: RequestHandler, request: Payload, built_in: Mapping[str, Step]) -> Payload:
     step, config = _find_step(handler, request.values["step"], built_in), handler.worker.config
-    if step is built_in.get("score_alone") and not config.federation.score_sites:
-        raise Declined("The run does not score its sites.")
     holders = request.values.get(SHARES, 0)
     is_allowed = type(holders) is int and 1 <= holders < config.clients.count
     if holders != 0 and not (is_allowed and shares_noise(config)):

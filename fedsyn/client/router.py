@@ -85,7 +85,7 @@ class Router:
 
         if not all(request.header.key for request in batch.requests):
             raise RunError("The request has no key.")
-        worker = site.worker(batch.header) if site else None
+        worker = site.worker(batch) if site else None
         handlers = [RequestHandler(request.header, worker) for request in batch.requests]
         config = handlers[0].worker.config
         try:

@@ -84,10 +84,14 @@ class Site:
         scores = self._run(header.run).finish(header.version, outcome)
         return Payload(scores if self.settings.release_scores else {})
 
-    def worker(self, header: RequestHeader) -> "Worker":
-        run = self._run(header.run)
+    def worker(self, batch: RequestBatch) -> "Worker":
+        run = self._run(batch.header.run)
         if run.folder.status() == "completed":
             raise Declined("The run has ended here.")
+        steps = [r.body.values for r in batch.requests if r.header.action == "step"]
+        scores = any(json.loads(values)["step"] == "score_alone" for values in steps)
+        if scores and not run.asked.federation.score_sites:
+            raise Declined("The run does not score its sites.")
         return run.worker
 
     def record(self, batch: RequestBatch, reply: RecordDict) -> None:

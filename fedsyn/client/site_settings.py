@@ -62,7 +62,8 @@ class SiteSettings(Settings):
     limit_applies_to: Literal["own-noise", "shared-noise"] = "own-noise"
     public_start: bool = False
     plugins: Listed | None = None
-    own_code: bool | None = None  # by default on if it has a rule, which other code could ignore
+    own_code: bool = True  # submitted code could ignore every rule
+    allow_non_private: bool = False
     send_weights: bool = True
     release_scores: bool = False
 
@@ -105,8 +106,7 @@ class SiteSettings(Settings):
 
     @property
     def runs_own_code(self) -> bool:
-        has_rules = self.has_limit or self.plugins is not None or not self.send_weights
-        return has_rules if self.own_code is None else self.own_code
+        return self.own_code
 
     @property
     def unit(self) -> str:
@@ -118,7 +118,7 @@ class SiteSettings(Settings):
 
     def allows_plugin(self, name: str) -> bool:
         if self.plugins is None:
-            return not (self.has_limit or self.runs_own_code)
+            return not (self.has_limit or self.own_code)
         return name in self.plugins
 
     def data_for(self, public: DataConfig) -> DataConfig:
@@ -148,7 +148,7 @@ class SiteSettings(Settings):
                 return str(self.models / place)
         if self.has_limit or not is_on_hub or Path(name).exists():
             raise Misconfigured(
-                f"It has no copy of the model {name!r}. Put one named {Path(name).name!r} in the "
+                f"It has no copy of the model {Path(name).name!r}. Put one of that name in the "
                 "folder that its `models` names."
             )
         return name

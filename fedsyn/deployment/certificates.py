@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.serialization import (
     NoEncryption,
     PrivateFormat,
     PublicFormat,
+    load_ssh_private_key,
 )
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
@@ -53,11 +54,21 @@ def new_server_identity(hosts: Iterable[str]) -> tuple[bytes, bytes, bytes]:
     )
 
 
+def host_of(certificate: bytes) -> str:
+    """Return the first host that the server's certificate is for, which sites connect to."""
+    extensions = x509.load_pem_x509_certificate(certificate).extensions
+    return str(extensions.get_extension_for_class(x509.SubjectAlternativeName).value[0].value)
+
+
 def new_site_keys() -> tuple[bytes, bytes]:
     """A new private key and its public key, in OpenSSH's format."""
-    key = _new_key()
-    private = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
-    return private, key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"
+    private = _new_key().private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
+    return private, public_half(private)
+
+
+def public_half(private: bytes) -> bytes:
+    key = load_ssh_private_key(private, password=None).public_key()
+    return key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"
 
 
 def _new_key() -> ec.EllipticCurvePrivateKey:

@@ -1,14 +1,17 @@
-"""`fedsyn deploy` writes a folder for the server, and one for each site."""
+"""`fedsyn deploy` writes a folder for the server, and one for each site, without its key."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedsyn.client.site_ledger import start_ledger
+from fedsyn.client.site_ledger import LEDGER, start_ledger
 from fedsyn.client.site_settings import SiteSettings
-from fedsyn.deployment.certificates import new_server_identity, new_site_keys
+from fedsyn.config.load import read_toml
+from fedsyn.deployment.certificates import host_of, new_server_identity, new_site_keys, public_half
 from fedsyn.utils.errors import InputError
-from fedsyn.utils.files import atomically
+from fedsyn.utils.files import atomically, durably
 
 MAX_SITES = 1000
 LOOPBACK = ("localhost", "127.0.0.1")
@@ -61,6 +64,9 @@ device = "auto"
 # labels = ["negative", "positive"]
 # models = "models"
 # limit-applies-to = "shared-noise"  # trusts the other sites to add their shares of the noise
+
+# plugins = ["module:Class"]  # installed strategies that it allows, besides fedsyn's own
+# allow-non-private = true    # also joins runs that do not protect its rows from the server
 # send-weights = false
 # release-scores = true
 """
@@ -78,27 +84,18 @@ class Deployment:
         host, port = self._check(out)
         authority, certificate, key = new_server_identity(dict.fromkeys([host, *LOOPBACK]))
         listen = "127.0.0.1" if host in LOOPBACK else "0.0.0.0"
-        try:
-            with atomically(out) as draft:
-                draft.mkdir(mode=0o700)
-                server = _service(draft / "server", "serve", authority)
-                settings = SERVER.format(name=self.name, listen=listen, port=port)
-                _put(server / "server.toml", settings)
-                _put(server / "server.crt", certificate)
-                _put(server / "server.key", key)
-                (server / "sites").mkdir()
-                for id in range(self.sites):
-                    site = _service(draft / f"site-{id}", "site start", authority)
-                    private, public = new_site_keys()
-                    _put(site / "site.key", private)
-                    _put(server / "sites" / f"site-{id}.pub", public)
-                    settings = SITE.format(id=id, address=self.address, limit=self._limit)
-                    _put(site / "site.toml", settings)
-                    start_ledger(site / "state")
-        except OSError as error:
-            raise InputError(
-                f"Cannot write to {out} ({error.strerror}); name another folder."
-            ) from None
+        with _new_folder(out) as draft:
+            server = _service(draft / "server", "server", "serve", authority)
+            _put(server / "server.toml", SERVER.format(name=self.name, listen=listen, port=port))
+            _put(server / "server.crt", certificate)
+            _put(server / "server.key", key)
+            (server / "sites").mkdir()
+            for id in range(self.sites):
+                self._write_site(draft / f"site-{id}", id, authority)
+
+    def _write_site(self, folder: Path, id: int, authority: bytes) -> None:
+        _service(folder, f"site-{id}", "site start", authority)
+        _put(folder / "site.toml", SITE.format(id=id, address=self.address, limit=self._limit))
 
     @property
     def _limit(self) -> str:
@@ -115,20 +112,72 @@ class Deployment:
             raise InputError("--name takes letters, digits and hyphens, and cannot be `default`.")
         if not 1 <= self.sites <= MAX_SITES:
             raise InputError(f"--sites must be from 1 to {MAX_SITES:,}.")
-        limits = {"max-epsilon": self.max_epsilon, "max-delta": self.max_delta}
-        SiteSettings.of({"id": 0, "data": "data.csv", **limits}, out)
+        _check_limits(self.max_epsilon, self.max_delta)
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise InputError(
-                f"{out} is not empty, and keys are never overwritten; name a new folder."
+                f"{out} is not empty, and keys are never overwritten; name a new folder, or add "
+                "to a deployment with --add-site in place of --sites."
             )
         return address[1], int(address[2])
 
 
-def _service(folder: Path, command: str, authority: bytes) -> Path:
-    folder.mkdir(mode=0o700)
+def add_site(out: Path, id: int, max_epsilon: float | None, max_delta: float | None) -> Path:
+    """Write one more site's folder beside the `server` folder in `out`, and return it."""
+    server, folder = out / "server", out / f"site-{id}"
+    if not all((server / name).is_file() for name in ("server.toml", "server.crt", "ca.crt")):
+        raise InputError(f"{out} is no deployment; name the folder that holds `server`.")
+    if not 0 <= id < MAX_SITES:
+        raise InputError(f"--add-site takes the new site's id, from 0 to {MAX_SITES - 1}.")
+    if folder.exists() or (server / "sites" / f"site-{id}.pub").exists():
+        raise InputError(f"The deployment has a site {id} already; choose another id.")
+    _check_limits(max_epsilon, max_delta)
+    settings = read_toml(server / "server.toml")
+    address = f"{host_of((server / 'server.crt').read_bytes())}:{settings['port']}"
+    deployment = Deployment(id + 1, address, settings["name"], max_epsilon, max_delta)
+    with _new_folder(folder) as draft:
+        deployment._write_site(draft, id, (server / "ca.crt").read_bytes())
+    return folder
+
+
+def initialise_site(folder: Path) -> Path:
+    """Make the site's key and ledger, unless it has them. Return the public key's file."""
+    state, key = SiteSettings.read(folder).state_folder, folder / "site.key"
+    if not (state / LEDGER).exists():
+        start_ledger(state)
+    if not key.exists():
+        with durably(key) as draft:
+            _put(draft, new_site_keys()[0])
+    try:
+        _put(public := folder / "site.key.pub", public_half(key.read_bytes()), 0o644)
+    except (ValueError, TypeError):
+        raise InputError(
+            f"{key} is damaged or has a passphrase. Restore it, or delete it to get a new key."
+        ) from None
+    return public
+
+
+def _check_limits(max_epsilon: float | None, max_delta: float | None) -> None:
+    limits = {"max-epsilon": max_epsilon, "max-delta": max_delta}
+    SiteSettings.of({"id": 0, "data": "data.csv", **limits}, Path())
+
+
+@contextmanager
+def _new_folder(folder: Path) -> Iterator[Path]:
+    try:
+        with atomically(folder) as draft:
+            draft.mkdir(mode=0o700)
+            yield draft
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder} ({error.strerror}); name another folder."
+        ) from None
+
+
+def _service(folder: Path, name: str, command: str, authority: bytes) -> Path:
+    folder.mkdir(mode=0o700, exist_ok=True)
     _put(folder / "ca.crt", authority)
     _put(folder / "start.sh", START.format(command=command), 0o700)
-    _put(folder / f"fedsyn-{folder.name}.service", UNIT.format(name=folder.name), 0o644)
+    _put(folder / f"fedsyn-{name}.service", UNIT.format(name=name), 0o644)
     return folder
 
 

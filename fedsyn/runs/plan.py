@@ -203,10 +203,13 @@ class Plan:
         return self.strategy.embedders(self.settings)
 
     @property
+    def shares_tests(self) -> bool:
+        return self.config.federation.score_sites or not self.deployed
+
+    @property
     def scores_clients(self) -> bool:
-        is_wanted = self.config.federation.score_sites or not self.deployed
         has_models = self.spec.trains_clients and not self.spec.tunes_generator
-        return self.lists_clients and has_models and is_wanted and len(self.task.test) > 0
+        return self.lists_clients and has_models and self.shares_tests and len(self.task.test) > 0
 
     @property
     def scores_alone(self) -> bool:
@@ -216,7 +219,7 @@ class Plan:
             return False
         if spec.trains_clients:
             return self.scores_clients
-        return self.has_head and config.federation.score_sites
+        return self.has_head and self.shares_tests
 
     @property
     def loads_client_models(self) -> bool:

@@ -36,7 +36,7 @@ def simulate(run_locally, toy_config, site_files):
 def nodes(tmp_path, site_files, models):
     configs = [
         {"id": id, "data": str(file), "models": str(models), "device": "cpu"}
-        | {"state-folder": str(tmp_path / f"site-{id}")}
+        | {"state-folder": str(tmp_path / f"site-{id}"), "allow-non-private": True}
         for id, file in enumerate(site_files)
     ]
     for config in configs:

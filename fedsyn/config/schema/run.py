@@ -78,7 +78,7 @@ class GpusConfig(Settings):
 class FederationConfig(Settings):
     """These keys control secure aggregation and [deployed sites](deployment.md)."""
 
-    SITUATIONAL = ("shared_noise",)
+    SITUATIONAL = ("shared_noise", "score_sites")
 
     secure_aggregation: bool = False
     """If true, the server sees only the sum of the clients' replies."""
@@ -88,8 +88,9 @@ class FederationConfig(Settings):
     """Values in a secure sum may be this large, and are rounded to 2⁻²⁹ of it."""
     join_timeout: Positive = 600.0
     """Sites have this many seconds to connect and answer before round 1."""
-    score_sites: bool = True
-    """If true, sites receive the server's test rows and score their models on them."""
+    score_sites: bool = False
+    """If true, deployed sites receive the server's test rows and score their models on them.
+    Simulated clients always do."""
 
 
 class EvaluationConfig(Settings):
