@@ -1,6 +1,7 @@
 """The Flower ClientApp: one handler per request that a strategy can make.
 
-Imports wait inside the handlers, since a site starts a process for every message.
+Imports wait inside the handlers, since a site that runs submitted code starts a process for every
+message.
 """
 
 from typing import TYPE_CHECKING

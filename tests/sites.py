@@ -1,6 +1,8 @@
 """Three sites with a toy file each, and a real deployment of them on loopback."""
 
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -11,7 +13,7 @@ from pathlib import Path
 import psutil
 import tomli_w
 
-from fedsyn.deployment.scaffold import Deployment
+from fedsyn.deployment.scaffold import Deployment, initialise_site
 from fedsyn.utils.network import NO_TELEMETRY, free_port
 from tests import toy
 
@@ -43,11 +45,12 @@ class RealDeployment:
 
     def __init__(self, folder, files, models, **settings):
         self.folder, self.port, self.processes = folder, free_port(), {}
-        self.started = {}
         Deployment(len(files), f"127.0.0.1:{self.port}", "sites").write(folder)
         for id, file in enumerate(files):
             own = {"data": str(file), "models": str(models), "device": "cpu"}
-            self.configure(f"site-{id}", **own, **settings)
+            self.configure(f"site-{id}", **own | {"allow_non_private": True} | settings)
+            key = initialise_site(folder / f"site-{id}")
+            shutil.copy(key, folder / "server" / "sites" / f"site-{id}.pub")
         self.sites = [f"site-{id}" for id in range(len(files))]
         self.env = os.environ | NO_TELEMETRY | {"HF_HUB_OFFLINE": "1"}
         self.env["FEDSYN"] = str(Path(sys.executable).with_name("fedsyn"))
@@ -77,7 +80,6 @@ class RealDeployment:
         return "Serving" in self.log("server").rpartition("Starting the server")[2]
 
     def start(self, name):
-        self.started[name] = time.monotonic()
         with (self.folder / f"{name}.log").open("a") as log:
             print(f"Starting the {name}", file=log, flush=True)
             command = [self.folder / name / "start.sh"]
@@ -97,9 +99,10 @@ class RealDeployment:
         self.processes[name].wait()
 
     def revive(self):
-        """As systemd would."""
+        """Start at once whatever was killed. Nothing may end by itself."""
         for name, process in self.processes.items():
-            if process.poll() is not None and time.monotonic() > self.started[name] + 15:
+            if process.poll() is not None:
+                assert process.returncode == -signal.SIGKILL, self.log(name)
                 self.start(name)
 
     def log(self, name):
@@ -107,10 +110,17 @@ class RealDeployment:
 
     def apps(self, name):
         """The ServerApp's or ClientApp's processes beneath that server or site."""
+        return self._find(name, lambda p: p.name() == "request" or "--token" in p.cmdline())
+
+    def named(self, site, role):
+        """That site's "resident", "supernode" or "request" processes."""
+        return self._find(site, lambda process: process.name() == role)
+
+    def _find(self, name, fits):
         found = []
         for process in self.tree(name):
             with suppress(psutil.Error):
-                found += [process] * ("--token" in process.cmdline())
+                found += [process] * (fits(process) and process.status() != psutil.STATUS_ZOMBIE)
         return found
 
     def wait_until(self, condition):

@@ -11,6 +11,8 @@ from typing import Any
 SUBMITTERS = "FEDSYN_SUBMITTERS"
 FOR_SITES = "/v1/fleet/"
 OWN_PROCESSES = "127.0.0.1"  # the ServerApp calls the same port
+# Each would undo the gate: by letting a header name the caller's address, or with another port.
+UNSAFE_VARIABLES = ("FORWARDED_ALLOW_IPS", "FLWR_INTERNAL_")
 
 
 def is_let_through(scope: dict[str, Any]) -> bool:
@@ -20,11 +22,21 @@ def is_let_through(scope: dict[str, Any]) -> bool:
     return any(ip_address(scope["client"][0]) in network for network in networks)
 
 
+def drop_unsafe_variables() -> None:
+    for name in [name for name in os.environ if name.startswith(UNSAFE_VARIABLES)]:
+        del os.environ[name]
+
+
 def main() -> None:
+    drop_unsafe_variables()
+
     from fastapi import FastAPI
     from fastapi.responses import PlainTextResponse
     from flwr.superlink.cli import flower_superlink
 
+    from fedsyn.deployment.reconnecting import track_connections
+
+    track_connections()
     serve = FastAPI.__call__
     refusal = PlainTextResponse("This address is not among the server's `submitters`.", 403)
 

@@ -2,17 +2,20 @@
 
 import os
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated
 
+import httpx
 import tomli_w
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 from flwr.cli.typing import SuperLinkConnection
 from flwr.cli.utils import init_http_client_from_connection
+from flwr.common.constant import Status
 from flwr.proto import control_pb2
+from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from pydantic import Field, field_validator
 
@@ -60,7 +63,10 @@ def serve(folder: Path) -> None:
     with supervised(command, env, log) as superlink:
         wait_for(superlink, settings.port, log)
         os.environ.update(no_proxy=env["no_proxy"], NO_PROXY=env["no_proxy"])
-        _admit_only(keys, SuperLinkConnection(settings.name, address, authority))
+        connection = SuperLinkConnection(settings.name, address, authority)
+        with closing(init_http_client_from_connection(connection)) as control:
+            _stop_earlier_runs(control)
+            _admit_only(keys, control)
         print(f"Serving {len(keys)} site(s) on {settings.listen}:{settings.port}. To submit a run:")
         print(f"  FLWR_HOME={home} fedsyn run CONFIG --federation {settings.name}", flush=True)
         superlink.wait()
@@ -79,11 +85,18 @@ def _public_key(file: Path) -> bytes:
     return public_key_to_bytes(key)
 
 
-def _admit_only(keys: dict[bytes, str], connection: SuperLinkConnection) -> None:
-    with closing(init_http_client_from_connection(connection)) as control:
-        nodes = control.ListNodes(control_pb2.ListNodesRequest()).nodes_info
-        known = {node.public_key: node.node_id for node in nodes if node.status != "unregistered"}
-        for key in known.keys() - keys.keys():
-            control.UnregisterNode(control_pb2.UnregisterNodeRequest(node_id=known[key]))
-        for key in keys.keys() - known.keys():
-            control.RegisterNode(control_pb2.RegisterNodeRequest(public_key=key))
+def _stop_earlier_runs(control: ControlHttpClient) -> None:
+    """They ended with the last server. Sites would still be given their requests."""
+    for id, run in control.ListRuns(control_pb2.ListRunsRequest()).run_dict.items():
+        if run.status.status != Status.FINISHED:
+            with suppress(httpx.HTTPStatusError):  # Flower has just given up on it too
+                control.StopRun(control_pb2.StopRunRequest(run_id=id))
+
+
+def _admit_only(keys: dict[bytes, str], control: ControlHttpClient) -> None:
+    nodes = control.ListNodes(control_pb2.ListNodesRequest()).nodes_info
+    known = {node.public_key: node.node_id for node in nodes if node.status != "unregistered"}
+    for key in known.keys() - keys.keys():
+        control.UnregisterNode(control_pb2.UnregisterNodeRequest(node_id=known[key]))
+    for key in keys.keys() - known.keys():
+        control.RegisterNode(control_pb2.RegisterNodeRequest(public_key=key))

@@ -1,17 +1,18 @@
 """`fedsyn run --federation`: submit a run to a SuperLink, and stream its log."""
 
-import json
 import os
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fedsyn.config.schema import Config
+from fedsyn.launch import superlink
 from fedsyn.launch.staging import run_config_of, scratch_folder, stage_app, stage_plugin
 from fedsyn.launch.superlink import flower_environment
 from fedsyn.runs.federation import check_federation
 from fedsyn.strategy import strategy_settings
-from fedsyn.utils.errors import BAD_INPUT, InputError, RunError, printable
+from fedsyn.utils.errors import BAD_INPUT, InputError, RunError
 
 
 def submit(config: Config, federation: str, out: Path | None, resume: bool) -> None:
@@ -27,7 +28,7 @@ def submit(config: Config, federation: str, out: Path | None, resume: bool) -> N
         run = _flwr("run", str(app), federation)["run-id"]
     handles = f"Watch it: flwr log {run} {federation}\nStop it:  flwr stop {run} {federation}"
     print(f"The run goes on if this command ends.\n{handles}", flush=True)
-    subprocess.run(["flwr", "log", run, federation, "--stream"], env=_environment(), check=False)
+    _stream_log(run, federation)
     (outcome,) = _flwr("list", federation, "--run-id", run)["runs"]
     status, details = outcome["status"], outcome["status-details"].partition("exception: ")[2]
     if not status.startswith("finished"):
@@ -51,19 +52,35 @@ def _check_connection(name: str) -> None:
         )
 
 
-def _flwr(*arguments: str) -> dict[str, Any]:
-    """Run `flwr` and read its JSON output, since its exit status is 0 even on failure."""
-    command = ["flwr", *arguments, "--format", "json"]
-    done = subprocess.run(command, env=_environment(), capture_output=True, text=True, check=False)
+def _stream_log(run: str, federation: str) -> None:
+    command = ["flwr", "log", run, federation, "--stream"]
+    with subprocess.Popen(command, env=flower_environment(_home())) as stream:
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                stream.wait(superlink.RUN_START_SECONDS)
+            if stream.poll() is None:
+                _check_started(run, federation)
+            stream.wait()
+        finally:
+            stream.kill()
+
+
+def _check_started(run: str, federation: str) -> None:
+    runs = _flwr("list", federation, "--run-id", run)["runs"]
+    log = _home().absolute().with_name("superlink.log")
     try:
-        answer = json.loads(done.stdout)
-    except ValueError:
-        answer = {"error-message": done.stdout + done.stderr}
-    if not answer.get("success"):
-        cause = printable(" ".join(answer["error-message"].split()))
-        raise RunError(f"`flwr {arguments[0]}` failed: {cause} Is `fedsyn serve` running?")
-    return answer
+        superlink.check_started(runs, log if log.exists() else f"{log.name}, on the server")
+    except RunError:
+        _flwr("stop", run, federation)  # or it might start later, with nobody watching
+        raise
 
 
-def _environment() -> dict[str, str]:
-    return flower_environment(Path(os.environ.get("FLWR_HOME") or "~/.flwr").expanduser())
+def _flwr(*arguments: str) -> dict[str, Any]:
+    try:
+        return superlink.ask_flwr(flower_environment(_home()), *arguments)
+    except RunError as error:
+        raise RunError(f"{error} Is `fedsyn serve` running?") from None
+
+
+def _home() -> Path:
+    return Path(os.environ.get("FLWR_HOME") or "~/.flwr").expanduser()

@@ -10,7 +10,7 @@ from typing import Literal
 
 from fedsyn.client.worker import worker_for
 from fedsyn.config.schema import Config
-from fedsyn.launch import staging
+from fedsyn.launch import staging, superlink
 from fedsyn.launch.superlink import CONNECTION, private_environment, private_superlink
 from fedsyn.protocol.local_grid import LocalGrid, context_with
 from fedsyn.runs.folder import RunFolder
@@ -65,11 +65,15 @@ def _run_here(config: Config, run_config: staging.RunConfig) -> None:
 def _run_on_ray(folder: RunFolder, app: Path, resources: str, env: dict[str, str]) -> None:
     log = folder.engine_log
     submit = ["flwr", "run", str(app), CONNECTION, "--stream", "--federation-config", resources]
-    shown = folder.log.stat().st_size
+    shown = at_first = folder.log.stat().st_size
     with private_superlink(app.parent, env, log), supervised(submit, env, log) as flwr:
+        deadline = time.monotonic() + superlink.RUN_START_SECONDS
         # After a failure Flower would wait for every client that is still training.
         while flwr.poll() is None and folder.status() != "failed":
             shown = _show_progress(folder, shown)
+            if shown == at_first and time.monotonic() > deadline:
+                _check_started(folder, env)
+                deadline = math.inf
             time.sleep(0.2)
         with suppress(subprocess.TimeoutExpired):
             flwr.wait(TRACEBACK_SECONDS)
@@ -81,6 +85,15 @@ def _run_on_ray(folder: RunFolder, app: Path, resources: str, env: dict[str, str
         error = result.get("error", "The simulation ended before the run did.")
         _mark_stopped(folder, "failed", error)
         raise RunError(f"{error}\nFlower's log is {log}.")
+
+
+def _check_started(folder: RunFolder, env: dict[str, str]) -> None:
+    try:
+        runs = superlink.ask_flwr(env, "list", CONNECTION)["runs"]
+        superlink.check_started(runs, folder.engine_log)
+    except RunError as error:
+        _mark_stopped(folder, "failed", str(error))
+        raise
 
 
 def _mark_stopped(folder: RunFolder, status: str, error: str) -> None:

@@ -1,24 +1,27 @@
 """A private Flower SuperLink: its own home, port and environment, for one simulation."""
 
+import json
 import os
 import site
 import socket
+import subprocess
 import sys
 import sysconfig
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from subprocess import Popen
+from typing import Any
 
 import tomli_w
 
-from fedsyn.utils.errors import RunError
+from fedsyn.utils.errors import RunError, printable
 from fedsyn.utils.network import NO_TELEMETRY, free_port
 from fedsyn.utils.supervisor import supervised
 
 CONNECTION = "private"
 START_SECONDS = 120
+RUN_START_SECONDS = 300
 
 
 @contextmanager
@@ -33,12 +36,34 @@ def private_superlink(home: Path, env: dict[str, str], log: Path) -> Iterator[No
         yield
 
 
-def wait_for(superlink: "Popen[bytes]", port: int, log: Path) -> None:
+def wait_for(superlink: "subprocess.Popen[bytes]", port: int, log: Path) -> None:
     deadline = time.monotonic() + START_SECONDS
     while not listens(port):
         if superlink.poll() is not None or time.monotonic() > deadline:
             raise RunError(f"Flower's SuperLink did not start; see {log}.")
         time.sleep(0.05)
+
+
+def ask_flwr(env: dict[str, str], *arguments: str) -> dict[str, Any]:
+    """Run `flwr` and read its JSON output, since its exit status is 0 even on failure."""
+    command = ["flwr", *arguments, "--format", "json"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    try:
+        answer = json.loads(done.stdout)
+    except ValueError:
+        answer = {"error-message": done.stdout + done.stderr}
+    if not answer.get("success"):
+        cause = printable(" ".join(answer["error-message"].split()))
+        raise RunError(f"`flwr {arguments[0]}` failed: {cause}")
+    return answer
+
+
+def check_started(runs: list[dict[str, Any]], log: Path | str) -> None:
+    """Call this after RUN_START_SECONDS. Flower would try to start a run for ever."""
+    if all(run["status"] in ("pending", "starting") for run in runs):
+        raise RunError(
+            f"Flower did not start the run within {RUN_START_SECONDS} s. Its log is {log}."
+        )
 
 
 def private_environment(home: Path, cluster: str | None = None) -> dict[str, str]:

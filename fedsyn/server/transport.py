@@ -1,5 +1,6 @@
 """One exchange over Flower's grid: waiting, deadlines, error replies and byte counts."""
 
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -8,10 +9,11 @@ from dataclasses import dataclass, field
 from flwr.app import Message
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
-from flwr.superlink.grid import HttpGrid
+from flwr.superlink.grid import HttpGrid, http_grid
 
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import DECLINED, Body, Reply, RequestBatch
+from fedsyn.protocol.polling import poll_interval, retry_objects_promptly
 from fedsyn.utils.errors import RunError, printable
 
 MAX_IN_FLIGHT = 64  # also bounds the replies held back to keep their order
@@ -27,6 +29,8 @@ LOST = {
     ErrorCode.NODE_UNAVAILABLE,
     ErrorCode.CLIENT_APP_CRASHED,
 }
+
+retry_objects_promptly(http_grid)
 
 
 def is_deployed(grid: Grid) -> bool:
@@ -66,6 +70,7 @@ class Transport:
         # Weights come back as large as they went.
         size = max((batch.size for batch in batches), default=0)
         most = max(min(MAX_IN_FLIGHT, MAX_BYTES_IN_FLIGHT // (size or 1)), self.at_once or 2)
+        began = time.monotonic()
         for position in range(len(batches)):
             flight.renew()
             while position not in flight.arrived:
@@ -73,11 +78,12 @@ class Transport:
                 if not flight.collect():
                     flight.expire(position)
                     watch.waiting()
-                    self.pause()
+                    self.pause(time.monotonic() - began)
             yield flight.arrived.pop(position)
 
-    def pause(self) -> None:
-        time.sleep(SUPERLINK_POLL_SECONDS if isinstance(self.grid, HttpGrid) else POLL_SECONDS)
+    def pause(self, waited: float = math.inf) -> None:
+        is_remote = isinstance(self.grid, HttpGrid)
+        time.sleep(poll_interval(waited, SUPERLINK_POLL_SECONDS) if is_remote else POLL_SECONDS)
 
     def simulated_nodes(self, count: int = 1) -> list[int]:
         """Nodes register while the ServerApp starts, so there may be too few as yet."""
@@ -183,8 +189,8 @@ class _Flight:
             self._fail(position, "failed in {}", reason)
 
     def _lose(self, position: int, reason: str) -> None:
-        again = not self.pool and self.deliveries[position] < MAX_DELIVERIES
-        if again and self.watch.is_needed(position):
+        """Send it again. Only a site that is needed is waited for, if it is offline."""
+        if not self.pool and self.deliveries[position] < MAX_DELIVERIES:
             self.held.append(position)
         else:
             self._fail(position, "failed in {}", reason)

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
@@ -21,16 +21,19 @@ PR_SET_CHILD_SUBREAPER = 36
 
 @contextmanager
 def supervised(
-    command: Sequence[str], env: Mapping[str, str], log: Path
+    command: Sequence[str], env: Mapping[str, str], log: Path | None = None
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """Yield the supervisor. If the command ends by itself, it exits with the same status."""
-    with log.open("ab") as output:
+    """Yield the supervisor. If the command ends by itself, it exits with the same status.
+
+    Without a log, the command writes to our own output.
+    """
+    with log.open("ab") if log else nullcontext() as output:
         supervisor = subprocess.Popen(
             [sys.executable, "-P", __file__, *command],
             env=env,
             stdin=subprocess.PIPE,
             stdout=output,
-            stderr=subprocess.STDOUT,
+            stderr=output,
             start_new_session=True,  # Only the parent handles Ctrl-C.
         )
     try:

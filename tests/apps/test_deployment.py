@@ -37,7 +37,8 @@ def files(tmp_path_factory):
 def deployment(tmp_path_factory, files, toy_config, classifier_folder):
     models = Path(classifier_folder("bert")).parent
     deployment = sites.RealDeployment(tmp_path_factory.mktemp("d") / "deployed", files, models)
-    deployment.configure("site-2", own_code=True)
+    for site in deployment.sites[:2]:
+        deployment.configure(site, own_code=False)
     with deployment:
         yield deployment
 
@@ -86,7 +87,7 @@ def test_an_unregistered_node_is_turned_away(deployment):
     (stranger / "site.key").write_bytes(new_site_keys()[0])
     deployment.start("stranger")
     assert deployment.processes["stranger"].wait(120) != 0
-    assert "Failed to initialize the connection" in deployment.log("stranger")
+    assert "It does not know the site's key" in deployment.log("stranger")
     assert "SuperNode ID" not in deployment.log("stranger")
 
 
