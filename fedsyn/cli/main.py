@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from fedsyn.cli import onboarding, site, studies
+from fedsyn.cli import deployment, onboarding, site, studies
 from fedsyn.cli.options import ConfigArgument, Engine, EngineOption, JsonOption, Overrides
 from fedsyn.config.load import load_config
 from fedsyn.utils.errors import InputError, RunError
@@ -25,6 +25,7 @@ app = typer.Typer(
 )
 app.registered_commands += onboarding.app.registered_commands  # so that --help lists them first
 app.add_typer(studies.app)
+app.add_typer(deployment.app)
 app.add_typer(site.app, name="site")
 
 ClientOption = Annotated[
@@ -88,37 +89,6 @@ def audit(
     from fedsyn.audit.attacks import audit as run_audit
 
     print(run_audit(loaded, out, engine.value, resume))
-
-
-@app.command()
-def deploy(
-    out: Annotated[Path, typer.Argument(help="A new folder.")],
-    sites: Annotated[int, typer.Option(help="The number of sites.")],
-    address: Annotated[
-        str,
-        typer.Option(metavar="HOST:PORT", help="The address at which the sites reach the server."),
-    ] = "127.0.0.1:8000",
-    name: Annotated[str, typer.Option(help="The name to give to --federation.")] = "sites",
-    max_epsilon: Annotated[float | None, typer.Option(help="Each site's limit on ε.")] = None,
-    max_delta: Annotated[float | None, typer.Option(help="Each site's limit on δ.")] = None,
-) -> None:
-    """Write a deployment: certificates, keys, and a folder for the server and for each site."""
-    from fedsyn.deployment.scaffold import Deployment
-
-    out = out.expanduser().resolve()
-    Deployment(sites, address, name, max_epsilon, max_delta).write(out)
-    print(
-        f"Wrote {out}. Start server/start.sh on the server. Hand each site its folder, which holds "
-        "its private key; there, edit site.toml, run `fedsyn site check`, and start start.sh."
-    )
-
-
-@app.command()
-def serve(folder: Annotated[Path, typer.Argument(help="A deployment's server folder.")]) -> None:
-    """Run a deployment's SuperLink, with TLS, for the sites whose keys it has."""
-    from fedsyn.deployment.serving import serve as serve_sites
-
-    serve_sites(folder)
 
 
 @app.command()

@@ -13,6 +13,7 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
 from fedsyn.client.site import Site, is_site
+from fedsyn.client.site_log import log
 from fedsyn.protocol.messages import DECLINED, Payload, Reply, RequestBatch, RequestHeader
 from fedsyn.utils.errors import Declined, ForServer, InputError, RunError, cause_of
 from fedsyn.utils.importing import heavy_imports
@@ -59,7 +60,7 @@ class Router:
             if at_site:
                 reason = f"Site {context.node_config.get('id', 'without an id')}: {reason}"
             if site:
-                site.record_refusal(batch, reason)
+                site.record_refusal(batch, reason, error)
             failed = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
             code = DECLINED if isinstance(error, Declined) else failed
             return Message(Error(code, reason), reply_to=message)
@@ -106,9 +107,11 @@ class Router:
 def report_failure(error: Exception, private: bool, at_site: bool = False) -> str:
     """Log an error, and return what the server may see. A library's message may quote a row."""
     if at_site:  # a site's log never leaves it
+        if isinstance(error, ForServer):
+            log(f"Declined a request of the server. {error}")
+            return error.words
         traceback.print_exception(error)
-        withheld = f"{type(error).__name__}, whose message is in the site's own log."
-        return error.words if isinstance(error, ForServer) else withheld
+        return f"{type(error).__name__}, whose message is in the site's own log."
     if isinstance(error, InputError | RunError):
         return str(error)
     if private:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from flwr.app import RecordDict
 
 from fedsyn.client.site_ledger import SiteLedger
-from fedsyn.client.site_settings import SiteSettings
+from fedsyn.client.site_log import log
+from fedsyn.client.site_settings import NO_WEIGHTS, SiteSettings
 from fedsyn.protocol.messages import MASKING, PROTOCOL, Body, Payload, RequestBatch, RequestHeader
-from fedsyn.utils.errors import Declined, InputError, Misconfigured
+from fedsyn.utils.errors import Declined, ForServer, InputError, Misconfigured, printable
 from fedsyn.utils.files import locked
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class Site:
             is_training = request.header.kind == "train"
             wants_weights = is_training and "proximal" in json.loads(request.body.values)
             if wants_weights and not self.settings.send_weights:
-                raise Declined("It does not send weights.")
+                raise Declined(NO_WEIGHTS)
 
     def greet(self, header: RequestHeader, terms: Payload) -> Payload:
         """Check that the site could join. This spends no ε and reveals nothing of its size."""
@@ -73,15 +74,21 @@ class Site:
                 "Its fedsyn and the server's do not match. Install one version on both."
             )
         if self.settings.id < terms.values["config"]["clients"]["count"]:
-            self._run(header.run, terms.values).check()
+            from fedsyn.client import site_joining
+
+            site_joining.greet(self._run(header.run, terms.values))
         return Payload({"id": self.settings.id})
 
     def join(self, header: RequestHeader, terms: Payload) -> Payload:
+        from fedsyn.client import site_joining
+
         with locked(self.site_ledger.folder / ".joining"):
-            return Payload(self._run(header.run, terms.values).join())
+            return Payload(site_joining.join(self._run(header.run, terms.values)))
 
     def finish(self, header: RequestHeader, outcome: Payload) -> Payload:
-        scores = self._run(header.run).finish(header.version, outcome)
+        from fedsyn.client import site_saving
+
+        scores = site_saving.finish(self._run(header.run), header.version, outcome)
         return Payload(scores if self.settings.release_scores else {})
 
     def worker(self, batch: RequestBatch) -> "Worker":
@@ -102,14 +109,42 @@ class Site:
         kind += ", masked" if batch.masking and body.tensors else ""
         keys: Any = reply.get(MASKING)
         size = body.size + (keys.count_bytes() if keys else 0)
-        self.site_ledger.record_release(batch.header.run, kind, size)
+        usage: Any = reply.get("usage", {})
+        facts = {"spent": usage.get("epsilon"), "spent_by_own_noise": usage.get("own_noise")}
+        if action == "join":
+            facts |= self._acceptance(batch.header.run)
+        self.site_ledger.record_release(batch.header.run, kind, size, **_about(batch), **facts)
 
-    def record_refusal(self, batch: RequestBatch | None, reason: str) -> None:
+    def record_refusal(self, batch: RequestBatch | None, sent: str, error: Exception) -> None:
+        """Another library's message may quote a row, so that stays out of the record."""
+        reason = str(error) if isinstance(error, ForServer) else sent
+        verdict = "declined" if isinstance(error, ForServer) else "failed"
+        facts = (_about(batch) if batch else {}) | {"verdict": verdict, "reason": reason}
         with suppress(OSError):  # a failing disk may be the reason for the refusal
             run = batch.header.run if batch else None
-            self.site_ledger.record_release(run, "refusal or error", len(reason.encode()))
+            self.site_ledger.record_release(run, "refusal or error", len(sent.encode()), **facts)
+
+    def _acceptance(self, run: str) -> dict[str, Any]:
+        cost = next(own for own in self.site_ledger.reservations() if own.run == run)
+        epsilon = self.site_ledger.counted(cost)
+        reason = "It has no guarantee for the site's rows, which the site's settings allow."
+        if epsilon:
+            reason = f"It costs at most ε = {epsilon:g} and δ = {cost.delta:g}."
+        log(f"Joined the run {run}, of {cost.strategy}. {reason}")
+        return {"verdict": "accepted", "reason": reason, "reserved": epsilon}
 
     def _run(self, run: str, terms: dict[str, Any] | None = None) -> "SiteRun":
         from fedsyn.client.site_run import SiteRun  # PyTorch is slow to import
 
         return SiteRun(self.settings, run, terms)
+
+
+def _about(batch: RequestBatch) -> dict[str, Any]:
+    """What the record says of a request. The server wrote it, so it may be anything."""
+    header = batch.header
+    if header.action not in ("greet", "join"):
+        return {"round": header.round if type(header.round) is int else None}
+    with suppress(ValueError, KeyError, TypeError):
+        name = json.loads(batch.requests[-1].body.values)["config"]["strategy"]["name"]
+        return {"strategy": printable(str(name)[:200])}
+    return {}

@@ -15,7 +15,7 @@ from fedsyn.utils.errors import Declined, InputError
 from fedsyn.utils.files import durably, locked, open_versioned
 
 FORMAT = 2  # 1 lacked `shared_epsilon`
-RELEASES_FORMAT = 1
+RELEASES_FORMAT = 2  # 1 had only the run, time, kind and bytes
 LEDGER, RELEASES = "ledger.json", "releases.jsonl"
 
 
@@ -130,9 +130,10 @@ class SiteLedger:
             with self._locked():
                 _write(self.folder / LEDGER, known)
 
-    def record_release(self, run: str | None, kind: str, size: int) -> None:
+    def record_release(self, run: str | None, kind: str, size: int, **facts: Any) -> None:
         """Log before sending. An entry starts with a newline, so a torn one spoils no other."""
         entry = {"format": RELEASES_FORMAT, "run": run, "time": now(), "kind": kind, "bytes": size}
+        entry |= {key: fact for key, fact in facts.items() if fact is not None}
         with (self.folder / RELEASES).open("a", encoding="utf-8") as file:
             file.write("\n" + json.dumps(entry))
             file.flush()

@@ -25,6 +25,7 @@ from fedsyn.utils.errors import InputError, Misconfigured
 
 FILE = "site.toml"
 PATHS = ("data", "test", "models", "state_folder")
+NO_WEIGHTS = "It does not send weights. Its operator can allow that with send-weights = true."
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -109,6 +110,10 @@ class SiteSettings(Settings):
         return self.own_code
 
     @property
+    def needs_privacy(self) -> bool:
+        return self.has_limit or not self.allow_non_private
+
+    @property
     def unit(self) -> str:
         return "person" if self.unit_column else "example"
 
@@ -118,7 +123,8 @@ class SiteSettings(Settings):
 
     def allows_plugin(self, name: str) -> bool:
         if self.plugins is None:
-            return not (self.has_limit or self.own_code)
+            is_flowers = name.partition(":")[0] == "flwr.serverapp.strategy"  # always installed
+            return not self.has_limit and (is_flowers or not self.own_code)
         return name in self.plugins
 
     def data_for(self, public: DataConfig) -> DataConfig:

@@ -15,7 +15,7 @@ from fedsyn.utils.errors import Declined, InputError, printable
 
 def check_site(folder: Path, run: Config | None) -> str:
     """Check the site's settings and files and, given a `run`, whether it would join that run."""
-    from fedsyn.client.site_run import check_held_out
+    from fedsyn.client.site_rows import check_held_out
     from fedsyn.data.tasks import labels_in, read_text_task
     from fedsyn.models.pretrained import check_classifier
     from fedsyn.runtime.devices import Compute
@@ -38,7 +38,7 @@ def check_site(folder: Path, run: Config | None) -> str:
     if site.model:
         is_folder = Path(site.model).is_absolute()
         check_classifier(site.model if is_folder else site.copy_of(site.model), max_length=8)
-    code = "its own installation" if site.runs_own_code else "whatever is submitted to the server"
+    code = "its own installation" if site.own_code else "whatever is submitted to the server"
     lines = [
         f"Site {site.id}, of {site.server}, on {Compute.choose(site.device).name}",
         f"Data      {len(task.train):,} rows"
@@ -46,6 +46,7 @@ def check_site(folder: Path, run: Config | None) -> str:
         f"Labels    {', '.join(f'{name} {count:,}' for name, count in counts.most_common(20))}",
         f"Budget    {_budget_in_words(facts)}",
         f"Code      {code}",
+        f"Joins     {'only private runs' if site.needs_privacy else 'runs without privacy too'}",
         *(f"Note      {note}" for note in task.notes),
         *([f"Run       {_verdict(site, run)}"] if run else []),
     ]
@@ -76,15 +77,37 @@ def describe(facts: Record) -> str:
         for run in facts["runs"]
     ]
     releases = [
-        [r["time"], r["run"] or "", r["kind"], f"{r['bytes']:,}"] for r in facts["releases"]
+        [
+            r["time"],
+            r["run"] or "",
+            r["kind"],
+            str(r.get("round", "")),
+            f"{r['bytes']:,}",
+            _spent(r),
+        ]
+        for r in facts["releases"]
+    ]
+    verdicts = [
+        printable(
+            f"{r['time']}  {r['run']}  {r.get('strategy', '')}  {r['verdict']}: {r['reason']}"
+        )
+        for r in facts["releases"]
+        if "verdict" in r
     ]
     header = ["joined", "strategy", "folder", "ε", "δ", "ε with shared noise"]
     joined = plain_table(header, runs, left=3)
-    sent = plain_table(["sent", "run", "kind", "bytes"], releases, left=3)
-    return f"Budget: {_budget_in_words(facts)}\n\n{joined}\n\n{sent}"
+    sent = plain_table(["sent", "run", "kind", "round", "bytes", "run's ε so far"], releases, 3)
+    parts = [f"Budget: {_budget_in_words(facts)}", "\n".join(verdicts), joined, sent]
+    return "\n\n".join(filter(None, parts))
+
+
+def _spent(release: Record) -> str:
+    own = f" ({release['spent_by_own_noise']:g} alone)" if "spent_by_own_noise" in release else ""
+    return f"{release['spent']:g}{own}" if "spent" in release else ""
 
 
 def _verdict(site: SiteSettings, config: Config) -> str:
+    from fedsyn.client.site_joining import estimate_cost
     from fedsyn.client.site_run import SiteRun
     from fedsyn.runs.federation import check_federation, terms_for_sites, without_rows
     from fedsyn.strategy import find_strategy, strategy_settings
@@ -101,7 +124,7 @@ def _verdict(site: SiteSettings, config: Config) -> str:
         config = config.model_copy(update={"data": data})
     config, dataset = without_rows(config)
     try:
-        cost = SiteRun(site, uuid4().hex, terms_for_sites(config, dataset.task)).estimate_cost()
+        cost = estimate_cost(SiteRun(site, uuid4().hex, terms_for_sites(config, dataset.task)))
     except Declined as refusal:
         raise InputError(f"The site would decline this run. {refusal}") from None
     if cost.epsilon is None:

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedsyn.client.site_ledger import LEDGER, start_ledger
+from fedsyn.client.site_ledger import SiteLedger, start_ledger
 from fedsyn.client.site_settings import SiteSettings
 from fedsyn.config.load import read_toml
 from fedsyn.deployment.certificates import host_of, new_server_identity, new_site_keys, public_half
-from fedsyn.utils.errors import InputError
+from fedsyn.utils.errors import Declined, InputError
 from fedsyn.utils.files import atomically, durably
 
 MAX_SITES = 1000
@@ -141,9 +141,11 @@ def add_site(out: Path, id: int, max_epsilon: float | None, max_delta: float | N
 
 def initialise_site(folder: Path) -> Path:
     """Make the site's key and ledger, unless it has them. Return the public key's file."""
-    state, key = SiteSettings.read(folder).state_folder, folder / "site.key"
-    if not (state / LEDGER).exists():
-        start_ledger(state)
+    site, key = SiteSettings.read(folder), folder / "site.key"
+    try:
+        SiteLedger(site).open()
+    except Declined:
+        start_ledger(site.state_folder)  # It refuses a state folder that has been used.
     if not key.exists():
         with durably(key) as draft:
             _put(draft, new_site_keys()[0])

@@ -13,7 +13,7 @@ from fedsyn.data.splits import subsample
 from fedsyn.data.tasks import load_task, read_text_task, task_without_rows
 from fedsyn.protocol.messages import PROTOCOL
 from fedsyn.runs.folder import Record
-from fedsyn.strategy import find_strategy
+from fedsyn.strategy import find_strategy, strategy_settings
 from fedsyn.utils.errors import InputError
 
 MAX_SECURE_CLIENTS = 256  # each agrees on a key with every other, and is a node of its own
@@ -79,6 +79,17 @@ def terms_for_sites(config: Config, task: Task) -> Record:
     table["data"] |= {"problem": task.problem} if task.problem != "single-label" else {}
     table["data"] |= {"keep": config.data.keep}  # always, since stored terms without it mean "head"
     return {"protocol": PROTOCOL, "config": table, "columns": len(task.text_columns)}
+
+
+def shared_models(config: Config, site: int) -> list[str]:
+    """Return the models of which the site and the server must have the same copy."""
+    strategy = find_strategy(config.strategy.name)
+    names = [*strategy.embedders(strategy_settings(config.strategy))]
+    if strategy.spec.uses_global_model or config.server.head == "ridge":
+        names.append(config.server.model)
+    if strategy.spec.sends_weights:
+        names.append(config.clients.model_of(site).name)
+    return names
 
 
 def _public_task(data: DataConfig, seed: int) -> Task:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from fedsyn.models.digests import digest_of
 from fedsyn.protocol.messages import Body, Payload, Reply, Request, RequestBatch
-from fedsyn.runs.federation import terms_for_sites
-from fedsyn.runs.folder import Record
+from fedsyn.runs.federation import shared_models, terms_for_sites
+from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record
 from fedsyn.runs.plan import Plan
 from fedsyn.server.clients import Clients
+from fedsyn.server.roster import Roster, Submission
 from fedsyn.server.transport import Failure, Transport, Watch
 from fedsyn.server.validation import ReplyValidator, are_scores
 from fedsyn.training.averaging import Weights
@@ -23,9 +25,11 @@ MAX_SIZE = 10**10
 class Enrollment:
     """None of this counts as traffic, so that a run's bytes compare with a simulation's."""
 
-    def __init__(self, plan: Plan, clients: Clients) -> None:
+    def __init__(self, plan: Plan, clients: Clients, folder: RunFolder) -> None:
         self.plan, self.clients, self.progress = plan, clients, clients.progress
+        self.folder, self.roster = folder, Roster.here()
         self.terms = terms_for_sites(plan.config, plan.task)
+        self.owners: dict[int, int] = {}  # by node, the site whose key it has
         self.transport = Transport(clients.transport.grid, plan.config.federation.join_timeout)
         self.ready: dict[int, int] = {}  # nodes by site
         self.failures: list[Failure] = []
@@ -33,6 +37,10 @@ class Enrollment:
     def handshake(self) -> None:
         """Hear from every site whether it can take part, and refuse the run if too few can."""
         count, enrolled = len(self.clients.all), {client.id for client in self.clients.active}
+        shared = {name for id in range(count) for name in shared_models(self.plan.config, id)}
+        cache = self.roster and self.roster.folder / "digests"
+        self.terms["digests"] = {name: digest_of(name, cache) for name in sorted(shared)}
+        self._record()
         deadline, greeted = time.monotonic() + self.transport.timeout, set[int]()
         waiting = self.progress.waiting_for(f"{count} sites to connect")
         while len(self.ready) + len(self.failures) < count and time.monotonic() < deadline:
@@ -40,6 +48,7 @@ class Enrollment:
                 break
             nodes = sorted(set(self.transport.grid.get_node_ids()) - greeted)
             greeted.update(nodes)
+            nodes = self._with_known_keys(nodes)
             for node, answer in self._ask("query.greet", nodes, self.terms, _expect_greeting):
                 self._welcome(answer["id"], node)
             waiting()
@@ -93,14 +102,41 @@ class Enrollment:
         self, kind: str, nodes: Sequence[int], terms: Record, validator: ReplyValidator
     ) -> list[tuple[int, Record]]:
         def failed(position: int, failure: Failure) -> None:
-            self.failures.append(replace(failure, words=f"Node {nodes[position]} {failure.words}"))
+            self._turn_away(nodes[position], failure)
 
         request = Request(replace(self.clients.common, kind=kind), Body.of(Payload(terms)))
         watch = Watch(failed, self.progress.waiting_for("the sites to answer"), validator=validator)
         replies = self.transport.exchange([RequestBatch([request], node) for node in nodes], watch)
         return [(n, reply.payload.values) for n, reply in zip(nodes, replies, strict=True) if reply]
 
+    def _with_known_keys(self, nodes: list[int]) -> list[int]:
+        """A key that has left the server's folder gets nothing, even before a restart."""
+        if not (self.roster and nodes):
+            return nodes
+        ids, known = self.roster.ids(), self.transport.grid.get_nodes()
+        self.owners |= {n.node_id: ids[n.public_key] for n in known if n.public_key in ids}
+        for node in sorted(set(nodes) - self.owners.keys()):
+            self.progress.note(f"Node {node} takes no part: its key is not in the folder `sites`.")
+        count, asked = len(self.clients.all), [node for node in nodes if node in self.owners]
+        for id in sorted(self.owners[node] for node in asked if self.owners[node] >= count):
+            self.progress.note(f"Site {id} takes no part: ids must be below clients.count.")
+        return [node for node in asked if self.owners[node] < count]
+
+    def _turn_away(self, node: int, failure: Failure) -> None:
+        who = f"The node of site-{self.owners[node]}.pub" if node in self.owners else f"Node {node}"
+        self.failures.append(replace(failure, words=f"{who} {failure.words}"))
+        self._record()
+
+    def _record(self) -> None:
+        if self.roster:
+            refusals = [failure.words for failure in self.failures]
+            self.roster.record(Submission(self.clients.common.run, str(self.folder.path), refusals))
+
     def _welcome(self, id: int, node: int) -> None:
+        if (owner := self.owners.get(node, id)) != id:
+            fix = f"Set id = {owner} in its site.toml, or rename its key's file."
+            self._turn_away(node, Failure(f"claims the id {id}, which is not its key's. {fix}"))
+            return
         if id in self.ready:
             raise InputError(
                 f"Nodes {self.ready[id]} and {node} both have the id {id}; change one."

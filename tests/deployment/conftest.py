@@ -13,7 +13,10 @@ from fedsyn.client.site_ledger import start_ledger
 from fedsyn.launch.staging import run_config_of
 from fedsyn.protocol.local_grid import LocalGrid, context_with
 from tests import sites
+from tests.deployment.local_sites import Recording
 from tests.finished import FinishedRun
+
+SCORED = (*sites.THREE, "federation.score-sites=true")
 
 
 @pytest.fixture(scope="session")
@@ -46,15 +49,20 @@ def nodes(tmp_path, site_files, models):
 
 @pytest.fixture
 def deploy(toy_config, nodes, tmp_path_factory):
-    def deploy(*overrides, grid=LocalGrid, out=None, config=toy_config):
+    def deploy(*overrides, grid=LocalGrid, out=None, config=toy_config, common=SCORED):
         folder = FinishedRun(out or tmp_path_factory.mktemp("run"))
         folder.path.mkdir(exist_ok=True)
-        settings = [*sites.THREE, "federation.join-timeout=60", *overrides]
+        settings = [*common, "federation.join-timeout=60", *overrides]
         run_config = run_config_of(load_config(config, settings), folder.path, resume=bool(out))
         server_app.app(grid(client_app.app, nodes), context_with(run_config))
         return folder
 
     return deploy
+
+
+@pytest.fixture
+def recording():
+    return type("Recorded", (Recording,), {"messages": []})
 
 
 @pytest.fixture

@@ -3,8 +3,10 @@ import shutil
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives.serialization import load_ssh_private_key, load_ssh_public_key
 
 from fedsyn.client.site_ledger import Reservation, SiteLedger
 from fedsyn.client.site_settings import SiteSettings
@@ -18,16 +20,25 @@ LIMIT = ["--max-epsilon", 0.3, "--max-delta", 1e-4]
 def site(fedsyn, tmp_path, site_files):
     assert fedsyn("deploy", "d", "--sites", 2, *LIMIT)[0] == 0
     shutil.copy(site_files[2], tmp_path / "d" / "site-1" / "data.csv")
+    assert "sites/site-1.pub" in fedsyn("site", "init", "d/site-1")[1]
     return tmp_path / "d" / "site-1"
 
 
-def test_keys_are_private_distinct_and_never_overwritten(site, fedsyn):
-    keys = sorted(site.parent.rglob("*.key"))
-    assert [stat.S_IMODE(key.stat().st_mode) for key in keys] == [0o600] * 3
-    before = [key.read_bytes() for key in keys]
-    assert len(set(before)) == 3 and stat.S_IMODE(site.stat().st_mode) == 0o700
+def test_a_site_alone_has_its_key_which_is_never_overwritten(site, fedsyn):
+    def secrets():
+        files = filter(Path.is_file, site.parent.rglob("*"))
+        return {file: text for file in files if "PRIVATE KEY" in (text := file.read_text())}
+
+    before = secrets()
+    assert set(before) == {site / "site.key", site.parent / "server" / "server.key"}
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (site, *before)] == [0o700, 0o600, 0o600]
+    public = (site / "site.key.pub").read_bytes()
+    private = load_ssh_private_key((site / "site.key").read_bytes(), None)
+    assert load_ssh_public_key(public) == private.public_key()
+
     assert "never overwritten" in fedsyn("deploy", "d", "--sites", 2)[2]
-    assert [key.read_bytes() for key in keys] == before
+    assert fedsyn("site", "init", site)[0] == 0
+    assert secrets() == before and (site / "site.key.pub").read_bytes() == public
     assert "/opt/fedsyn/site-1/start.sh" in (site / "fedsyn-site-1.service").read_text()
 
 
@@ -39,11 +50,26 @@ def test_keys_are_private_distinct_and_never_overwritten(site, fedsyn):
         (["--max-epsilon", 1], "together"),
         (["--max-epsilon", "inf", "--max-delta", 0.1], "finite"),
         (["--sites", 0], "from 1 to"),
+        (["--add-site", 2], "--sites for a new deployment"),
+        (["--bundle"], "with --model"),
+        (["--model", "a"], "add --bundle"),
+        (["--bundle", "--model", "a/m", "--model", "b/m"], "two share one"),
     ],
 )
 def test_a_bad_deployment_writes_nothing(fedsyn, tmp_path, options, message):
     status, _, err = fedsyn("deploy", "d", "--sites", 2, *options)
     assert status == 2 and message in err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("address", ["fl.example.org:8123", "192.0.2.1:8000"])
+def test_an_added_site_is_as_if_written_with_the_others(fedsyn, tmp_path, address):
+    fedsyn("deploy", "d", "--sites", 2, "--address", address, *LIMIT)
+    written = (added := tmp_path / "d" / "site-1").rename(tmp_path / "written")
+    assert fedsyn("deploy", "d", "--add-site", 1, *LIMIT)[0] == 0
+    ours, theirs = ({f.name: f.read_bytes() for f in own.iterdir()} for own in (added, written))
+    assert ours == theirs
+    assert "has a site 1 already" in fedsyn("deploy", "d", "--add-site", 1)[2]
+    assert "is no deployment" in fedsyn("deploy", "e", "--add-site", 1)[2]
 
 
 def test_a_site_checks_itself_and_a_run(site, fedsyn, toy_config, models, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from fedsyn import InputError, RunError
 from fedsyn.privacy.accounting import Phase, epsilon_of
 from fedsyn.privacy.ledger import Ledger
-from tests.deployment.test_sites import LIMIT, PRIVATE, site_status
+from tests.deployment.local_sites import LIMIT, PRIVATE, site_status
 
 RELEASED = Path(__file__).with_name("released")
 

@@ -3,7 +3,7 @@
 import pytest
 
 from fedsyn import InputError
-from tests.deployment.test_sites import LIMIT, SHORT, site_status
+from tests.deployment.local_sites import LIMIT, SHORT, site_status
 from tests.models.test_coverage import with_thai
 
 

@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 from fedsyn import InputError, RunError, load_config
+from fedsyn.client.site_joining import join
 from fedsyn.client.site_run import SiteRun
 from fedsyn.client.site_settings import SiteSettings
 from fedsyn.deployment.scaffold import Deployment
 from fedsyn.runs.federation import terms_for_sites, without_rows
 from tests import toy
-from tests.deployment.test_sites import LIMIT, SHORT, kept_at, site_status
+from tests.deployment.local_sites import LIMIT, SHORT, kept_at, site_status
 from tests.sites import LABELS
 
 SHARED = ["strategy.name=fedridge", "privacy.epsilon=2", "federation.secure-aggregation=true"]
@@ -86,7 +87,7 @@ def test_a_site_tells_no_size_to_a_run_that_would_not_pay_for_it(nodes, toy_conf
     config = load_config(toy_config, [LABELS, "strategy.name=zero-shot", "privacy.epsilon=0.05"])
     terms = terms_for_sites(config, without_rows(config)[1].task)
     with pytest.raises(RunError, match="no use for its rows"):
-        SiteRun(SiteSettings.of(nodes[0], Path()), "0" * 32, terms).join()
+        join(SiteRun(SiteSettings.of(nodes[0], Path()), "0" * 32, terms))
 
 
 def test_a_site_does_not_start_from_its_own_model_of_a_run_without_privacy(deploy, nodes, toy_run):

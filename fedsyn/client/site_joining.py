@@ -1,0 +1,161 @@
+"""Joining a run: what a site checks first, and what it reserves."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from fedsyn.client.site_costs import cost_of, least_cost, size_cost
+from fedsyn.client.site_ledger import Reservation
+from fedsyn.client.site_log import log
+from fedsyn.client.site_rules import check_guarantee
+from fedsyn.client.site_run import AGREEMENT, FORMAT, SiteRun
+from fedsyn.config.schema import Config
+from fedsyn.models.building import check_model
+from fedsyn.models.coverage import MULTILINGUAL_EMBEDDER, poor_coverages
+from fedsyn.models.digests import digest_of
+from fedsyn.models.embedder import check_embedder
+from fedsyn.privacy.accounting import Phase
+from fedsyn.privacy.budget import terms_of
+from fedsyn.privacy.sizes import noisy_size
+from fedsyn.runs.budgets import releases_size
+from fedsyn.runs.defaults import settled
+from fedsyn.runs.federation import shared_models
+from fedsyn.runs.folder import Record
+from fedsyn.runs.provenance import earlier_runs
+from fedsyn.strategy import with_strategy_settings
+from fedsyn.utils.errors import Declined, InputError, Misconfigured
+from fedsyn.utils.files import durably, remove
+from fedsyn.utils.seeds import derive_seed
+
+
+def greet(run: SiteRun) -> None:
+    """Check that the site could join, and tell its operator what was noticed in its files."""
+    for note in run.own_task.notes:
+        log(f"Note: {note}")
+    check(run)
+
+
+def check(run: SiteRun) -> None:
+    """Raise if the site could not join. No check uses its size, which has no noise yet."""
+    config, task = run.config, run.worker.task
+    if run.has_joined:
+        if _meaning(run.agreed_config) != _meaning(run.asked):
+            raise Declined("It joined a run of this id on other terms.")
+        run.site_ledger.check_room()
+    else:
+        _check_cost(run, least_cost(run.id, config, run.site.id))
+    if run.strategy.spec.trains_clients:
+        check_model(config.clients.models[0].name, task, config, config.clients, False)
+    for place in run.worker.embedder_places.values():
+        check_embedder(place, config.data.max_length)
+    if run.opens_global_model:
+        check_model(config.server.model, task, config, config.server, False)
+    if not run.joined_under_release:
+        _check_digests(run)
+    if not run.has_joined:
+        _check_language(run)
+    if run.privacy and not (run.site.public_start or run.has_joined):
+        _check_provenance(run)
+
+
+def estimate_cost(run: SiteRun) -> Reservation:
+    """What joining would cost at the true size. The result must not leave the site."""
+    check(run)
+    return _affordable_cost(run)
+
+
+def join(run: SiteRun) -> Record:
+    check(run)
+    if not run.has_joined:
+        _reserve(run)
+    cost = next(own for own in run.site_ledger.reservations() if own.run == run.id)
+    return {
+        "examples": 1 if run.strategy.spec.is_client_level_dp else run.size,
+        "model": run.shown(run.model.name),
+        "reserved": cost.shared_epsilon or cost.epsilon,
+        "sets_own_model_aside": bool(run.site.model and run.site.model != run.model.name),
+    }
+
+
+def _check_digests(run: SiteRun) -> None:
+    """Weights and sums of embeddings mean nothing beside those of another model."""
+    names = shared_models(run.asked, run.site.id)
+    for name, digest in run.terms.get("digests", {}).items():
+        if name in names:
+            place = run.site.copy_of(name)
+            if digest_of(place, run.site.state_folder / "digests") != digest:
+                raise Misconfigured(
+                    f"Its copy of the model {Path(name).name!r} differs from the server's in "
+                    "weights, config or tokenizer. Give both the same revision.",
+                    f"Its copy is {place}.",
+                )
+
+
+def _check_language(run: SiteRun) -> None:
+    """The server learns that a model is unfit, but no figure, and not which model.
+
+    A site with a limit opens only the models in its own folder, and no term of a run changes
+    the sample or the threshold. So asking again, or with a crafted tokenizer, tells no more.
+    """
+    shared, own = run.models()
+    for coverage in poor_coverages(shared + own, run.own_task.train.texts):
+        if coverage.is_unreadable:
+            raise Misconfigured(
+                "A model of the run cannot read its texts. Choose one that knows their "
+                f"language, such as {MULTILINGUAL_EMBEDDER}.",
+                f"{coverage}.",
+            )
+        log(f"Note: {coverage}.")
+
+
+def _check_provenance(run: SiteRun) -> None:
+    """The server counts the ε of the models that it names, but a limit cannot rely on that."""
+    names, own = run.models()
+    paid = {cost.run for cost in run.site_ledger.reservations() if cost.epsilon}
+    unpaid = [earlier for earlier in earlier_runs(names + own) if earlier["run"] not in paid]
+    unknown = earlier_runs(own) if run.model.name == run.site.model else []
+    if found := [r for r in unknown + unpaid * run.site.has_limit if not r["task"]]:
+        raise Declined(
+            "A model that it would start from may have learnt from its rows, beyond this ε.",
+            f"If {found[0]['model']} has seen none of them, set public-start = true here.",
+        )
+
+
+def _reserve(run: SiteRun) -> None:
+    privacy, paid = run.config.dp_guarantee if run.privacy else None, list[Phase]()
+    if privacy and releases_size(run.config):
+        seed = derive_seed(run.config.seed, run.site.id, "size")
+        size, paid = noisy_size(run.worker.dataset.units[run.site.id], privacy, seed)
+        run.take_size(run.worker, size)
+    try:
+        cost = _affordable_cost(run)
+    except (Declined, InputError):
+        if paid:  # the refusal reveals something of the noisy size
+            run.site_ledger.reserve(size_cost(run.config, paid))
+        raise
+    # In this order, so that no reservation lacks a ledger, and no ledger its terms.
+    content = {"format": FORMAT, **run.agreement(run.worker), "terms": run.terms}
+    with durably(run.folder.path / AGREEMENT) as draft:
+        draft.write_text(json.dumps(content), encoding="utf-8")
+    if privacy:
+        remove(run.ledger.file)  # left by a kill before the reservation, so nothing was sent
+        limit = cost.shared_epsilon or cost.epsilon or privacy.epsilon
+        run.ledger.open(replace(terms_of(privacy, privacy.unit), limit=limit), run.id, paid)
+    run.site_ledger.reserve(cost)
+
+
+def _affordable_cost(run: SiteRun) -> Reservation:
+    if run.privacy and run.privacy.delta * run.size >= 1:
+        raise Declined("The run's δ is not below one over its size; lower privacy.delta.")
+    _check_cost(run, cost := cost_of(run.id, run.config, run.site.id, run.size))
+    return cost
+
+
+def _check_cost(run: SiteRun, cost: Reservation) -> None:
+    check_guarantee(run.site, cost)
+    run.site_ledger.check_room(cost)
+
+
+def _meaning(config: Config) -> Record:
+    """Terms that an earlier release wrote lack the later keys, which have their defaults."""
+    return with_strategy_settings(settled(config)).as_table()
