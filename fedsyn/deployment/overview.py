@@ -1,7 +1,8 @@
 """`fedsyn status`: who is connected to a server, how far each run is, and who stayed out."""
 
+import io
 import os
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 
 from flwr.cli.typing import SuperLinkConnection
@@ -57,7 +58,9 @@ def _online_keys(folder: Path, settings: Record) -> set[bytes]:
     address = f"127.0.0.1:{settings['port']}"
     connection = SuperLinkConnection(settings["name"], address, str(folder / "ca.crt"))
     try:
-        with closing(init_http_client_from_connection(connection)) as control:
+        with redirect_stdout(io.StringIO()):  # Flower announces the connection.
+            client = init_http_client_from_connection(connection)
+        with closing(client) as control:
             nodes = control.ListNodes(control_pb2.ListNodesRequest()).nodes_info
     except Exception as error:  # Flower has no one type for these.
         raise RunError(

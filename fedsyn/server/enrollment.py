@@ -38,7 +38,7 @@ class Enrollment:
         """Hear from every site whether it can take part, and refuse the run if too few can."""
         count, enrolled = len(self.clients.all), {client.id for client in self.clients.active}
         shared = {name for id in range(count) for name in shared_models(self.plan.config, id)}
-        cache = self.roster and self.roster.folder / "digests"
+        cache = self.roster.folder / "digests" if self.roster else None
         self.terms["digests"] = {name: digest_of(name, cache) for name in sorted(shared)}
         self._record()
         deadline, greeted = time.monotonic() + self.transport.timeout, set[int]()
