@@ -39,6 +39,8 @@ class FedDF(Strategy):
         kinds = Counter(config.clients.model_of(id).name for id in range(config.clients.count))
         if config.federation.secure_aggregation and min(kinds.values()) < 2:
             raise InputError("Secure aggregation needs two clients of each model; add clients.")
+        if config.federation.aggregation != "mean" and min(kinds.values()) < 3:
+            raise InputError("Robust aggregation needs three clients of each model; add clients.")
         return with_global_model(config, config.clients.model_like(config.server.model).name)
 
     @classmethod

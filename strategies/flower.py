@@ -41,6 +41,8 @@ class FlowerStrategy(FedAvg):
 
     @classmethod
     def configure(cls, config: Config, settings: Any) -> Config:
+        if config.federation.aggregation != "mean":
+            raise InputError("Flower's strategy aggregates; leave out federation.aggregation.")
         cls._build(settings)
         return super().configure(config, settings)
 
@@ -85,7 +87,7 @@ class FlowerStrategy(FedAvg):
         proximal = cast(float, options.get("proximal-mu", 0.0))
         messages = []
         for reply in cohort.train_from(_from_record(arrays), proximal):
-            metrics = MetricRecord({"num-examples": clients.all[reply.client].examples})
+            metrics = MetricRecord({"num-examples": clients.weight_of(clients.all[reply.client])})
             answer = RecordDict({key: _to_record(reply.value), "metrics": metrics})
             messages.append(Message(answer, reply_to=asked[reply.client]))
         return messages

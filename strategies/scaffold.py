@@ -64,11 +64,12 @@ class Scaffold(FedAvg):
     def run_round(self, number: int) -> dict[str, float]:
         clients, x = self.server.clients, self.server.model.trained()
         cohort, sent = clients.sample(number), x | self.control
-        mean = cohort.average_with(Payload(tensors=sent), {n: t.shape for n, t in sent.items()})
+        shapes = {name: tensor.shape for name, tensor in sent.items()}
+        mean = cohort.average_with(Payload(tensors=sent), shapes, start=x)
         if mean:
             step = self.settings.eta
             self.server.model.load_trained({n: x[n].lerp(mean[n], step) for n in x})
-            replied = sum(client.examples for client in cohort.summed)
-            fraction = replied / sum(client.examples for client in clients.active)
+            replied = sum(map(clients.weight_of, cohort.summed))
+            fraction = replied / sum(map(clients.weight_of, clients.active))
             self.control = {n: c + fraction * mean[n] for n, c in self.control.items()}
         return {}

@@ -51,7 +51,10 @@ def train_with(handler: RequestHandler, request: Payload) -> Payload:
             raise RunError("Its reply holds weights, so its Spec needs sends_weights=True.")
         return reply if request.values["replies"] else None
 
-    return handler.update(train, handler.settings, keep_optimizer=False)
+    reply = handler.update(train, handler.settings, keep_optimizer=False)
+    weights = handler.worker.classifier(handler.header.client, None).weights()
+    start = {name: own for name, own in request.tensors.items() if name in weights}
+    return Payload(reply.values, handler.as_sent(reply.tensors, start))
 
 
 def _contents(local: LocalTraining) -> list[Any]:

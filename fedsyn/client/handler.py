@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 import torch
 
+from fedsyn.client.attacks import forged
 from fedsyn.client.store import Outcome
 from fedsyn.client.worker import Worker, simulated_worker
 from fedsyn.config.schema import ClientsConfig, PrivacyConfig
@@ -160,21 +161,28 @@ class RequestHandler:
         client = self.header.client
         if not self.worker.strategy.spec.is_client_level_dp:
             self.update(from_there, self.settings, keep_optimizer=False, overwrites=True)
-            return self.worker.classifier(client, self.header.key).trained()
+            return self.as_sent(self.worker.classifier(client, self.header.key).trained(), weights)
         # A saved state would show that this client took part.
         if not len(self.worker.examples(client)):
             return {}
         trainer = Trainer(self.worker.classifier(client, None), self.settings)
         self.worker.mark(client, None)
         from_there(trainer)
-        return trainer.classifier.trained()
+        return self.as_sent(trainer.classifier.trained(), weights)
+
+    def as_sent(self, reply: Weights, start: Weights) -> Weights:
+        """Return a reply's tensors, which only a simulated attacker changes."""
+        attack = self.worker.config.attack
+        is_forging = attack.kind_of(self.header.client) in ("scale", "random")
+        return forged(reply, start, attack, self.seed) if is_forging else reply
 
     def score(self, texts: list[Text], centred: bool) -> torch.Tensor:
         if centred and self.worker.config.dp_guarantee:
             raise Declined("Centring reads its rows without noise, and the run is private.")
         model = self.classifier
         logits = model.logits(self.worker.shared_tokens(self.header.client, model, texts))
-        return logits - self._centre() if centred else logits
+        logits = logits - self._centre() if centred else logits
+        return self.as_sent({"logits": logits}, {})["logits"]
 
     def distil(self, texts: list[Text], objective: DistillationLoss, passes: int) -> None:
         def on_shared_texts(trainer: Trainer) -> None:
@@ -196,7 +204,7 @@ class RequestHandler:
                 self.store.commit(self.header.key, Outcome(reply.tensors, values=values))
         stored = self.store.read(self.header.key)
         self.used_up = stored.values["used_up"]
-        return Payload(stored.values["reply"], stored.tensors)
+        return Payload(stored.values["reply"], self.as_sent(stored.tensors, {}))
 
     def evaluate(self) -> Scores:
         client, version = self.header.client, self.header.version

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fedsyn.client.attacks import flipped
 from fedsyn.client.store import ClientStore
 from fedsyn.config.schema import Config
 from fedsyn.data.examples import Examples, Text
@@ -28,7 +29,7 @@ from fedsyn.runtime.placement import client_compute
 from fedsyn.strategy import find_strategy, strategy_settings
 from fedsyn.training.averaging import Weights
 from fedsyn.training.evaluator import Evaluator
-from fedsyn.utils.errors import RunError
+from fedsyn.utils.errors import Declined, RunError
 
 MAX_NETWORKS = 3
 CHANGED = "Its training data is not what the server partitioned. Did a file change?"
@@ -65,8 +66,11 @@ class Worker:
         config: Config,
         dataset: FederatedDataset,
         locate: Callable[[str], str] = str,
+        is_simulated: bool = False,
     ) -> None:
         """`locate` gives the place of a model that a strategy's settings name."""
+        if config.attack.attackers and not is_simulated:
+            raise Declined("The run has simulated attackers, which a site does not play.")
         self.run, self.folder, self.config, self.dataset = run, folder, config, dataset
         self.strategy = find_strategy(config.strategy.name)
         self.compute = client_compute(config)
@@ -86,7 +90,8 @@ class Worker:
         return ClientStore(self.folder.working_states(self.config, self.run) / str(client))
 
     def examples(self, client: int) -> Examples:
-        return self.dataset.examples(client)
+        own, attack = self.dataset.examples(client), self.config.attack.kind_of(client)
+        return flipped(own, self.task) if attack == "flip-labels" else own
 
     def tokens(self, client: int, classifier: Classifier) -> Inputs:
         if client not in self._tokens:
@@ -185,4 +190,4 @@ def worker_for(run: str, folder: str, data_folder: str = "") -> Worker:
         raise RunError(CHANGED)
     if releases_size(config):
         dataset = dataset.with_sizes(config, own.read_sizes())
-    return Worker(run, own, config, dataset)
+    return Worker(run, own, config, dataset, is_simulated=True)

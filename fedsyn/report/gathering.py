@@ -13,7 +13,7 @@ from fedsyn.runs.scores import problem_in, ranking_metric
 from fedsyn.utils.errors import InputError
 
 # Runs that differ in these solve different problems, and are never ranked together.
-PROBLEM = ("data.", "partition.", "clients.count", "audit")
+PROBLEM = ("data.", "partition.", "clients.count", "audit", "attack.")
 
 
 def own_settings(row: Row, rows: Sequence[Row]) -> Setting:

@@ -1,5 +1,6 @@
 """Refusing a config that does not fit its strategy, its task or its models."""
 
+import math
 import os
 from typing import TYPE_CHECKING
 
@@ -59,6 +60,39 @@ def check_head(config: Config, spec: Spec) -> None:
         )
 
 
+def check_aggregation(config: Config, spec: Spec) -> None:
+    if (rule := config.federation.aggregation) == "mean":
+        return
+    name, clients = config.strategy.name, config.clients
+    sends_terms = spec.trains_clients and (spec.sends_weights or spec.uses_generator)
+    obstacles = {
+        "secure aggregation hides each reply": config.federation.secure_aggregation,
+        "client-level DP accounts for a clipped mean alone": spec.is_client_level_dp,
+        "a closed-form head needs the exact sum of all rows": config.server.head == "ridge",
+        f"{name} averages neither weights nor logits": not (
+            spec.setting == "federated" and sends_terms
+        ),
+        "it takes three clients a round to outvote one": (
+            math.ceil(round(clients.count * clients.fraction, 9)) < 3
+        ),
+    }
+    if obstacle := next((words for words, holds in obstacles.items() if holds), None):
+        raise InputError(
+            f'federation.aggregation = "{rule}" cannot work here, since {obstacle}. Leave it out.'
+        )
+
+
+def check_attack(config: Config, spec: Spec, deployed: bool) -> None:
+    if not (attackers := config.attack.attackers):
+        return
+    if deployed:
+        raise InputError("Attackers exist only in a simulation; leave out [attack].")
+    if not spec.uses_clients or spec.is_centralized:
+        raise InputError(f"{config.strategy.name} has no clients to attack it; leave out [attack].")
+    if attackers[-1] >= (count := config.clients.count):
+        raise InputError(f"attack.clients has {attackers[-1]}; give ids from 0 to {count - 1}.")
+
+
 def check_folders(config: Config) -> None:
     for key, folder in (
         ("clients.state-folder", config.clients.state_folder),
@@ -70,6 +104,8 @@ def check_folders(config: Config) -> None:
 
 def check_models(plan: "Plan") -> list[str]:
     """Refuse a model that does not fit, and return what this machine lacks for the generator."""
+    check_aggregation(plan.config, plan.spec)
+    check_attack(plan.config, plan.spec, plan.deployed)
     # Imported last: transformers takes seconds, and most mistakes are found without it.
     from fedsyn.models.building import check_language_model, check_model
     from fedsyn.models.embedder import check_embedder

@@ -40,6 +40,9 @@ def notes_on(plan: Plan) -> list[str]:
         notes.append(
             f"The audited client {canary_set.client} holds mislabelled rows, which cost accuracy."
         )
+    if attackers := (attack := plan.config.attack).attackers:
+        factor = "" if attack.kind == "flip-labels" else f", factor {attack.factor:g}"
+        notes.append(f"Client(s) {listing(attackers)} simulate an attack ({attack.kind}{factor}).")
     if plan.config.data.score_on == "validation":
         notes.append("Scores are on validation rows, for choosing settings; none is a result.")
     partition = plan.config.partition

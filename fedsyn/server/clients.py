@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 
 from fedsyn.data.stores import data_folder
 from fedsyn.privacy.client_level import PrivateMean
-from fedsyn.problems import Scores
+from fedsyn.problems import Scores, problem_of
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import (
     PRETRAINED,
@@ -35,6 +35,7 @@ from fedsyn.runtime.placement import generates_apart
 from fedsyn.server.client_sampler import PoissonClientSampler
 from fedsyn.server.cohort import Cohort
 from fedsyn.server.dropouts import DropoutTracker
+from fedsyn.server.outliers import Finding, outliers_by_score
 from fedsyn.server.progress import Progress
 from fedsyn.server.transport import Failure, Transport, Watch
 from fedsyn.server.validation import ReplyValidator, accept_any, expect_score, expect_scores
@@ -43,6 +44,8 @@ from fedsyn.utils.errors import RunError
 from fedsyn.utils.seeds import random_stream
 
 Work = Callable[["ClientInfo"], int]  # how much a client adds to an exchange's progress
+
+MAX_WEIGHT = 10  # a site counts for at most so many times the rows of all the others
 
 
 @dataclass
@@ -59,6 +62,7 @@ class ClientInfo:
     node: int | None = None  # a site's
     reserved: float | None = None  # the ε that a site has set aside for the run
     own_noise: float | None = None  # its ε without the others' shares of the noise
+    is_outlier: bool = False  # whether it has disagreed with the others in any round
 
     @property
     def name(self) -> str:
@@ -71,6 +75,7 @@ class Clients:
     def __init__(self, grid: Grid, plan: Plan, folder: RunFolder, progress: Progress) -> None:
         self.config, settings = plan.config, plan.config.clients
         self.classes, self.metric = len(plan.task.label_names), plan.task.metric
+        self.problem, self._test_rows = problem_of(plan.task), len(plan.task.test)
         self.shares_noise = shares_noise(plan.config)
         unspent = opening_epsilon(plan.config)
         self.all = [
@@ -103,6 +108,31 @@ class Clients:
     @property
     def active(self) -> list[ClientInfo]:
         return [client for client in self.all if client.examples]
+
+    def weight_of(self, client: ClientInfo) -> int:
+        """Return the rows that it counts for in a mean. A site's size is only its own word.
+
+        A simulation of `data.sites` does the same, so that it gives its deployment's numbers.
+        """
+        if not (self.transport.deployed or self.config.data.sites):
+            return client.examples
+        most = MAX_WEIGHT * sum(other.examples for other in self.all if other.id != client.id)
+        if not 0 < most < client.examples:
+            return client.examples
+        self.progress.note(
+            f"Client {client.id} declares over {MAX_WEIGHT} times the rows of all the others, and "
+            f"counts as {MAX_WEIGHT} times in a mean."
+        )
+        return most
+
+    def point_out(self, findings: Iterable[Finding]) -> None:
+        for id, how in findings:
+            self.all[id].is_outlier = True
+            self.progress.note(f"Client {id} disagrees with the others: {how}.")
+
+    def reject(self, client: ClientInfo, kind: str, problem: str) -> None:
+        """Count a reply as missing, for a fault that shows only when its sender is known."""
+        self._miss(client, Failure(f"sent a bad reply to `{action_of(kind)}`: {problem}."))
 
     def next_request(self, action: str) -> str:
         """Return an id that is unique in the run, and the same whenever the round is repeated."""
@@ -143,6 +173,7 @@ class Clients:
         validator = expect_scores(self.metric)
         for client, reply in self.ask("evaluate", stale, Payload(), validator=validator):
             client.scores = reply.values
+        self.point_out(outliers_by_score(self.active, self._test_rows))
 
     def score_alone(self, kind: str, members: Sequence[ClientInfo], payload: Payload) -> None:
         """The baseline is no part of the strategy, so its traffic and dropouts do not count."""

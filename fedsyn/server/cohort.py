@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from threading import Thread
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,46 +13,24 @@ from torch import Tensor
 from fedsyn.data.examples import Text
 from fedsyn.protocol.messages import Payload
 from fedsyn.runs.budgets import budget_of
+from fedsyn.server.outliers import LogitComparison, UpdateComparison
+from fedsyn.server.queries import ClientReply, Query, SumCheck
 from fedsyn.server.validation import ReplyValidator, Shapes, expect_finite, expect_shapes
 from fedsyn.training.averaging import Weights, weighted_sum
 from fedsyn.training.objectives import DistillationLoss, agreement, encode_loss
+from fedsyn.training.robust import robust_mean
 from fedsyn.utils.errors import RunError
 
 if TYPE_CHECKING:
-    from fedsyn.server.clients import ClientInfo, Clients, Work
+    from fedsyn.server.clients import ClientInfo, Clients
     from fedsyn.strategy import Step
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Query:
-    kind: str
-    payload: Payload
-    shapes: Shapes  # of the reply's tensors
-    work: "Work" = lambda client: 1
-    unit: str = "clients"
-    shares_noise: bool = False
-
-
-@dataclass(frozen=True)
-class ClientReply(Generic[T]):
-    """It also acts as the pair `weight, value`."""
-
-    client: int  # the client's id
-    weight: float  # its fraction of the rows of the clients that replied
-    value: T
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.weight, self.value))
-
-    def __getitem__(self, index: int) -> Any:
-        return (self.weight, self.value)[index]
-
-
-@dataclass(frozen=True)
 class Cohort:
-    """Replies come in the order of the clients' ids."""
+    """Replies come in the order of the clients' ids. Means follow `federation.aggregation`."""
 
     clients: "Clients"
     members: list["ClientInfo"]
@@ -102,7 +80,7 @@ class Cohort:
 
     def average_from(self, weights: Weights, proximal: float = 0.0) -> Weights:
         """Return the weighted mean of what `train_from` gives, or `weights` if none replies."""
-        return self._mean(self._training(weights, proximal), lambda c: c.examples) or weights
+        return self._mean(self._training(weights, proximal)) or weights
 
     def train_with(self, request: Payload | None = None) -> list[ClientReply[Payload]]:
         """Each trains by the strategy's `local_training`. Secure aggregation allows no reply."""
@@ -112,9 +90,14 @@ class Cohort:
             return []
         return list(self._each(query, expect_finite))
 
-    def average_with(self, request: Payload, shapes: Shapes) -> Weights:
-        """Train likewise, and return the weighted mean of the replies' tensors, if any came."""
-        return self._mean(self._custom_training(request, shapes), lambda c: c.examples)
+    def average_with(
+        self, request: Payload, shapes: Shapes, start: Weights | None = None
+    ) -> Weights:
+        """Train likewise, and return the weighted mean of the replies' tensors, if any came.
+
+        Given the weights that they `start` from, the server notices an outsized update.
+        """
+        return self._mean(self._watching(self._custom_training(request, shapes), start))
 
     def load(self, weights: Weights) -> None:
         """Each puts those tensors into its own model."""
@@ -132,12 +115,16 @@ class Cohort:
     def weighted_logits(self, texts: Sequence[Text], centred: bool = False) -> Tensor:
         """Return their weighted mean. If `centred`, each first subtracts its label prior."""
         query = self._scoring(texts, centred=centred)
-        return _of_someone(self._mean(query, lambda c: c.examples))["logits"]
+        return _of_someone(self._mean(query))["logits"]
 
     def consensus(self, texts: Sequence[Text]) -> tuple[Tensor, Tensor]:
         """Return the weighted means of their logits z and of 2·softmax(z) − 1."""
         if self._is_secure:
-            means = self._mean(self._scoring(texts, agreement=True), lambda c: c.examples)
+            means = self._mean(self._scoring(texts, agreement=True))
+        elif self._is_robust:
+            scored = (reply.tensors["logits"] for _, reply in self._ask(self._scoring(texts)))
+            both = [{"logits": logits, "agreement": agreement(logits)} for logits in scored]
+            means = self._robust_mean(both, self.clients.weight_of)
         else:
             means = {}
             for weight, logits in self.score(texts):
@@ -161,9 +148,15 @@ class Cohort:
         """Each runs one of the strategy's `@client_step`s, and replies with what it returns."""
         return list(self._each(_stepping(step, request, {}), expect_finite))
 
-    def add_up(self, step: "Step", request: Payload, shapes: Shapes) -> Weights:
-        """Return the plain sum of the tensors, of those names and shapes, that a step returns."""
-        query = replace(_stepping(step, request, shapes), shares_noise=self.clients.shares_noise)
+    def add_up(
+        self, step: "Step", request: Payload, shapes: Shapes, check: SumCheck | None = None
+    ) -> Weights:
+        """Return the plain sum of the tensors, of those names and shapes, that a step returns.
+
+        A client in whose tensors `check` finds a fault counts as missing.
+        """
+        query = _stepping(step, request, shapes)
+        query = replace(query, shares_noise=self.clients.shares_noise, check=check)
         total = self._sum(query, lambda client: 1.0)
         return total or {name: torch.zeros(tuple(shape)) for name, shape in shapes.items()}
 
@@ -189,37 +182,58 @@ class Cohort:
     def _training(self, weights: Weights, proximal: float) -> Query:
         shapes = {name: tensor.shape for name, tensor in weights.items()}
         request = Payload({"proximal": proximal}, weights | self.clients.head())
-        return Query("train", request, shapes, self._examples_read, "examples")
+        query = Query("train", request, shapes, self._examples_read, "examples", bounded=shapes)
+        return self._watching(query, weights)
+
+    def _watching(self, query: Query, start: Weights | None) -> Query:
+        is_noisy = bool(self.clients.config.dp_noise)
+        return replace(query, comparison=UpdateComparison(start, is_noisy)) if start else query
 
     def _custom_training(self, request: Payload, shapes: Shapes, replies: bool = True) -> Query:
         values = {"custom": request.values, "replies": replies}
         payload = Payload(values, request.tensors | self.clients.head())
-        return Query("train", payload, shapes, self._examples_read, "examples")
+        sent = shapes.keys() & request.tensors.keys()
+        return Query("train", payload, shapes, self._examples_read, "examples", bounded=sent)
 
     def _scoring(self, texts: Sequence[Text], **flags: bool) -> Query:
         names = ["logits", "agreement"] if flags.get("agreement") else ["logits"]
         shapes = dict.fromkeys(names, (len(texts), self.clients.classes))
         request = Payload({"texts": texts} | {flag: True for flag in flags if flags[flag]})
-        return Query("query.score", request, shapes, lambda client: len(texts), "texts")
+        query = Query("query.score", request, shapes, lambda client: len(texts), "texts")
+        return replace(query, bounded=names, comparison=LogitComparison(self.clients.problem))
 
     def _each(
         self, query: Query, validator: ReplyValidator | None = None
     ) -> Iterator[ClientReply[Payload]]:
         if self._is_secure:
             raise RunError("Under secure aggregation a strategy sees sums, and no single reply.")
-        replies = self._ask(query, validator)
+        if self._is_robust and query.shapes:
+            self.clients.progress.note(
+                "The strategy reads single replies, to which federation.aggregation does not apply."
+            )
+        replies, weight = self._ask(query, validator), self.clients.weight_of
         if self.clients.dropouts.minimum:  # no weight is known until all are in or late
             replies = iter(list(replies))
-        size = sum(client.examples for client in self.present)
+        size = sum(map(weight, self.present))
         for client, reply in replies:
-            yield ClientReply(client.id, client.examples / size, reply)
+            yield ClientReply(client.id, weight(client) / size, reply)
 
-    def _mean(self, query: Query, weight: Callable[["ClientInfo"], int]) -> Weights:
+    def _mean(self, query: Query, weight: Callable[["ClientInfo"], int] | None = None) -> Weights:
+        weight = weight or self.clients.weight_of
+        if self._is_robust:
+            return self._robust_mean([reply.tensors for _, reply in self._ask(query)], weight)
         asked = sum(map(weight, self.present))
         total = self._sum(query, lambda client: weight(client) / asked)
         if (replied := sum(map(weight, self.summed))) < asked:
             return {name: tensor * (asked / replied) for name, tensor in total.items()}
         return total
+
+    def _robust_mean(
+        self, replies: list[Weights], weight: Callable[["ClientInfo"], int]
+    ) -> Weights:
+        self.summed[:] = self.present
+        rule = self.clients.config.federation.aggregation
+        return robust_mean(rule, replies, list(map(weight, self.summed)))
 
     def _sum(self, query: Query, factor: Callable[["ClientInfo"], float]) -> Weights:
         if self._is_secure:
@@ -235,8 +249,20 @@ class Cohort:
         self, query: Query, validator: ReplyValidator | None = None
     ) -> Iterator[tuple["ClientInfo", Payload]]:
         kind, payload, work, unit = query.kind, query.payload, query.work, query.unit
-        validator = validator or expect_shapes(query.shapes)
-        return self.clients.ask(kind, self.members, payload, work, unit, validator)
+        validator = validator or expect_shapes(query.shapes, query.bounded)
+        for client, reply in self.clients.ask(kind, self.members, payload, work, unit, validator):
+            if query.check and (problem := query.check(client, reply.tensors)):
+                self.clients.reject(client, kind, problem)
+                continue
+            if query.comparison:
+                query.comparison.add(client, reply.tensors)
+            yield client, reply
+        if query.comparison:
+            self.clients.point_out(query.comparison.outliers())
+
+    @property
+    def _is_robust(self) -> bool:
+        return self.clients.config.federation.aggregation != "mean"
 
     @property
     def _is_secure(self) -> bool:

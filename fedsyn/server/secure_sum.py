@@ -42,7 +42,7 @@ from fedsyn.utils.errors import RunError
 
 if TYPE_CHECKING:
     from fedsyn.server.clients import ClientInfo, Clients
-    from fedsyn.server.cohort import Query
+    from fedsyn.server.queries import Query
 
 FLOWERS_WORKFLOW = "flwr.server.workflow.secure_aggregation.secaggplus_workflow"
 LEVELS, MODULUS = 2**30, 2**42  # Flower rounds to int32; the sum has room for 4,095 clients

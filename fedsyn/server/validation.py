@@ -1,7 +1,7 @@
 """Validation of replies. Each check returns what is wrong in words, or None."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 
@@ -12,6 +12,7 @@ ReplyValidator = Callable[[Reply], str | None]
 Shapes = Mapping[str, Sequence[int]]
 
 OUT_OF_RANGE = "its scores are out of range"
+LARGEST = 1e5  # far beyond a working model's weights and logits, yet their products do not overflow
 
 
 def accept_any(reply: Reply) -> None:
@@ -23,15 +24,17 @@ def expect_finite(reply: Reply) -> str | None:
     return None if is_finite else "it holds values that are not finite"
 
 
-def expect_shapes(shapes: Shapes) -> ReplyValidator:
-    """Require float32 tensors of those names and shapes."""
+def expect_shapes(shapes: Shapes, bounded: Collection[str] = ()) -> ReplyValidator:
+    """Require finite float32 tensors of those names and shapes, the `bounded` within ±LARGEST."""
     expected = {name: (tuple(shape), torch.float32) for name, shape in shapes.items()}
 
     def validator(reply: Reply) -> str | None:
-        found = {name: (tuple(t.shape), t.dtype) for name, t in reply.payload.tensors.items()}
-        return (
-            expect_finite(reply) if found == expected else "its tensors have other shapes or types"
-        )
+        tensors = reply.payload.tensors
+        if {name: (tuple(t.shape), t.dtype) for name, t in tensors.items()} != expected:
+            return "its tensors have other shapes or types"
+        if any((tensors[name].abs() > LARGEST).any() for name in bounded):
+            return f"it holds values beyond ±{LARGEST:,.0f}, so it is forged or training diverged"
+        return expect_finite(reply)
 
     return validator
 

@@ -12,8 +12,8 @@ from fedsyn.server.result import create_run
 
 @pytest.fixture
 def connect(toy_config, tmp_path_factory):
-    def connect(*overrides, grid=LocalGrid):
-        plan = Plan.of(load_config(toy_config, ["clients.epochs=1", *overrides]))
+    def connect(*overrides, grid=LocalGrid, config=toy_config):
+        plan = Plan.of(load_config(config, ["clients.epochs=1", *overrides]))
         folder = RunFolder(tmp_path_factory.mktemp("run"))
         create_run(plan, folder)
         return Clients(grid(app, [{}] * 4), plan, folder, Progress(folder.log, 1)), folder

@@ -1,5 +1,6 @@
 """The typed experiment config. The docstring beneath a key is its entry in `fedsyn keys`."""
 
+from fedsyn.config.schema.attack import AttackConfig
 from fedsyn.config.schema.base import (
     Count,
     File,

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from fedsyn.config.schema.attack import AttackConfig
 from fedsyn.config.schema.base import (
     Count,
     Name,
@@ -76,10 +77,13 @@ class GpusConfig(Settings):
 
 
 class FederationConfig(Settings):
-    """These keys control secure aggregation and [deployed sites](deployment.md)."""
+    """These keys control how replies are aggregated, and [deployed sites](deployment.md)."""
 
     SITUATIONAL = ("shared_noise", "score_sites")
 
+    aggregation: Literal["mean", "median", "trimmed-mean", "norm-clipping"] = "mean"
+    """Weights and logits are combined by their `mean`, or by a rule that withstands a fifth of the
+    clients: `median`, `trimmed-mean` or `norm-clipping`."""
     secure_aggregation: bool = False
     """If true, the server sees only the sum of the clients' replies."""
     shared_noise: bool = True
@@ -138,6 +142,7 @@ class Config(Settings):
     privacy: PrivacyConfig | None = None
     federation: FederationConfig = FederationConfig()
     audit: AuditConfig | None = None
+    attack: AttackConfig = AttackConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     tracking: TrackingConfig = TrackingConfig()
 
