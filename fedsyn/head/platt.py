@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 FINE_BINS = [step / 4 for step in range(-48, 49)]  # the logits at their centres
-COARSE_BINS = [1.5 * step for step in range(-5, 4)]  # under DP, every extra one adds noise
+COARSE_BINS = [float(step) for step in range(-7, 5)]  # under DP, every extra one adds noise
 THRESHOLDS = [percent / 100 for percent in range(5, 61)]
 PILOT_SLOPE = 1.2  # the usual rise of a logit for each standard deviation of a ridge score
 PRIOR_ROWS = 2.0  # how strongly a label's fit is drawn to that of all labels, without noise

@@ -13,7 +13,7 @@ from fedsyn.data.languages import sample_of
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.words import is_vowel_sign
 
-MULTILINGUAL_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MULTILINGUAL_EMBEDDER = "sentence-transformers/paraphrase-multilingual-mpnet-base-v2"
 MULTILINGUAL_CLASSIFIER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 UNREADABLE, MUCH_LOST = 1 / 3, 0.05  # fractions of a text's letters
@@ -43,7 +43,7 @@ class Coverage:
 
     @property
     def advice(self) -> str:
-        if Path(self.model).name == Path(MULTILINGUAL_EMBEDDER).name:
+        if "multilingual" in Path(self.model).name:
             return "Choose a model that was trained on their language."
         return f"Choose a multilingual model, such as {MULTILINGUAL_EMBEDDER}."
 
