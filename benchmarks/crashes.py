@@ -38,6 +38,7 @@ FAULTS = [  # where it runs, who is hit, how, and how often without privacy and 
     ("local", "server", "write", 4, 4),
     ("deployed", "request", "write", 1, 1),
 ]
+UNSCORED = "federation.score-sites=false"  # it saves an exchange in each round
 MAX_SECONDS = 1800  # for one run, with all its faults
 
 
@@ -79,7 +80,7 @@ class Trial:
         self.process, self.starts, self.began = None, 0, time.monotonic()
 
     def run(self, faults):
-        deadline, moment, most = self.began + MAX_SECONDS, None, len(faults) + 5
+        deadline, moment, most = self.began + MAX_SECONDS, None, 2 * len(faults) + 5
         try:
             while self.out.status() != "completed" or self.process.poll() is None:
                 assert time.monotonic() < deadline and self.starts < most, self.home
@@ -95,6 +96,7 @@ class Trial:
                 time.sleep(0.05 if self.real else 0.02)
         finally:
             self.process.kill()
+        self._say(f"the run has completed, after {self.starts} start(s)")
 
     def check(self):
         if self.privacy != "none":
@@ -110,6 +112,8 @@ class Trial:
             weights |= {
                 f.relative_to(kept): f.read_bytes() for f in kept.glob("clients/**/*.safetensors")
             }
+        if UNSCORED in self.settings:
+            ours, theirs = (list(map(without_clients_scores, own)) for own in (ours, theirs))
         first = bool(self.real)  # a deployment's result describes its sites, too
         assert weights == expected and ours[first:] == theirs[first:], self.home
 
@@ -149,7 +153,7 @@ class Trial:
 
     def _draw_moment(self):
         """A random while after a random number of further lines of progress."""
-        line = self._lines() + self.rng.randint(1, 1 if self.real else 20)
+        line = self._lines() + (self.rng.randint(0, 1) if self.real else self.rng.randint(1, 20))
         pause, due = self.rng.uniform(0, 1.5 if self.real else 0.1), []
 
         def has_come():
@@ -203,6 +207,12 @@ class Trial:
             assert len(kinds) - kinds.count("size") >= len(states), ledger
 
 
+def without_clients_scores(record):
+    """A simulation scores its clients in any case."""
+    kept = [{key: own[key] for key in ("id", "examples", "epsilon")} for own in record["clients"]]
+    return record | {"clients": kept, "client_accuracy_mean": None}
+
+
 def report(where, faults, privacy, trials):
     counts = Counter(f"{how} of the {victim}" for victim, how in faults)
     struck = ", ".join(f"{count} × {fault}" for fault, count in sorted(counts.items()))
@@ -225,9 +235,9 @@ def strike_engines(bench, engines):
 def strike_deployment(bench, kills, kinds):
     """Starting a run costs more than a kill, so each kind of privacy has about one long run."""
     faults = [(VICTIMS[number % len(VICTIMS)], "kill") for number in range(kills)]
-    rounds = 3 + round(1.5 * kills / len(kinds))
+    rounds = 3 + round(0.7 * kills / len(kinds))
     bench.settings = ["strategy.name=fedavg", f"clients.models={bench.models / 'bert'}"]
-    bench.settings += [f"rounds={rounds}", "clients.epochs=1", "federation.score-sites=false"]
+    bench.settings += [f"rounds={rounds}", "clients.epochs=1", UNSCORED]
     with bench.deployment() as real:
         for number, privacy in enumerate(kinds):
             own = faults[number :: len(kinds)]

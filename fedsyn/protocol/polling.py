@@ -5,7 +5,7 @@ from typing import Any
 
 from flwr.supercore.inflatable.inflatable_utils import pull_objects
 
-SHORTEST_SECONDS = 0.1
+SHORTEST_SECONDS = 0.2
 SHARE_OF_WAIT = 0.2
 
 
