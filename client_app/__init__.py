@@ -82,6 +82,13 @@ def evaluate(handler: "RequestHandler", request: Payload) -> Payload:
     return Payload(handler.evaluate())
 
 
+@router.on("query.held_out")
+def held_out(handler: "RequestHandler", request: Payload) -> Payload:
+    from fedsyn.client.held_out import in_simulation
+
+    return in_simulation(handler, request)
+
+
 @router.on("query.export")
 def export(handler: "RequestHandler", request: Payload) -> None:
     handler.export(request.values["as_global"])

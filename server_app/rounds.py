@@ -46,7 +46,7 @@ class Run:
         self.progress = Progress(folder.log, plan.config.rounds, plan.hides_times)
         self.server = Server(grid, plan, folder, self.progress)
         self.checkpointer = Checkpointer(plan, folder, self.server, self.progress)
-        self.enrollment = Enrollment(plan, self.server.clients) if plan.deployed else None
+        self.enrollment = Enrollment(plan, self.server.clients, folder) if plan.deployed else None
         self.on_cluster = cluster_address() and not (plan.deployed or isinstance(grid, LocalGrid))
         self.evaluator: Evaluator | None = None
 
@@ -227,6 +227,8 @@ class Run:
                 | {metric: None, **c.scores, "epsilon": c.epsilon}
                 | ({} if c.alone is None else {f"{metric}_alone": c.alone})
                 | ({} if c.own_noise is None else {"epsilon_own_noise": c.own_noise})
+                | ({"outlier": True} if c.is_outlier else {})
+                | ({"attack": kind} if (kind := self.plan.config.attack.kind_of(c.id)) else {})
                 | {"device": c.device, "peak_memory_bytes": c.peak_memory}
                 for c in clients
             ],
@@ -262,15 +264,31 @@ class Run:
             write_breakdown(self.folder, plan.task.problem, server.labels, *answers)
         if plan.uses_generator:
             server.generator.save(self.folder.adapter)
+        is_held_out = plan.config.evaluation.held_out and plan.lists_clients
+        if is_held_out and not (self.enrollment or plan.spec.is_centralized):
+            outcome["held_out"] = server.clients.score_held_out(self._final(has_global))
+            if plan.config.protects_own_rows:
+                beside = self.folder.private_scores.name
+                self.progress.note(
+                    f"The held-out scores lie outside ε, so they are in ../{beside}."
+                )
         if self.enrollment:
-            weights = server.model.trained() | server.model.frozen() if has_global else {}
             runs = provenance_of(self.folder, self.folder.read_result() | self.checkpointer.scores)
-            outcome["held_out"] = self.enrollment.finish(weights, server.epsilon, runs)
+            outcome["held_out"] = self.enrollment.finish(
+                self._final(has_global), server.epsilon, runs
+            )
         elif plan.scores_clients and (plan.config.clients.keep_models or plan.spec.is_centralized):
             server.clients.export(as_global=plan.spec.is_centralized)
             if plan.spec.is_centralized:
                 outcome["global_model"] = plan.config.clients.models[0].name
         return outcome
+
+    def _final(self, has_global: bool) -> Payload:
+        """Return the global model's weights, and the rounds that training alone is to repeat."""
+        server = self.server
+        weights = server.model.trained() | server.model.frozen() if has_global else {}
+        is_wanted = self.plan.config.evaluation.alone and self.plan.lists_clients
+        return Payload({"alone": server.clients.rounds_drawn()} if is_wanted else {}, weights)
 
     def _complete(self, outcome: Record) -> None:
         result, checkpointer = self.folder.read_result(), self.checkpointer

@@ -88,13 +88,14 @@ class Site:
     def finish(self, header: RequestHeader, outcome: Payload) -> Payload:
         from fedsyn.client import site_saving
 
-        scores = site_saving.finish(self._run(header.run), header.version, outcome)
-        return Payload(scores if self.settings.release_scores else {})
+        return Payload(site_saving.finish(self._run(header.run), header, outcome))
 
     def worker(self, batch: RequestBatch) -> "Worker":
         run = self._run(batch.header.run)
         if run.folder.status() == "completed":
             raise Declined("The run has ended here.")
+        if any(request.header.action == "held_out" for request in batch.requests):
+            raise Declined("It scores its held-out rows only when the run ends.")
         steps = [r.body.values for r in batch.requests if r.header.action == "step"]
         scores = any(json.loads(values)["step"] == "score_alone" for values in steps)
         if scores and not run.asked.federation.score_sites:

@@ -12,7 +12,7 @@ from fedsyn.client.site_rules import check_new_run, check_rules
 from fedsyn.client.site_settings import SiteSettings
 from fedsyn.client.worker import Worker
 from fedsyn.config.migration import migrated
-from fedsyn.config.schema import ClientModel, Config
+from fedsyn.config.schema import ClientModel, Config, EvaluationConfig
 from fedsyn.config.validate import validate
 from fedsyn.data.examples import Examples, Task
 from fedsyn.data.federated import FederatedDataset
@@ -98,6 +98,7 @@ class SiteRun:
             server=asked.server.model_copy(update=server),
             privacy=privacy,
             federation=asked.federation,
+            evaluation=EvaluationConfig() if site.test else asked.evaluation,
         )
 
     @cached_property

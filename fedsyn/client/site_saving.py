@@ -1,29 +1,34 @@
 """The end of a run at a site: saving the global model and its own, with their scores."""
 
-from pathlib import Path
-
+from fedsyn.client.handler import RequestHandler
+from fedsyn.client.held_out import final_models, held_out_scores
+from fedsyn.client.site_log import log
 from fedsyn.client.site_run import SiteRun
-from fedsyn.models.building import new_classifier
-from fedsyn.models.classifier import Classifier
-from fedsyn.protocol.messages import Payload
+from fedsyn.data.examples import Examples
+from fedsyn.protocol.messages import Payload, RequestHeader
 from fedsyn.runs.cards import score_table, write_card
 from fedsyn.runs.folder import Record
+from fedsyn.runs.held_out import HeldOut
 from fedsyn.runs.provenance import mark_models
+from fedsyn.runs.summary import plain_table
 from fedsyn.runtime.devices import torch_threads
-from fedsyn.training.evaluator import Evaluator
 from fedsyn.utils.files import flush, remove
 
 
-def finish(run: SiteRun, version: str, outcome: Payload) -> Record:
-    """Save both models, and return their scores on the site's held-out rows."""
+def finish(run: SiteRun, header: RequestHeader, outcome: Payload) -> Record:
+    """Save both models, and return those of their held-out scores that may leave the site."""
     if run.folder.status() != "completed":
         with torch_threads(run.config.clients.threads):
-            _save(run, version, outcome)
+            _save(run, RequestHandler(header, run.worker), outcome)
     remove(run.folder.working_states(run.config, run.id))
-    return run.folder.read_result()["held_out"]
+    scores = run.folder.read_result()["held_out"] if run.site.release_scores else {}
+    if not run.asked.dp_guarantee:
+        return scores
+    # Rows of its training file are protected, and training alone has read them without noise.
+    return {whose: own for whose, own in scores.items() if whose != "alone" and run.site.test}
 
 
-def _save(run: SiteRun, version: str, outcome: Payload) -> None:
+def _save(run: SiteRun, handler: RequestHandler, outcome: Payload) -> None:
     config, id, worker = run.config, run.site.id, run.worker
     is_listed = not run.strategy.spec.is_client_level_dp
     own = {"id": id, "model": run.shown(run.model.name), "examples": run.size}
@@ -47,13 +52,16 @@ def _save(run: SiteRun, version: str, outcome: Payload) -> None:
         },
         "held_out": {},
     }
-    if outcome.tensors:
-        name, task = config.server.model, worker.task
-        model = new_classifier(name, task, config, config.server, worker.compute)
-        model.load_trained(outcome.tensors)
-        _keep(run, "global", model, run.folder.model(), result)
-    if is_listed and run.strategy.spec.trains_clients:
-        _keep(run, "own", worker.classifier(id, version), run.folder.model(id), result)
+    models, rows = final_models(handler, outcome), _held_out_rows(run)
+    clients = {"global": None, "own": id}
+    for whose, model in models.items():
+        model.save(run.folder.model(clients[whose]))
+    result["held_out"] = held_out_scores(handler, models, rows, outcome)
+    for whose in models:
+        _write_card(run, clients[whose], result, result["held_out"].get(whose))
+    if table := HeldOut.of(result, {str(id): result["held_out"]}):
+        for line in plain_table(table.header, table.lines, left=1).splitlines():
+            log(line)
     if learnt_from := outcome.values.get("runs"):
         mark_models(run.folder, learnt_from)
     run.folder.write_result(result)
@@ -61,11 +69,16 @@ def _save(run: SiteRun, version: str, outcome: Payload) -> None:
         flush(file)
 
 
-def _keep(run: SiteRun, whose: str, model: Classifier, folder: Path, result: Record) -> None:
-    model.save(folder)
-    scores = []
+def _held_out_rows(run: SiteRun) -> Examples:
+    dataset = run.worker.dataset
     if run.own_task.tests:
-        result["held_out"][whose] = own = Evaluator(run.own_task.tests, model)(model)
+        return run.own_task.test
+    return dataset.task.train.take(dataset.held_out[run.site.id] if dataset.held_out else ())
+
+
+def _write_card(run: SiteRun, client: int | None, result: Record, own: Record | None) -> None:
+    """A card travels with its model, so it shows no score on rows that ε protects."""
+    scores = []
+    if own and (run.site.test or not run.asked.dp_guarantee):
         scores = ["\n## Scores\n", "On this site's own test rows.\n", *score_table(own)]
-    client = None if whose == "global" else run.site.id
-    write_card(folder, client, result, scores, run.config.data)
+    write_card(run.folder.model(client), client, result, scores, run.config.data)

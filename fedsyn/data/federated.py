@@ -22,6 +22,7 @@ class FederatedDataset:
     rows: list[np.ndarray]  # each client's row numbers
     sizes: list[int]  # each client's size, as the server knows it
     canary_set: CanarySet | None = None  # set only in an audit
+    held_out: Sequence[np.ndarray] = ()  # each client's other rows, if `evaluation.held-out` is set
 
     @classmethod
     def of(cls, config: Config) -> "FederatedDataset":
@@ -42,13 +43,22 @@ class FederatedDataset:
             rows = partition_units(train, count, partition, config.seed)
         if config.audit is None:
             return cls.partitioned(config, task, rows)
+        if config.evaluation.held_out:
+            raise InputError("An audit withholds rows of its own; leave out evaluation.held-out.")
         task, rows, canary_set = plant(task, rows, config.audit, config.seed)
         return replace(cls.partitioned(config, task, rows), canary_set=canary_set)
 
     @classmethod
     def partitioned(cls, config: Config, task: Task, rows: list[np.ndarray]) -> "FederatedDataset":
         """Wrap a partition. Its sizes are exact, unless `privacy.public-size` replaces them."""
-        dataset = cls(task, rows, [len(own) for own in rows])
+        held_out = []
+        if fraction := config.evaluation.held_out:  # by hash, so that a site finds the same rows
+            is_held = draws(task.train, "held out") < fraction
+            held_out, rows = (
+                [own[is_held[own]] for own in rows],
+                [own[~is_held[own]] for own in rows],
+            )
+        dataset = cls(task, rows, [len(own) for own in rows], held_out=held_out)
         return dataset._sized(config, dataset.units) if config.dp_noise else dataset
 
     @property

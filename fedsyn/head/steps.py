@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsyn.head import platt
+from fedsyn.head.alone import score_of_own_head
 from fedsyn.head.calibration import left_out, overconfidence
-from fedsyn.head.ridge import Solution, Sums
+from fedsyn.head.ridge import Sums
 from fedsyn.models.sentence_classifier import Head
 from fedsyn.privacy.sums import ROWS_AT_ONCE, Factors
-from fedsyn.problems import MultiLabel, Regression
+from fedsyn.problems import Regression
 from fedsyn.protocol.messages import Payload
 from fedsyn.utils.errors import RunError
 
@@ -35,29 +36,13 @@ def ridge_sums(holder: "Holder", request: Payload) -> Payload:
 
 def score_alone(holder: "Holder", request: Payload) -> Payload:
     """Fit a head to this client's rows alone, and score it on the test rows that were sent."""
-    head, problem = Head.of(request.tensors), holder.problem
-    own = Sums.of(_batches(holder, head.features)).solve(request.values["penalty"])
-    head = head.with_output(own.weight, own.bias)
-    logits = torch.cat(list(map(head, request.tensors["embeddings"].split(ROWS_AT_ONCE))))
-    if isinstance(problem, MultiLabel):
-        logits, problem = _calibrated_alone(holder, head, own, logits)
-    scores = problem.scores(logits, request.tensors["labels"].numpy())
-    return Payload({"score": scores[problem.metric]})
-
-
-def _calibrated_alone(
-    holder: "Holder", head: Head, own: Solution, scores: Tensor
-) -> tuple[Tensor, MultiLabel]:
-    """Give the baseline the same Platt scaling and threshold as the federation's head gets."""
-    least, bins = 0.5 / len(holder.rows), platt.FINE_BINS
-    slope, offset = platt.pilot(own.mean.clamp(least, 1 - least).float(), own.deviation.float())
-    counts = torch.zeros(())
-    for fitted, targets in _batches(holder, head):
-        logits = slope * left_out(fitted, targets, own.leverage) + offset
-        counts = counts + platt.histogram(logits, targets, bins)
-    factor, shift = platt.platt_scaling(counts, bins, noise=0.0)
-    problem = MultiLabel(platt.best_threshold(counts, bins, factor, shift, noise=0.0))
-    return factor * (slope * scores + offset) + shift, problem
+    own = holder.embeddings, torch.from_numpy(holder.rows.labels)
+    scored, head = (
+        (request.tensors["embeddings"], request.tensors["labels"]),
+        Head.of(request.tensors),
+    )
+    score = score_of_own_head(head, holder.problem, own, scored, request.values["penalty"])
+    return Payload({"score": score})
 
 
 def offset_sum(holder: "Holder", request: Payload) -> Payload:

@@ -13,6 +13,7 @@ from fedsyn.report.drawing import Chart, capital
 from fedsyn.report.rows import ReportedRun, Row
 from fedsyn.report.tables import Verdict
 from fedsyn.report.texts import text_of
+from fedsyn.runs.held_out import HeldOut
 from fedsyn.runs.scores import IN_TABLES, problem_in, score_names, score_text
 from fedsyn.utils.files import read_versioned
 
@@ -85,6 +86,15 @@ td.unit { white-space: normal }
 </section>
 {% endfor %}
 
+{% if held_out %}<section id="held-out"><h2>Is it worth it for each client?</h2>
+<p>Each client's own held-out rows, from the client that gains least. Few rows say little.</p>
+{% for heading, table in held_out %}
+<details{% if loop.first %} open{% endif %}><summary>{{ heading }}: {{ table.verdict }}</summary>
+<table><thead><tr>{{ cells_of("th", table.header | map("capital")) }}</tr></thead>
+{% for cells in table.lines %}<tr>{{ cells_of("td", cells) }}</tr>{% endfor %}
+</table></details>
+{% endfor %}</section>{% endif %}
+
 {% if classes %}<section id="classes">{% if is_multi_label %}<h2>Each label</h2>
 <p>The global model on the scored rows. All the counts are in labels.csv in its run folder.</p>
 {% else %}<h2>Each class</h2>
@@ -126,8 +136,9 @@ def page(
     )
     what = next(iter(names)) if len(names) == 1 else f"{len(names)} strategies"
     versions = runs[0].result["versions"] if runs else {}
-    template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(TEMPLATE)
-    return template.render(
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True)
+    environment.filters["capital"] = capital
+    return environment.from_string(TEMPLATE).render(
         title=f"{what} on {', '.join(tasks)}" if tasks else what,
         subtitle=_subtitle(done),
         verdict=verdict,
@@ -136,6 +147,11 @@ def page(
         audits=list(_audits(done)),
         audit_header=findings.HEADER,
         clients=list(_client_tables(done)),
+        held_out=[
+            (_heading(row), table)
+            for row in done
+            if (table := HeldOut.of(own := row.runs[0].result, own.get("held_out", {})))
+        ],
         classes=[(_heading(row), own) for row in done if (own := Classes.of(row.runs[0]))],
         is_multi_label=all(problem_in(run.result) == "multi-label" for run in runs),
         samples=[

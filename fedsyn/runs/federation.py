@@ -78,6 +78,7 @@ def terms_for_sites(config: Config, task: Task) -> Record:
         table["data"] |= {"labels": None, "range": [*task.bounds], "label": task.label_names[0]}
     table["data"] |= {"problem": task.problem} if task.problem != "single-label" else {}
     table["data"] |= {"keep": config.data.keep}  # always, since stored terms without it mean "head"
+    table |= {"evaluation": {"held-out": share}} if (share := config.evaluation.held_out) else {}
     return {"protocol": PROTOCOL, "config": table, "columns": len(task.text_columns)}
 
 

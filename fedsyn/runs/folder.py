@@ -124,6 +124,11 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         save_config(config, self.path / "config.toml")
 
+    @property
+    def private_scores(self) -> Path:
+        """Scores on private held-out rows lie beside the folder, since that gets published."""
+        return self.path.with_name(f"{self.path.name}.private-scores")
+
     def read_config(self) -> Config:
         stored = load_config(self.path / "config.toml")
         is_earlier = "problem" not in stored.data.model_fields_set and self.has_result()

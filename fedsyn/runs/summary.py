@@ -12,6 +12,7 @@ from rich.table import Table
 from fedsyn.privacy.accounting import round_up
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import in_words
+from fedsyn.runs.held_out import HeldOut
 from fedsyn.runs.scores import IN_TABLES, metric_in, problem_in, score_text
 from fedsyn.runs.yardstick import Constant, shortfalls
 from fedsyn.utils.errors import printable
@@ -41,6 +42,7 @@ def closing_summary(folder: RunFolder) -> str:
     took = f" The run took {duration(total)}." if (total := result["seconds"]["total"]) else ""
     sections = [
         _scores(result),
+        _held_out(result),
         f"{_calibration(result)}Clients sent {sent} and received {received}.{took}\n"
         f"Privacy: {in_words(result)}.",
         _texts(folder.read_texts(), result["rounds"]),
@@ -91,11 +93,14 @@ def _scores(result: Record) -> str:
     if constant := Constant.of(problem, result):
         known = (score_text(m, constant.scores[m]) if m in constant.scores else "" for m in metrics)
         rows.append([constant.title, constant.answer, "", *known])
-    for site, scores in result.get("held_out", {}).items():
-        rows += [row(f"site {site}'s own test", f"{who} model", "", scores[who]) for who in scores]
     size = "persons" if result["privacy_unit"] == "person" else "rows"
     more = ["alone", "gain"] * has_gain + ["ε"] * bool(result["delta"])
     return plain_table(["", "model", size, *metrics, *more], rows)
+
+
+def _held_out(result: Record) -> str:
+    table = HeldOut.of(result, result.get("held_out", {}))
+    return f"{plain_table(table.header, table.lines, left=1)}\n{table.verdict}" if table else ""
 
 
 def _calibration(result: Record) -> str:

@@ -38,7 +38,13 @@ from fedsyn.server.dropouts import DropoutTracker
 from fedsyn.server.outliers import Finding, outliers_by_score
 from fedsyn.server.progress import Progress
 from fedsyn.server.transport import Failure, Transport, Watch
-from fedsyn.server.validation import ReplyValidator, accept_any, expect_score, expect_scores
+from fedsyn.server.validation import (
+    ReplyValidator,
+    accept_any,
+    expect_held_out,
+    expect_score,
+    expect_scores,
+)
 from fedsyn.training.averaging import Weights
 from fedsyn.utils.errors import RunError
 from fedsyn.utils.seeds import random_stream
@@ -176,17 +182,26 @@ class Clients:
         self.point_out(outliers_by_score(self.active, self._test_rows))
 
     def score_alone(self, kind: str, members: Sequence[ClientInfo], payload: Payload) -> None:
-        """The baseline is no part of the strategy, so its traffic and dropouts do not count."""
-        self.flush()
-        members, traffic = (
-            self.present(members),
-            (self.transport.bytes_up, self.transport.bytes_down),
-        )
-        dropouts, self.dropouts = self.dropouts, DropoutTracker(0, self.progress.say)
-        for client, reply in self.ask(kind, members, payload, validator=expect_score(self.metric)):
+        for client, reply in self._ask_aside(kind, members, payload, expect_score(self.metric)):
             client.alone = reply.values["score"]
-        self.transport.bytes_up, self.transport.bytes_down = traffic
-        self.dropouts = dropouts
+
+    def score_held_out(self, final: Payload) -> dict[str, dict[str, Scores]]:
+        """Have each simulated client score the final models on its own held-out rows."""
+        validator = expect_held_out(self.metric)
+        replies = self._ask_aside("query.held_out", self.active, final, validator)
+        return {str(client.id): reply.values for client, reply in replies if reply.values}
+
+    def _ask_aside(
+        self, kind: str, members: Sequence[ClientInfo], payload: Payload, validator: ReplyValidator
+    ) -> list[tuple[ClientInfo, Payload]]:
+        """Baselines are no part of the strategy, so their traffic and dropouts do not count."""
+        self.flush()
+        members, transport = self.present(members), self.transport
+        traffic = transport.bytes_up, transport.bytes_down
+        dropouts, self.dropouts = self.dropouts, DropoutTracker(0, self.progress.say)
+        replies = list(self.ask(kind, members, payload, validator=validator))
+        (transport.bytes_up, transport.bytes_down), self.dropouts = traffic, dropouts
+        return replies
 
     def export(self, as_global: bool = False) -> None:
         """Have each client save its model in transformers' format."""

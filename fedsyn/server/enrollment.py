@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from fedsyn.models.digests import digest_of
 from fedsyn.protocol.messages import Body, Payload, Reply, Request, RequestBatch
@@ -15,8 +14,7 @@ from fedsyn.runs.plan import Plan
 from fedsyn.server.clients import Clients
 from fedsyn.server.roster import Roster, Submission
 from fedsyn.server.transport import Failure, Transport, Watch
-from fedsyn.server.validation import ReplyValidator, are_scores
-from fedsyn.training.averaging import Weights
+from fedsyn.server.validation import ReplyValidator, expect_held_out
 from fedsyn.utils.errors import InputError, listing, printable
 
 MAX_SIZE = 10**10
@@ -76,7 +74,7 @@ class Enrollment:
         self._check_quorum(range(len(self.clients.all)), is_start=True)
         self.progress.say(f"{len(self.ready)} site(s) have joined: {listing(sorted(self.ready))}")
 
-    def finish(self, weights: Weights, epsilon: float | None, runs: list[Record]) -> Record:
+    def finish(self, final: Payload, epsilon: float | None, runs: list[Record]) -> Record:
         """Leave each site with the models. Return the scores that sites have chosen to release.
 
         `runs` are those that the models have learnt from.
@@ -88,9 +86,9 @@ class Enrollment:
             lambda at, failure: dropouts.miss(sites[at].id, f"{sites[at].name} {failure.words}"),
             self.progress.waiting_for("the sites to save their models"),
             lambda at: dropouts.is_needed(sites[at].id),
-            partial(_expect_released_scores, clients.metric),
+            expect_held_out(clients.metric),
         )
-        payload = Payload(outcome | {"runs": runs}, weights)
+        payload = Payload(outcome | {"runs": runs} | final.values, final.tensors)
         batches = clients.batches("query.finish", sites, payload, "finish")
         transport = Transport(self.transport.grid, self.plan.config.clients.timeout)
         for site, reply in zip(sites, transport.exchange(batches, watch), strict=True):
@@ -174,11 +172,3 @@ def _expect_enrollment(reply: Reply) -> str | None:
     fits = type(size) is int and 0 < size < MAX_SIZE and "sets_own_model_aside" in values
     fits = fits and (reserved is None or 0 < reserved < math.inf)
     return None if fits and printable(model)[:500] == model else "its figures are out of range"
-
-
-def _expect_released_scores(metric: str, reply: Reply) -> str | None:
-    values = reply.payload.values
-    fits = values.keys() <= {"global", "own"} and all(
-        are_scores(v, metric) for v in values.values()
-    )
-    return None if fits else "its scores are out of range"

@@ -47,6 +47,17 @@ def expect_score(metric: str) -> ReplyValidator:
     return lambda reply: None if _fits(metric, reply.payload.values.get("score")) else OUT_OF_RANGE
 
 
+def expect_held_out(metric: str) -> ReplyValidator:
+    def validator(reply: Reply) -> str | None:
+        values = reply.payload.values
+        fits = values.keys() <= {"global", "own", "alone"}
+        return (
+            None if fits and all(are_scores(v, metric) for v in values.values()) else OUT_OF_RANGE
+        )
+
+    return validator
+
+
 def are_scores(scores: Mapping[str, float], metric: str) -> bool:
     return metric in scores and all(map(_fits, scores, scores.values()))
 
@@ -54,7 +65,7 @@ def are_scores(scores: Mapping[str, float], metric: str) -> bool:
 def _fits(name: str, value: object) -> bool:
     if not (name.isidentifier() and isinstance(value, float) and math.isfinite(value)):
         return False
-    if name.startswith(("test_loss", "rmse", "mae")):
+    if name.startswith(("test_loss", "rmse", "mae", "rows")):
         return value >= 0
     least = -math.inf if name.startswith(("r2", "pearson", "spearman")) else 0
     return name.startswith((*METRICS, "calibration_error")) and least <= value <= 1

@@ -34,6 +34,7 @@ from fedsyn.config.schema.run import (
     METRICS,
     RUNTIME_ONLY_KEYS,
     Config,
+    EvaluationConfig,
     StrategyConfig,
     TrackingConfig,
 )

@@ -104,6 +104,8 @@ class EvaluationConfig(Settings):
     """Models are scored once in this many rounds, and after the last."""
     alone: bool = True
     """If true, each client also trains alone as a baseline, which can double its work."""
+    held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """Each client holds out this fraction of its rows, to see what it gains."""
     batch_size: Count = 256
     """This many images are scored at once."""
 

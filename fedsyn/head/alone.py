@@ -1,0 +1,49 @@
+"""The head that one client would solve for from its own rows, as a baseline."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from fedsyn.head import platt
+from fedsyn.head.calibration import left_out
+from fedsyn.head.ridge import Solution, Sums
+from fedsyn.models.sentence_classifier import Head
+from fedsyn.privacy.sums import ROWS_AT_ONCE
+from fedsyn.problems import MultiLabel, Problem, Regression
+
+Rows = tuple[Tensor, Tensor]  # embeddings and labels
+
+
+def score_of_own_head(
+    head: Head, problem: Problem, own: Rows, scored: Rows, penalty: float | None = None
+) -> float:
+    """Solve on the features of `head`, by default at the best penalty, and give the main score."""
+
+    def batches(layers: Callable[[Tensor], Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        for embeddings, labels in zip(*(part.split(ROWS_AT_ONCE) for part in own), strict=True):
+            targets = problem.targets(labels, len(head.output.bias))
+            yield layers(embeddings), targets
+
+    sums = Sums.of(batches(head.features), isinstance(problem, Regression))
+    solution = sums.best() if penalty is None else sums.solve(penalty)
+    solved = head.with_output(solution.weight, solution.bias)
+    logits = torch.cat(list(map(solved, scored[0].split(ROWS_AT_ONCE))))
+    if isinstance(problem, MultiLabel):
+        logits, problem = _calibrated(batches(solved), solution, sums.rows, logits)
+    return problem.scores(logits, scored[1].numpy())[problem.metric]
+
+
+def _calibrated(
+    fitted: Iterator[tuple[Tensor, Tensor]], solution: Solution, rows: float, scores: Tensor
+) -> tuple[Tensor, MultiLabel]:
+    """Give the baseline the same Platt scaling and threshold as the federation's head gets."""
+    prevalence, bins = solution.mean.clamp(0.5 / rows, 1 - 0.5 / rows), platt.FINE_BINS
+    slope, offset = platt.pilot(prevalence.float(), solution.deviation.float())
+    counts = torch.zeros(())
+    for own, targets in fitted:
+        logits = slope * left_out(own, targets, solution.leverage) + offset
+        counts = counts + platt.histogram(logits, targets, bins)
+    factor, shift = platt.platt_scaling(counts, bins, noise=0.0)
+    problem = MultiLabel(platt.best_threshold(counts, bins, factor, shift, noise=0.0))
+    return factor * (slope * scores + offset) + shift, problem
