@@ -110,13 +110,13 @@ class RealDeployment:
 
     def apps(self, name):
         """The ServerApp's or ClientApp's processes beneath that server or site."""
-        return self._find(name, lambda p: p.name() == "request" or "--token" in p.cmdline())
+        return self.find(name, lambda p: p.name() == "request" or "--token" in p.cmdline())
 
     def named(self, site, role):
         """That site's "resident", "supernode" or "request" processes."""
-        return self._find(site, lambda process: process.name() == role)
+        return self.find(site, lambda process: process.name() == role)
 
-    def _find(self, name, fits):
+    def find(self, name, fits):
         found = []
         for process in self.tree(name):
             with suppress(psutil.Error):

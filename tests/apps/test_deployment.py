@@ -53,7 +53,7 @@ def leaks(deployment, *runs):
 def test_fedstg_equals_its_simulation_and_outlives_its_submitter_and_a_stop(
     deployment, files, toy_config, run_locally, tmp_path
 ):
-    settings = [*sites.THREE, "generator.texts-per-round=64"]
+    settings = [*sites.THREE, "generator.texts-per-round=64", "federation.score-sites=true"]
     command = [*sites.FEDSYN, "run", toy_config, *settings, "--federation", "sites", "--out", "out"]
     run = FinishedRun(tmp_path / "out")
 

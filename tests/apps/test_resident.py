@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -110,8 +109,9 @@ def is_alive(process):
 
 
 def test_a_submitted_run_that_never_starts_fails(real, run, fedsyn, monkeypatch):
-    (superexec,) = (p for p in real.tree("server") if "--runtime-api-address" in p.cmdline())
-    superexec.send_signal(signal.SIGKILL)
+    real.wait_until(lambda: not real.apps("server"))
+    (superexec,) = real.find("server", lambda process: process.name().startswith("flower-superex"))
+    superexec.kill()
     monkeypatch.setenv("FLWR_HOME", real.submitter["FLWR_HOME"])
     monkeypatch.setattr(superlink, "RUN_START_SECONDS", 1)
     status, _, error = fedsyn(*run, "--federation", "sites")
