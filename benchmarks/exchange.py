@@ -4,7 +4,8 @@
 
 Each checkout deploys one site on loopback, with its own code and default settings, and runs FedAvg
 with BERT-tiny: one exchange a round, with 17.5 MB each way. The same run in one process gives the
-computation. The first round, which includes warming up, is left out.
+computation. Only the rounds' training phases count. The first, which includes warming up,
+is left out.
 """
 
 import argparse
@@ -41,7 +42,6 @@ def measure(checkout, rounds):
         "data": {"labels": list(toy.WORDS), "test": str(test), "public-test": True},
         "clients": {"count": 1, "models": [MODEL], "epochs": 1, "threads": 1},
         "federation": {"score-sites": False},
-        "evaluation": {"alone": False},
         "tracking": {"report": False},
     }
     Path("deployed.toml").write_text(tomli_w.dumps(config))
@@ -75,7 +75,7 @@ def overhead_of(checkout, rounds):
     subprocess.run([*command, checkout], env=env, cwd=folder, check=True)
     runs = json.loads(Path(folder, "records.json").read_text())
     deployed, local = (
-        [after["seconds"]["total"] - before["seconds"]["total"] for before, after in pairwise(run)]
+        [after["seconds"]["train"] - before["seconds"]["train"] for before, after in pairwise(run)]
         for run in runs
     )
     ours, theirs = ([record["accuracy"] for record in run] for run in runs)
