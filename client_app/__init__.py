@@ -37,7 +37,12 @@ def train(handler: "RequestHandler", request: Payload) -> Payload | None:
 
 @router.on("train.load")
 def load(handler: "RequestHandler", request: Payload) -> None:
-    handler.load(request.tensors)
+    from fedsyn.client.earlier_model import load_earlier_model
+
+    if "earlier" in request.values:
+        load_earlier_model(handler)
+    else:
+        handler.load(request.tensors)
 
 
 @router.on("query.score")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from fedsyn.config.load import load_config
+from fedsyn.config.load import extending, load_config
 from fedsyn.config.schema import Config, ProblemName
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.scores import metric_in, problem_in, score_names
@@ -86,6 +86,7 @@ def run(
     out: str | Path | None = None,
     engine: Literal["local", "ray"] = "local",
     resume: bool = False,
+    extend: str | Path | None = None,
 ) -> Result:
     """Do what `fedsyn run` does. Raise InputError before any training, or RunError during it."""
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
@@ -97,6 +98,7 @@ def run(
     os.environ.update(NO_TELEMETRY)
     from fedsyn.launch.start import run_here
 
+    loaded = loaded if extend is None else extending(loaded, extend)
     return open_run(run_here(loaded, None if out is None else Path(out), engine, resume).path)
 
 

@@ -1,5 +1,6 @@
 """Driving a strategy through its rounds, and recording what comes of them."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runs.breakdown import write_breakdown
 from fedsyn.runs.cards import write_cards
 from fedsyn.runs.folder import Record, RunFolder
-from fedsyn.runs.notes import notes_on
+from fedsyn.runs.notes import IN_A_STUDY, notes_on
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.provenance import mark_models, provenance_of
 from fedsyn.runs.summary import closing_summary, round_summary
@@ -26,6 +27,7 @@ from fedsyn.runtime.cluster import check_nodes, cluster_address
 from fedsyn.runtime.devices import explaining_memory
 from fedsyn.server.checkpointer import Checkpointer
 from fedsyn.server.enrollment import Enrollment
+from fedsyn.server.membership import Membership
 from fedsyn.server.progress import Progress
 from fedsyn.server.result import create_run, headline
 from fedsyn.training.evaluator import Evaluator
@@ -47,6 +49,7 @@ class Run:
         self.server = Server(grid, plan, folder, self.progress)
         self.checkpointer = Checkpointer(plan, folder, self.server, self.progress)
         self.enrollment = Enrollment(plan, self.server.clients, folder) if plan.deployed else None
+        self.membership = Membership(plan, self.server.clients, self.enrollment)
         self.on_cluster = cluster_address() and not (plan.deployed or isinstance(grid, LocalGrid))
         self.evaluator: Evaluator | None = None
 
@@ -111,6 +114,7 @@ class Run:
         )
         for note in notes_on(plan):
             self.progress.say(f"Note: {printable(note)}")
+        self.membership.withdraw(self.progress.round + 1)
         if self.enrollment:
             self.enrollment.handshake()
         if self.on_cluster and plan.spec.uses_clients:
@@ -120,7 +124,7 @@ class Run:
         if plan.spec.uses_global_model:
             self.evaluator = Evaluator(task.tests, self.server.model) if len(task.test) else None
             _ = self.server.model
-        if self.enrollment and not self.server.clients.active:
+        if self.enrollment and not self.enrollment.has_enrolled:
             self.enrollment.enrol()  # last, since sites set their ε aside for good
             self.checkpointer.commit_enrollment()
         turn = self.server.clients.turn
@@ -141,6 +145,8 @@ class Run:
     def _run_rounds(self, strategy: Strategy, track: Callable[[], None]) -> None:
         rounds, began, clients = self.plan.config.rounds, time.monotonic(), self.server.clients
         for done, number in enumerate(range(self.progress.round + 1, rounds + 1), 1):
+            if self.membership.update(number):  # a site is on record before it can spend ε
+                self.checkpointer.commit(strategy, self.checkpointer.scores, self._seconds())
             self.progress.round = number
             figures = self._run_round(strategy, number)
             texts = self._count_texts()
@@ -150,8 +156,10 @@ class Run:
             scores = self._evaluate() if is_due else self._unscored()
             record = {"round": number, **scores, "texts": texts or None, **self._costs()}
             record |= self._noise(number)
-            if taken := figures.keys() & {*record, "delta", "privacy_unit", "missing"}:
+            reserved = ("delta", "privacy_unit", "missing", "joined", "withdrawn")
+            if taken := figures.keys() & {*record, *reserved}:
                 raise RunError(f"A strategy cannot report {listing(sorted(taken))}; fedsyn does.")
+            record |= self.membership.changes(number)
             record |= {"missing": absent} if (absent := clients.dropouts.end_round()) else {}
             left = (time.monotonic() - began) / done * (rounds - number)
             if self.plan.hides_times:
@@ -170,7 +178,10 @@ class Run:
 
     def _run_round(self, strategy: Strategy, number: int) -> dict[str, float]:
         config = self.plan.config
+        self.membership.continue_models(number)
         if number == 1 and config.clients.head == "ridge":
+            if self.plan.extension:  # the head must fit the embedder as it has been fine-tuned
+                self.server.clients.everyone().load(self.server.model.trained())
             self.server.fit_head()
         figures = strategy.run_round(number)
         if number == config.rounds and strategy.head_fits(config) > 1:
@@ -227,6 +238,7 @@ class Run:
                 | {metric: None, **c.scores, "epsilon": c.epsilon}
                 | ({} if c.alone is None else {f"{metric}_alone": c.alone})
                 | ({} if c.own_noise is None else {"epsilon_own_noise": c.own_noise})
+                | ({"sums_from": c.sums_from} if c.sums_from else {})
                 | ({"outlier": True} if c.is_outlier else {})
                 | ({"attack": kind} if (kind := self.plan.config.attack.kind_of(c.id)) else {})
                 | {"device": c.device, "peak_memory_bytes": c.peak_memory}
@@ -265,7 +277,9 @@ class Run:
         if plan.uses_generator:
             server.generator.save(self.folder.adapter)
         is_held_out = plan.config.evaluation.held_out and plan.lists_clients
-        if is_held_out and not (self.enrollment or plan.spec.is_centralized):
+        # A study's folder holds its runs, so there private scores would have no place beside one.
+        is_secret = plan.config.protects_own_rows and IN_A_STUDY in os.environ
+        if is_held_out and not (self.enrollment or plan.spec.is_centralized or is_secret):
             outcome["held_out"] = server.clients.score_held_out(self._final(has_global))
             if plan.config.protects_own_rows:
                 beside = self.folder.private_scores.name
@@ -304,7 +318,7 @@ class Run:
             "peak_memory_bytes": self._peak_memory(),
             "seconds_saved": 0.0 if self.plan.hides_times else round(self.server.seconds_saved, 3),
         }
-        result |= outcome | checkpointer.scores | self._costs()
+        result |= outcome | checkpointer.scores | self._costs() | self.membership.record()
         result["notes"] += [*shortfalls(result), *self.progress.notes]
         mark_models(self.folder, provenance_of(self.folder, result))
         write_cards(self.folder, result, self.plan.config.data)

@@ -2,12 +2,28 @@
 
 from typing import Any
 
-from fedsyn import PROBLEMS, Config, Sizes, Spec, Strategy, with_changes, with_frozen_embedder
+from fedsyn import (
+    PROBLEMS,
+    Config,
+    Settings,
+    Sizes,
+    Spec,
+    Strategy,
+    with_changes,
+    with_frozen_embedder,
+)
+
+
+class FedRidgeSettings(Settings):
+    one_shot: bool = False
+    """If true, each client sends one set of sums, which the server keeps, so that adding or
+    withdrawing a client asks nothing of the others. The head is less accurate."""
 
 
 class FedRidge(Strategy):
     """Clients send sums over a frozen sentence embedder, and the server solves for the head."""
 
+    settings_class = FedRidgeSettings
     spec = Spec(
         client_model="none",
         global_model="classifier-or-head",

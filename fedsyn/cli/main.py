@@ -12,7 +12,7 @@ import typer
 
 from fedsyn.cli import deployment, onboarding, site, studies
 from fedsyn.cli.options import ConfigArgument, Engine, EngineOption, JsonOption, Overrides
-from fedsyn.config.load import load_config
+from fedsyn.config.load import extending, load_config
 from fedsyn.utils.errors import InputError, RunError
 from fedsyn.utils.importing import heavy_imports
 from fedsyn.utils.network import NO_TELEMETRY
@@ -58,6 +58,10 @@ def run(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the run in --out, or in the folder CONFIG.")
     ] = False,
+    extend: Annotated[
+        Path | None,
+        typer.Option(metavar="RUN", help="Go on from this completed run, in a new run folder."),
+    ] = None,
 ) -> None:
     """Run an experiment and write its run folder."""
     if federation and engine:
@@ -65,6 +69,7 @@ def run(
     if resume and os.path.isfile(saved := Path(config, "config.toml")):  # noqa: PTH113
         config, out = str(saved), out or saved.parent
     loaded = load_config(config, overrides or [])
+    loaded = loaded if extend is None else extending(loaded, extend)
     if federation:
         from fedsyn.deployment.submitting import submit
 

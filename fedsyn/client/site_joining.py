@@ -54,6 +54,7 @@ def check(run: SiteRun) -> None:
         _check_digests(run)
     if not run.has_joined:
         _check_language(run)
+        _check_earlier_run(run)
     if run.privacy and not (run.site.public_start or run.has_joined):
         _check_provenance(run)
 
@@ -94,12 +95,12 @@ def _check_digests(run: SiteRun) -> None:
 def _check_language(run: SiteRun) -> None:
     """The server learns that a model is unfit, but no figure, and not which model.
 
-    A site with a limit opens only the models in its own folder, and no term of a run changes
-    the sample or the threshold. So asking again, or with a crafted tokenizer, tells no more.
+    Crafted tokenizers could probe the texts with that answer, so in a private run it is given
+    only for the site's own copies of models. No term changes the sample or the threshold.
     """
     shared, own = run.models()
     for coverage in poor_coverages(shared + own, run.own_task.train.texts):
-        if coverage.is_unreadable:
+        if coverage.is_unreadable and (Path(coverage.model).is_absolute() or not run.privacy):
             raise Misconfigured(
                 "A model of the run cannot read its texts. Choose one that knows their "
                 f"language, such as {MULTILINGUAL_EMBEDDER}.",
@@ -119,6 +120,19 @@ def _check_provenance(run: SiteRun) -> None:
             "A model that it would start from may have learnt from its rows, beyond this ε.",
             f"If {found[0]['model']} has seen none of them, set public-start = true here.",
         )
+
+
+def _check_earlier_run(run: SiteRun) -> None:
+    """An extension starts from the site's own earlier model, and so tells what that has learnt."""
+    if not (run.earlier and run.earlier.model(run.site.id).is_dir()):
+        return
+    if run.earlier.read_result()["clients"][0]["model"] != run.shown(run.model.name):
+        raise Misconfigured("It had another model in the run that this one extends.")
+    if run.site.needs_privacy and run.privacy:
+        cost = next(r for r in run.site_ledger.reservations() if r.run == run.earlier.path.name)
+        if not cost.epsilon or cost.unit != run.privacy.unit:
+            raise Declined("The run that this one extends did not protect its rows in this way.")
+        check_guarantee(run.site, cost)
 
 
 def _reserve(run: SiteRun) -> None:

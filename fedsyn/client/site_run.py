@@ -1,5 +1,6 @@
 """A run at a site: on the server's terms, with the site's own rows, models and folder."""
 
+import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from fedsyn.client.site_rules import check_new_run, check_rules
 from fedsyn.client.site_settings import SiteSettings
 from fedsyn.client.worker import Worker
 from fedsyn.config.migration import migrated
-from fedsyn.config.schema import ClientModel, Config, EvaluationConfig
+from fedsyn.config.schema import ClientModel, Config, EvaluationConfig, MembershipConfig
 from fedsyn.config.validate import validate
 from fedsyn.data.examples import Examples, Task
 from fedsyn.data.federated import FederatedDataset
@@ -63,6 +64,15 @@ class SiteRun:
     def agreed_config(self) -> Config:
         return _config_in((self.agreed or {})["terms"], is_stored=True)
 
+    @property
+    def earlier(self) -> RunFolder | None:
+        """The site's folder for the run that this one extends. A newcomer has nothing in it."""
+        if (run := self.terms.get("extends")) is None:
+            return None
+        if not re.fullmatch("[0-9a-f]{32}", run):
+            raise Misconfigured("The run that it is asked to extend has no valid id.")
+        return RunFolder(self.folder.path.with_name(run))
+
     @cached_property
     def model(self) -> ClientModel:
         """The site's own model if it names one, unless the strategy averages weights."""
@@ -98,6 +108,7 @@ class SiteRun:
             server=asked.server.model_copy(update=server),
             privacy=privacy,
             federation=asked.federation,
+            membership=MembershipConfig(earlier_run=self.earlier and self.earlier.path),
             evaluation=EvaluationConfig() if site.test else asked.evaluation,
         )
 
@@ -108,7 +119,9 @@ class SiteRun:
                 f"The run reads {self.terms['columns']} text column(s); set text-pair to fit."
             )
         labels = self.asked.data.public_labels or []
-        return read_rows(self.site, self.config, labels, bool(self.privacy and not self.has_joined))
+        is_private = bool(self.asked.dp_guarantee and not self.joined_under_release)
+        checks_test = bool(self.privacy and not self.has_joined)
+        return read_rows(self.site, self.config, labels, checks_test, is_private)
 
     @cached_property
     def worker(self) -> Worker:

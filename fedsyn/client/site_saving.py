@@ -12,14 +12,17 @@ from fedsyn.runs.held_out import HeldOut
 from fedsyn.runs.provenance import mark_models
 from fedsyn.runs.summary import plain_table
 from fedsyn.runtime.devices import torch_threads
+from fedsyn.utils.errors import RunError, cause_of
 from fedsyn.utils.files import flush, remove
 
 
 def finish(run: SiteRun, header: RequestHeader, outcome: Payload) -> Record:
     """Save both models, and return those of their held-out scores that may leave the site."""
-    if run.folder.status() != "completed":
-        with torch_threads(run.config.clients.threads):
+    with torch_threads(run.config.clients.threads):
+        if run.folder.status() != "completed":
             _save(run, RequestHandler(header, run.worker), outcome)
+        if "held_out" not in (result := run.folder.read_result()):
+            _add_scores(run, RequestHandler(header, run.worker), outcome, result)
     remove(run.folder.working_states(run.config, run.id))
     scores = run.folder.read_result()["held_out"] if run.site.release_scores else {}
     if not run.asked.dp_guarantee:
@@ -49,24 +52,34 @@ def _save(run: SiteRun, handler: RequestHandler, outcome: Payload) -> None:
             "problem": worker.task.problem,
             "labels": worker.task.label_names,
             "text_columns": run.site.text_columns,
+            "reading": config.data.model_dump(
+                include={"label", "labels", "label_separator", "unlabelled"}
+            ),
         },
-        "held_out": {},
     }
-    models, rows = final_models(handler, outcome), _held_out_rows(run)
-    clients = {"global": None, "own": id}
-    for whose, model in models.items():
-        model.save(run.folder.model(clients[whose]))
-    result["held_out"] = held_out_scores(handler, models, rows, outcome)
-    for whose in models:
-        _write_card(run, clients[whose], result, result["held_out"].get(whose))
-    if table := HeldOut.of(result, {str(id): result["held_out"]}):
-        for line in plain_table(table.header, table.lines, left=1).splitlines():
-            log(line)
+    for whose, model in final_models(handler, outcome).items():
+        model.save(run.folder.model(None if whose == "global" else id))
+        _write_card(run, whose, result, None)
     if learnt_from := outcome.values.get("runs"):
         mark_models(run.folder, learnt_from)
     run.folder.write_result(result)
     for file in run.folder.path.glob("**/model/*.safetensors"):
         flush(file)
+
+
+def _add_scores(run: SiteRun, handler: RequestHandler, outcome: Payload, result: Record) -> None:
+    """This comes last, since training alone may fail, and must not cost the site its models."""
+    scores, rows = {}, _held_out_rows(run)
+    try:
+        scores = held_out_scores(handler, rows, outcome)
+    except (RunError, RuntimeError, MemoryError) as error:
+        log(f"Note: its held-out rows were not scored ({cause_of(error)}).")
+    for whose in scores.keys() - {"alone"}:
+        _write_card(run, whose, result, scores[whose])
+    if table := HeldOut.of(result, {str(run.site.id): scores}):
+        for line in plain_table(table.header, table.lines, left=1).splitlines():
+            log(line)
+    run.folder.write_result(result | {"held_out": scores})
 
 
 def _held_out_rows(run: SiteRun) -> Examples:
@@ -76,9 +89,9 @@ def _held_out_rows(run: SiteRun) -> Examples:
     return dataset.task.train.take(dataset.held_out[run.site.id] if dataset.held_out else ())
 
 
-def _write_card(run: SiteRun, client: int | None, result: Record, own: Record | None) -> None:
+def _write_card(run: SiteRun, whose: str, result: Record, own: Record | None) -> None:
     """A card travels with its model, so it shows no score on rows that ε protects."""
-    scores = []
+    scores, client = [], None if whose == "global" else run.site.id
     if own and (run.site.test or not run.asked.dp_guarantee):
         scores = ["\n## Scores\n", "On this site's own test rows.\n", *score_table(own)]
     write_card(run.folder.model(client), client, result, scores, run.config.data)

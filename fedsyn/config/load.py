@@ -60,6 +60,11 @@ def load_folder(source: str, overrides: Sequence[str] = ()) -> dict[str, Config]
     raise InputError(f"{source} is not a folder of TOML files. {suggest(source, shipped)}")
 
 
+def extending(config: Config, earlier: str | Path) -> Config:
+    membership = config.membership.model_copy(update={"earlier_run": _within(Path.cwd(), earlier)})
+    return config.model_copy(update={"membership": membership})
+
+
 def save_config(config: Config, path: Path) -> None:
     write_text(path, tomli_w.dumps(config.as_table()))
 
@@ -201,6 +206,7 @@ def _anchor_paths(table: TomlTable, folder: Path) -> TomlTable:
         ("generator", "executable", command),
         *(("generator", key, file) for key in ("adapter-folder", "cache", "from-run")),
         ("clients", "state-folder", file),
+        ("membership", "earlier-run", file),
     ):
         if isinstance(table.get(section), dict) and key in table[section]:
             table[section][key] = anchor(table[section][key])

@@ -29,14 +29,20 @@ class FederatedDataset:
         """Load and partition the data. The server and every worker get the same result."""
         unit_column = config.privacy.unit_column if config.privacy else None
         by_hash, partition = config.partitions_by_hash, config.partition
-        task = load_task(config.data, config.seed, unit_column, partition, by_hash)
+        data, files = config.data, config.data.sites or []
+        # A site that is withdrawn keeps its place in the list, but its file may have gone.
+        ids = np.flatnonzero([not config.membership.is_withdrawn(n, 1) for n in range(len(files))])
+        data = data.model_copy(update={"sites": [files[id] for id in ids]}) if len(ids) else data
+        task = load_task(data, config.seed, unit_column, partition, by_hash)
         train, count = task.train, config.clients.count
         if train.owners is not None:
             rows = rows_by_owner(train.owners, len(task.holders))
         elif train.sites is not None and count > 1:
-            if count != (sites := len(config.data.sites or ())):
-                raise InputError(f"Set clients.count to {sites}, the number of data.sites.")
-            rows = rows_by_owner(train.sites, count)
+            if count != len(files):
+                raise InputError(
+                    f"Set clients.count to {len(files)}, the number of data.sites, or leave it out."
+                )
+            rows = rows_by_owner(ids[train.sites], count)
         elif by_hash:
             rows = hashed_partition(train, task.strata, count, partition, config.seed)
         else:

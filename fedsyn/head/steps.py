@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedsyn.head import platt
+from fedsyn.head import one_shot, platt
 from fedsyn.head.alone import score_of_own_head
 from fedsyn.head.calibration import left_out, overconfidence
 from fedsyn.head.ridge import Sums
@@ -59,6 +59,16 @@ def offset_sum(holder: "Holder", request: Payload) -> Payload:
 def gram_matrix(holder: "Holder", request: Payload) -> Payload:
     head = Head.of(request.tensors)
     return _summed(holder, request, lambda rows, _: (own := head.features(rows), own))
+
+
+def one_shot_sum(holder: "Holder", request: Payload) -> Payload:
+    """Sum the Gram matrix and the cross sum side by side, as one release."""
+    head = Head.of(request.tensors)
+
+    def factors(embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return one_shot.factors(head.features(embeddings), _targets(holder, labels))
+
+    return _summed(holder, request, factors)
 
 
 def gradient_sum(holder: "Holder", request: Payload) -> Payload:
@@ -165,7 +175,7 @@ STEPS = {
     for step in (
         *(ridge_sums, score_alone),
         *(offset_sum, gram_matrix, gradient_sum, overconfidence_sum, brier_gains),
-        *(target_moments, residual_sum, line_sums, logit_counts),
+        *(target_moments, residual_sum, line_sums, logit_counts, one_shot_sum),
     )
 }
 

@@ -100,6 +100,8 @@ def random_features(config: Config, width: int) -> int:
     """Count a closed-form head's random features. Under DP they cost more ε than they are worth."""
     if config.dp_noise:
         return 0
+    if config.is_one_shot:  # its sums must fit those of clients that join later
+        return min(MAX_RANDOM_FEATURES, FEATURES_PER_WIDTH * width)
     # A client's Gram matrix is a triangle of 4-byte numbers.
     affordable = math.isqrt(MAX_GRAM_BYTES // (2 * config.clients.count))
     return min(MAX_RANDOM_FEATURES, FEATURES_PER_WIDTH * width, max(affordable, 2 * width))

@@ -129,7 +129,10 @@ class _Estimator:
         classes = len(plan.task.label_names)
         features = random_features(config, width)
         head = width * (width + features) + (features or width) * classes
-        if config.dp_noise:
+        if config.is_one_shot:
+            size = features or width
+            up, down = size * (size // (2 if features else 1) + classes), width * (width + features)
+        elif config.dp_noise:
             up, down = width * (width + STEPS * classes), (STEPS + 2) * head
         else:
             up, down = (width**2 + features**2) // 2 + (width + features) * classes, 2 * head

@@ -14,6 +14,8 @@ from fedsyn.utils.errors import InputError, suggest
 if TYPE_CHECKING:
     from fedsyn.runs.plan import Plan
 
+MAX_KEPT_SUMS = 256
+
 
 def check_task(config: Config, task: Task) -> None:
     """Check the settings that must fit the task's labels and columns."""
@@ -93,6 +95,44 @@ def check_attack(config: Config, spec: Spec, deployed: bool) -> None:
         raise InputError(f"attack.clients has {attackers[-1]}; give ids from 0 to {count - 1}.")
 
 
+def fewest_clients(config: Config) -> int:
+    federation = config.federation
+    return 3 if federation.aggregation != "mean" else 2 if federation.secure_aggregation else 1
+
+
+def check_membership(config: Config, spec: Spec) -> None:
+    timetable, count = config.membership, config.clients.count
+    if config.is_one_shot and not config.dp_guarantee and count > MAX_KEPT_SUMS:
+        raise InputError(
+            f"One-shot sums take up to 35 MB for each client, so there can be {MAX_KEPT_SUMS} at "
+            "most. Lower clients.count, or leave out strategy.fedridge.one-shot."
+        )
+    if config.audit and (timetable.earlier_run or config.is_one_shot):
+        raise InputError("An audit can neither extend a run nor attack a one-shot head.")
+    if not (timetable.joins or timetable.withdrawn):
+        return
+    if not spec.uses_clients or spec.is_centralized or config.audit:
+        raise InputError(
+            "No client can join or leave an audit, or a strategy without a federation; leave out "
+            "membership.joins and membership.withdrawn."
+        )
+    for key, rounds in (("joins", timetable.joins), ("withdrawn", timetable.withdrawn)):
+        for id, number in rounds.items():
+            if int(id) >= count:
+                raise InputError(f"membership.{key} has {id}; give ids from 0 to {count - 1}.")
+            if number > config.rounds:
+                raise InputError(
+                    f"membership.{key} has round {number}, and the run has {config.rounds}. To "
+                    "change its clients afterwards, extend it with --extend."
+                )
+    for number in sorted({1, *timetable.withdrawn.values()}):
+        due = sum(timetable.is_due(id, number) for id in range(count))
+        if due < (fewest := fewest_clients(config)):
+            raise InputError(
+                f"[membership] leaves round {number} with {due} client(s), and it needs {fewest}."
+            )
+
+
 def check_folders(config: Config) -> None:
     for key, folder in (
         ("clients.state-folder", config.clients.state_folder),
@@ -106,6 +146,7 @@ def check_models(plan: "Plan") -> list[str]:
     """Refuse a model that does not fit, and return what this machine lacks for the generator."""
     check_aggregation(plan.config, plan.spec)
     check_attack(plan.config, plan.spec, plan.deployed)
+    check_membership(plan.config, plan.spec)
     # Imported last: transformers takes seconds, and most mistakes are found without it.
     from fedsyn.models.building import check_language_model, check_model
     from fedsyn.models.embedder import check_embedder

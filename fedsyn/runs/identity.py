@@ -45,9 +45,9 @@ def changed_settings(folder: RunFolder, plan: Plan) -> list[str]:
     return [key for key in before | now if before.get(key) != now.get(key)]
 
 
-def differences(folder: RunFolder, plan: Plan) -> list[str]:
-    """Name the settings or inputs in which a stored run differs from the plan."""
-    if changed := changed_settings(folder, plan):
+def differences(folder: RunFolder, plan: Plan, free: tuple[str, ...] = ()) -> list[str]:
+    """Name the settings or inputs in which a stored run differs, but for keys that start so."""
+    if changed := [key for key in changed_settings(folder, plan) if not key.startswith(free)]:
         return changed
     if folder.status() != "completed":
         saved = saved_inputs(folder)
@@ -94,7 +94,7 @@ def experiment_digest(plan: Plan, cache: dict[str, list[str]]) -> str:
         del settings[key]
     if plan.uses_generator and config.generator.backend == "openai":
         settings["generator.url"] = config.generator.url  # a model's name means little without it
-    if earlier := config.generator.from_run:
+    if earlier := config.generator.from_run or config.membership.earlier_run:
         settings["earlier"] = last_written(earlier / "result.json")
     rows = _all_rows(config, cache)
     return _digest([settings, rows, inputs["public texts"], inputs["models"], code_digest(plan)])

@@ -7,11 +7,13 @@ from collections.abc import Iterable
 import numpy as np
 
 from fedsyn.config.schema import PartitionConfig
+from fedsyn.data.builtin import BUILTINS
 from fedsyn.data.examples import Examples
 from fedsyn.data.labels import is_number
 from fedsyn.data.splits import subsample
 from fedsyn.models.coverage import poor_coverages
 from fedsyn.privacy.accounting import round_up
+from fedsyn.runs.extending import notes_on_extension
 from fedsyn.runs.plan import Plan
 from fedsyn.utils.errors import listing, printable
 
@@ -27,6 +29,7 @@ def notes_on(plan: Plan) -> list[str]:
     # The task's own notes count private rows.
     notes = [] if privacy else list(plan.task.notes)
     notes += [*plan.overridden, *plan.public[1], *_on_length(plan), *_on_client_noise(plan)]
+    notes += notes_on_extension(plan)
     is_public = len(plan.task.train) and not plan.config.protects_own_rows
     notes += on_language(plan, plan.task.train if is_public else plan.task.test)
     if run := plan.reference:
@@ -45,10 +48,13 @@ def notes_on(plan: Plan) -> list[str]:
         notes.append(f"Client(s) {listing(attackers)} simulate an attack ({attack.kind}{factor}).")
     if plan.config.data.score_on == "validation":
         notes.append("Scores are on validation rows, for choosing settings; none is a result.")
+    builtin = BUILTINS.get(plan.task.builtin or "")
+    if builtin and builtin.has_phrases and plan.config.evaluation.held_out:
+        notes.append("Its rows are phrases of one another, so held-out scores reward memorization.")
     partition = plan.config.partition
     if partition.kind == "iid" and partition.alpha != PartitionConfig().alpha:
         notes.append('partition.alpha has no effect, since partition.kind is "iid".')
-    empty = [client for client, size in enumerate(sizes) if not size]
+    empty = [client for client, size in enumerate(sizes) if not size and plan.is_asked(client)]
     if empty and plan.lists_clients and not plan.deployed:
         notes.append(
             f"The partition leaves {len(empty)} client(s) without rows ({listing(empty)}). "

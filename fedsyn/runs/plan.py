@@ -28,9 +28,10 @@ from fedsyn.runs.checks import (
     check_problem,
     check_task,
 )
+from fedsyn.runs.extending import Extension, after_earlier_run
 from fedsyn.runs.federation import check_federation, without_rows
 from fedsyn.runs.folder import Record, RunFolder
-from fedsyn.runs.provenance import earlier_runs, inheriting_epsilon
+from fedsyn.runs.provenance import EXTENDED, earlier_runs, inheriting_epsilon
 from fedsyn.runs.safeguards import check_new_run, check_public_inputs, check_rows
 from fedsyn.runs.tracking import check_trackers
 from fedsyn.runtime.devices import Compute
@@ -54,6 +55,7 @@ class Plan:
     deployed: bool = False  # if so, the rows are at sites and the dataset is empty
     awaits_sizes: bool = False  # if so, the defaults that follow from noisy sizes are still unset
     overridden: tuple[str, ...] = ()  # a note for each written value that the strategy replaced
+    extension: Extension | None = None
 
     @classmethod
     def of(cls, config: Config, deployed: bool = False, begun: RunFolder | None = None) -> "Plan":
@@ -77,6 +79,7 @@ class Plan:
         chosen = find_strategy(config.strategy.name)
         written, config = config, chosen.configure(config, settings)
         overridden = tuple(_overridden(written, config))
+        config = after_earlier_run(config)
         check_head(config, chosen.spec)
         check_problem(config, chosen.spec)
         if chosen.spec.is_centralized or deployed:
@@ -110,6 +113,7 @@ class Plan:
             overridden=overridden,
         )
         missing_requirements = tuple(check_models(plan))
+        plan = replace(plan, extension=Extension.of(plan))
         if not begun:
             check_language(plan)
         from fedsyn.runs.defaults import with_threads
@@ -119,7 +123,9 @@ class Plan:
         has_sizes = releases_size(config) and not deployed
         if begun:
             return plan.with_sizes(begun.read_sizes() if has_sizes else None)
-        config = inheriting_epsilon(plan.config, plan.earlier_runs)
+        is_apart = plan.extension and not plan.extension.reads_rows_again
+        earlier = [run for run in plan.earlier_runs if not (is_apart and run.get(EXTENDED))]
+        config = inheriting_epsilon(plan.config, earlier)
         plan = replace(plan, config=config, awaits_sizes=has_sizes)
         foreseen = plan.foreseen() if plan.awaits_sizes else plan.with_sizes(None)
         check_rows(foreseen.config, foreseen.dataset)
@@ -167,7 +173,23 @@ class Plan:
     def earlier_runs(self) -> list[Record]:
         """The runs that trained the models which this one starts from."""
         tuned = [self.config.generator.model] * self.spec.tunes_generator
-        return earlier_runs([*self.models, *tuned])
+        runs = earlier_runs([*self.models, *tuned]) + (
+            self.extension.runs if self.extension else []
+        )
+        return list({run["run"]: run for run in runs}.values())
+
+    @property
+    def earlier_rounds(self) -> int:
+        """An extension's random draws go on from those of the runs before it."""
+        return self.extension.rounds if self.extension else 0
+
+    @property
+    def kept_sums(self) -> dict[int, Record]:
+        """The clients whose one-shot sums stand, so that they are asked nothing."""
+        return self.extension.kept if self.extension else {}
+
+    def is_asked(self, client: int) -> bool:
+        return client not in self.kept_sums and not self.config.membership.is_withdrawn(client, 1)
 
     @property
     def uses_generator(self) -> bool:

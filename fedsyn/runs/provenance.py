@@ -15,6 +15,7 @@ from fedsyn.utils.errors import InputError
 from fedsyn.utils.files import write_json
 
 KEY, FORMAT = "fedsyn_provenance", 1
+EXTENDED = "extended"  # marks a run that a later one extends, and whose rows that one reads again
 SAVED_MODELS = ("model", "clients/*/model", "attributes/*")  # within a run folder
 CONFIGS = ("config.json", "base/config.json")  # the second is an adapter's base model
 
@@ -38,7 +39,9 @@ def provenance_of(folder: RunFolder, result: Record | None = None) -> list[Recor
 
 def mark_models(folder: RunFolder, runs: list[Record]) -> None:
     """Record the runs in each model's config, where they survive a copy or an upload."""
-    runs = [{key: own for key, own in run.items() if key != "model"} for run in runs]
+    runs = [
+        {key: own for key, own in run.items() if key not in ("model", EXTENDED)} for run in runs
+    ]
     for pattern in (f"{model}/{config}" for model in SAVED_MODELS for config in CONFIGS):
         for file in folder.path.glob(pattern):
             content = json.loads(file.read_text(encoding="utf-8"))
@@ -58,7 +61,10 @@ def inheriting_epsilon(config: Config, earlier: Sequence[Record]) -> Config:
         return config
     task = None if config.data.is_own else config.data.name
     related = [] if privacy.public_start else [r for r in earlier if r["task"] in (None, task)]
+    related = [run for run in earlier if run.get(EXTENDED) or run in related]
     remedy = "If it has learnt from none of these rows, set privacy.public-start = true."
+    if any(run.get(EXTENDED) for run in related):
+        remedy = "An extension always counts the run that it extends."
     for run in related:
         is_void = run["reproducible"] and not privacy.reproducible
         if is_void or run["unit"] != unit_of(config, privacy):
@@ -110,7 +116,8 @@ def _ledgers(folder: RunFolder, result: Record) -> list[list[list[float]]]:
     files = [*folder.path.glob("ledger.json"), *folder.path.glob("clients/*/ledger.json")]
     ledgers = [Ledger(file).phases() for file in files]
     if result.get("deployed") and not files:
-        config, sites = folder.read_config(), (c for c in result["clients"] if c["examples"])
+        config = folder.read_config()
+        sites = (c for c in result["clients"] if c["examples"] and "sums_from" not in c)
         for budget in (budget_of(config, site["id"], site["examples"]) for site in sites):
             size = [cost for cost in budget.beside if isinstance(cost, Phase)]
             ledgers.append([*budget.all_phases(), budget.release, *size])

@@ -52,7 +52,9 @@ def check_resumable(plan: Plan, folder: RunFolder) -> None:
         raise InputError(f"The run in {folder.path} has completed; there is nothing to resume.")
     if obstacle := Checkpoint(folder.checkpoint).read("obstacle"):
         raise InputError(f"The run in {folder.path} cannot be resumed: its strategy {obstacle}.")
-    if changed := differences(folder, plan):
+    # An operator may withdraw a site, or await another, from the next round on.
+    free = ("membership.joins.", "membership.withdrawn.") if plan.deployed else ()
+    if changed := differences(folder, plan, free):
         raise InputError(
             f"The run in {folder.path} differs from this one in {listing(changed)}. Resume it as "
             "it was, from its own config.toml, or start a new run in another folder."

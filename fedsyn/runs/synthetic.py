@@ -4,18 +4,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedsyn.config.schema import Config
+from fedsyn.config.tables import without
 from fedsyn.runs.defaults import inheriting
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record, in_words
+from fedsyn.runs.identity import relevant_settings
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.spreadsheets import write_csv
 
 
 def continuing(config: Config, earlier: RunFolder) -> Config:
     """A run that inherits an earlier one's ε must have the same rows and the same terms."""
-    free = {"data": {"max_length", "test_limit", "workers"}}
-    stored = earlier.read_config()
-    before, now = (c.model_dump(exclude=free) for c in (stored, inheriting(config, stored)))
+    stored, free = earlier.read_config(), {"data": {"max-length": True, "test-limit": True}}
+    before, now = (
+        without(relevant_settings(c), free) for c in (stored, inheriting(config, stored))
+    )
     for table in ("data", "privacy", "seed"):  # the seed may decide which rows are for testing
         if before[table] != now[table]:
             raise InputError(

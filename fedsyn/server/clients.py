@@ -69,6 +69,13 @@ class ClientInfo:
     reserved: float | None = None  # the ε that a site has set aside for the run
     own_noise: float | None = None  # its ε without the others' shares of the noise
     is_outlier: bool = False  # whether it has disagreed with the others in any round
+    joined: int = 1  # the round; until then it has no `examples`
+    withdrawn: int | None = None  # the first round without it
+    sums_from: str | None = None  # the earlier run whose one-shot sums stand for it
+
+    def takes_part_in(self, round: int) -> bool:
+        is_member = self.joined <= round < (self.withdrawn or math.inf)
+        return bool(self.examples) and is_member and not self.sums_from
 
     @property
     def name(self) -> str:
@@ -84,10 +91,8 @@ class Clients:
         self.problem, self._test_rows = problem_of(plan.task), len(plan.task.test)
         self.shares_noise = shares_noise(plan.config)
         unspent = opening_epsilon(plan.config)
-        self.all = [
-            ClientInfo(id, plan.model_name(id), size, unspent)
-            for id, size in enumerate(plan.dataset.sizes)
-        ]
+        self.all = [_at_the_start(plan, id, unspent) for id in range(len(plan.dataset.sizes))]
+        self._earlier_rounds = plan.earlier_rounds
         self.transport = Transport(grid, settings.timeout, settings.at_once)
         self.dropouts = DropoutTracker(settings.min_replies, progress.say)
         self.progress, self.folder = progress, folder
@@ -112,8 +117,13 @@ class Clients:
         self.settle()
 
     @property
+    def members(self) -> list[ClientInfo]:
+        return [client for client in self.all if client.examples and not client.withdrawn]
+
+    @property
     def active(self) -> list[ClientInfo]:
-        return [client for client in self.all if client.examples]
+        """The members that can be asked."""
+        return [client for client in self.members if not client.sums_from]
 
     def weight_of(self, client: ClientInfo) -> int:
         """Return the rows that it counts for in a mean. A site's size is only its own word.
@@ -122,7 +132,7 @@ class Clients:
         """
         if not (self.transport.deployed or self.config.data.sites):
             return client.examples
-        most = MAX_WEIGHT * sum(other.examples for other in self.all if other.id != client.id)
+        most = MAX_WEIGHT * sum(other.examples for other in self.members if other.id != client.id)
         if not 0 < most < client.examples:
             return client.examples
         self.progress.note(
@@ -158,10 +168,11 @@ class Clients:
         return dict(rounds)
 
     def _drawn(self, round_number: int) -> list[ClientInfo]:
-        active = self.active
+        active = [client for client in self.all if client.takes_part_in(round_number)]
         # Rounded first, because 0.07 × 100 is a little over 7 in floating point.
         size = max(math.ceil(round(self.config.clients.fraction * len(active), 9)), 1)
-        order = random_stream(self.config.seed, "sample", round_number).permutation(len(active))
+        random = random_stream(self.config.seed, "sample", self._earlier_rounds + round_number)
+        order = random.permutation(len(active))
         return [active[index] for index in sorted(order[:size])]
 
     def everyone(self) -> Cohort:
@@ -347,3 +358,14 @@ class Clients:
             self.progress.say(
                 f"Note: the server has a GPU, but clients run on the CPU. {GPU_FOR_CLIENTS}"
             )
+
+
+def _at_the_start(plan: Plan, id: int, unspent: float | None) -> ClientInfo:
+    size = plan.dataset.sizes[id] if plan.config.membership.is_due(id, 1) else 0
+    spent = plan.extension.spent.get(id) if plan.extension else None
+    client = ClientInfo(
+        id, plan.model_name(id), size, max(spent, unspent or 0) if spent else unspent
+    )
+    if kept := plan.kept_sums.get(id):
+        return replace(client, examples=kept["examples"], epsilon=spent, sums_from=kept["run"])
+    return client

@@ -1,4 +1,4 @@
-"""The server's exchanges with its sites before the first round, and after the last."""
+"""The server's exchanges with its sites before their first round, and after the last."""
 
 import math
 import time
@@ -31,48 +31,97 @@ class Enrollment:
         self.transport = Transport(clients.transport.grid, plan.config.federation.join_timeout)
         self.ready: dict[int, int] = {}  # nodes by site
         self.failures: list[Failure] = []
+        self.greeted: set[int] = set()  # nodes
+
+    @property
+    def has_enrolled(self) -> bool:
+        return any(client.examples and not client.sums_from for client in self.clients.all)
 
     def handshake(self) -> None:
         """Hear from every site whether it can take part, and refuse the run if too few can."""
-        count, enrolled = len(self.clients.all), {client.id for client in self.clients.active}
+        count, is_start = len(self.clients.all), not self.has_enrolled
         shared = {name for id in range(count) for name in shared_models(self.plan.config, id)}
         cache = self.roster.folder / "digests" if self.roster else None
         self.terms["digests"] = {name: digest_of(name, cache) for name in sorted(shared)}
+        self.terms |= {"extends": self.plan.extension.run} if self.plan.extension else {}
         self._record()
-        deadline, greeted = time.monotonic() + self.transport.timeout, set[int]()
-        waiting = self.progress.waiting_for(f"{count} sites to connect")
-        while len(self.ready) + len(self.failures) < count and time.monotonic() < deadline:
-            if enrolled and enrolled <= self.ready.keys():
-                break
-            nodes = sorted(set(self.transport.grid.get_node_ids()) - greeted)
-            greeted.update(nodes)
-            nodes = self._with_known_keys(nodes)
-            for node, answer in self._ask("query.greet", nodes, self.terms, _expect_greeting):
-                self._welcome(answer["id"], node)
-            waiting()
-            self.transport.pause()
-        if enrolled:  # the run is being resumed, and no site can enter it now
-            self.ready = {id: node for id, node in self.ready.items() if id in enrolled}
-        self._check_quorum(sorted(enrolled) or range(count), is_start=not enrolled)
-        for id, node in self.ready.items():
-            self.clients.all[id].node = node
+        awaited = self._due(1) if is_start else [client.id for client in self.clients.active]
+        if awaited:
+            self._greet(awaited, awaited)
+        self._check_quorum(awaited, is_start)
 
     def enrol(self) -> None:
         """Each site sets the run's ε aside, and tells its size."""
+        if awaited := self._due(1):
+            self._join(awaited, 1)
+            self._check_quorum(awaited, is_start=True)
+            ids = [client.id for client in self.clients.active]
+            self.progress.say(f"{len(ids)} site(s) have joined: {listing(ids)}")
+
+    def admit(self, round: int) -> None:
+        """Enrol the sites that have connected since. Wait only for those that are due just now."""
+        due, known, joins = self._due(round), len(self.failures), self.plan.config.membership.joins
+        if absent := [id for id in due if not self.clients.all[id].examples]:
+            awaited = [id for id in absent if joins.get(str(id)) == round]
+            self._greet(absent, awaited)
+            self._join(absent, round)
+            for failure in self.failures[known:]:
+                self.progress.note(failure.words)
+            if late := [id for id in awaited if id not in self.ready]:
+                self.progress.note(f"Site(s) {listing(late)} did not join in round {round}.")
+
+    def without_keys(self) -> set[int]:
+        """Return the members whose keys the operator has taken out of the server's folder."""
+        ids = self._ids_by_key()
+        return set() if ids is None else {c.id for c in self.clients.members} - {*ids.values()}
+
+    def _ids_by_key(self) -> dict[bytes, int] | None:
+        try:
+            return self.roster.ids() if self.roster else None
+        except InputError as error:
+            if not self.progress.round:
+                raise
+            self.progress.note(str(error))  # a file that is still being copied must not end a run
+            return None
+
+    def _due(self, round: int) -> list[int]:
+        free = (c.id for c in self.clients.all if not (c.withdrawn or c.sums_from))
+        return [id for id in free if self.plan.config.membership.is_due(id, round)]
+
+    def _greet(self, wanted: Sequence[int], awaited: Sequence[int]) -> None:
+        """Greet the nodes that are connected, until each awaited site has answered."""
+        deadline, known = time.monotonic() + self.transport.timeout, len(self.failures)
+        waiting = self.progress.waiting_for(f"{len(awaited)} site(s) to connect")
+        while True:
+            online = set(self.transport.grid.get_node_ids())
+            self.greeted &= online  # one that was turned away may come back put right
+            nodes = self._with_known_keys(sorted(online - self.greeted - {*self.ready.values()}))
+            nodes = [node for node in nodes if not self.roster or self.owners[node] in wanted]
+            self.greeted.update(nodes)
+            for node, answer in self._ask("query.greet", nodes, self.terms, _expect_greeting):
+                self._welcome(answer["id"], node)
+            silent = len(set(awaited) - self.ready.keys()) - len(self.failures[known:])
+            if silent <= 0 or time.monotonic() > deadline:
+                return
+            waiting()
+            self.transport.pause()
+
+    def _join(self, ids: Sequence[int], round: int) -> None:
         tests = self.plan.task.tests if self.plan.scores_clients else {}
         rows = {suffix: (own.texts, own.labels.tolist()) for suffix, own in tests.items()}
-        sites = {node: self.clients.all[id] for id, node in sorted(self.ready.items())}
+        sites = {self.ready[id]: self.clients.all[id] for id in ids if id in self.ready}
         terms = self.terms | {"tests": rows}
         for node, answer in self._ask("query.join", list(sites), terms, _expect_enrollment):
             site = sites[node]
             site.examples, site.reserved = answer["examples"], answer["reserved"]
+            site.joined = round
             if self.plan.spec.trains_clients and not self.plan.spec.sends_weights:
                 site.model = answer["model"]
             if answer["sets_own_model_aside"]:
                 self.progress.note(f"Site {site.id} uses the run's model, to average its weights.")
-        self.ready = {id: node for id, node in self.ready.items() if sites[node].examples}
-        self._check_quorum(range(len(self.clients.all)), is_start=True)
-        self.progress.say(f"{len(self.ready)} site(s) have joined: {listing(sorted(self.ready))}")
+        for site in sites.values():
+            if not site.examples:
+                del self.ready[site.id]
 
     def finish(self, final: Payload, epsilon: float | None, runs: list[Record]) -> Record:
         """Leave each site with the models. Return the scores that sites have chosen to release.
@@ -111,7 +160,7 @@ class Enrollment:
         """A key that has left the server's folder gets nothing, even before a restart."""
         if not (self.roster and nodes):
             return nodes
-        ids, known = self.roster.ids(), self.transport.grid.get_nodes()
+        ids, known = self._ids_by_key() or {}, self.transport.grid.get_nodes()
         self.owners |= {n.node_id: ids[n.public_key] for n in known if n.public_key in ids}
         for node in sorted(set(nodes) - self.owners.keys()):
             self.progress.note(f"Node {node} takes no part: its key is not in the folder `sites`.")
@@ -135,12 +184,15 @@ class Enrollment:
             fix = f"Set id = {owner} in its site.toml, or rename its key's file."
             self._turn_away(node, Failure(f"claims the id {id}, which is not its key's. {fix}"))
             return
+        if id in self.ready and self.progress.round:  # a newcomer must not end a run
+            self._turn_away(node, Failure(f"claims the id {id}, which another site has."))
+            return
         if id in self.ready:
             raise InputError(
                 f"Nodes {self.ready[id]} and {node} both have the id {id}; change one."
             )
         if id < len(self.clients.all):
-            self.ready[id] = node
+            self.ready[id] = self.clients.all[id].node = node
         else:
             self.progress.note(f"Site {id} takes no part: ids must be below clients.count.")
 
@@ -153,9 +205,9 @@ class Enrollment:
             reports.append(f"Site(s) {listing(absent)} are not taking part.{late * silent}")
         declined = sum(failure.declined for failure in self.failures) if is_start else 0
         required = self.plan.config.clients.min_replies or max(len(awaited) - declined, 1)
-        if len(self.ready) < required:
-            head = f"{len(self.ready)} site(s) can take part, and the run needs {required}."
-            advice = "Put them right, or change clients.count or clients.min-replies."
+        if (ready := len(awaited) - len(absent)) < (required := min(required, len(awaited))):
+            head = f"{ready} site(s) can take part, and the run needs {required}."
+            advice = "Put them right, or change clients.count, clients.min-replies or [membership]."
             raise InputError("\n".join([head, *reports, advice]))
         for report in reports:
             self.progress.note(report)

@@ -1,8 +1,8 @@
 """The server's side of the exchanges that fit a head."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +22,8 @@ LARGEST_TERM = 1e4  # that a row adds to an entry without clipping; its features
 LARGEST_REAL_TERM = 1e12  # a regression's values may lie far outside their range, and are squared
 PUBLIC_SIZE_ERROR = 1000  # a holder may have so many times the rows of its public size
 
+Keep = Callable[[ClientInfo, dict[str, Tensor]], None]
+
 
 @dataclass(frozen=True)
 class HeadSums:
@@ -36,14 +38,23 @@ class HeadSums:
             raise RunError("No client sent its sums; raise clients.min-replies.")
         return size
 
-    def tensors(self, step: Step, request: Payload, shapes: Shapes) -> dict[str, Tensor]:
+    def tensors(
+        self, step: Step, request: Payload, shapes: Shapes, keep: Keep | None = None
+    ) -> dict[str, Tensor]:
+        """`keep` is given each client's own sums, if they are sound."""
         # A power of two, which changes no digit.
         largest = self.size + DEVIATIONS * self.cohort.noise_deviation(1)
         scale = 2.0 ** math.floor(math.log2(LARGEST_SENT / largest))
         scale = 1.0 if self.cohort.clients.shares_noise else scale  # whose sums have no range
         scaled = Payload(request.values | {"scale": scale}, request.tensors)
         self.cohort.clients.used_up = False
-        sums = self.cohort.add_up(step, scaled, shapes, partial(self._fault, scale))
+
+        def check(client: ClientInfo, own: dict[str, Tensor]) -> str | None:
+            if not (fault := self._fault(scale, client, own)) and keep:
+                keep(client, {name: tensor / scale for name, tensor in own.items()})
+            return fault
+
+        sums = self.cohort.add_up(step, scaled, shapes, check)
         if self.cohort.clients.used_up:  # that client's noise would pass for its sum
             raise BudgetUsedUp(
                 "Sums that were lost and made again have used up a client's ε, so the head cannot "

@@ -17,12 +17,16 @@ def open_ledgers(plan: Plan, folder: RunFolder, run: str) -> Plan:
     if not (privacy and plan.awaits_sizes):
         open_empty_ledgers(plan, folder, range(len(plan.partition)))
         return plan
-    units = enumerate(plan.dataset.units)
-    released = [noisy_size(count, privacy, derive_seed(seed, id, "size")) for id, count in units]
-    plan = plan.with_sizes(sizes := [size for size, _ in released])
+    sizes, costs = [0] * len(plan.partition), {}
+    for id, count in enumerate(plan.dataset.units):
+        if plan.is_asked(id):
+            sizes[id], costs[id] = noisy_size(count, privacy, derive_seed(seed, id, "size"))
+        elif id in plan.kept_sums:
+            sizes[id] = plan.kept_sums[id]["examples"]
+    plan = plan.with_sizes(sizes)
     assert plan.config.dp_guarantee
     terms = terms_of(plan.config.dp_guarantee, privacy.unit)
-    for client, (_, cost) in enumerate(released):
+    for client, cost in costs.items():
         Ledger(folder.ledger(client)).open(terms, run, cost)
     folder.write_sizes(sizes)
     return plan
@@ -34,6 +38,6 @@ def open_empty_ledgers(plan: Plan, folder: RunFolder, clients: Iterable[int]) ->
         return
     holders: list[int | None] = [None] if plan.spec.is_client_level_dp else []
     if plan.lists_clients and not plan.deployed and not plan.config.generator.from_run:
-        holders = [client for client in clients if plan.dataset.sizes[client]]
+        holders = [id for id in clients if plan.dataset.sizes[id] and plan.is_asked(id)]
     for holder in holders:
         Ledger(folder.ledger(holder)).open(terms_of(privacy, unit_of(plan.config, privacy)))

@@ -81,6 +81,7 @@ def _opening_result(plan: Plan, run: str) -> Record:
         **constant_answer(task.problem, task.label_names, task.test.labels),
         "notes": notes_on(plan),
         **({"started_from": earlier} if (earlier := plan.earlier_runs) else {}),
+        **({"extends": {"run": own.run, "rounds": own.rounds}} if (own := plan.extension) else {}),
         "models": {name: revision_of(name) for name in plan.models},
         "generator_backend": config.generator.backend if plan.generates else None,
         "device": plan.compute.device.type,

@@ -19,6 +19,7 @@ from fedsyn.generation.generator import Generator, Sample
 from fedsyn.generation.prompts import Prompts
 from fedsyn.models.building import new_classifier, new_embedder
 from fedsyn.models.classifier import Classifier
+from fedsyn.models.continuing import continue_from
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.sentence_classifier import SentenceClassifier
 from fedsyn.privacy.accounting import Phase
@@ -35,6 +36,7 @@ from fedsyn.runtime.distributed import ProcessGroup
 from fedsyn.server.client_sampler import mean_request
 from fedsyn.server.clients import Clients
 from fedsyn.server.head_fitter import HeadFitter
+from fedsyn.server.one_shot import OneShot
 from fedsyn.server.progress import Progress
 from fedsyn.training.objectives import Objective
 from fedsyn.training.trainer import Trainer
@@ -70,7 +72,10 @@ class Server:
     @cached_property
     def model(self) -> Classifier:
         """The global model."""
-        return self.new_model(self.config.server.model)
+        model, extension = self.new_model(self.config.server.model), self._plan.extension
+        if extension and extension.continues_global:
+            continue_from(extension.earlier.model(), model)
+        return model
 
     def new_model(self, name: str, labels: list[str] | None = None) -> Classifier:
         """Load a pretrained classifier, with the global model's fine-tuning method."""
@@ -86,8 +91,13 @@ class Server:
 
     def fit_head(self) -> None:
         """Solve for the global model's head from sums over every client's rows."""
-        self._progress.say(f"Clients embed their rows with {printable(self.config.server.model)}")
-        self.head.fit(self.clients.everyone(), self.labels)
+        if self.clients.active:
+            name = printable(self.config.server.model)
+            self._progress.say(f"Clients embed their rows with {name}")
+        if self.config.is_one_shot:
+            OneShot(self._plan, self.clients, self.head).fit()
+        else:
+            self.head.fit(self.clients.everyone(), self.labels)
 
     def refit_head(self) -> None:
         """Solve for the head again on the fine-tuned embedder, and give clients the result.
@@ -112,6 +122,8 @@ class Server:
         if not self.config.dp_guarantee:
             return None
         spent = [self._ledger.epsilon()] if self._ledger else []
+        if extension := self._plan.extension:  # its list includes clients that this run lacks
+            spent += filter(None, extension.spent.values())
         return max([*spent, *(client.epsilon or 0.0 for client in self.clients.all)])
 
     def private_mean(self, clipping_norm: float, quantile: float | None) -> PrivateMean:
@@ -139,9 +151,8 @@ class Server:
         """Draw a round's unlabelled texts from `data.public`, or else generate them."""
         count, public = self.config.generator.texts_per_round, self._plan.public_texts
         if public:
-            rows = random_stream(self.config.seed, "public", self._progress.round).permutation(
-                len(public)
-            )
+            number = self._plan.earlier_rounds + self._progress.round
+            rows = random_stream(self.config.seed, "public", number).permutation(len(public))
             return [public[row] for row in rows[:count]]
         samples = self.generate(count)
         self.record_texts(samples)
@@ -315,4 +326,5 @@ class Server:
             trainer.fit(tokens, objective, passes, self._seed("train-global"), phase.advance)
 
     def _seed(self, action: str) -> int:
-        return derive_seed(self.config.seed, "server", self.clients.next_request(action))
+        earlier = [rounds] if (rounds := self._plan.earlier_rounds) else []
+        return derive_seed(self.config.seed, "server", self.clients.next_request(action), *earlier)

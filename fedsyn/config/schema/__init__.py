@@ -22,6 +22,7 @@ from fedsyn.config.schema.data import (
     ProblemName,
 )
 from fedsyn.config.schema.generator import GeneratorConfig, PromptConfig
+from fedsyn.config.schema.membership import MembershipConfig
 from fedsyn.config.schema.privacy import (
     MAX_NOISE,
     MAX_STEPS,

@@ -17,6 +17,7 @@ from fedsyn.config.schema.base import (
 )
 from fedsyn.config.schema.data import DataConfig, PartitionConfig
 from fedsyn.config.schema.generator import GeneratorConfig, PromptConfig
+from fedsyn.config.schema.membership import MembershipConfig
 from fedsyn.config.schema.privacy import AuditConfig, PrivacyConfig
 from fedsyn.config.schema.training import ClientsConfig, ServerConfig
 
@@ -143,10 +144,22 @@ class Config(Settings):
     prompt: PromptConfig = PromptConfig()
     privacy: PrivacyConfig | None = None
     federation: FederationConfig = FederationConfig()
+    membership: MembershipConfig = MembershipConfig()
     audit: AuditConfig | None = None
     attack: AttackConfig = AttackConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     tracking: TrackingConfig = TrackingConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _counts_sites(cls, table: Any) -> Any:
+        data, clients = (
+            table.get(k, {}) if isinstance(table, dict) else 0 for k in ("data", "clients")
+        )
+        sites = data.get("sites") if isinstance(data, dict) else None
+        if sites and isinstance(sites, list) and isinstance(clients, dict):
+            return table | {"clients": {"count": len(sites)} | clients}
+        return table
 
     @model_validator(mode="after")
     def _refuses_private_label_counts(self) -> Self:
@@ -167,6 +180,12 @@ class Config(Settings):
         """[privacy], if training clips gradients and adds noise."""
         privacy = self.privacy
         return privacy if privacy and (privacy.epsilon or privacy.noise_multiplier) else None
+
+    @property
+    def is_one_shot(self) -> bool:
+        """Whether the head comes from one set of sums for each client, which the server keeps."""
+        own = self.strategy.tables.get(self.strategy.name)
+        return self.strategy.name == "fedridge" and bool(own and own.get("one-shot"))
 
     @property
     def protects_own_rows(self) -> bool:

@@ -124,7 +124,7 @@ class ClientsConfig(TrainingConfig):
     )
 
     count: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 10
-    """The federation has this many clients."""
+    """The federation has this many clients. With `data.sites`, it has one for each file."""
     fraction: Share = 1.0
     """Each round samples this fraction of the clients."""
     models: Annotated[list[ClientModel], BeforeValidator(_as_model_tables), Field(min_length=1)] = [
