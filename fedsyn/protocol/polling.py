@@ -7,6 +7,7 @@ from flwr.supercore.inflatable.inflatable_utils import pull_objects
 
 SHORTEST_SECONDS = 0.2
 SHARE_OF_WAIT = 0.2
+LONGEST_RETRY_SECONDS = 0.5
 
 
 def poll_interval(waited: float, longest: float) -> float:
@@ -17,4 +18,9 @@ def poll_interval(waited: float, longest: float) -> float:
 def retry_objects_promptly(module: Any) -> None:
     """A message is listed before its parts are uploaded, and Flower would then pause a second."""
     assert module.pull_objects, "Flower has moved what this replaces"
-    module.pull_objects = partial(pull_objects, initial_backoff=SHORTEST_SECONDS)
+    module.pull_objects = partial(
+        pull_objects,
+        initial_backoff=SHORTEST_SECONDS / 2,
+        backoff_cap=LONGEST_RETRY_SECONDS,
+        max_tries_per_object=None,  # its limit on time remains
+    )
