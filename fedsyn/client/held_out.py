@@ -5,7 +5,7 @@ import torch
 from fedsyn.client.handler import RequestHandler
 from fedsyn.client.local_baseline import trained_alone, trained_without_noise
 from fedsyn.data.examples import Examples
-from fedsyn.head.alone import score_of_own_head
+from fedsyn.head.alone import on_own_rows, score_of_own_head
 from fedsyn.models.building import new_classifier
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.sentence_classifier import SentenceClassifier
@@ -30,22 +30,26 @@ def final_models(handler: RequestHandler, outcome: Payload) -> dict[str, Classif
     return models
 
 
-def held_out_scores(
-    handler: RequestHandler, models: dict[str, Classifier], rows: Examples, outcome: Payload
-) -> Record:
+def held_out_scores(handler: RequestHandler, rows: Examples, outcome: Payload) -> Record:
     """ε covers none of these, and training alone has no noise, since its model goes nowhere."""
     if not len(rows):
         return {}
+    models = final_models(handler, outcome)
     scores: Record = {whose: _scores(model, rows) for whose, model in models.items()}
-    if (rounds := outcome.values.get("alone")) is None:
-        return scores
     worker, client = handler.worker, handler.header.client
     own, shared = worker.examples(client), models.get("global")
+    if (rounds := outcome.values.get("alone")) is None or not len(own):
+        return scores
     if not worker.strategy.spec.trains_clients:
         if isinstance(shared, SentenceClassifier):
             trained = handler.head_embeddings(), torch.from_numpy(own.labels)
             scored = shared.embedder(rows.texts), torch.from_numpy(rows.labels)
-            score = score_of_own_head(shared.head, worker.problem, trained, scored)
+            score = score_of_own_head(
+                on_own_rows(shared.head, worker.problem, trained, handler.seed),
+                worker.problem,
+                trained,
+                scored,
+            )
             scores["alone"] = {worker.task.metric: score}
     elif worker.config.dp_noise:
         scores["alone"] = _scores(trained_without_noise(handler), rows)
@@ -58,7 +62,7 @@ def in_simulation(handler: RequestHandler, outcome: Payload) -> Payload:
     """The scores on private rows are kept out of the reply, and out of the run's folder."""
     worker, client = handler.worker, handler.header.client
     rows = worker.task.train.take(worker.dataset.held_out[client])
-    scores = held_out_scores(handler, final_models(handler, outcome), rows, outcome)
+    scores = held_out_scores(handler, rows, outcome)
     if not worker.config.protects_own_rows:
         return Payload(scores)
     write_json(worker.folder.private_scores / f"client-{client}.json", scores)

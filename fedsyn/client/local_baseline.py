@@ -45,7 +45,9 @@ def trained_without_noise(handler: RequestHandler) -> Classifier:
     """Train a model that must stay at this client. DP-SGD's settings would not suit it."""
     worker, client = handler.worker, handler.header.client
     examples, name = worker.examples(client), handler.settings.model_of(client).name
-    clients = ClientsConfig(models=[ClientModel(name=name)], schedule="linear")
+    clients = ClientsConfig(
+        models=[ClientModel(name=name)], schedule="linear", tuning=handler.settings.tuning
+    )
     plain = worker.config.model_copy(update={"privacy": None, "rounds": 1, "clients": clients})
     known = [] if worker.task.format else [name]
     settings = with_training(

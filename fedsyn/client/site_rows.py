@@ -14,11 +14,13 @@ from fedsyn.data.tasks import read_text_task
 from fedsyn.utils.errors import InputError, Misconfigured, listing
 
 
-def read_rows(site: SiteSettings, config: Config, labels: list[str], checks_test: bool) -> Task:
+def read_rows(
+    site: SiteSettings, config: Config, labels: list[str], checks_test: bool, private: bool
+) -> Task:
     """Return the site's training and test rows, numbered by the run's `labels`."""
     unit_column = config.privacy.unit_column if config.privacy else None
     try:
-        task = read_text_task(config.data, unit_column, private=config.partitions_by_hash)
+        task = read_text_task(config.data, unit_column, private=private)
         if checks_test:
             check_held_out(site, task)
     except Exception:

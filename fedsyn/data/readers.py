@@ -159,10 +159,19 @@ class _Reader:
             for table, rows in streams:
                 if table.columns != first.table.columns:
                     raise InputError(f"{table.source} needs the columns of {first.table.source}.")
+                if _guesses(table) != _guesses(first.table):
+                    raise InputError(
+                        f"{table.source} differs from {first.table.source} in its encoding or its "
+                        "quotes. Save both as CSV in UTF-8, or join them into one file."
+                    )
                 yield from rows
                 first.table.notes.extend(table.notes)
 
         return Stream(first.table, chain(first.rows, later()))
+
+
+def _guesses(table: Table) -> tuple[object, ...]:
+    return table.encoding, table.guessed_quotes, table.keeps_quotes
 
 
 def _by_split(source: str, parts: dict[str, Any], read: Callable[[str, Any], Stream]) -> Splits:

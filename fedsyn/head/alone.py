@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedsyn.head import platt
 from fedsyn.head.calibration import left_out
-from fedsyn.head.ridge import Solution, Sums
+from fedsyn.head.ridge import Solution, Sums, random_projection
 from fedsyn.models.sentence_classifier import Head
 from fedsyn.privacy.sums import ROWS_AT_ONCE
 from fedsyn.problems import MultiLabel, Problem, Regression
@@ -32,6 +32,17 @@ def score_of_own_head(
     if isinstance(problem, MultiLabel):
         logits, problem = _calibrated(batches(solved), solution, sums.rows, logits)
     return problem.scores(logits, scored[1].numpy())[problem.metric]
+
+
+def on_own_rows(head: Head, problem: Problem, own: Rows, seed: int) -> Head:
+    """Return a like head whose centre and random features owe nothing to other clients."""
+    (outputs, count), width = head.output.weight.shape, own[0].shape[1]
+    parts = zip(*(part.split(ROWS_AT_ONCE) for part in own), strict=True)
+    linear = Sums.of((rows, problem.targets(labels, outputs)) for rows, labels in parts)
+    layers = {"centre.weight": torch.eye(width), "centre.bias": -linear.mean.float()}
+    if hasattr(head, "expand"):
+        layers["expand.weight"] = random_projection(linear, count, seed)
+    return Head.of(head.state_dict() | layers)
 
 
 def _calibrated(

@@ -132,10 +132,9 @@ class Draft:
             return {}
         found = set(map(label_key, self.labelling.unlabelled))
         usual = [*MARKERS, *([] if self.task.bounds else [UNLABELLED])]
-        classes = set(map(label_key, self.task.label_names))
-        return {
-            "unlabelled": [own for own in usual if own not in classes] + sorted(found - {*usual})
-        }
+        classes = {label_key(name) for name in self.task.label_names if name not in self.rare}
+        others = found - {*usual} if self.labelling.unlabelled_rows >= FEW_IF_PRIVATE else set()
+        return {"unlabelled": [own for own in usual if own not in classes] + sorted(others)}
 
 
 def _seen_from(config: Path, file: Path) -> str:

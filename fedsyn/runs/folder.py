@@ -132,7 +132,8 @@ class RunFolder:
     def read_config(self) -> Config:
         stored = load_config(self.path / "config.toml")
         is_earlier = "problem" not in stored.data.model_fields_set and self.has_result()
-        if is_earlier and (result := self.read_result())["status"] != "completed":
+        result = self.read_result() if is_earlier else {}
+        if result.get("format") == 1 and result["status"] != "completed":
             stored = reading_as_before(stored, result["data"]["labels"])
         return migrated(stored)
 

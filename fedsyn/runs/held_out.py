@@ -1,5 +1,6 @@
 """The table of what each client's held-out rows say of the federation."""
 
+import math
 from dataclasses import dataclass
 
 from fedsyn.runs.folder import Record
@@ -22,31 +23,33 @@ class HeldOut:
         scores = {id: {m: own[m][metric] for m in own} for id, own in by_client.items() if own}
         if not scores:
             return None
-        gains = {id: gain for id, own in scores.items() if (gain := _gain(own)) is not None}
-        order = sorted(scores, key=lambda id: (gains.get(id, 1e9), max(scores[id].values())))
         shown = [model for model in MODELS if any(model in own for own in scores.values())]
+        gains = {
+            model: {
+                id: s[model] - s["alone"] for id, s in scores.items() if {model, "alone"} <= {*s}
+            }
+            for model in (shown[:-1] if "alone" in shown else [])
+        }
+        # The model that decides is fixed beforehand, since the better of two would flatter.
+        first, deciding = shown[0], gains.get(shown[0])
+        ranked = deciding or {id: own[first] for id, own in scores.items() if first in own}
+        order = sorted(scores, key=lambda id: ranked.get(id, math.inf))
         lines = [
             [f"client {id}", _rows(by_client[id])]
-            + [f"{scores[id][m]:.3f}" if m in scores[id] else "" for m in shown]
-            + ([f"{gains[id]:+.3f}" if id in gains else ""] if gains else [])
+            + [f"{scores[id][model]:.3f}" if model in scores[id] else "" for model in shown]
+            + [f"{own[id]:+.3f}" if id in own else "" for own in gains.values()]
             for id in order[:MAX_CLIENTS]
         ]
-        name = score_names(problem_in(result))[metric]
-        header = [f"{name} on held-out rows", "rows", *(MODELS[m] for m in shown)]
-        worst = order[0]
-        if not gains:
-            return cls(header, lines, f"Client {worst} scores lowest.")
-        verdict = (
-            f"{sum(gain > 0 for gain in gains.values())} of {len(gains)} client(s) gain over "
-            "training alone, with the better of the models that they get. The worst off is client "
-            f"{worst}, at {gains[worst]:+.3f}."
-        )
-        return cls([*header, "gain"], lines, verdict)
-
-
-def _gain(scores: dict[str, float]) -> float | None:
-    federated = [score for model, score in scores.items() if model != "alone"]
-    return max(federated) - scores["alone"] if federated and "alone" in scores else None
+        name, worst = score_names(problem_in(result))[metric], order[0]
+        header = [f"{name} on held-out rows", "rows", *map(MODELS.__getitem__, shown)]
+        verdict = f"Client {worst} scores lowest."
+        if deciding:
+            verdict = (
+                f"For {sum(gain > 0 for gain in deciding.values())} of {len(deciding)} client(s), "
+                f"the {MODELS[first]} beats training alone. The worst off is client {worst}, at "
+                f"{deciding[worst]:+.3f}."
+            )
+        return cls(header + [f"gain, {model}" for model in gains], lines, verdict)
 
 
 def _rows(scores: Record) -> str:

@@ -5,9 +5,11 @@ import json
 import pytest
 
 import fedsyn
+from fedsyn.client import held_out
 from fedsyn.data.federated import FederatedDataset
 from fedsyn.report.export import Report
 from fedsyn.runs.held_out import HeldOut
+from fedsyn.runs.provenance import earlier_runs
 
 HELD_OUT = "evaluation.held-out=0.25", "evaluation.alone=true", "rounds=1"
 PRIVATE = "privacy.epsilon=8", "clients.batch-size=20"
@@ -54,16 +56,27 @@ def test_the_client_that_gains_least_comes_first():
     def scores(**accuracies):
         return {whose: {"accuracy": own, "rows": 9.0} for whose, own in accuracies.items()}
 
-    by_client = {
-        "0": scores(own=0.5, alone=0.25),
-        "1": scores(**{"global": 0.75}, own=0.5, alone=1),
-    }
-    table = HeldOut.of({"data": {}}, by_client)
+    first, second = {"global": 0.5, "own": 0.0}, {"global": 0.75, "own": 0.5}
+    table = HeldOut.of(
+        {"data": {}}, {"0": scores(**first, alone=0.25), "1": scores(**second, alone=1)}
+    )
     assert table.lines == [
-        ["client 1", "9", "0.750", "0.500", "1.000", "-0.250"],
-        ["client 0", "9", "", "0.500", "0.250", "+0.250"],
+        ["client 1", "9", "0.750", "0.500", "1.000", "-0.250", "-0.500"],
+        ["client 0", "9", "0.500", "0.000", "0.250", "+0.250", "-0.250"],
     ]
-    assert table.verdict.startswith("1 of 2") and table.verdict.endswith("client 1, at -0.250.")
+    assert "For 1 of 2" in table.verdict and table.verdict.endswith("client 1, at -0.250.")
+
+
+@pytest.mark.full
+def test_a_site_keeps_its_models_if_training_alone_fails(deploy, fedavg, monkeypatch, tmp_path):
+    def failing(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(held_out, "trained_alone", failing)
+    run = deploy(*fedavg, "federation.score-sites=false").read_result()["run_id"]
+    kept = tmp_path / "site-0" / "runs" / run
+    assert json.loads((kept / "result.json").read_text())["status"] == "completed"
+    assert earlier_runs([str(kept / "model")])[0]["run"] == run
 
 
 @pytest.mark.full
