@@ -85,12 +85,12 @@ def measure(model: str, tokenizer: Any, sentences: Sequence[str]) -> Coverage:
 
 def coverages(models: Iterable[str], texts: Sequence[Text]) -> list[Coverage]:
     """Measure the tokenizers as a run opens them. One that reports no offsets is left out."""
-    from fedsyn.models.hub import load_tokenizer  # transformers is slow to import
+    from fedsyn.models.hub import measuring_tokenizer  # transformers is slow to import
 
     sentences = sample_of(texts)
     if not any(map(str.isalpha, "".join(sentences))):
         return []
-    opened = {name: load_tokenizer(name) for name in dict.fromkeys(models)}
+    opened = {name: measuring_tokenizer(name) for name in dict.fromkeys(models)}
     fast = {name: getattr(own, "backend_tokenizer", None) for name, own in opened.items()}
     return [measure(name, own, sentences) for name, own in fast.items() if own]
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,21 @@ def load_tokenizer(name: str) -> Any:
         )
     # Otherwise a text's positions, and so its logits, would depend on the others in its batch.
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
+    return tokenizer
+
+
+def measuring_tokenizer(name: str) -> Any:
+    """Return a tokenizer that all checks share, since a multilingual one takes seconds to load.
+
+    They may change its limit, so the one that it came with is kept as `declared_length`.
+    """
+    return _shared_tokenizer(name, version_of(name))
+
+
+@lru_cache(maxsize=3)
+def _shared_tokenizer(name: str, version: str) -> Any:
+    tokenizer = load_tokenizer(name)
+    tokenizer.declared_length = tokenizer.model_max_length
     return tokenizer
 
 

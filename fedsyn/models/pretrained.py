@@ -11,7 +11,12 @@ from tokenizers.processors import TemplateProcessing
 
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.data.labels import label_key
-from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
+from fedsyn.models.hub import (
+    check_weights,
+    load_model_config,
+    load_weights,
+    measuring_tokenizer,
+)
 from fedsyn.models.tuning import check_tuning
 from fedsyn.problems import SINGLE_LABEL, MultiLabel, Problem, Regression
 from fedsyn.utils.errors import InputError
@@ -129,7 +134,7 @@ def check_classifier(name: str, max_length: int, settings: TrainingConfig = ALL_
 def check_length(name: str, max_length: int, taken: int = 0) -> None:
     """`taken` is how many of the model's positions a soft prompt or a prefix takes up."""
     positions = getattr(load_model_config(name), "max_position_embeddings", 0)
-    limits = (positions, load_tokenizer(name).model_max_length)
+    limits = (positions, measuring_tokenizer(name).declared_length)
     longest = min(limit for limit in limits if limit > 0) - taken
     if max_length > longest:
         raise InputError(

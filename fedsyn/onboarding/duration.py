@@ -9,7 +9,7 @@ import torch
 
 from fedsyn.data.splits import subsample
 from fedsyn.models.building import random_features
-from fedsyn.models.hub import load_model_config, load_tokenizer
+from fedsyn.models.hub import load_model_config, measuring_tokenizer
 from fedsyn.models.tokens import set_keep, tokenize
 from fedsyn.runs.plan import Plan
 from fedsyn.runtime.arithmetic import fast_arithmetic
@@ -77,7 +77,7 @@ class _Work:
 
     def _row(self, name: str) -> float:
         """A row's length counts all of its windows."""
-        tokenizer = load_tokenizer(name)
+        tokenizer = measuring_tokenizer(name)
         tokenizer.model_max_length = self.config.data.max_length
         set_keep(tokenizer, self.config.data.keep)
         return float(np.mean(tokenize(tokenizer, self.texts).lengths)) * _per_token(name)

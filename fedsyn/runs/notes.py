@@ -106,13 +106,13 @@ def on_persons(plan: Plan) -> list[str]:
 
 def text_lengths(plan: Plan, examples: Examples, most_texts: int) -> dict[str, float | None]:
     """Give the fractions of a sample that are cut and that take several windows, at the worst."""
-    from fedsyn.models.hub import load_tokenizer  # transformers is slow to import
+    from fedsyn.models.hub import measuring_tokenizer  # transformers is slow to import
     from fedsyn.models.tokens import MAX_TOKENS, set_keep, tokenize
 
     data, texts = plan.config.data, subsample(examples, most_texts, seed=0).texts
     most = MAX_TOKENS if data.keep == "all" else data.max_length
     cut, in_windows = [], [0.0]
-    for tokenizer in map(load_tokenizer, set(plan.readers)):
+    for tokenizer in map(measuring_tokenizer, set(plan.readers)):
         tokenizer.model_max_length = most + 1
         set_keep(tokenizer, "head")
         lengths = tokenize(tokenizer, texts).lengths
