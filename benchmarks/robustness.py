@@ -1,7 +1,7 @@
 """What two attackers among ten clients do to fedavg and fedstg-plus, with and without a defence.
 
-The attackers are always clients 0 and 1. A partition treats all ids alike, so they are as large
-and as skewed as any two. The rule was chosen on validation rows.
+The attackers are clients 0 and 1, a fair draw since a partition treats all ids alike. Override
+attack.clients to try others, such as the largest. The median was chosen on validation rows.
 """
 
 import argparse
@@ -16,7 +16,7 @@ FIXED = (
     *("attack.clients=[0, 1]", "evaluation.every=1000"),
     *("clients.keep-models=false", "tracking.report=false"),
 )
-# These let one core finish in twenty minutes.
+# These let one core finish in a quarter of an hour.
 SMALL = (
     *("data.limit=20000", "generator.texts-per-round=256"),
     *("strategy.fedstg-plus.splices=1000", "strategy.fedstg-plus.final-splices=8000"),
@@ -37,6 +37,7 @@ def main():
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--config", default="cpu/sst2")
     parser.add_argument("--strategies", nargs="+", choices=FACTORS, default=list(FACTORS))
+    parser.add_argument("--attacks", nargs="+", choices=ATTACKS, default=ATTACKS)
     parser.add_argument("--rules", nargs="+", default=["median", "mean"])
     parser.add_argument("--small", action="store_true", help="Use fewer rows and texts.")
     args = parser.parse_args()
@@ -47,9 +48,9 @@ def main():
             for strategy in args.strategies:
                 own = [*common, f"strategy.name={strategy}", f"federation.aggregation={rule}"]
                 own.append(f"attack.factor={FACTORS[strategy]}")
-                cells = [outcome(args.config, [*own, f"attack.kind={kind}"]) for kind in ATTACKS]
+                cells = [outcome(args.config, [*own, f"attack.kind={k}"]) for k in args.attacks]
                 rows.append([strategy, rule, *cells])
-    print(plain_table(["strategy", "aggregation", *ATTACKS], sorted(rows)))
+    print(plain_table(["strategy", "aggregation", *args.attacks], sorted(rows)))
     print("In brackets are the clients that a run pointed out.")
 
 
