@@ -53,6 +53,6 @@ def init(folder: Folder = Path()) -> None:
 
     public, id = initialise_site(folder), SiteSettings.read(folder).id
     print(
-        f"Send {public} to the server's operator, who saves it as server/sites/site-{id}.pub and "
-        "restarts the server. site.key is private, and stays here."
+        f"Send {public} to the server's operator, who saves it as server/sites/site-{id}.pub. "
+        "site.key is private, and stays here."
     )

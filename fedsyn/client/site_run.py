@@ -108,7 +108,7 @@ class SiteRun:
             server=asked.server.model_copy(update=server),
             privacy=privacy,
             federation=asked.federation,
-            membership=MembershipConfig(earlier_run=self.earlier and self.earlier.path),
+            membership=MembershipConfig(earlier_run=self.earlier.path if self.earlier else None),
             evaluation=EvaluationConfig() if site.test else asked.evaluation,
         )
 

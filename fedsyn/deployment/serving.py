@@ -2,21 +2,20 @@
 
 import os
 import sys
+import time
 from contextlib import closing, suppress
+from functools import cache
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated
 
 import httpx
 import tomli_w
-from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
-from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 from flwr.cli.typing import SuperLinkConnection
 from flwr.cli.utils import init_http_client_from_connection
 from flwr.common.constant import Status
 from flwr.proto import control_pb2
 from flwr.supercore.control import ControlHttpClient
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from pydantic import Field, field_validator
 
 from fedsyn.config.load import read_toml
@@ -24,9 +23,12 @@ from fedsyn.config.schema import Name, Settings
 from fedsyn.config.validate import validate
 from fedsyn.deployment.gate import SUBMITTERS
 from fedsyn.launch.superlink import flower_environment, listens, wait_for
+from fedsyn.server.roster import Roster
 from fedsyn.utils.errors import InputError, RunError
 from fedsyn.utils.files import write_text
 from fedsyn.utils.supervisor import supervised
+
+KEYS_POLL_SECONDS = 1
 
 
 class ServerSettings(Settings):
@@ -45,7 +47,7 @@ def serve(folder: Path) -> None:
     """Run the SuperLink until it is stopped."""
     folder = folder.resolve()
     settings = validate(ServerSettings, read_toml(folder / "server.toml"), "server.")
-    keys = {_public_key(file): file.stem for file in sorted((folder / "sites").glob("*.pub"))}
+    keys = set((roster := Roster(folder)).ids())
     if listens(settings.port):
         raise InputError(f"Port {settings.port} is in use. Is the server running already?")
     os.chdir(folder)  # runs/ and plug-ins are found from here
@@ -69,20 +71,28 @@ def serve(folder: Path) -> None:
             _admit_only(keys, control)
         print(f"Serving {len(keys)} site(s) on {settings.listen}:{settings.port}. To submit a run:")
         print(f"  FLWR_HOME={home} fedsyn run CONFIG --federation {settings.name}", flush=True)
-        superlink.wait()
+        while superlink.poll() is None:
+            time.sleep(KEYS_POLL_SECONDS)
+            _admit_newcomers(roster, keys, connection)
     raise RunError(f"The SuperLink has ended; see {log}.")
 
 
-def _public_key(file: Path) -> bytes:
+def _admit_newcomers(roster: Roster, known: set[bytes], connection: SuperLinkConnection) -> None:
+    """A key that has gone stays registered, so that its site can finish the present round."""
     try:
-        key = load_ssh_public_key(file.read_bytes())
-    except ValueError:
-        key = None
-    if not isinstance(key, EllipticCurvePublicKey):
-        raise InputError(
-            f"{file} is not an ECDSA public key; make one with `ssh-keygen -t ecdsa -b 384`."
-        )
-    return public_key_to_bytes(key)
+        ids = roster.ids()
+        for key in ids.keys() - known:
+            with closing(init_http_client_from_connection(connection)) as control:
+                control.RegisterNode(control_pb2.RegisterNodeRequest(public_key=key))
+            known.add(key)
+            print(f"Site {ids[key]} may now connect.", flush=True)
+    except (InputError, OSError, httpx.HTTPError) as error:
+        _say_once(f"Note: No site was added. {error}")
+
+
+@cache
+def _say_once(words: str) -> None:
+    print(words, flush=True)
 
 
 def _stop_earlier_runs(control: ControlHttpClient) -> None:
@@ -93,10 +103,10 @@ def _stop_earlier_runs(control: ControlHttpClient) -> None:
                 control.StopRun(control_pb2.StopRunRequest(run_id=id))
 
 
-def _admit_only(keys: dict[bytes, str], control: ControlHttpClient) -> None:
+def _admit_only(keys: set[bytes], control: ControlHttpClient) -> None:
     nodes = control.ListNodes(control_pb2.ListNodesRequest()).nodes_info
     known = {node.public_key: node.node_id for node in nodes if node.status != "unregistered"}
-    for key in known.keys() - keys.keys():
+    for key in known.keys() - keys:
         control.UnregisterNode(control_pb2.UnregisterNodeRequest(node_id=known[key]))
-    for key in keys.keys() - known.keys():
+    for key in keys - known.keys():
         control.RegisterNode(control_pb2.RegisterNodeRequest(public_key=key))

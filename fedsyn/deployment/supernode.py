@@ -116,7 +116,7 @@ def _refusal(response: httpx.Response) -> tuple[str, float]:
         return "Another site is connected with its key; stop one of the two.", OFFLINE_SECONDS
     if response.status_code == httpx.codes.UNAUTHORIZED:
         return "This machine's clock differs from the server's; set them right.", 0
-    advice = f"Put {KEY}.pub in the server's folder sites/, and restart the server."
+    advice = f"Put {KEY}.pub in the server's folder sites/."
     return f"It does not know the site's key. {advice}", REGISTRATION_SECONDS
 
 

@@ -154,7 +154,7 @@ def _with_kept_sums(extension: Extension, plan: "Plan") -> Extension:
     for key, value in terms_of_sums(config, plan.task).items():
         _check_same(key, value, common["terms"][key])
     due = [id for id in range(config.clients.count) if config.membership.is_due(id, 1)]
-    kept = {}
+    kept: dict[int, Record] = {}
     for id in due:
         if sums.has(id) and str(id) not in config.membership.joins:
             stamp = None if plan.deployed else stamp_of_rows(config, plan.dataset, id)

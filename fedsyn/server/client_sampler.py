@@ -52,7 +52,8 @@ class PoissonClientSampler:
     def _updates(self, ids: Sequence[int]) -> Iterator[Weights]:
         """These have no noise, so only the mechanism may see them."""
         clients, settings, weights = self.clients, self.config.clients, self.weights
-        members = [own for id in ids if (own := clients.all[id]).takes_part_in(self.progress.round)]
+        number = self.progress.round
+        members = [clients.all[id] for id in ids if clients.all[id].takes_part_in(number)]
         uncounted = Transport(clients.transport.grid, settings.timeout, settings.at_once)
         with self.progress.phase("train", 0, "clients") as phase:
             payload = Payload({"proximal": 0.0}, weights)

@@ -27,6 +27,7 @@ class Enrollment:
         self.plan, self.clients, self.progress = plan, clients, clients.progress
         self.folder, self.roster = folder, Roster.here()
         self.terms = terms_for_sites(plan.config, plan.task)
+        self.keys: dict[bytes, int] = {}  # the sites' ids, by the keys with which they joined
         self.owners: dict[int, int] = {}  # by node, the site whose key it has
         self.transport = Transport(clients.transport.grid, plan.config.federation.join_timeout)
         self.ready: dict[int, int] = {}  # nodes by site
@@ -49,6 +50,7 @@ class Enrollment:
         if awaited:
             self._greet(awaited, awaited)
         self._check_quorum(awaited, is_start)
+        self._remember_keys()
 
     def enrol(self) -> None:
         """Each site sets the run's ε aside, and tells its size."""
@@ -71,9 +73,11 @@ class Enrollment:
                 self.progress.note(f"Site(s) {listing(late)} did not join in round {round}.")
 
     def without_keys(self) -> set[int]:
-        """Return the members whose keys the operator has taken out of the server's folder."""
-        ids = self._ids_by_key()
-        return set() if ids is None else {c.id for c in self.clients.members} - {*ids.values()}
+        """Return the members whose keys the operator has removed or replaced."""
+        if (ids := self._ids_by_key()) is None:
+            return set()
+        replaced = {id for key, id in self.keys.items() if key not in ids}
+        return {c.id for c in self.clients.members if c.id in replaced or c.id not in ids.values()}
 
     def _ids_by_key(self) -> dict[bytes, int] | None:
         try:
@@ -122,6 +126,11 @@ class Enrollment:
         for site in sites.values():
             if not site.examples:
                 del self.ready[site.id]
+        self._remember_keys()
+
+    def _remember_keys(self) -> None:
+        members = {client.id for client in self.clients.active} - {*self.keys.values()}
+        self.keys |= {key: id for key, id in (self._ids_by_key() or {}).items() if id in members}
 
     def finish(self, final: Payload, epsilon: float | None, runs: list[Record]) -> Record:
         """Leave each site with the models. Return the scores that sites have chosen to release.

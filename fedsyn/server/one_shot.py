@@ -70,13 +70,12 @@ class OneShot:
             self.store.copy(id, self.earlier)
         if not (ids := sorted([*kept, *(client.id for client in cohort.summed)])):
             raise RunError("No client sent its sums; raise clients.min-replies.")
-        spent = plan.extension.spent if plan.extension else {}
+        spent = self._asked_before() | {c.id: c.epsilon for c in clients.all if c.examples}
         common = {
             "terms": terms_of_sums(self.config, plan.task),
             "of sites": "deployed" if plan.deployed else bool(self.config.data.sites),
-            "spent": self._asked_before() | spent,
+            "spent": spent,
         }
-        common["spent"] |= {client.id: client.epsilon for client in clients.all if client.examples}
         self.store.write(FEATURES, self.layers, common)
         self.store.keep_only([FEATURES, *ids])
         return ids
@@ -85,7 +84,7 @@ class OneShot:
         """After a run that kept no sums, any client may have spent what this one inherits."""
         extension = self.plan.extension
         if not extension or extension.spent:
-            return {}
+            return extension.spent if extension else {}
         count = max(len(self.clients.all), extension.earlier.read_config().clients.count)
         return dict.fromkeys(range(count), opening_epsilon(self.config))
 

@@ -54,27 +54,28 @@ def test_the_records_say_who_took_part_when(simulated):
     assert scored == [[0, 1], [0, 1, 2], [1, 2]]
 
 
+@pytest.mark.parametrize("is_replaced", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_an_operator_adds_and_removes_keys_between_rounds(
-    deploy, simulated, fedavg, monkeypatch, tmp_path
+    deploy, simulated, fedavg, monkeypatch, tmp_path, is_replaced
 ):
-    keys = [ec.generate_private_key(ec.SECP384R1()).public_key() for _ in range(3)]
+    keys = [ec.generate_private_key(ec.SECP384R1()).public_key() for _ in range(4)]
     files = [tmp_path / "server" / "sites" / f"site-{id}.pub" for id in range(3)]
     files[0].parent.mkdir(parents=True)
     (tmp_path / "server" / "server.toml").touch()
     monkeypatch.chdir(tmp_path / "server")
 
-    def add(id):
+    def add(id, key):
         ssh = serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
-        files[id].write_bytes(keys[id].public_bytes(*ssh))
+        files[id].write_bytes(keys[key].public_bytes(*ssh))
 
     class WithKeys(LocalGrid):
         def get_nodes(self):
-            pairs = zip(sorted(self.get_node_ids()), map(public_key_to_bytes, keys), strict=True)
+            pairs = zip(sorted(self.get_node_ids()), map(public_key_to_bytes, keys), strict=False)
             return [SimpleNamespace(node_id=node, public_key=key) for node, key in pairs]
 
-    add(0), add(1)
-    after_round(monkeypatch, 1, lambda: add(2))
-    after_round(monkeypatch, 2, files[0].unlink)
+    add(0, 0), add(1, 1)
+    after_round(monkeypatch, 1, lambda: add(2, 2))
+    after_round(monkeypatch, 2, (lambda: add(0, 3)) if is_replaced else files[0].unlink)
     run = deploy(*fedavg, "clients.min-replies=2", "federation.join-timeout=0.5", grid=WithKeys)
 
     assert run.read_result()["membership"] == RECORD
@@ -82,7 +83,8 @@ def test_an_operator_adds_and_removes_keys_between_rounds(
     assert weights(run.model()) == weights(simulated.model())
 
 
-@pytest.mark.parametrize("last", [1, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("last", [1, 2])
 def test_a_resumed_deployment_keeps_its_timetable(
     deploy, simulated, fedavg, monkeypatch, tmp_path, last
 ):

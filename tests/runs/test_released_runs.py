@@ -53,6 +53,7 @@ RUNS = {
     "forgotten-epsilon": (1, ["strategy.name=local", "privacy.delta=1e-6"]),
     "large-delta": (1, ["strategy.name=local", *PRIVATE, "privacy.delta=0.1"]),
     "in-a-batch": (1, ["strategy.name=local", *PRIVATE]),
+    "to-extend": (9, ["rounds=1"]),
     "completed": (9, ["strategy.name=central", *PRIVATE]),
 }
 
@@ -76,7 +77,7 @@ def stored(tmp_path_factory, toy_config, classifier_folder):
     return runs
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name not in BATCH])
+@pytest.mark.parametrize("name", [name for name in RUNS if name not in (*BATCH, "to-extend")])
 def test_it_resumes_with_the_partition_and_the_noise_that_it_began_with(stored, name):
     folder = RunFolder(stored / name)
     assert folder.read_result()["format"] == 1 and folder.status() == "interrupted"
@@ -106,3 +107,17 @@ def test_a_completed_one_opens_and_hands_on_its_epsilon(stored, toy_config):
     assert Plan.of(fedsyn.load_config(stored / "completed/config.toml", ["data.public-test=true"]))
     with pytest.raises(fedsyn.InputError, match=r"already cost ε = (3\.99|4\.00)"):
         fedsyn.run(toy_config, [LABELS, *PRIVATE, f"server.model={model}"])
+
+
+def test_completed_ones_can_be_extended(stored, tmp_path):
+    still = ["clients.learning-rate=1e-12", "server.learning-rate=1e-12"]
+    old, texts = fedsyn.open_run(stored / "to-extend"), ["the film is good", "the plot is dull"]
+    still.append("clients.distil-learning-rate=1e-12")
+    new = fedsyn.run(old.folder / "config.toml", still, out=tmp_path / "a", extend=old.folder)
+    for client in (None, 0, 3):
+        before, after = (run.probabilities(texts, client) for run in (old, new))
+        assert after == [pytest.approx(own, abs=1e-5) for own in before]
+
+    private, more = stored / "completed", ["privacy.epsilon=5", "data.public-test=true"]
+    new = fedsyn.run(private / "config.toml", more, out=tmp_path / "b", extend=private)
+    assert 4.9 < new.epsilon <= 5 and new.record["privacy"]["earlier_runs"] == 1
