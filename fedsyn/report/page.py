@@ -147,11 +147,7 @@ def page(
         audits=list(_audits(done)),
         audit_header=findings.HEADER,
         clients=list(_client_tables(done)),
-        held_out=[
-            (_heading(row), table)
-            for row in done
-            if (table := HeldOut.of(own := row.runs[0].result, own.get("held_out", {})))
-        ],
+        held_out=[(_heading(row), table) for row in done if (table := _held_out(row.runs[0]))],
         classes=[(_heading(row), own) for row in done if (own := Classes.of(row.runs[0]))],
         is_multi_label=all(problem_in(run.result) == "multi-label" for run in runs),
         samples=[
@@ -161,6 +157,10 @@ def page(
         ],
         versions=", ".join(f"{name} {version}" for name, version in versions.items() if version),
     )
+
+
+def _held_out(run: ReportedRun) -> HeldOut | None:
+    return HeldOut.of(run.result, run.result.get("held_out", {}))
 
 
 def _audits(rows: Sequence[Row]) -> Iterator[tuple[str, list[list[str]], list[str]]]:
