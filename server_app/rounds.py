@@ -44,7 +44,7 @@ class Run:
             folder.mark_running()
         else:
             plan = create_run(plan, folder)
-        self.plan, self.folder = plan, folder
+        self.plan, self.folder, self.resumed = plan, folder, resumed
         self.progress = Progress(folder.log, plan.config.rounds, plan.hides_times)
         self.server = Server(grid, plan, folder, self.progress)
         self.checkpointer = Checkpointer(plan, folder, self.server, self.progress)
@@ -114,7 +114,7 @@ class Run:
         )
         for note in notes_on(plan):
             self.progress.say(f"Note: {printable(note)}")
-        self.membership.withdraw(self.progress.round + 1)
+        self.membership.withdraw(self.progress.round + 1, was_begun=self.resumed)
         if self.enrollment:
             self.enrollment.handshake()
         if self.on_cluster and plan.spec.uses_clients:
@@ -178,7 +178,7 @@ class Run:
 
     def _run_round(self, strategy: Strategy, number: int) -> dict[str, float]:
         config = self.plan.config
-        self.membership.continue_models(number)
+        self.membership.continue_models()
         if number == 1 and config.clients.head == "ridge":
             if self.plan.extension:  # the head must fit the embedder as it has been fine-tuned
                 self.server.clients.everyone().load(self.server.model.trained())

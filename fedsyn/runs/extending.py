@@ -51,6 +51,7 @@ class Extension:
         if continues_global or own_models:
             _check_same("data.problem", plan.task.problem, problem_in(result))
             _check_same("data.labels", plan.task.label_names, result["data"]["labels"])
+            _check_unseen(plan, earlier, stored)
         *before, last = provenance_of(earlier, result)
         runs = [*before, last | {"model": str(path), EXTENDED: True}]
         rounds = result["rounds"] + result.get("extends", {}).get("rounds", 0)
@@ -164,8 +165,25 @@ def _with_kept_sums(extension: Extension, plan: "Plan") -> Extension:
     are_sites = common["of sites"] == ("deployed" if plan.deployed else bool(config.data.sites))
     files, before = config.data.sites, extension.earlier.read_config().data.sites or ()
     were_read = any(id in spent or (files and files[id] in before) for id in asked)
-    are_new = common["of sites"] and are_sites and not were_read
+    # A simulation cannot see whether a newcomer has persons of a site that has gone.
+    by_person = config.dp_guarantee and config.dp_guarantee.unit_column and not plan.deployed
+    may_repeat = by_person and spent.keys() - set(due)
+    are_new = common["of sites"] and are_sites and not (were_read or may_repeat)
     return replace(extension, kept=kept, spent=spent, reads_rows_again=bool(asked) and not are_new)
+
+
+def _check_unseen(plan: "Plan", earlier: RunFolder, stored: Config) -> None:
+    """The models must not be scored on rows that they have trained on."""
+    data, before = plan.config.data, earlier.read_digests()[1]
+    if data.train and not data.test and before not in (None, plan.task.test.fingerprint()):
+        raise InputError(
+            "The test rows would be cut from data.train anew, and the earlier run has trained on "
+            "some of them. Give other rows in data.test."
+        )
+    if plan.config.evaluation.held_out > stored.evaluation.held_out:
+        _check_same(
+            "evaluation.held-out", plan.config.evaluation.held_out, stored.evaluation.held_out
+        )
 
 
 def _check_same_model(table: str, now: TrainingConfig, before: TrainingConfig) -> None:

@@ -70,9 +70,12 @@ class KeptSums:
 
 def terms_of_sums(config: Config, task: Task) -> Record:
     """Return the settings on which sums must agree in order to be added up."""
+    from fedsyn.models.hub import version_of  # transformers is slow to import
+
     privacy = config.dp_guarantee
     return {
         "server.model": config.server.model,
+        "version of server.model": version_of(config.server.model),
         "data.problem": task.problem,
         "data.labels": list(task.label_names),
         "data.range": task.bounds and list(task.bounds),
@@ -93,7 +96,9 @@ def stamp_of_rows(config: Config, dataset: FederatedDataset, client: int) -> str
     if not config.protects_own_rows:
         return dataset.examples(client).fingerprint()
     # A digest would let anyone who can guess the private file confirm the guess.
+    persons = config.dp_guarantee and config.dp_guarantee.unit_column
+    reading = [data.text, data.label, data.label_separator, data.unlabelled, data.encoding, persons]
     if data.sites:
-        return repr([str(data.sites[client]), last_written(data.sites[client])])
+        return repr([str(data.sites[client]), last_written(data.sites[client]), reading])
     written = data.train and last_written(data.train)
-    return repr([written, data, config.partition, config.clients.count, config.seed])
+    return repr([written, data, persons, config.partition, config.clients.count, config.seed])

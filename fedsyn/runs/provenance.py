@@ -117,7 +117,11 @@ def _ledgers(folder: RunFolder, result: Record) -> list[list[list[float]]]:
     ledgers = [Ledger(file).phases() for file in files]
     if result.get("deployed") and not files:
         config = folder.read_config()
-        sites = (c for c in result["clients"] if c["examples"] and "sums_from" not in c)
+        # A run that failed after saving its model lists its sites only in its metrics.
+        listed = result["clients"] or [
+            c for own in folder.read_metrics()[-1:] for c in own["clients"]
+        ]
+        sites = (c for c in listed if c["examples"] and "sums_from" not in c)
         for budget in (budget_of(config, site["id"], site["examples"]) for site in sites):
             size = [cost for cost in budget.beside if isinstance(cost, Phase)]
             ledgers.append([*budget.all_phases(), budget.release, *size])

@@ -324,6 +324,12 @@ class Clients:
         self.transport.bytes_up, self.transport.bytes_down = state["traffic"]
         self.settle()
 
+    def assume_spent(self, client: ClientInfo) -> None:
+        """A client that has not answered may have trained all the same, so assume the most."""
+        if client.epsilon is not None and not self._protected:
+            most = client.reserved or most_epsilon(self.config, client.id, client.examples)
+            client.epsilon = max(client.epsilon, most)
+
     def _cohort(self, members: list[ClientInfo]) -> Cohort:
         self.dropouts.expect(client.id for client in members)
         return Cohort(self, members)
@@ -337,10 +343,7 @@ class Clients:
             raise RunError(f"{client.name} {failure.words}")
         self.dropouts.miss(client.id, f"{client.name} {failure.words}")
         self._queued.pop(client.id, None)
-        if client.epsilon is not None and not self._protected:
-            # It may have trained all the same, so assume the most that it can have spent.
-            most = client.reserved or most_epsilon(self.config, client.id, client.examples)
-            client.epsilon = max(client.epsilon, most)
+        self.assume_spent(client)
 
     def _record(self, client: ClientInfo, usage: Usage) -> None:
         client.device = usage.device

@@ -233,6 +233,10 @@ class Cohort:
     ) -> Weights:
         self.summed[:] = self.present
         rule = self.clients.config.federation.aggregation
+        if len(replies) < 3:
+            self.clients.progress.note(
+                f"With under three replies, the {rule} withstands no bad one."
+            )
         return robust_mean(rule, replies, list(map(weight, self.summed)))
 
     def _sum(self, query: Query, factor: Callable[["ClientInfo"], float]) -> Weights:

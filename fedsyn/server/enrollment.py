@@ -170,6 +170,7 @@ class Enrollment:
         if not (self.roster and nodes):
             return nodes
         ids, known = self._ids_by_key() or {}, self.transport.grid.get_nodes()
+        self.owners = {node: id for node, id in self.owners.items() if node not in nodes}
         self.owners |= {n.node_id: ids[n.public_key] for n in known if n.public_key in ids}
         for node in sorted(set(nodes) - self.owners.keys()):
             self.progress.note(f"Node {node} takes no part: its key is not in the folder `sites`.")

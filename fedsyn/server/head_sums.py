@@ -42,10 +42,7 @@ class HeadSums:
         self, step: Step, request: Payload, shapes: Shapes, keep: Keep | None = None
     ) -> dict[str, Tensor]:
         """`keep` is given each client's own sums, if they are sound."""
-        # A power of two, which changes no digit.
-        largest = self.size + DEVIATIONS * self.cohort.noise_deviation(1)
-        scale = 2.0 ** math.floor(math.log2(LARGEST_SENT / largest))
-        scale = 1.0 if self.cohort.clients.shares_noise else scale  # whose sums have no range
+        scale = self._scale()
         scaled = Payload(request.values | {"scale": scale}, request.tensors)
         self.cohort.clients.used_up = False
 
@@ -68,6 +65,13 @@ class HeadSums:
         """Add up the replies of a step that returns a `product_sum`."""
         request = Payload({"releases": releases, **values}, tensors)
         return self.tensors(step, request, {"sum": shape})["sum"]
+
+    def _scale(self) -> float:
+        """Return a power of two, which changes no digit, that fits sums into a secure sum's range."""
+        clients = self.cohort.clients
+        largest = self.size + DEVIATIONS * self.cohort.noise_deviation(1)
+        has_range = clients.config.federation.secure_aggregation and not clients.shares_noise
+        return 2.0 ** math.floor(math.log2(LARGEST_SENT / largest)) if has_range else 1.0
 
     def _fault(self, scale: float, client: ClientInfo, sums: dict[str, Tensor]) -> str | None:
         """Say so if a client's sums cannot be those of the rows that it declared."""

@@ -14,8 +14,11 @@ class Membership:
         self.plan, self.clients, self.enrollment = plan, clients, enrollment
         self.timetable = plan.config.membership
 
-    def withdraw(self, round: int) -> None:
-        """Withdraw the clients that the config names, and the sites whose keys have gone."""
+    def withdraw(self, round: int, was_begun: bool = False) -> None:
+        """Withdraw the clients that the config names, and the sites whose keys have gone.
+
+        If that round `was_begun` before a break, they may have spent ε in it.
+        """
         keyless = self.enrollment.without_keys() if self.enrollment else ()
         for client in self.clients.all:
             is_over = self.timetable.is_withdrawn(client.id, round) or client.id in keyless
@@ -23,6 +26,8 @@ class Membership:
                 client.withdrawn, client.scores = round, {}
                 if client.sums_from:  # so that nothing of it is in this run
                     client.examples, client.sums_from = 0, None
+                elif was_begun and client.examples:
+                    self.clients.assume_spent(client)
                 self.clients.progress.note(f"Client {client.id} is withdrawn from round {round}.")
 
     def update(self, round: int) -> bool:
@@ -47,10 +52,10 @@ class Membership:
             )
         return members != before
 
-    def continue_models(self, round: int) -> None:
+    def continue_models(self) -> None:
         """In an extension, each client starts its first round from its model of the earlier run."""
         ids = self.plan.extension.own_models if self.plan.extension else []
-        if members := [c for c in self.clients.active if c.id in ids and c.joined == round]:
+        if members := [c for c in self.clients.active if c.id in ids and not c.version]:
             request = Payload({"earlier": True})
             self.clients.tell("train.load", members, request, lambda client: 1, "clients")
 

@@ -254,3 +254,18 @@ def test_the_command_extends_a_run(fedsyn, alone, tmp_path):
     code, _, _ = fedsyn("run", config, "--extend", alone.path, "--out", out, "--engine", "local")
     assert code == 0
     assert open_run(out).record["extends"]["run"] == alone.read_result()["run_id"]
+
+
+@pytest.mark.full
+def test_an_extension_is_not_scored_on_rows_that_it_has_trained_on(
+    run_locally, toy_config, tmp_path, classifier_folder
+):
+    (config := tmp_path / "cut.toml").write_text(f'data.train = "{toy_config.parent}/train.csv"')
+    model = f"clients.models={classifier_folder('bert')}"
+    settings = "strategy.name=fedavg", model, "rounds=1", "clients.epochs=1", "clients.count=2"
+    settings += "tracking.report=false", "evaluation.alone=false"
+    again = *settings, f"membership.earlier-run={run_locally(*settings, config=config).path}"
+    with pytest.raises(InputError, match="has trained on some"):
+        run_locally(*again, "seed=1", config=config)
+    with pytest.raises(InputError, match=r"evaluation\.held-out"):
+        run_locally(*again, "evaluation.held-out=0.1", config=config)

@@ -13,6 +13,7 @@ from fedsyn import InputError, load_config
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runs.plan import Plan
 from fedsyn.server.checkpointer import Checkpointer
+from fedsyn.server.enrollment import Enrollment
 from tests import sites
 from tests.deployment.local_sites import Killed, weights
 
@@ -137,3 +138,33 @@ def test_sites_count_themselves_and_keep_their_ids(toy_config, site_files, tmp_p
 def test_a_timetable_that_cannot_work_is_refused(simulate, settings, message):
     with pytest.raises(InputError, match=message):
         simulate("strategy.name=local", *settings)
+
+
+@pytest.mark.full
+def test_a_site_withdrawn_after_a_break_counts_as_having_spent_all(
+    deploy, fedavg, monkeypatch, tmp_path
+):
+    def killed():
+        raise Killed
+
+    private = *fedavg, "privacy.epsilon=4", "clients.batch-size=20"
+    after_round(monkeypatch, 1, killed)
+    with pytest.raises(Killed):
+        deploy(*private, out=tmp_path / "run")
+    result = deploy(*private, "membership.withdrawn.0=2", out=tmp_path / "run").read_result()
+    assert result["clients"][0]["epsilon"] == pytest.approx(4, rel=3e-3)
+
+
+@pytest.mark.full
+def test_the_model_of_a_deployment_that_failed_at_the_end_keeps_its_cost(
+    deploy, fedavg, monkeypatch, tmp_path
+):
+    def killed(*_):
+        raise Killed
+
+    monkeypatch.setattr(Enrollment, "finish", killed)
+    with pytest.raises(Killed):
+        deploy(*fedavg, "privacy.epsilon=4", "clients.batch-size=20", out=tmp_path / "run")
+    again = "privacy.epsilon=4", f"clients.models={tmp_path / 'run' / 'model'}"
+    with pytest.raises(InputError, match=r"already cost ε = (3\.99|4\.00)"):
+        deploy(*fedavg, *again)
