@@ -7,7 +7,7 @@ from fedsyn import PROBLEMS, Config, Settings, Spec, Strategy, with_changes, wit
 
 class CentralSettings(Settings):
     keep_optimizer: bool = True
-    """One optimizer lasts the whole run; otherwise each round has a new one."""
+    """One optimizer lasts through all rounds."""
 
 
 class Central(Strategy):

@@ -8,7 +8,8 @@ from strategies.central import Central, CentralSettings
 
 class D2p2Settings(CentralSettings):
     mode: Literal["none", "static", "dynamic", "projection", "both"] = "both"
-    """This chooses constant or decaying noise, a projection, both, or no privacy."""
+    """The noise is `none`, `static` or `dynamic` (decaying). `projection` projects static noise,
+    and `both` dynamic."""
     kept: Share = 0.3
     """The projection keeps this fraction of the dimensions."""
     decay: Positive = 0.25

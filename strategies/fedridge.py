@@ -16,8 +16,7 @@ from fedsyn import (
 
 class FedRidgeSettings(Settings):
     one_shot: bool = False
-    """If true, each client sends one set of sums, which the server keeps, so that adding or
-    withdrawing a client asks nothing of the others. The head is less accurate."""
+    """If true, the server keeps each client's sums for later runs. The head is less accurate."""
 
 
 class FedRidge(Strategy):

@@ -8,11 +8,10 @@ from fedsyn.config.schema.base import NonNegativeInt, Settings, as_list
 
 
 class AttackConfig(Settings):
-    """These keys make some simulated clients attack the run. A deployment refuses them."""
+    """These keys make simulated clients attack the run."""
 
     kind: Literal["none", "flip-labels", "scale", "random"] = "none"
-    """Attackers train on wrong labels (`flip-labels`), `scale` their updates, logits and sums, or
-    send `random` ones."""
+    """Unless `none`, attackers `flip-labels`, `scale` their replies, or send `random` ones."""
     clients: Annotated[list[NonNegativeInt], BeforeValidator(as_list), Field(min_length=1)] = [0]
     """The clients with these ids attack."""
     factor: Annotated[float, Field(ge=-1e30, le=1e30)] = -10.0

@@ -38,61 +38,59 @@ class DataConfig(Settings):
     SITUATIONAL = ("keep",)  # A run that began by truncating texts resumes so.
 
     name: Name | None = None
-    """This names a built-in task, such as `sst2` or `cifar10`."""
+    """This names a built-in task, such as `sst2`."""
     train: File | None = None
-    """This is your own training file or image folder. It replaces the task's rows."""
+    """Your own training file or image folder replaces the task's rows."""
     sites: Annotated[list[File], Field(min_length=1)] | None = None
     """This lists one file per client, in place of `train`. It needs `labels` and `test`."""
     test: File | None = None
-    """This is the test file. Unset, the task's test set or a stratified split is used."""
+    """This file replaces the task's test set or a stratified split."""
     validation: File | None = None
-    """This is the validation file. Unset, it is split off the training rows."""
+    """This file replaces the validation split."""
     public: File | None = None
-    """`fedmd` and `feddf` distil on this file's unlabelled texts instead of generated ones."""
+    """`fedmd` and `feddf` distil on this file's texts instead of generated ones."""
     text: Annotated[Names, Field(max_length=2)] | None = None
     """This names the text column, or two for pairs. Unset, it is the task's, or `text`."""
     encoding: Name | None = None
-    """Files that are not Unicode have this encoding, such as `cp1251`. Unset, it is detected."""
+    """Files that are not Unicode have this encoding, such as `cp1251`."""
     problem: ProblemName = "single-label"
-    """A row has one label, any number of them, or a real value."""
+    """The task is `single-label`, `multi-label` or `regression`."""
     label: Name | Annotated[list[Name], Field(min_length=2)] | None = None
     """This names the label column, or one 0/1 column for each label. Unset, it is `label`."""
     label_separator: Name | None = None
-    """This stands between the labels of a cell that is not a list."""
+    """This stands between a cell's labels."""
     unlabelled: Annotated[list[str], BeforeValidator(as_names)] = []
-    """Rows with one of these in place of a label, such as `-`, are skipped."""
+    """Rows with these labels, such as `-`, are skipped."""
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     """These public bounds scale a regression task's values. Unset, they are the training rows'."""
     labels: Annotated[Names, Field(min_length=2)] | None = None
-    """This lists the label names in order, and a file may then give them by number from 0. Unset,
-    they are read from the training rows, which a private run refuses."""
+    """This lists the labels, which a file may then number from 0. A private run requires it."""
     attributes: dict[Name, Annotated[Names, Field(min_length=2)]] = {}
     """This table maps further label columns to their values, for the control codes."""
     max_length: Annotated[int, Field(ge=8)] = 128
     """A model reads this many tokens at a time."""
     keep: Literal["all", "head", "head-and-tail"] = "all"
-    """A longer text is read whole, in windows that are pooled (`all`), or is truncated to its start
-    (`head`) or to both its ends (`head-and-tail`)."""
+    """It reads `all` of a longer text, its `head`, or its `head-and-tail`."""
     image_size: Annotated[int, Field(ge=8, le=2048)] | None = None
-    """Images are cropped to their central square and resized to this side. Unset, it is the test
-    images' median shorter side, up to 224."""
+    """Images are centre-cropped and resized to this side. Unset, it is the test images' median, up
+    to 224."""
     channels: Literal[1, 3] | None = None
     """Images are read as grey (`1`) or colour (`3`). Unset, the test images decide."""
     workers: Annotated[int, Field(ge=1, le=256)] = 1
     """This many threads decode each batch of images."""
     limit: Count | None = None
-    """Training uses a random subsample of this many rows (approximately, if private)."""
+    """Training uses this many random rows (approximately, if private)."""
     test_limit: Count | None = None
     """Each test set is subsampled to this many rows."""
     public_test: bool = False
-    """If true, a private run may take test and validation rows from its training file. The
-    guarantee does not cover those rows."""
+    """If true, a private run may take unprotected test and validation rows from its training
+    file."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    """Without a test set, this fraction of each class is held out for testing."""
+    """Without a test set, this fraction of each class is held out."""
     test_seed: NonNegativeInt | None = None
     """This seeds the test split. Unset, it is `seed`."""
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    """Without a validation file, this fraction is held out for validation."""
+    """Without a validation file, this fraction is held out."""
     score_on: Literal["test", "validation"] = "test"
     """Models are scored on the `test` rows or, as in sweeps, the `validation` rows."""
 
@@ -151,14 +149,14 @@ class DataConfig(Settings):
 
 
 class PartitionConfig(Settings):
-    """These keys divide the training rows among simulated clients."""
+    """These keys divide rows among simulated clients."""
 
     kind: Literal["dirichlet", "iid", "quantity"] = "dirichlet"
     """`dirichlet` skews the clients' labels (non-IID), `quantity` skews only their sizes, and `iid`
     makes equal random parts."""
     alpha: Positive = 1.0
-    """This is the Dirichlet concentration. Lower values give more skew."""
+    """A lower Dirichlet concentration gives more skew."""
     column: Name | None = None
     """Each value of this column becomes a client, replacing `kind` and `clients.count`."""
     values: Names | None = None
-    """This lists that column's values in client order. A private run requires it."""
+    """This lists that column's values in client order."""

@@ -23,19 +23,18 @@ _KEY_ADVICE = "since the config is saved with the run; keys come from the enviro
 
 
 class GeneratorConfig(Settings):
-    """These keys describe the language model that writes synthetic texts."""
+    """These keys describe the writer of synthetic texts."""
 
     backend: Literal["transformers", "vllm", "openai"] = "transformers"
-    """The generator runs in the server's process (`transformers`), on a `vllm` server, or on an
-    `openai`-compatible server, where it cannot be trained."""
+    """The generator runs on `transformers`, `vllm` or, frozen, an `openai`-compatible server."""
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """This is the hub name or folder of a causal language model."""
+    """This names a causal language model."""
     texts_per_round: Count = 512
-    """The generator writes this many texts in each round."""
+    """The generator writes this many texts a round."""
     max_replaced: NonNegative = 0.5
     """Unusable texts are generated again, up to this fraction of `texts-per-round`."""
     batch_size: Count = 256
-    """This many texts are sampled at once. Lower it to save memory."""
+    """This many texts are sampled at once."""
     cache: File | None = None
     """Runs reuse an untrained generator's texts through this folder."""
     from_run: File | None = None
@@ -46,7 +45,7 @@ class GeneratorConfig(Settings):
     max_new_tokens: Count = 100
     """A generated sentence ends after at most this many tokens."""
     temperature: Positive = 0.8
-    """This is the sampling temperature. Higher values give more varied texts."""
+    """A higher sampling temperature gives more varied texts."""
     top_k: NonNegativeInt = 50
     """Sampling keeps this many of the likeliest tokens, or all if it is 0."""
     top_p: Share = 0.9
@@ -57,28 +56,28 @@ class GeneratorConfig(Settings):
     learning_rate: Positive = 3e-6
     """The generator's LoRA adapter trains with this learning rate."""
     train_batch_size: Count = 16
-    """Each training step of the adapter uses this many texts."""
+    """Each of its steps uses this many texts."""
     max_grad_norm: Positive = 10.0
-    """The adapter's gradient is clipped to this norm."""
+    """Its gradient is clipped to this norm."""
     clip_range: Positive = 0.2
     """Off-policy steps clip the probability ratio to 1 ± this value, as in PPO."""
     lora_rank: Count = 16
-    """This is the adapter's LoRA rank."""
+    """This is the adapter's rank."""
     lora_alpha: Count = 32
-    """This is the adapter's LoRA scale α."""
+    """This is its scale α."""
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """This is the adapter's dropout probability."""
+    """This is its dropout probability."""
     lora_modules: Names | None = None
-    """LoRA adapts the layers with these names. Unset, it adapts query and value."""
+    """It adapts these layers, or else query and value."""
     micro_batch_tokens: Count = 512
-    """Training holds the logits of this many tokens at once. Lower it to save memory."""
+    """Training holds this many tokens' logits in memory."""
     gradient_checkpointing: bool | None = None
     """If true, training recomputes activations to save memory. Unset, it does on a GPU."""
 
     url: Name | None = None
-    """This is the address of a generator server that is already running."""
+    """This is a running generator server's address."""
     served_name: Name | None = None
-    """This is that server's name for the model, if it differs from `model`."""
+    """This is that server's name for `model`, if different."""
     api_key_variable: Name | None = None
     """This environment variable holds the API key. Unset, it is `VLLM_API_KEY` or
     `OPENAI_API_KEY`."""
@@ -87,17 +86,17 @@ class GeneratorConfig(Settings):
     outage: Positive = 30.0
     """Requests to an unreachable server are retried for this many seconds."""
     adapter_folder: File | None = None
-    """vLLM loads trained adapters from this shared folder. Unset, it is the run folder."""
+    """vLLM loads trained adapters from this shared folder instead of the run folder."""
     adapter_folder_on_server: Annotated[str, Field(pattern="^/")] | None = None
-    """This is that folder's path on vLLM's machine, if it differs."""
+    """This is its path on vLLM's machine, if different."""
     executable: Name | None = None
-    """Without `url`, fedsyn starts this program. Unset, it is `vllm` on `PATH`."""
+    """Without `url`, fedsyn starts this program, or else `vllm`."""
     serve_arguments: list[str] = []
-    """These arguments are added to `vllm serve`, and override fedsyn's own."""
+    """These arguments to `vllm serve` override fedsyn's own."""
     start_timeout: Positive = 1800.0
     """vLLM may take this many seconds to download and load the model."""
     request_fields: dict[str, JsonValue] = {}
-    """The `openai` back end adds this table, such as `{ top_k = 50 }`, to each request."""
+    """The `openai` back end adds this table to each request."""
 
     @field_validator("url")
     @classmethod
@@ -137,7 +136,7 @@ class GeneratorConfig(Settings):
 
 
 class PromptConfig(Settings):
-    """These keys make up the generator's prompt. Unset ones come from the task."""
+    """These keys override the task's prompt."""
 
     system: str | None = None
     """This is the system message, or `""` for none."""
@@ -148,11 +147,10 @@ class PromptConfig(Settings):
     attributes: dict[str, Names] | None = None
     """Every other `{name}` is drawn, for each text, from its list in this table."""
     lead: str | None = None
-    """The reply starts with these words, which may contain `{label}` and are not part of the
-    text."""
+    """These words start the reply, but not the text. They may contain `{label}`."""
     examples: Annotated[Names, Field(max_length=MAX_EXAMPLES)] | None = None
     """Two of these public example texts are drawn for each reply, and precede `lead`."""
     openings: list[str] | None = None
-    """Each text begins with one of these openings, drawn at random."""
+    """Each text begins with one of these."""
     parts: Names | None = None
     """This names the two sentences of a pair, as in `["Premise", "Hypothesis"]`."""

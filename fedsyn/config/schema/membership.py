@@ -9,14 +9,14 @@ from fedsyn.config.schema.base import Count, File, Settings
 
 
 class MembershipConfig(Settings):
-    """These keys say who takes part when, and which run this one extends."""
+    """These keys say who takes part when."""
 
     joins: dict[str, Count] = {}
     """This table maps a client's id to the round in which it joins, as in `{ 3 = 2 }`."""
     withdrawn: dict[str, Count] = {}
     """This table maps a client's id to the first round without it."""
     earlier_run: File | None = None
-    """The run goes on from this completed run's folder. `fedsyn run --extend` sets it."""
+    """This is the run folder that `--extend` names."""
 
     @field_validator("joins", "withdrawn")
     @classmethod

@@ -13,8 +13,7 @@ MAX_STEPS = 10**6  # beyond it, composing takes minutes
 
 
 class PrivacyConfig(Settings):
-    """These keys set [differential privacy](privacy.md). The privacy unit is a row, or a person
-    with `unit-column`."""
+    """These keys set [differential privacy](privacy.md)."""
 
     SITUATIONAL = (
         "delta",
@@ -25,12 +24,11 @@ class PrivacyConfig(Settings):
     )
 
     epsilon: Annotated[float, Field(gt=0, allow_inf_nan=True)] | None = None
-    """This is the privacy budget ε of the whole run. `inf` switches privacy off."""
+    """This is the whole run's ε. `inf` switches privacy off."""
     delta: Annotated[float, Field(ge=MIN_DELTA, lt=1)] = 1e-5
-    """This is the guarantee's δ. It must be below one over the number of units."""
+    """This is the guarantee's δ."""
     noise_multiplier: Annotated[float, Field(ge=MIN_NOISE, le=MAX_NOISE)] | None = None
-    """This fixes DP-SGD's noise σ, and `epsilon` is then only a limit. Unset, σ is calibrated to
-    `epsilon`."""
+    """This fixes DP-SGD's noise σ, and `epsilon` is then only a limit."""
     max_grad_norm: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
     """Each unit's gradient is clipped to this norm, C."""
     clipping: Literal["clip", "normalize"] = "clip"
@@ -44,7 +42,7 @@ class PrivacyConfig(Settings):
     reference_batch_size: Count | None = None
     """This makes the run a low-batch proxy, without privacy, for one of this batch size."""
     physical_batch_size: Count = 128
-    """This many rows are in memory at once. It does not change the step."""
+    """This many rows are in memory at once, without changing the step."""
     gradients: Literal["norms", "per-example", "one-at-a-time"] = "norms"
     """Clipping uses ghost clipping (`norms`, the fastest), `per-example` gradients, or microbatches
     of one (`one-at-a-time`). They differ only by rounding."""
@@ -53,17 +51,16 @@ class PrivacyConfig(Settings):
     public_size: Count | None = None
     """This public number of units replaces every client's noisy size."""
     public_partition: bool = False
-    """If true, sizes are exact and the partition is treated as public. **ε then covers each
-    client's rows, but not how the file was partitioned.**"""
+    """If true, sizes are exact and the partition is public. **ε then covers each client's rows,
+    but not how the file was partitioned.**"""
     public_start: bool = False
-    """If true, you declare that the run's initial models never trained on its rows."""
+    """This declares that the initial models never trained on the run's rows."""
     inherited: list[list[list[list[float]]]] = []
-    """Here fedsyn records the ledgers of the runs that trained the initial models."""
+    """Here fedsyn records the initial models' ledgers."""
     inherited_conditions: list[str] = []
-    """Here fedsyn records the conditions of those runs' guarantees."""
+    """Here it records their guarantees' conditions."""
     reproducible: bool = False
-    """If true, noise and batches derive from `seed`. **This protects nobody**, so use it only on
-    public data."""
+    """If true, noise and batches derive from `seed`. **This protects nobody.**"""
 
     @model_validator(mode="before")
     @classmethod
@@ -93,7 +90,7 @@ class PrivacyConfig(Settings):
 
 
 class AuditConfig(Settings):
-    """These keys set up the membership inference attack of `fedsyn audit`."""
+    """These keys set up `fedsyn audit`."""
 
     canaries: Annotated[int, Field(ge=2, le=10**6)] = 1000
     """This many rows, at most half of all, are mislabelled to serve as canaries."""

@@ -55,12 +55,12 @@ class GpusConfig(Settings):
     """These keys place work on GPUs, numbered as in PyTorch. Setting any requires CUDA."""
 
     generator: Gpus | None = None
-    """The generator uses these GPUs (only vLLM can use several). Unset, it uses GPU 0."""
+    """The generator uses these GPUs, or else GPU 0. Only vLLM can use several."""
     server: NonNegativeInt | None = None
-    """This GPU holds the global model and, with vLLM, the generator's trained copy. Unset, it is
-    GPU 0."""
+    """This GPU, or else GPU 0, holds the global model and, with vLLM, the generator's trained
+    copy."""
     clients: Gpus | None = None
-    """Clients are spread over these GPUs. Unset, they use all."""
+    """Clients use these GPUs, or else all."""
     generator_memory: Share | None = None
     """vLLM takes this fraction of each GPU's memory. Unset, it takes 0.9, or 0.35 of a shared
     GPU."""
@@ -78,24 +78,22 @@ class GpusConfig(Settings):
 
 
 class FederationConfig(Settings):
-    """These keys control how replies are aggregated, and [deployed sites](deployment.md)."""
+    """These keys control aggregation and [deployed sites](deployment.md)."""
 
     SITUATIONAL = ("shared_noise", "score_sites")
 
     aggregation: Literal["mean", "median", "trimmed-mean", "norm-clipping"] = "mean"
-    """Weights and logits are combined by their `mean`, or by a rule that withstands a fifth of the
-    clients: `median`, `trimmed-mean` or `norm-clipping`."""
+    """Replies are combined by `mean`, `median`, `trimmed-mean` or `norm-clipping`."""
     secure_aggregation: bool = False
     """If true, the server sees only the sum of the clients' replies."""
     shared_noise: bool = True
-    """If true, each client adds only part of a secure sum's noise (distributed DP)."""
+    """Each client adds only part of a secure sum's noise (distributed DP)."""
     secure_range: Annotated[float, Field(gt=0, le=1e6)] = 64.0
     """Values in a secure sum may be this large, and are rounded to 2⁻²⁹ of it."""
     join_timeout: Positive = 600.0
     """Sites have this many seconds to connect and answer before round 1."""
     score_sites: bool = False
-    """If true, deployed sites receive the server's test rows and score their models on them.
-    Simulated clients always do."""
+    """If true, sites get the server's test rows to score their models, as simulated clients do."""
 
 
 class EvaluationConfig(Settings):
@@ -104,7 +102,7 @@ class EvaluationConfig(Settings):
     every: Count = 1
     """Models are scored once in this many rounds, and after the last."""
     alone: bool = True
-    """If true, each client also trains alone as a baseline, which can double its work."""
+    """Each client also trains alone as a baseline, which can double its work."""
     held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     """Each client holds out this fraction of its rows, to see what it gains."""
     batch_size: Count = 256
@@ -112,12 +110,12 @@ class EvaluationConfig(Settings):
 
 
 class TrackingConfig(Settings):
-    """These keys switch on reports and experiment trackers."""
+    """These keys switch on reports and trackers."""
 
     report: bool = True
-    """If true, the run ends by writing `report.html`."""
+    """The run writes `report.html`."""
     tensorboard: bool = False
-    """If true, TensorBoard events are written to the run's `tensorboard/`."""
+    """If true, the run writes `tensorboard/`."""
     wandb: bool = False
     """If true, metrics go to Weights & Biases, or stay local with `WANDB_MODE=offline`."""
     wandb_project: Name = "fedsyn"
@@ -130,7 +128,7 @@ class Config(Settings):
     rounds: Count = 3
     """The strategy runs for this many rounds."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Models run on `cpu` or `cuda`, and `auto` takes a GPU if there is one."""
+    """Models run on `cpu` or `cuda`, and `auto` prefers a GPU."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Models compute in `float32` or `bfloat16`. `auto` takes bfloat16 on GPUs that have it, except
     for private clients."""

@@ -38,9 +38,9 @@ class ClientModel(Settings):
 
 
 class TrainingConfig(Settings):
-    """These keys set the training of the clients' models or of the global model.
+    """These keys set how each side's models train.
 
-    A value may be a table by fine-tuning method, as in `{ full = 3e-4, others = 0.01 }`.
+    A value may depend on `tuning`, as in `{ full = 3e-4, others = 0.01 }`.
     """
 
     # Two models must agree on these keys for their weights to be averaged.
@@ -56,26 +56,26 @@ class TrainingConfig(Settings):
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """The optimizer is `adamw` or `sgd`."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """This is the momentum of the `sgd` optimizer."""
+    """This is the momentum of `sgd`."""
     weight_decay: NonNegative = 0.01
     """This is the optimizer's weight decay."""
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     """This replaces every dropout probability in the model."""
     head: Literal["random", "ridge"] = "random"
-    """The classification head is initialized at `random`, unless the model was saved with one, or
-    solved in closed form by `ridge` regression."""
+    """The classification head starts at `random` (or as saved), or is solved for by `ridge`
+    regression."""
     tuning: Tuning = "full"
-    """This fine-tuning method decides which weights train besides the head."""
+    """This is the fine-tuning method."""
     lora_rank: Count = 8
     """This is the rank r of LoRA's update (α/r)·BA."""
     lora_alpha: Count = 16
     """This is the scale α of LoRA's update."""
     lora_modules: Names | None = None
-    """LoRA adapts the layers with these names. Unset, it adapts query and value."""
+    """LoRA adapts these layers, or else query and value."""
     lora_frozen_a: bool = False
-    """If true, LoRA trains B alone, and every client has the same A."""
+    """If true, LoRA trains B alone, and all clients share A."""
     prompt_length: Count = 20
-    """A soft prompt or prefix has this many virtual tokens."""
+    """A soft prompt or prefix has this many tokens."""
     replace_batch_norm: bool = False
     """If true, GroupNorm replaces BatchNorm in an image network."""
 
@@ -116,7 +116,7 @@ class TrainingConfig(Settings):
 
 
 class ClientsConfig(TrainingConfig):
-    """These keys describe the clients and their local training."""
+    """These keys describe the clients."""
 
     SITUATIONAL = (
         *("batch_size", "learning_rate", "epochs", "threads"),
@@ -124,46 +124,43 @@ class ClientsConfig(TrainingConfig):
     )
 
     count: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 10
-    """The federation has this many clients. With `data.sites`, it has one for each file."""
+    """There are this many clients, or one for each of `data.sites`."""
     fraction: Share = 1.0
     """Each round samples this fraction of the clients."""
     models: Annotated[list[ClientModel], BeforeValidator(_as_model_tables), Field(min_length=1)] = [
         ClientModel(name="bert-base-uncased")
     ]
-    """These hub names or folders are assigned to the clients in equal blocks. An entry may be a
-    table with a `name` and its own `epochs`, `batch-size` and `learning-rate`."""
+    """Equal blocks of clients get these models, which may have their own `epochs`, `batch-size`
+    and `learning-rate`."""
     epochs: Count = 3
-    """A client trains for this many epochs in each round."""
+    """A client trains for this many epochs a round."""
     steps: Count | None = None
-    """A client takes this many steps in each round, in place of `epochs`."""
+    """This many steps a round replace `epochs`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """The learning rate stays `constant`, or decays over the whole run, by a `linear` schedule or a
-    per-epoch `cosine` one."""
+    """Over the whole run, the learning rate is `constant`, `linear` or, by epoch, `cosine`."""
     distil_batch_size: Count | None = None
-    """Clients distil with this batch size, which without privacy is `batch-size`."""
+    """Clients distil with this in place of `batch-size`."""
     distil_learning_rate: Positive | None = None
-    """Clients distil with this learning rate, which without privacy is `learning-rate`."""
+    """Clients distil with this in place of `learning-rate`."""
     distil_epochs: Count | None = None
     """Under `fedstg-plus`, clients distil from a closed-form head for this many epochs."""
     class_weights: Literal["balanced"] | dict[str, Positive] | None = None
-    """The loss weights classes by a table such as `{ fraud = 20.0 }`, or by inverse frequency
-    (`balanced`, refused under privacy)."""
+    """Classes are weighted as in `{ fraud = 20.0 }` or, without privacy, `balanced`."""
     augment: Literal["none", "crop-flip", "crop-flip-jitter"] = "none"
-    """Training images are left alone (`none`), randomly cropped and mirrored (`crop-flip`), or also
-    changed in colour (`crop-flip-jitter`)."""
+    """The images' augmentation is `none`, `crop-flip` or, with colours, `crop-flip-jitter`."""
     views: Annotated[int, Field(ge=1, le=1024)] = 1
     """Each step averages this many augmented copies of a row (augmentation multiplicity)."""
     ema_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The trained model is an exponential moving average of the weights, with this decay after a
-    warm-up. Centralized runs also report `accuracy_unaveraged`."""
+    """The model is its weights' moving average, with this decay after a warm-up.
+    Centralized runs also report `accuracy_unaveraged`."""
     threads: Count = 2
-    """Each client uses this many CPU threads."""
+    """Each client uses this many threads."""
     at_once: Annotated[int, Field(ge=1, le=1024)] | None = None
     """This many clients run concurrently. Unset, it follows the GPUs or cores."""
     state_folder: File | None = None
-    """Clients keep their working state here. Unset, they use the run folder."""
+    """Clients keep their working state here instead of the run folder."""
     keep_models: bool = True
-    """If true, each simulated client's whole model is saved with the run."""
+    """Each simulated client's model is saved with the run."""
     timeout: Positive = 6 * 3600.0
     """A site has this many seconds for each reply. A simulated client fails after this long without
     any reply, except on the `local` engine."""
@@ -212,5 +209,4 @@ class ServerConfig(TrainingConfig):
     SITUATIONAL = ("model", "tuning", "learning_rate")
 
     model: Name = "bert-base-uncased"
-    """This is the global model's hub name or folder. With a closed-form head, the default is
-    `intfloat/e5-small-v2`."""
+    """This names the model. A closed-form head's default is `intfloat/e5-small-v2`."""
