@@ -14,7 +14,7 @@ app = typer.Typer()
 ServerFolder = Annotated[Path, typer.Argument(help="A deployment's server folder.")]
 NEXT_STEPS = (
     "At each site, run `fedsyn site init` in its folder, and save the site.key.pub that it writes "
-    "as server/sites/site-<id>.pub. Then start or restart server/start.sh on the server. At each "
+    "as server/sites/site-<id>.pub. Then start server/start.sh on the server. At each "
     "site, edit site.toml, run `fedsyn site check`, and start start.sh."
 )
 

@@ -67,7 +67,7 @@ class HeadSums:
         return self.tensors(step, request, {"sum": shape})["sum"]
 
     def _scale(self) -> float:
-        """Return a power of two, which changes no digit, that fits sums into a secure sum's range."""
+        """Return the power of two, which changes no digit, that fits a secure sum's range."""
         clients = self.cohort.clients
         largest = self.size + DEVIATIONS * self.cohort.noise_deviation(1)
         has_range = clients.config.federation.secure_aggregation and not clients.shares_noise

@@ -119,6 +119,7 @@ def test_no_unit_moves_any_sum_by_more_than_the_bound(run_locally, monkeypatch, 
     run = run_locally(*PLUS, *settings, *by_person, f"data.train={tmp_path / 'rows.csv'}")
 
     of_others = {steps.target_moments, steps.residual_sum, steps.line_sums, steps.logit_counts}
+    of_others.add(steps.one_shot_sum)  # tests/problems/test_heads.py bounds all these
     assert asked == set(steps.STEPS.values()) - {steps.ridge_sums, steps.score_alone} - of_others
     assert 0.9 < max(moves) <= 1 + 1e-9
     assert max(sizes) == (60 if by_person else 1)

@@ -43,14 +43,9 @@ def test_the_head_is_the_same_at_any_label_skew(run_of, problem):
     assert 0.3 < max(alone) <= runs[1].score + 0.01
 
 
-@BOTH
-def test_a_private_head_keeps_its_bound_and_its_epsilon(
-    run_locally,
-    config_for,
-    monkeypatch,
-    deviations,  # noqa: F811
-    problem,
-):
+@pytest.fixture
+def moves(monkeypatch):
+    """How far each private sum moves without its first row."""
     moves = []
 
     def with_and_without(factors, embeddings, labels, units, bound):
@@ -60,6 +55,24 @@ def test_a_private_head_keeps_its_bound_and_its_epsilon(
         return whole
 
     monkeypatch.setattr(holder, "bounded_products", with_and_without)
+    return moves
+
+
+def test_no_row_moves_a_one_shot_sum_by_more_than_the_bound(run_locally, config_for, moves):
+    settings = RIDGE, "strategy.fedridge.one-shot=true", PUBLIC["multi-label"], "clients.count=1"
+    private = "data.public-test=true", "privacy.noise-multiplier=1"
+    run_locally(*settings, *private, config=config_for("multi-label"))
+    assert 0.5 < max(moves) <= 1 + 1e-6
+
+
+@BOTH
+def test_a_private_head_keeps_its_bound_and_its_epsilon(
+    run_locally,
+    config_for,
+    moves,
+    deviations,  # noqa: F811
+    problem,
+):
     noise = "privacy.noise-multiplier=0.5", "privacy.delta=1e-5"
     settings = RIDGE, PUBLIC[problem], "clients.count=1", "data.public-test=true", *noise
     result = fedsyn.open_run(run_locally(*settings, config=config_for(problem)).path)
