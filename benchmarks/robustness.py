@@ -1,7 +1,7 @@
 """What two attackers among ten clients do to fedavg and fedstg-plus, with and without a defence.
 
-The attackers are clients 0 and 1, a fair draw since a partition treats all ids alike. Override
-attack.clients to try others, such as the largest. The median was chosen on validation rows.
+The attackers are clients 6 and 8, the two largest with seed 0, since small ones hardly hurt even
+a plain mean. Override attack.clients to try others. The median was chosen on validation rows.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from fedsyn.runs.summary import plain_table
 ATTACKS = ("none", "flip-labels", "scale", "random")
 FACTORS = {"fedavg": -10, "fedstg-plus": -100}
 FIXED = (
-    *("attack.clients=[0, 1]", "evaluation.every=1000"),
+    *("attack.clients=[6, 8]", "evaluation.every=1000"),
     *("clients.keep-models=false", "tracking.report=false"),
 )
 # These let one core finish in a quarter of an hour.

@@ -26,10 +26,12 @@ def check_public_inputs(config: Config) -> None:
         raise InputError("ε does not cover test scores, so data.test cannot be a site's file.")
     if data.public and data.public in (data.train, *(data.sites or ())):
         raise InputError("data.public is sent to every client, so it cannot be the private file.")
+    if data.problem == "regression" and not data.range:
+        raise InputError("A private run cannot read the range from private rows. Set data.range.")
     if not data.public_labels:
         raise InputError(
-            "A private run cannot read the label set or range from private rows. Give it in "
-            f"{data.labels_key}."
+            "A private run cannot read the label set from private rows. List every label in "
+            "data.labels."
         )
     is_cut = data.train is not None and data.test is None
     if is_cut and not data.public_test:

@@ -18,7 +18,7 @@ from fedsyn.server.queries import ClientReply, Query, SumCheck
 from fedsyn.server.validation import ReplyValidator, Shapes, expect_finite, expect_shapes
 from fedsyn.training.averaging import Weights, weighted_sum
 from fedsyn.training.objectives import DistillationLoss, agreement, encode_loss
-from fedsyn.training.robust import robust_mean
+from fedsyn.training.robust import robust_mean, tolerated
 from fedsyn.utils.errors import RunError
 
 if TYPE_CHECKING:
@@ -237,7 +237,11 @@ class Cohort:
             self.clients.progress.note(
                 f"With under three replies, the {rule} withstands no bad one."
             )
-        return robust_mean(rule, replies, list(map(weight, self.summed)))
+        # A large bad client would still pull any rule to one side, so known ones are left out.
+        outliers = sorted((c for c in self.summed if c.is_outlier), key=weight, reverse=True)
+        left_out = outliers[: tolerated(len(replies))]
+        kept = [pair for pair in zip(self.summed, replies, strict=True) if pair[0] not in left_out]
+        return robust_mean(rule, [reply for _, reply in kept], [weight(c) for c, _ in kept])
 
     def _sum(self, query: Query, factor: Callable[["ClientInfo"], float]) -> Weights:
         if self._is_secure:

@@ -241,7 +241,6 @@ def test_noise_that_decays_to_almost_nothing_has_an_epsilon():
 
 
 def test_texts_that_are_cut_are_pointed_out(plan, toy_config):
-    assert (
-        "of the scored texts are cut"
-        in notes_on(plan("data.max-length=8", f"data.test={toy_config.parent}/test.csv"))[0]
-    )
+    short = "data.max-length=8", f"data.test={toy_config.parent}/test.csv"
+    assert "of the scored texts are cut" in notes_on(plan(*short, "data.keep=head"))[0]
+    assert not any("are cut" in note for note in notes_on(plan(*short)))

@@ -155,14 +155,14 @@ def test_dp_fedavg_goes_on_without_naming_who_failed(run_locally, monkeypatch, c
     assert run.status() == "completed" and "gone" not in run.log.read_text()
 
 
-@pytest.mark.parametrize(("minimum", "deliveries"), [([], 2), ([THREE], 1)])
-def test_a_lost_request_goes_again_to_a_site_that_the_round_needs(connect, minimum, deliveries):
+@pytest.mark.parametrize("minimum", [[], [THREE]])
+def test_a_lost_request_goes_again_to_a_site_that_is_online(connect, minimum):
     seen = []
     clients, _ = connect(*minimum, grid=failing(lambda c: seen.append(c) or len(seen) == 1))
     clients.transport.deployed = True
     for client in clients.all:
         client.node = clients.transport.grid.get_node_ids()[0]
-    assert len(list(clients.everyone().score(TEXTS))) == 2 + deliveries == 2 + len(seen)
+    assert len(list(clients.everyone().score(TEXTS))) == 4 and len(seen) == 2
 
 
 def test_a_secure_sum_is_the_plain_one_and_each_vector_looks_uniform(cohort):
