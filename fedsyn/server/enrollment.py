@@ -158,7 +158,10 @@ class Enrollment:
         self, kind: str, nodes: Sequence[int], terms: Record, validator: ReplyValidator
     ) -> list[tuple[int, Record]]:
         def failed(position: int, failure: Failure) -> None:
-            self._turn_away(nodes[position], failure)
+            if failure.offline and kind == "query.greet":  # it is awaited like any that is absent
+                self.greeted.discard(nodes[position])
+            else:
+                self._turn_away(nodes[position], failure)
 
         request = Request(replace(self.clients.common, kind=kind), Body.of(Payload(terms)))
         watch = Watch(failed, self.progress.waiting_for("the sites to answer"), validator=validator)

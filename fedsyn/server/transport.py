@@ -42,6 +42,7 @@ def is_deployed(grid: Grid) -> bool:
 class Failure:
     words: str  # the rest of a sentence that starts with who failed
     declined: bool = False
+    offline: bool = False
     fatal: bool = False  # Flower never replaces a dead worker, which would fail others in turn
 
 
@@ -128,7 +129,7 @@ class _Flight:
             elif self.watch.is_needed(position):
                 self.held.append(position)
             else:
-                self._fail(position, "was offline for {}")
+                self._fail(position, "was offline for {}", offline=True)
 
     def collect(self) -> bool:
         ids = list(self.waiting)
@@ -195,10 +196,10 @@ class _Flight:
         else:
             self._fail(position, "failed in {}", reason)
 
-    def _fail(self, position: int, what: str, why: str = "", declined: bool = False) -> None:
+    def _fail(self, position: int, what: str, why: str = "", **kind: bool) -> None:
         words = what.format(f"`{self.batches[position].actions}`") + (f": {why}" if why else ".")
         fatal = bool(self.pool) and why.startswith(WORKER_DIED)
-        self.watch.failed(position, Failure(words, declined, fatal))
+        self.watch.failed(position, Failure(words, fatal=fatal, **kind))
         self.arrived[position] = None
         del self.due[position]
 

@@ -168,3 +168,17 @@ def test_the_model_of_a_deployment_that_failed_at_the_end_keeps_its_cost(
     again = "privacy.epsilon=4", f"clients.models={tmp_path / 'run' / 'model'}"
     with pytest.raises(InputError, match=r"already cost ε = (3\.99|4\.00)"):
         deploy(*fedavg, *again)
+
+
+def test_a_site_that_goes_offline_as_it_is_greeted_is_awaited(deploy, fedavg):
+    class Flickering(LocalGrid):
+        looks = 0
+
+        def get_node_ids(self):
+            self.looks += 1
+            return list(super().get_node_ids())[self.looks == 2 :]
+
+    result = deploy(*fedavg, "rounds=1", grid=Flickering).read_result()
+    assert all(client["examples"] for client in result["clients"]) and not any(
+        "offline" in note for note in result["notes"]
+    )
