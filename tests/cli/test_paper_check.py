@@ -7,7 +7,7 @@ import pytest
 from fedsyn.config.load import load_folder
 from fedsyn.data.builtin import BUILTINS
 from fedsyn.generation import causal_model
-from fedsyn.models import classifier, hub
+from fedsyn.models import hub, pretrained
 from tests.served.faults import faulty_server
 
 
@@ -24,7 +24,7 @@ def made_up_glue(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_check_passes_on_the_papers_configs_and_loads_no_weights(fedsyn, made_up_glue, monkeypatch):
-    for module in (hub, classifier, causal_model):
+    for module in (hub, pretrained, causal_model):
         monkeypatch.setattr(module, "load_weights", None)
     for name, config in load_folder("fedstg").items():
         status, out, error = fedsyn("check", f"fedstg/{name}", "--json")
