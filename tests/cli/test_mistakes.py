@@ -38,7 +38,7 @@ MISTAKES = {
     "run TOY clients.class-weights.postive=2": "Did you mean 'positive'",
     "run TOY clients.class-weights.positive=-2": "greater than 0",
     "run TOY clients.class-weights=balanced privacy.epsilon=1": "outside ε",
-    "run TOY privacy.epsilon=1": "Give it in data.labels",
+    "run TOY privacy.epsilon=1": "List every label in data.labels",
     "run TOY server.model=/no/such/folder": "Cannot open the model",
     "run TOY strategy.name=fedavgg": "Did you mean 'fedavg'",
     "run TOY strategy.name=fedavg": "are heterogeneous",

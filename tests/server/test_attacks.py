@@ -83,8 +83,8 @@ def test_every_mean_of_logits_follows_the_rule(averaging):
     cohort, _ = averaging(*attack("scale", 1e4), MEDIAN)
     cohort.train()
     each = torch.stack([logits for _, logits in cohort.score(TEXTS)])
-    torch.testing.assert_close(cohort.mean_logits(TEXTS), each.quantile(0.5, dim=0))
-    honest = each[[0, 1, 3]]
+    honest = each[[0, 1, 3]]  # the attacker has been pointed out, and is left out
+    torch.testing.assert_close(cohort.mean_logits(TEXTS), honest.quantile(0.5, dim=0))
     for mean in (cohort.weighted_logits(TEXTS), cohort.consensus(TEXTS)[0]):
         assert (honest.amin(0) <= mean).all() and (mean <= honest.amax(0)).all()
 
