@@ -1,6 +1,7 @@
 """The head that one client would solve for from its own rows, as a baseline."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,12 +20,7 @@ def score_of_own_head(
     head: Head, problem: Problem, own: Rows, scored: Rows, penalty: float | None = None
 ) -> float:
     """Solve on the features of `head`, by default at the best penalty, and give the main score."""
-
-    def batches(layers: Callable[[Tensor], Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        for embeddings, labels in zip(*(part.split(ROWS_AT_ONCE) for part in own), strict=True):
-            targets = problem.targets(labels, len(head.output.bias))
-            yield layers(embeddings), targets
-
+    batches = partial(_batches, own, problem, len(head.output.bias))
     sums = Sums.of(batches(head.features), isinstance(problem, Regression))
     solution = sums.best() if penalty is None else sums.solve(penalty)
     solved = head.with_output(solution.weight, solution.bias)
@@ -37,12 +33,18 @@ def score_of_own_head(
 def on_own_rows(head: Head, problem: Problem, own: Rows, seed: int) -> Head:
     """Return a like head whose centre and random features owe nothing to other clients."""
     (outputs, count), width = head.output.weight.shape, own[0].shape[1]
-    parts = zip(*(part.split(ROWS_AT_ONCE) for part in own), strict=True)
-    linear = Sums.of((rows, problem.targets(labels, outputs)) for rows, labels in parts)
+    linear = Sums.of(_batches(own, problem, outputs, lambda embeddings: embeddings))
     layers = {"centre.weight": torch.eye(width), "centre.bias": -linear.mean.float()}
     if hasattr(head, "expand"):
         layers["expand.weight"] = random_projection(linear, count, seed)
     return Head.of(head.state_dict() | layers)
+
+
+def _batches(
+    own: Rows, problem: Problem, outputs: int, layers: Callable[[Tensor], Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    for embeddings, labels in zip(*(part.split(ROWS_AT_ONCE) for part in own), strict=True):
+        yield layers(embeddings), problem.targets(labels, outputs)
 
 
 def _calibrated(
