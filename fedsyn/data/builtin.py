@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 
+from fedsyn.data.banking77 import INTENTS
 from fedsyn.data.readers import open_splits, read_table
 from fedsyn.data.stores import DATA_FOLDER, hub_split, local_split
 from fedsyn.data.table import Stream, Table
@@ -20,6 +21,7 @@ class Builtin:
     # This maps a metric suffix to a split. GLUE's own test splits have no public labels.
     tests: dict[str, str] = field(default_factory=lambda: {"": "validation"})
     has_phrases: bool = False  # some training rows are phrases of other rows
+    repository: str = GLUE
 
     def read(self, split: str) -> Table:
         if file := local_split(self.name, split):
@@ -34,8 +36,9 @@ class Builtin:
         else:
             from fedsyn.data.arrow import read_arrow  # pyarrow is slow to import
 
-            rows = hub_split(self.name, split, GLUE, self.name)
-            table = _whole(read_arrow(f"{GLUE} {self.name} {split}", rows))
+            subset = self.name if self.repository == GLUE else None
+            rows = hub_split(self.name, split, self.repository, subset)
+            table = _whole(read_arrow(f"{self.repository} {self.name} {split}", rows))
         return replace(table, class_names={"label": self.labels} | table.class_names)
 
 
@@ -53,6 +56,9 @@ BUILTINS = {
         ),
         Builtin("amazon_reviews", ["text"], ["negative", "positive"]),
         Builtin("rotten-tomatoes", ["text"], ["negative", "positive"], tests={}),
+        Builtin(
+            "banking77", ["text"], INTENTS, {"": "test"}, repository="legacy-datasets/banking77"
+        ),
     )
 }
 

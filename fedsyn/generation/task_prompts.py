@@ -4,6 +4,7 @@ Placeholders come late in a template, so that the prompts of a batch share a lon
 """
 
 from fedsyn.config.schema import PromptConfig
+from fedsyn.data.banking77 import INTENTS
 from fedsyn.data.examples import Task
 from fedsyn.data.languages import languages_of
 
@@ -35,6 +36,14 @@ _QUESTION_WORDS = ["What", "How", "Why", "Which", "Where", "When", "Who", "Is", 
 _BUILTIN = {
     "sst2": _MOVIE_REVIEWS,
     "rotten-tomatoes": _MOVIE_REVIEWS,
+    # This is what `fedsyn init --about "customers' messages to their bank"` drafts.
+    "banking77": PromptConfig(
+        system="",
+        user="Give examples of customers' messages to their bank, on the subject of {label}.",
+        lead="Here are some customers' messages to their bank about {label}:\n\n1. \"",
+        labels={name: name.replace("_", " ").rstrip("?").lower() for name in INTENTS},
+        openings=[""],
+    ),
     "qqp": PromptConfig(
         system="You write pairs of short questions, as people ask them on a forum.",
         user="Write two questions that {label}. The topic is {topic}.",
