@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fedsyn.models.prompted import Prompted
 from fedsyn.models.tokens import usual_width
 
 
@@ -40,8 +41,11 @@ def quicken_dropout(network: nn.Module) -> None:
 
 
 def logits_of(network: Any, inputs: dict[str, Tensor]) -> Tensor:
-    if not (is_encoder(network) and type(network).__name__ in _FORWARDS):
+    base = network.base if isinstance(network, Prompted) else network
+    if not (is_encoder(base) and type(base).__name__ in _FORWARDS):
         return network(**inputs).logits
+    if base is not network:
+        return _FORWARDS[type(base).__name__](base, **network.base_inputs(**inputs))
     config, length = network.config, inputs["input_ids"].shape[1]
     if extra := max(min(usual_width(length), config.max_position_embeddings) - length, 0):
         filler = {"input_ids": config.pad_token_id}
@@ -58,19 +62,28 @@ def _roberta(network: Any, **inputs: Tensor) -> Tensor:
     return network.classifier(_first_token(network.roberta, **inputs))
 
 
-def _first_token(body: Any, attention_mask: Tensor, **ids: Tensor) -> Tensor:
-    states, heads = body.embeddings(**ids), body.config.num_attention_heads
-    for layer in body.encoder.layer:
+def _first_token(body: Any, attention_mask: Tensor, cache: Any = None, **ids: Tensor) -> Tensor:
+    """`cache` holds the keys and values of prefix tuning."""
+    states = body.embeddings(**ids, cache_length=cache.get_seq_length() if cache else 0)
+    heads = body.config.num_attention_heads
+    for place, layer in enumerate(body.encoder.layer):
         own = layer.attention.self
         queried = states[:, :1] if layer is body.encoder.layer[-1] else states
         projected = own.query(queried), own.key(states), own.value(states)
-        mixed = _attend(*projected, attention_mask, heads, own.dropout)
+        prefix = cache.layers[place] if cache else None
+        mixed = _attend(*projected, attention_mask, heads, own.dropout, prefix)
         states = layer.feed_forward_chunk(layer.attention.output(mixed, queried))
     return states
 
 
-def _distilbert(network: Any, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-    states, layers = network.distilbert.embeddings(input_ids), network.distilbert.transformer.layer
+def _distilbert(
+    network: Any,
+    attention_mask: Tensor,
+    input_ids: Tensor | None = None,
+    inputs_embeds: Tensor | None = None,
+) -> Tensor:
+    states = network.distilbert.embeddings(input_ids, inputs_embeds)
+    layers = network.distilbert.transformer.layer
     for layer in layers:
         own = layer.attention
         queried = states[:, :1] if layer is layers[-1] else states
@@ -82,9 +95,19 @@ def _distilbert(network: Any, input_ids: Tensor, attention_mask: Tensor) -> Tens
 
 
 def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, real: Tensor, heads: int, dropout: nn.Dropout
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    real: Tensor,
+    heads: int,
+    dropout: nn.Dropout,
+    prefix: Any = None,
 ) -> Tensor:
     q, k, v = (own.unflatten(2, (heads, -1)).transpose(1, 2) for own in (queries, keys, values))
+    if prefix:
+        k, v = (
+            torch.cat([p.to(q.dtype), own], 2) for p, own in ((prefix.keys, k), (prefix.values, v))
+        )
     visible = real.bool()[:, None, None]
     if q.is_cpu:  # There the fused kernel is slower on short texts and cannot use QuickDropout.
         scores = torch.where(visible, q @ k.mT * q.shape[-1] ** -0.5, -torch.inf)

@@ -34,6 +34,11 @@ class Prompted(nn.Module):
         return self.base.get_input_embeddings()
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, **others: Any) -> Any:
+        return self.base(**self.base_inputs(input_ids, attention_mask, **others))
+
+    def base_inputs(
+        self, input_ids: Tensor, attention_mask: Tensor, **others: Any
+    ) -> dict[str, Any]:
         rows, length = len(input_ids), self.vectors.num_embeddings
         places = torch.arange(length, device=input_ids.device).repeat(rows, 1)
         vectors = self.gain * self.vectors(places)
@@ -42,10 +47,10 @@ class Prompted(nn.Module):
             shape = (2 * self.config.num_hidden_layers, self.config.num_attention_heads, -1)
             by_layer = vectors.unflatten(2, shape).permute(2, 0, 3, 1, 4).split(2)
             cache = transformers.DynamicCache(by_layer)
-            return self.base(input_ids, attention_mask=mask, cache=cache, **others)
+            return {"input_ids": input_ids, "attention_mask": mask, "cache": cache, **others}
         embedded = torch.cat([vectors, self.get_input_embeddings()(input_ids)], dim=1)
         segments = {name: F.pad(ids, (length, 0)) for name, ids in others.items()}
-        return self.base(inputs_embeds=embedded, attention_mask=mask, **segments)
+        return {"inputs_embeds": embedded, "attention_mask": mask, **segments}
 
     def save_as_adapter(self, plain_base: Any, draft: Path, folder: Path) -> None:
         """Write peft's files to `draft`, which will be renamed to `folder`."""

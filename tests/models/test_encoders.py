@@ -5,17 +5,22 @@ import torch
 import transformers
 
 from fedsyn.models.encoders import QuickDropout, logits_of, quicken_dropout
+from fedsyn.models.prompted import Prompted, as_bert
 from fedsyn.runtime.arithmetic import fast_arithmetic
 
 SIZES = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 4}
 
 
+@pytest.mark.parametrize("prompt", [None, "soft-prompt", "prefix"])
 @pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "xlm-roberta"])
-def test_logits_and_gradients_are_those_of_transformers(kind):
+def test_logits_and_gradients_are_those_of_transformers(kind, prompt):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, num_labels=3, initializer_range=0.3, **SIZES)
-    network = transformers.AutoModelForSequenceClassification.from_config(config).double().eval()
+    network = transformers.AutoModelForSequenceClassification.from_config(config)
     quicken_dropout(network)
+    if prompt == "prefix" and kind == "distilbert":
+        network = as_bert(network)
+    network = (Prompted(network, 3, prompt == "prefix") if prompt else network).double().eval()
     mask = (torch.arange(9) < torch.tensor([9, 2, 5, 1])[:, None]).long()
     inputs = {"input_ids": torch.randint(3, 40, (4, 9)), "attention_mask": mask}
     if kind == "bert":
