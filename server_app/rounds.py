@@ -16,6 +16,7 @@ from fedsyn.config.schema import METRICS
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.runs.breakdown import write_breakdown
 from fedsyn.runs.cards import write_cards
+from fedsyn.runs.distance import measure
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.notes import IN_A_STUDY, notes_on
 from fedsyn.runs.plan import Plan
@@ -62,6 +63,9 @@ class Run:
                 with nullcontext(lambda: None) if secret_times else trackers as track:
                     self._run_rounds(strategy, track)
                 outcome = self._save_models(strategy)
+                if self.plan.generates:
+                    with self._noting_failure("The synthetic texts were not measured"):
+                        outcome |= measure(self.plan, self.folder, self.server.embed)
             self._complete(outcome)
         with self._noting_failure("The working files were not removed"):
             self.checkpointer.discard()

@@ -202,6 +202,7 @@ def _anchor_paths(table: TomlTable, folder: Path) -> TomlTable:
         *(("data", key, file) for key in ("train", "sites", "test", "validation", "public")),
         ("clients", "models", model),
         ("server", "model", model),
+        ("evaluation", "embedder", model),
         ("generator", "model", model),
         ("generator", "executable", command),
         *(("generator", key, file) for key in ("adapter-folder", "cache", "from-run")),

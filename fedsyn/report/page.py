@@ -8,6 +8,7 @@ import jinja2
 
 from fedsyn.privacy.accounting import round_up
 from fedsyn.report import audit_findings as findings
+from fedsyn.report import synthetic_sets
 from fedsyn.report.classes import Classes
 from fedsyn.report.drawing import Chart, capital
 from fedsyn.report.rows import ReportedRun, Row
@@ -24,6 +25,11 @@ TEMPLATE = """\
 {% macro cells_of(tag, cells, words=1) %}{% for cell in cells %}
 <{{ tag }}{% if loop.index == words %} class="words"{% endif %}>{{ cell }}</{{ tag }}>
 {%- endfor %}{% endmacro %}
+{% macro table_of(header, lines) %}<div class="wide"><table>
+<thead><tr>{{ cells_of("th", header) }}</tr></thead>
+{% for cells in lines %}<tr><th scope="row">{{ cells[0] }}</th>{% for cell in cells[1:] %}
+<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
+</table></div>{% endmacro %}
 <!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -65,13 +71,17 @@ td.unit { white-space: normal }
 </table></div>
 <ul>{% for note in notes %}<li>{{ note }}</li>{% endfor %}</ul></section>
 
-{% for heading, lines, warnings in audits %}
-<section class="audit"><h2>Audit of {{ heading }}</h2><div class="wide"><table>
-<thead><tr>{{ cells_of("th", audit_header) }}</tr></thead>
-{% for cells in lines %}<tr><th scope="row">{{ cells[0] }}</th>{% for cell in cells[1:] %}
-<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
-</table></div>
-<ul>{% for warning in warnings %}<li>{{ warning }}</li>{% endfor %}</ul></section>
+{% if sets %}<section id="synthetic-sets"><h2>Synthetic data sets</h2>
+<p>The Fréchet distance between the embeddings of synthetic texts and of scored rows; lower is
+closer. Real text would score as in "Real to real", which compares two halves of those rows.
+Compare distances only at the same sample size and embedder. Like the scores, they read the scored
+rows without noise.</p>
+{{ table_of(sets_header, sets) }}</section>{% endif %}
+
+{% for heading, tables in audits %}
+<section class="audit"><h2>Audit of {{ heading }}</h2>
+{% for header, lines, warnings in tables %}{{ table_of(header, lines) }}
+<ul>{% for warning in warnings %}<li>{{ warning }}</li>{% endfor %}</ul>{% endfor %}</section>
 {% endfor %}
 
 {% for chart, svg in charts %}
@@ -145,7 +155,8 @@ def page(
         notes=notes,
         charts=[(chart, b64encode(svg).decode()) for chart, svg in charts],
         audits=list(_audits(done)),
-        audit_header=findings.HEADER,
+        sets=synthetic_sets.table_rows(done),
+        sets_header=synthetic_sets.HEADER,
         clients=list(_client_tables(done)),
         held_out=[(_heading(row), table) for row in done if (table := _held_out(row.runs[0]))],
         classes=[(_heading(row), own) for row in done if (own := Classes.of(row.runs[0]))],
@@ -163,11 +174,10 @@ def _held_out(run: ReportedRun) -> HeldOut | None:
     return HeldOut.of(run.result, run.result.get("held_out", {}))
 
 
-def _audits(rows: Sequence[Row]) -> Iterator[tuple[str, list[list[str]], list[str]]]:
+def _audits(rows: Sequence[Row]) -> Iterator[tuple[str, list[findings.Table]]]:
     for row, run in ((own, r) for own in rows for r in own.runs if r.folder.audit.is_file()):
         found = read_versioned(run.folder.audit, findings.FORMAT, "an audit's folder")
-        heading = row.full_name(f"seed {run.seed}")
-        yield heading, findings.table_rows(found), findings.warnings(found)
+        yield row.full_name(f"seed {run.seed}"), findings.tables(found)
 
 
 def _subtitle(rows: Sequence[Row]) -> str:

@@ -9,6 +9,7 @@ from fedsyn.privacy.accounting import round_up
 from fedsyn.report.gathering import own_settings
 from fedsyn.report.rows import Row, spelt
 from fedsyn.report.statistics import Spread
+from fedsyn.report.synthetic_sets import distance_spreads, measured
 from fedsyn.report.verdict import CLIENTS, GLOBAL, SCORES, WORST, Block, metric_of
 from fedsyn.runs.folder import Record
 from fedsyn.runs.guarantee import in_words
@@ -77,6 +78,7 @@ class Verdict:
 def summary_records(blocks: Sequence[Block]) -> Iterator[Record]:
     rows = [row for block in blocks for row in block.rows]
     keys = dict.fromkeys(key for row in rows for key, _ in (*row.setting, *row.variant))
+    has_distances = any(map(measured, rows))
     for row in rows:
         record: Record = {"strategy": row.strategy, **keys, **dict(row.setting + row.variant)}
         record |= {"seeds": len(row.runs), "unfinished": len(row.unfinished)}
@@ -85,6 +87,8 @@ def summary_records(blocks: Sequence[Block]) -> Iterator[Record]:
         record[f"{metric}_of"] = ("global" if has_global else "clients") if row.runs else None
         for score in SCORES:
             record |= _spread(score.column(metric), score.spread(row))
+        for key, spread in distance_spreads(row).items() if has_distances else ():
+            record |= _spread(key, spread)
         guarantee, epsilon = row.guarantee, row.epsilon_spent
         record["epsilon"] = None if guarantee.in_name_only else epsilon
         record["delta"], record["privacy_unit"] = guarantee.delta or None, guarantee.unit

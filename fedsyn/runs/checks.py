@@ -161,6 +161,8 @@ def check_models(plan: "Plan") -> list[str]:
         check_model(config.server.model, task, config, config.server, has_global)
     for name in plan.embedders:
         check_embedder(name, config.data.max_length)
+    if plan.generates and config.evaluation.embedder:
+        check_embedder(config.evaluation.embedder, config.data.max_length)
     if plan.spec.tunes_generator:
         check_language_model(task, config)
         return plan.generator.missing_requirements()

@@ -46,6 +46,7 @@ def closing_summary(folder: RunFolder) -> str:
         f"{_calibration(result)}Clients sent {sent} and received {received}.{took}\n"
         f"Privacy: {in_words(result)}.",
         _texts(folder.read_texts(), result["rounds"]),
+        _distance(result.get("synthetic_set")),
         "\n".join(f"Warning: {printable(words)}" for words in shortfalls(result)),
         f"Run folder: {folder.path}",
     ]
@@ -121,6 +122,14 @@ def _texts(records: Iterable[Record], last_round: int) -> str:
         text = " | ".join(record[key] for key in ("text", "text_pair") if key in record)
         lines.append("  " + textwrap.shorten(printable(f"{record['label']}: {text}"), 160))
     return "\n".join(["Synthetic texts of the last round:", *lines]) if lines else ""
+
+
+def _distance(measured: Record | None) -> str:
+    words = (
+        "The synthetic texts' Fréchet distance to the scored rows is {frechet_distance:.3f}. "
+        "Between two halves of those rows it is {frechet_distance_real:.3f}."
+    )
+    return words.format(**measured) if measured else ""
 
 
 def duration(seconds: float) -> str:

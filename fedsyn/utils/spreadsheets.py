@@ -21,6 +21,11 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if FORMULA.match(cell) and not VALUE.fullmatch(cell.strip()) else cell
 
 
+def as_written(cell: str) -> str:
+    """Undo `as_text`."""
+    return cell[1:] if as_text(cell[1:]) == cell else cell
+
+
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     """Write a column for every key of any row. Missing values and None become empty cells."""
     columns = list(dict.fromkeys(key for row in rows for key in row))

@@ -107,6 +107,8 @@ class EvaluationConfig(Settings):
     """Each client holds out this fraction of its rows, to see what it gains."""
     batch_size: Count = 256
     """This many images are scored at once."""
+    embedder: Name | None = None
+    """This model, or else `server.model`, measures how far synthetic texts lie from real ones."""
 
 
 class TrackingConfig(Settings):
