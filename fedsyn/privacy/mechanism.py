@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.randomness import CHUNK, SecureRng
+from fedsyn.runtime import devices
 from fedsyn.utils.errors import RunError
 
 STABILITY = 0.01  # added to a norm before normalising, as a fraction of C
@@ -59,8 +60,14 @@ class Gaussian:
     ) -> Iterator[Sequence[Tensor]]:
         """For each step, the noisy sum over a Poisson sample. Its tensors count as one vector."""
         self.charge(phase)
+        totals: Sequence[Tensor] = []
         for _ in range(phase.steps):
-            totals = add_up(self.rng.poisson_sample(population, phase.sample_rate), self.bound)
+            sample = self.rng.poisson_sample(population, phase.sample_rate)
+            if totals and devices.is_accelerator(
+                device := totals[0].device
+            ):  # Every step has these sizes.
+                self.rng.prepare_normal(sum(total.numel() for total in totals), device)
+            totals = add_up(sample, self.bound)
             yield [self._noised(total, phase.noise * self.bound.norm) for total in totals]
 
     def sum(self, phase: Phase, add_up: Callable[[Clipper], Tensor]) -> Tensor:
@@ -89,7 +96,8 @@ class Gaussian:
     def _noised(self, total: Tensor, deviation: float) -> Tensor:
         """Add noise in place, and round, since the lowest bits would leak the exact sum."""
         grid = grid_for(deviation)
-        for part in total.view(-1).split(CHUNK if total.is_cpu else max(total.numel(), 1)):
+        size = max(total.numel(), 1) if devices.is_accelerator(total.device) else CHUNK
+        for part in total.view(-1).split(size):
             noise = torch.empty(part.shape, device=part.device)
             self.rng.fill_normal(noise, deviation / grid)
             part.div_(grid).add_(noise).round_().mul_(grid).add_(0.0)  # which turns −0 into 0

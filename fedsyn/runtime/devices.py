@@ -34,6 +34,11 @@ class Compute:
         if precision == "auto":
             native = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
             precision = "bfloat16" if native else "float32"
+        if device == "cuda":
+            # cuDNN's attention builds a plan for each new shape, and nearly every batch has one.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            # Otherwise float32 convolutions round to TF32, which is too coarse for ghost clipping.
+            torch.backends.cudnn.allow_tf32 = False
         return cls(torch.device(device), getattr(torch, precision))
 
     @property
@@ -58,6 +63,11 @@ class Compute:
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
+    def release_memory(self) -> None:
+        """Hand PyTorch's cached GPU memory back, for the other processes on that GPU."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
     def seed(self, seed: int) -> None:
         """On a CPU, avoid `torch.manual_seed`, which formats a stack trace per unused device."""
         (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(seed)
@@ -65,6 +75,10 @@ class Compute:
     def autocast(self) -> torch.autocast:
         """Lower the precision of the arithmetic while the weights stay in float32."""
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type != "cpu"
 
 
 @contextmanager

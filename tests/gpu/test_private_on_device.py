@@ -14,7 +14,11 @@ from fedsyn.models.vision.residual import wide_resnet
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.clipping import trainable
+from fedsyn.privacy.mechanism import Clipper, Gaussian
+from fedsyn.privacy.randomness import CHUNK, SecureRng
 from fedsyn.privacy.step import DpSgd
+from fedsyn.privacy.validate_module import ghost_clipping_problem
+from fedsyn.runtime import devices
 from fedsyn.runtime.devices import Compute
 from fedsyn.training.objectives import Supervised
 from fedsyn.training.private import can_ghost_clip
@@ -50,8 +54,10 @@ def test_a_bfloat16_step_has_the_gradient_and_noise_of_the_cpus_float32(toy_bert
 
 @pytest.mark.parametrize("projection", [None, 0.3])
 def test_an_image_step_with_augmentation_multiplicity_has_the_gradient_of_the_cpus(
-    device, projection
+    device, projection, monkeypatch
 ):
+    monkeypatch.setattr(devices, "is_accelerator", lambda device: True)  # for equal projections
+
     def gradient(device):
         torch.manual_seed(0)
         network = wide_resnet(3, 2, depth=10, widening=1).to(device)
@@ -72,3 +78,25 @@ def test_an_image_step_with_augmentation_multiplicity_has_the_gradient_of_the_cp
     assert (gradient(device) - expected).norm() < 0.03 * expected.norm()
     views = augmented(torch.full((50, 3, 16, 16), 0.5, device=device), "crop-flip-jitter")
     assert views.device.type == device and 1 < len(views[:, 0, 0, 0].unique()) < 50
+
+
+def test_every_steps_noise_is_that_of_the_cpu(device):
+    def releases(device):
+        def add_up(sample, bound):
+            return [torch.zeros(size, device=device) for size in (5, 2 * CHUNK + 1)]
+
+        steps = Gaussian(Clipper(1.0), print, SecureRng(0)).steps(Phase(0.5, 1.0, 3), 9, add_up)
+        return torch.cat([torch.cat(sums) for sums in steps]).cpu()
+
+    assert torch.allclose(releases(device), releases("cpu"), atol=2**-9)
+
+
+def test_a_deep_convolutional_network_passes_the_probe_of_ghost_clipping(gpu):
+    torch.manual_seed(0)
+    network = wide_resnet(3, 2, depth=16, widening=4).to(gpu.device)
+    pixels = torch.rand(3, 3, 32, 32, device=gpu.device)
+
+    def losses(rows):
+        return Supervised(LABELS).per_row(network(pixels[rows]), rows)
+
+    assert ghost_clipping_problem(network, losses, whole=False) is None
