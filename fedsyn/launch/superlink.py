@@ -15,6 +15,7 @@ from typing import Any
 
 import tomli_w
 
+from fedsyn.runtime.cluster import USERS_HOME
 from fedsyn.utils.errors import RunError, printable
 from fedsyn.utils.network import NO_TELEMETRY, free_port
 from fedsyn.utils.supervisor import supervised
@@ -95,6 +96,7 @@ def _own_ray(home: Path) -> dict[str, str]:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
         "HOME": str(home),
+        USERS_HOME: os.environ.get(USERS_HOME, str(Path.home())),
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
         "NETRC": os.environ.get("NETRC", str(Path.home() / ".netrc")),  # W&B's login
         "PYTHONUSERBASE": site.getuserbase(),

@@ -7,7 +7,7 @@ from fedsyn.generation.causal_model import load_causal_model
 from fedsyn.generation.served.launch import Hosting, own_server
 from fedsyn.models.hub import load_tokenizer
 from fedsyn.runtime.devices import Compute
-from tests.served import vllm_build
+from tests.served.vllm_cpu import write_command
 from tests.watched import WATCHMAN
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,14 +27,8 @@ class Running:
 def vllm_executable(tmp_path_factory):
     """Wrap the real command in its CPU build's environment, and log the hosts it contacts."""
     folder = tmp_path_factory.mktemp("vllm")
-    exports = "".join(f"export {k}={v}\n" for k, v in vllm_build.SERVE_ENVIRONMENT.items())
-    (folder / "vllm").write_text(
-        f"#!/bin/sh\n{exports}export WATCHMAN_LOG='{folder}/hosts' "
-        f'PYTHONPATH="$PYTHONPATH:{WATCHMAN}" HF_HUB_OFFLINE=1\n'
-        f"exec '{vllm_build.executable()}' \"$@\" {' '.join(vllm_build.SERVE_ARGUMENTS)}\n"
-    )
-    (folder / "vllm").chmod(0o755)
-    return folder / "vllm"
+    watched = f"WATCHMAN_LOG='{folder}/hosts' PYTHONPATH=\"$PYTHONPATH:{WATCHMAN}\""
+    return write_command(folder / "vllm", f"export {watched} HF_HUB_OFFLINE=1")
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,8 @@ HANG_UP = object()
 
 @contextmanager
 def faulty_server(fault, upstream=None):
-    """Yield its URL. `fault(path, body)` may edit the body, and returns (status, answer), HANG_UP,
-    or None to pass the request on."""
+    """Yield its URL. `fault(path, body)` may edit the body, and returns (status, answer) with
+    any headers as a third item, HANG_UP, or None to pass the request on."""
 
     class Handler(BaseHTTPRequestHandler):
         def respond(self):
@@ -31,7 +31,9 @@ def faulty_server(fault, upstream=None):
                 status, content = outcome[0], json.dumps(outcome[1]).encode()
             with suppress(ConnectionError):
                 self.send_response(status)
-                self.send_header("Content-Length", str(len(content)))
+                headers = outcome[2] if outcome and len(outcome) > 2 else {}
+                for name, value in {"Content-Length": str(len(content)), **headers}.items():
+                    self.send_header(name, value)
                 self.end_headers()
                 self.wfile.write(content)
 

@@ -1,18 +1,30 @@
 import asyncio
 import threading
+import time
 from collections import Counter
+from email.utils import formatdate
 
 import pytest
 
 from fedsyn import InputError, RunError
 from fedsyn.config.schema import GeneratorConfig
+from fedsyn.generation.backend import Chat
 from fedsyn.generation.served.endpoint import Endpoint, Refused, api_key
+from fedsyn.generation.served.openai import OpenAIBackend
 from fedsyn.generation.served.watchdog import watchdog
 from tests.served.faults import HANG_UP, faulty_server
 
 
-def endpoint(url, key="", **settings):
-    return Endpoint(url, key, GeneratorConfig(backend="vllm", **settings))
+def endpoint(url, key="", backend="vllm", **settings):
+    return Endpoint(url, key, GeneratorConfig(backend=backend, url=url, **settings))
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """Record the pauses between retries, and skip them."""
+    taken, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(taken.append(seconds) or 0))
+    return taken
 
 
 def test_a_batch_is_in_flight_together_and_comes_back_in_order():
@@ -28,18 +40,59 @@ def test_a_batch_is_in_flight_together_and_comes_back_in_order():
     assert sum(progress) == 24
 
 
+@pytest.mark.parametrize("backend", ["vllm", "openai"])
 @pytest.mark.parametrize(
     "fault",
-    [HANG_UP, (429, {}), (500, {}), (503, {}), (200, {"choices": [{"finish_reason": "abort"}]})],
+    [
+        *(HANG_UP, (429, {}), (500, {}), (503, {}), (529, {})),
+        (200, {"choices": [{"finish_reason": "abort"}]}),
+        (200, "no gzip", {"Content-Encoding": "gzip"}),
+    ],
 )
-def test_a_transient_fault_is_retried(fault):
+def test_a_transient_fault_is_retried(pauses, backend, fault):
     faults = iter([fault, fault])
+    with faulty_server(lambda path, body: next(faults if body else iter([]), (200, "fine"))) as url:
+        assert endpoint(url, backend=backend).ask("x", {"row": 0}) == "fine"
+    assert len(pauses) == 2
+
+
+@pytest.mark.parametrize("spell", [str, lambda s: formatdate(time.time() + s, usegmt=True)])
+def test_a_request_waits_as_long_as_the_server_asks_up_to_its_timeout(pauses, spell):
+    faults = iter([(429, {}, {"Retry-After": spell(100)})] * 3)
     with faulty_server(lambda path, body: next(faults, (200, "fine"))) as url:
-        assert endpoint(url).ask("x") == "fine"
+        with pytest.raises(RunError, match=r"asks a request to wait.*raise generator\.timeout"):
+            endpoint(url, timeout=10).ask("x")
+        assert endpoint(url, outage=1e-6).ask("x") == "fine"
+    assert pauses == pytest.approx([100, 100], abs=20)
 
 
-@pytest.mark.parametrize("status", [400, 404, 500])
-def test_a_lasting_error_is_not_retried_and_cancels_the_rest(status):
+def chat_reply(content):
+    return 200, {"choices": [{"message": {"content": content}}]}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "A fine\ud83d film.",
+        [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "A fine film."}],
+    ],
+)
+def test_a_hosted_generator_that_is_busy_at_first_writes_clean_text(pauses, content):
+    faults = iter([(429, {}), (500, {})])
+    with faulty_server(lambda *_: next(faults, chat_reply(content))) as url:
+        backend = OpenAIBackend(endpoint(url, backend="openai"), [])
+        (written,) = backend.complete([Chat("", "Write.", "")], 0, print)
+    assert written.text == "A fine film."
+
+
+@pytest.mark.parametrize("answer", [chat_reply(7), chat_reply(["text"]), (200, "<html>")])
+def test_an_answer_that_is_no_chat_completion_names_the_setting(answer):
+    with faulty_server(lambda *_: answer) as url, pytest.raises(RunError, match=r"generator\.url"):
+        OpenAIBackend(endpoint(url, backend="openai"), [])
+
+
+@pytest.mark.parametrize(("status", "tries"), [(400, 1), (404, 1), (500, 3)])
+def test_a_lasting_error_cancels_the_rest(pauses, status, tries):
     seen, release = Counter(), threading.Event()
 
     def fail_one(path, body):
@@ -54,7 +107,7 @@ def test_a_lasting_error_is_not_retried_and_cancels_the_rest(status):
         with pytest.raises(Refused, match=rf"{status}: no\[2J such thing"):
             endpoint(url, batch_size=4).ask_all("x", [{"row": row} for row in range(100)])
         release.set()
-    assert seen[0] == 1 and len(seen) <= 4
+    assert seen[0] == tries and len(seen) <= 4
 
 
 def test_a_long_outage_and_a_silent_server_each_name_their_setting():
@@ -93,7 +146,7 @@ def test_a_proxy_that_hides_the_health_check_is_no_outage():
 def test_the_key_stays_out_of_messages_even_if_the_server_repeats_it(status):
     answer = {"error": {"message": "Incorrect key: sk-secret"}}
     with faulty_server(lambda *_: (status, answer)) as url, pytest.raises(RunError) as raised:
-        endpoint(url, "sk-secret").ask("x", patience=0)
+        endpoint(url, "sk-secret", outage=0.1).ask("x")
     assert "sk-secret" not in str(raised.value)
 
 

@@ -1,12 +1,16 @@
 """Tests of served generators that need no server."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from fedsyn import InputError, RunError, load_config
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.backend import Chat
-from fedsyn.generation.served.launch import Hosting, arguments
+from fedsyn.generation.served.launch import Hosting, arguments, find_executable, own_server
 from fedsyn.generation.served.openai import sentence_in
+from fedsyn.launch.superlink import private_environment
 from fedsyn.runs.plan import Plan
 from fedsyn.utils.network import free_port
 
@@ -54,6 +58,29 @@ def test_the_server_is_started_for_its_gpus_and_the_next_rank_that_it_takes(tmp_
     assert {"--max-lora-rank=16", "--tensor-parallel-size=2", "--host=127.0.0.1"} < set(given)
     assert {"--gpu-memory-utilization=0.35", "--enable-lora"} < set(given)
     assert "--enable-lora" not in arguments(settings, hosting, trainable=False, port=1)
+
+
+def test_the_server_gets_its_own_tools_and_the_users_home(tmp_path, monkeypatch):
+    home, tools = Path.home(), tmp_path / "bin"
+    tools.mkdir()
+    (tools / "vllm").write_text('#!/bin/sh\necho "$HOME $VLLM_USE_FLASHINFER_SAMPLER"; ninja\n')
+    (tools / "ninja").write_text("#!/bin/sh\necho its own\n")
+    for tool in tools.iterdir():
+        tool.chmod(0o755)
+    (tmp_path / "link").symlink_to(tools / "vllm")
+    monkeypatch.setattr(os, "environ", private_environment(tmp_path))
+    settings = GeneratorConfig(backend="vllm", model=str(tools), executable=str(tmp_path / "link"))
+    hosting = Hosting("float32", 256, [], 0.9, tmp_path / "log")
+    with pytest.raises(RunError, match="has ended"), own_server(settings, hosting, False, print):
+        pass
+    assert Path.home() != home and hosting.log.read_text() == f"{home} 0\nits own\n"
+
+
+def test_a_model_whose_adapter_vllm_cannot_serve_is_refused_unless_it_is_frozen(classifier_folder):
+    settings = GeneratorConfig(backend="vllm", model=classifier_folder("gpt2"), executable="sh")
+    assert find_executable(settings, trainable=False)
+    with pytest.raises(InputError, match="no LoRA for a gpt2"):
+        find_executable(settings, trainable=True)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from fedsyn import InputError, RunError, load_config
 from fedsyn.config.schema import GeneratorConfig
@@ -17,6 +18,7 @@ from fedsyn.generation.backends import GeneratorSpec
 from fedsyn.generation.generator import Sample
 from fedsyn.generation.prompts import Prompts
 from fedsyn.runtime.placement import Placement
+from tests.served.conftest import MODEL
 from tests.served.faults import HANG_UP, faulty_server
 
 pytestmark = pytest.mark.full
@@ -61,6 +63,7 @@ def test_after_an_update_the_new_adapter_is_served_and_no_cache_of_the_old(
     long_chat = Chat("You are a film critic. " * 24, CHAT.user, CHAT.reply)
     with open_generator(trainable=True, learning_rate=3e-3) as generator:
         for version in (1, 2):
+            before = vllm.adapters()
             completions = generator.backend.complete([long_chat] * 2, version, quiet)
             prompt = completions[0].prompt_ids
             again = {"model": generator.backend.adapters.current, "prompt": prompt, "max_tokens": 1}
@@ -75,7 +78,7 @@ def test_after_an_update_the_new_adapter_is_served_and_no_cache_of_the_old(
                 assert served.log_prob == pytest.approx(new, abs=1e-3)
                 assert served.log_prob != pytest.approx(naive_log_prob(old, served), abs=0.05)
             (name,) = vllm.adapters()
-            assert name.endswith(f"-{version}") and os.listdir(tmp_path) == [name]  # noqa: PTH208
+            assert name not in before and os.listdir(tmp_path) == [name]  # noqa: PTH208
 
 
 @pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"temperature": 0.01}])
@@ -154,6 +157,17 @@ def without_lora_updates(path, body):
     return (404, {"detail": "Not Found"}) if "lora_adapter" in path else None
 
 
+def without_the_adapter(path, body):
+    if path.endswith("/completions") and body["model"].startswith("fedsyn-"):
+        body["model"] = MODEL
+
+
+def without_the_adapters_queries(path, body):
+    if path.endswith("/load_lora_adapter"):
+        weights = load_file(file := f"{body['lora_path']}/adapter_model.safetensors")
+        save_file({name: w * ("q_proj" not in name) for name, w in weights.items()}, file)
+
+
 @pytest.mark.parametrize(
     ("changes", "fault", "message"),
     [
@@ -163,6 +177,8 @@ def without_lora_updates(path, body):
         ({"adapter_folder_on_server": "/nowhere"}, None, "cannot see /nowhere/fedsyn-"),
         ({}, without_the_plugin, "--logits-processors fedsyn_ngram:NoRepeatNGram"),
         ({}, without_lora_updates, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
+        ({"lora_modules": ["v_proj"]}, without_the_adapter, "not apply the adapter's v_proj"),
+        ({}, without_the_adapters_queries, "not apply the adapter's q_proj"),
     ],
 )
 def test_an_unsuitable_server_is_refused(open_generator, vllm, changes, fault, message):
@@ -172,6 +188,14 @@ def test_an_unsuitable_server_is_refused(open_generator, vllm, changes, fault, m
         open_generator(trainable=True, url=url, **changes),
     ):
         pass
+
+
+def test_the_check_of_the_adapter_leaves_it_untrained(open_generator):
+    with open_generator(trainable=True) as generator:
+        (served,) = generator.backend.complete([CHAT], 0, quiet)
+        with generator.trainer.adapter.disable_adapter():
+            expected = naive_log_prob(generator.trainer.model, served)
+    assert served.log_prob == pytest.approx(expected, abs=1e-3)
 
 
 def test_another_tokenizer_or_other_weights_are_refused(

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from email.utils import mktime_tz, parsedate_tz
 from threading import Event
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,7 +19,8 @@ from fedsyn.utils.errors import InputError, RunError
 Json = dict[str, Any]
 
 KEY_VARIABLES = {"vllm": "VLLM_API_KEY", "openai": "OPENAI_API_KEY"}
-BUSY_STATUSES = {408, 429, 502, 503, 504}
+BUSY_STATUSES = {408, 429}  # Every 5xx status is retried too.
+RETRIES_WHILE_HEALTHY = 2
 ABORTED = re.compile(rb'"finish_reason": ?"abort"')  # vLLM sends this while it shuts down.
 CONNECT_SECONDS = 5
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 4.0
@@ -55,6 +57,7 @@ class Endpoint:
         self.settings = settings
         self.watch: Callable[[], None] = lambda: None  # It raises once the server has stopped.
         self._key = key
+        self._last_answer = 0.0
         is_local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
         self._options: Json = {
             "headers": {"Authorization": f"Bearer {key}"} if key else {},
@@ -75,7 +78,7 @@ class Endpoint:
             return False
 
     def ask(self, path: str, body: Json | None = None, patience: float | None = None) -> Any:
-        """POST `body`, or GET without one. Retry for `patience` seconds of an outage."""
+        """POST `body`, or GET without one. An unreachable server gets `patience` seconds."""
         return self.ask_all(path, [body], patience=patience)[0]
 
     def ask_all(
@@ -123,34 +126,54 @@ class Endpoint:
     async def _with_retries(
         self, client: httpx.AsyncClient, path: str, body: Json | None, patience: float
     ) -> Any:
-        pause, failing_since = FIRST_PAUSE, None
+        retries, pause, failing_since, waited = 0, FIRST_PAUSE, 0.0, 0.0
         while True:
             try:
-                async with asyncio.timeout(self.settings.timeout):
-                    method = "GET" if body is None else "POST"
-                    response = await client.request(method, f"{self.api}/{path}", json=body)
-                if not await self._is_transient(response):
+                response = await self._send(client, path, body)
+                if not await self._is_transient(response, retries):
+                    self._last_answer = time.monotonic()
                     return self._parse(response)
                 trouble = f"{response.status_code}: {self._reason(response)}"
-            except httpx.TransportError as error:
+                asked, limit = _retry_after(response), self.settings.outage
+            except httpx.RequestError as error:
                 trouble = self._scrub(str(error) or type(error).__name__)
-            except TimeoutError:
-                raise RunError(
-                    f"{self.name} left a request unanswered for {self.settings.timeout:g} s. If it "
-                    "is only busy, raise generator.timeout or lower generator.batch-size."
-                ) from None
-            failing_since = failing_since or time.monotonic()
-            if time.monotonic() - failing_since >= patience:
+                is_unreachable = isinstance(error, httpx.TransportError)
+                asked, limit = 0.0, patience if is_unreachable else self.settings.outage
+            # A server that still answers our other requests has no outage.
+            failing_since = max(failing_since or time.monotonic(), self._last_answer)
+            if asked:
+                waited, failing_since = waited + max(asked, pause), 0.0
+                if waited > self.settings.timeout:
+                    raise RunError(
+                        f"{self.name} asks a request to wait for {waited:.0f} s ({trouble}). To "
+                        "wait that long, raise generator.timeout; or lower generator.batch-size."
+                    )
+            elif time.monotonic() - failing_since >= limit:
                 self.watch()
-                raise RunError(self.outage_message(trouble, patience))
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, LONGEST_PAUSE)
+                raise RunError(self.outage_message(trouble, limit))
+            await asyncio.sleep(max(asked, pause))
+            retries, pause = retries + 1, min(2 * pause, LONGEST_PAUSE)
 
-    async def _is_transient(self, response: httpx.Response) -> bool:
-        """Tell whether the server is busy or restarting. Other errors would only recur."""
+    async def _send(
+        self, client: httpx.AsyncClient, path: str, body: Json | None
+    ) -> httpx.Response:
+        try:
+            async with asyncio.timeout(self.settings.timeout):
+                method = "GET" if body is None else "POST"
+                return await client.request(method, f"{self.api}/{path}", json=body)
+        except TimeoutError:
+            raise RunError(
+                f"{self.name} left a request unanswered for {self.settings.timeout:g} s. If it "
+                "is only busy, raise generator.timeout or lower generator.batch-size."
+            ) from None
+
+    async def _is_transient(self, response: httpx.Response, retries: int) -> bool:
+        """Tell whether the server is busy or in trouble. Other errors would only recur."""
         if response.status_code == 500 and self.settings.backend == "vllm":
-            return not await asyncio.to_thread(self.is_healthy)
-        return response.status_code in BUSY_STATUSES or bool(ABORTED.search(response.content))
+            # vLLM also answers 500 to an adapter that it can never load.
+            return retries < RETRIES_WHILE_HEALTHY or not await asyncio.to_thread(self.is_healthy)
+        is_busy = response.is_server_error or response.status_code in BUSY_STATUSES
+        return is_busy or bool(ABORTED.search(response.content))
 
     def outage_message(self, trouble: str, seconds: float) -> str:
         if not seconds:
@@ -183,3 +206,12 @@ class Endpoint:
         """Make a server's message short and printable, and remove the API key from it."""
         words = words.replace(self._key, "<API key>") if self._key else words
         return "".join(filter(str.isprintable, " ".join(words.split())))[:400]
+
+
+def _retry_after(response: httpx.Response) -> float:
+    """Return the seconds that the server asks us to wait. It may give them, or a date."""
+    header = response.headers.get("Retry-After", "")
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", header):
+        return float(header)
+    date = parsedate_tz(header)
+    return max(mktime_tz(date) - time.time(), 0.0) if date else 0.0

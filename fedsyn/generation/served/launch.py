@@ -7,13 +7,14 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.served.endpoint import Endpoint
-from fedsyn.models.hub import revision_of
+from fedsyn.models.hub import load_model_config, revision_of
+from fedsyn.runtime.cluster import USERS_HOME
 from fedsyn.utils.errors import InputError, RunError, Unavailable
 from fedsyn.utils.network import NO_TELEMETRY, free_port
 from fedsyn.utils.supervisor import supervised
@@ -21,6 +22,7 @@ from fedsyn.utils.supervisor import supervised
 PLUGIN_FOLDER = Path(__file__).parent / "plugin"
 PLUGIN = "fedsyn_ngram:NoRepeatNGram"
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # --max-lora-rank accepts only these.
+WITHOUT_LORA = ("falcon", "gpt2", "gptj", "stablelm")  # vLLM serves these only as they are.
 OUT_OF_MEMORY = re.compile(
     "out of memory|Error: (No available memory|Free memory on|.*larger than the available KV cache)"
 )
@@ -39,8 +41,8 @@ class Hosting:
 
 
 def find_executable(settings: GeneratorConfig, trainable: bool) -> str:
-    if trainable and settings.lora_rank > RANKS[-1]:
-        raise InputError(f"vLLM serves ranks up to {RANKS[-1]}; lower generator.lora-rank.")
+    if trainable:
+        _check_serves_adapter(settings)
     name = settings.executable or "vllm"
     if found := shutil.which(name):
         return found
@@ -58,7 +60,7 @@ def own_server(
     port, key = free_port(), secrets.token_hex(16)  # The key keeps other local users out.
     command = [find_executable(settings, trainable), *arguments(settings, hosting, trainable, port)]
     endpoint = Endpoint(f"http://127.0.0.1:{port}", key, settings)
-    with supervised(command, _environment(hosting, key), hosting.log) as process:
+    with supervised(command, _environment(command[0], hosting, key), hosting.log) as process:
         endpoint.watch = lambda: _check_alive(process, hosting.log)
         deadline = time.monotonic() + settings.start_timeout
         while not endpoint.is_healthy():
@@ -96,15 +98,31 @@ def arguments(settings: GeneratorConfig, hosting: Hosting, trainable: bool, port
     return ["serve", settings.model, *given, *switches, *settings.serve_arguments]
 
 
-def _environment(hosting: Hosting, key: str) -> dict[str, str]:
+def _check_serves_adapter(settings: GeneratorConfig) -> None:
+    if settings.lora_rank > RANKS[-1]:
+        raise InputError(f"vLLM serves ranks up to {RANKS[-1]}; lower generator.lora-rank.")
+    with suppress(Unavailable):  # The check of the model reports this.
+        if (kind := load_model_config(settings.model).model_type) in WITHOUT_LORA:
+            raise InputError(
+                f"This strategy trains the generator, and vLLM has no LoRA for a {kind}. Set "
+                'generator.backend = "transformers", or choose another generator.model.'
+            )
+
+
+def _environment(executable: str, hosting: Hosting, key: str) -> dict[str, str]:
+    tools = Path(executable).resolve().parent  # vLLM compiles kernels with its own `ninja`.
     return {
         # Under torchrun, vLLM would mistake our ranks' rendezvous for its own.
         **{key: value for key, value in os.environ.items() if not key.startswith(TORCHRUN_VARS)},
         **NO_TELEMETRY,
         **({"CUDA_VISIBLE_DEVICES": ",".join(hosting.gpus)} if hosting.gpus else {}),
+        "HOME": os.environ.get(USERS_HOME, str(Path.home())),  # It caches those kernels there.
+        "PATH": os.pathsep.join([str(tools), os.environ.get("PATH", os.defpath)]),
         "PYTHONPATH": str(PLUGIN_FOLDER),  # Our packages' versions may conflict with vLLM's.
         "VLLM_API_KEY": key,
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        # Its warm-up would compile this sampler, which needs nvcc. Seeded requests never use it.
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
         "VLLM_HOST_IP": "127.0.0.1",  # Otherwise it looks up its route to a public DNS server.
         "GLOO_SOCKET_IFNAME": "lo",
     }

@@ -53,8 +53,11 @@ class OpenAIBackend(Backend):
 
     def _content(self, answer: Json) -> str:
         try:
-            return answer["choices"][0]["message"]["content"] or ""
-        except (KeyError, IndexError, TypeError):
+            content = answer["choices"][0]["message"]["content"] or ""
+            if isinstance(content, list):  # Some servers send parts, of which some are not text.
+                content = "".join(part["text"] for part in content if part["type"] == "text")
+            return content.encode(errors="ignore").decode()  # JSON can hold half a character.
+        except (AttributeError, LookupError, TypeError):
             raise RunError(
                 f"{self.endpoint.name} does not answer with a chat completion; check generator.url."
             ) from None

@@ -23,16 +23,19 @@ class VllmBackend(Backend):
         self.tokenizer = load_tokenizer(self.settings.model)
         self.adapters: Adapters | None = None
         self._context = context
+        self._model: Any = None
         self._sampling = self._sampling_fields(pairs)
         self._base = self._check_server()
 
     def enable_adapters(self, adapters: Adapters, model: Any) -> None:
         """Prepare to serve adapters for `model`, which must have the server's weights."""
         probes.check_same_weights(self.endpoint, self._base, self.tokenizer, model)
-        self.adapters = adapters
+        self.adapters, self._model = adapters, model
 
     def load_adapter(self, save: Callable[[Path], None]) -> None:
         assert self.adapters
+        if self.adapters.current is None:
+            probes.check_applies_adapter(self.adapters, self.tokenizer, self._model, save)
         self.adapters.publish(save)
 
     def complete(
@@ -85,8 +88,8 @@ class VllmBackend(Backend):
         }
 
     def _completion(self, prompt: list[int], answer: Json) -> Completion:
-        choice = answer["choices"][0]
-        if choice["finish_reason"] not in ("stop", "length") or not choice["token_ids"]:
+        choice = probes.choice_in(self.endpoint, answer)
+        if choice.get("finish_reason") not in ("stop", "length") or not choice.get("token_ids"):
             raise RunError(f"{self.endpoint.name} broke off a text. See its log.")
         token_ids, log_probs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
         text = continuation(self.tokenizer, prompt, token_ids)
