@@ -1,19 +1,28 @@
 import json
+import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
+import transformers
 from flwr.proto.federation_config_pb2 import SimulationConfig
 from hypothesis import given
 from hypothesis import strategies as st
+from shapes import LLAMA_8B
 
 from fedsyn import InputError, RunError, load_config
 from fedsyn.launch.engines import ray_resources
 from fedsyn.launch.superlink import private_environment
 from fedsyn.models.classifier import Classifier
+from fedsyn.runs.memory import memory_by_device
 from fedsyn.runs.plan import Plan
-from fedsyn.runtime.placement import Placement, Workers, client_compute
+from fedsyn.runtime import placement
+from fedsyn.runtime.devices import Compute
+from fedsyn.runtime.placement import Placement, Workers, client_compute, most_workers
 
 PAPER = "fedstg/sst2-homogeneous-alpha1"
 
@@ -22,7 +31,9 @@ PAPER = "fedstg/sst2-homogeneous-alpha1"
 def show_gpus(monkeypatch):
     """Placing only counts GPUs, so PyTorch need only claim to have them."""
 
-    def show(names):
+    def show(names, gibibytes=40):
+        card = SimpleNamespace(total_memory=gibibytes * 2**30)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", names)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
@@ -51,8 +62,9 @@ def test_every_role_keeps_its_gpu_when_the_list_is_reordered_for_ray(show_gpus, 
 
 @pytest.mark.slow
 def test_ray_deals_exactly_the_clients_gpus_to_as_many_workers_as_asked(
-    show_gpus, toy_config, tmp_path_factory
+    show_gpus, toy_config, tmp_path_factory, monkeypatch
 ):
+    monkeypatch.setattr(placement, "most_workers", lambda: 32)
     show_gpus("4,5,6,7")
     overrides = ["device=auto", "placement=4x40gb", "clients.count=12"]
     plan = Plan.of(load_config(toy_config, overrides))
@@ -78,17 +90,90 @@ print(*sorted(ray.get([worker.sees.remote() for worker in pool], timeout=120)))
 @given(st.integers(1, 200), st.integers(1, 16))
 def test_the_workers_fit_their_gpus_and_no_gpu_takes_more_than_it_must(at_once, gpus):
     config = load_config(PAPER, ["clients.count=1000", f"clients.at-once={at_once}"])
-    workers = Workers.on(config, cores=2, gpus=gpus)
+    with patch.object(placement, "most_workers", lambda: 32):
+        workers = Workers.on(config, cores=2, gpus=gpus)
+    assert workers.count == min(at_once, 32)
     per_gpu = 10_000 // round(workers.gpu_share * 10_000)
-    assert workers.count == at_once <= per_gpu * gpus
-    assert at_once > 90 or (per_gpu - 1) * gpus < at_once
+    assert (per_gpu - 1) * gpus < workers.count <= per_gpu * gpus
 
 
-def test_vllm_leaves_room_on_a_gpu_that_it_shares(show_gpus):
-    show_gpus("0,1")
-    assert Placement.of(load_config(PAPER)).vllm_memory == 0.35
-    apart = ["gpus.generator=1", "gpus.clients=0"]
-    assert Placement.of(load_config(PAPER, apart)).vllm_memory == 0.9
+def test_no_more_workers_start_than_flowers_thread_pool_can_feed():
+    config = load_config(PAPER, ["clients.count=1000"])
+    workers = Workers.on(config, cores=512, gpus=0)
+    assert workers.count == most_workers() == ThreadPoolExecutor()._max_workers
+    assert "not 256" in next(workers.notes(config, 512, 0))
+
+
+@pytest.mark.parametrize(("at_once", "gpus", "idle"), [(5, 4, "3 of 4"), (5, 3, ""), (2, 4, "")])
+def test_gpus_that_ray_would_leave_empty_are_noted(at_once, gpus, idle):
+    config = load_config(PAPER, [f"clients.at-once={at_once}"])
+    notes = list(Workers.on(config, 2, gpus).notes(config, 2, gpus))
+    assert [idle in note for note in notes] == [True] * bool(idle)
+
+
+@pytest.fixture(scope="module")
+def plan_at_8b(tmp_path_factory, toy_config, classifier_folder, generator_folder):
+    """Planning reads no weights, so a toy model with a real model's config stands for it."""
+    llama, bert = (tmp_path_factory.mktemp(name) for name in ("llama", "bert"))
+    shutil.copytree(generator_folder, llama, dirs_exist_ok=True)
+    shutil.copytree(classifier_folder("bert"), bert, dirs_exist_ok=True)
+    transformers.LlamaConfig(**LLAMA_8B).save_pretrained(llama)
+    transformers.BertConfig().save_pretrained(bert)
+    settings = [
+        *("device=auto", f"server.model={bert}", f"clients.models={bert}", "clients.count=10"),
+        *("generator.backend=vllm", "generator.executable=/bin/sh", f"generator.model={llama}"),
+        *("generator.texts-per-round=25000", "generator.max-new-tokens=100"),
+    ]
+    return lambda *overrides: Plan.of(load_config(toy_config, [*settings, *overrides]))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "gibibytes", "overrides"),
+    [("4,5", 40, []), ("3", 80, ["placement=1x80gb"]), ("0,1,2,3", 40, ["placement=4x40gb"])],
+)
+def test_vllms_share_holds_an_8b_model_and_its_cache_and_leaves_room_for_the_rest(
+    show_gpus, plan_at_8b, gpus, gibibytes, overrides
+):
+    show_gpus(gpus, gibibytes)
+    plan, total = plan_at_8b(*overrides), gibibytes * 2**30
+    # The model has 8.03 billion weights, and a token's cache takes 128 KiB.
+    assert plan.placement.vllm_memory * total > 2 * 8.03e9 + 256 * 164 * 2**17 + 2e9
+    on_gpus = {place: size for place, size in memory_by_device(plan).items() if place != "cpu"}
+    assert on_gpus.keys() == {f"GPU {gpu}" for gpu in gpus.split(",")}
+    assert max(on_gpus.values()) <= total and sum(on_gpus.values()) > 4 * 8.03e9
+
+
+@pytest.mark.parametrize(
+    ("gpus", "gibibytes", "overrides", "message"),
+    [
+        ("0", 40, [], r"at least 18\.1 GB .* of 42\.9 GB, of which the rest of the run"),
+        ("0,1", 16, ["gpus.clients=1"], r"of 17\.2 GB\. List more gpus\.generator"),
+        ("0,1", 40, ["gpus.generator-memory=0.35"], r"gives it 15\.0 GB"),
+    ],
+)
+def test_an_8b_model_that_cannot_fit_is_refused_before_it_starts(
+    show_gpus, plan_at_8b, gpus, gibibytes, overrides, message
+):
+    show_gpus(gpus, gibibytes)
+    with pytest.raises(InputError, match=message):
+        plan_at_8b(*overrides)
+
+
+def test_on_a_gpu_float32_is_not_rounded_and_attention_avoids_cudnn(show_gpus):
+    show_gpus("0")
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    torch.backends.cudnn.allow_tf32 = True
+    Compute.choose()
+    assert torch.backends.cudnn.conv.fp32_precision != "tf32"
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_client_hands_its_cached_memory_back_after_a_message(run_locally, monkeypatch):
+    events = []
+    monkeypatch.setattr(Compute, "reset_peak_memory", lambda _: events.append("begin"))
+    monkeypatch.setattr(Compute, "release_memory", lambda _: events.append("release"))
+    run_locally("strategy.name=local", "rounds=1", "clients.steps=1", "clients.count=2")
+    assert events and events == ["begin", "release"] * (len(events) // 2)
 
 
 @pytest.mark.parametrize(

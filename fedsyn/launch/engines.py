@@ -31,7 +31,11 @@ def run_plan(plan: Plan, folder: RunFolder, engine: Engine, resume: bool = False
     address = cluster_address() if engine == "ray" else None
     cluster = Cluster.at(address) if address else None
     resources = ray_resources(plan, cluster)
-    for note in plan.overridden:  # the ServerApp gets the config as the strategy has changed it
+    notes = list(plan.overridden)  # the ServerApp gets the config as the strategy has changed it
+    if engine == "ray" and plan.spec.uses_clients:
+        offered = _cores_and_gpus(plan, cluster)
+        notes += Workers.on(plan.config, *offered).notes(plan.config, *offered)
+    for note in notes:
         print(f"Note: {printable(note)}", flush=True)
     with folder.in_use(by_engine=True) if engine == "ray" else nullcontext():
         folder.check_unused()
@@ -106,18 +110,16 @@ def _mark_stopped(folder: RunFolder, status: str, error: str) -> None:
 def ray_resources(plan: Plan, cluster: Cluster | None) -> str:
     """Return Flower's --federation-config. Flower starts as many workers as Ray has room for."""
     config, threads = plan.config, plan.config.clients.threads
+    cores, gpus = _cores_and_gpus(plan, cluster)
+    workers, totals = Workers.on(config, cores, gpus), {}
     if cluster:
         if config.gpus.clients:
             raise InputError(
                 "On a Ray cluster clients take every GPU that Ray has, so leave out gpus.clients "
                 "(and `placement`). Keep them off a GPU with CUDA_VISIBLE_DEVICES at `ray start`."
             )
-        gpus = 0 if config.device == "cpu" else cluster.total("GPU")
         cluster.check_room(threads, gpus > 0 or config.device == "cuda")
-        workers, totals = Workers.on(config, cluster.total("CPU"), gpus), {}
     else:
-        gpus = len(plan.placement.client_gpus)
-        workers = Workers.on(config, usable_cores(), gpus)
         totals = {"init-args-num-cpus": workers.count * threads, "init-args-num-gpus": gpus}
     most = math.inf if config.federation.secure_aggregation else max(MAX_NODES, workers.count)
     settings = {
@@ -127,6 +129,12 @@ def ray_resources(plan: Plan, cluster: Cluster | None) -> str:
         **totals,
     }
     return " ".join(f"{key}={value}" for key, value in settings.items())
+
+
+def _cores_and_gpus(plan: Plan, cluster: Cluster | None) -> tuple[int, int]:
+    if cluster:
+        return cluster.total("CPU"), 0 if plan.config.device == "cpu" else cluster.total("GPU")
+    return usable_cores(), len(plan.placement.client_gpus)
 
 
 def _clear_adapters(plan: Plan, folder: RunFolder) -> None:

@@ -3,21 +3,18 @@
 import math
 from collections import Counter
 
-from fedsyn.config.schema import TrainingConfig
 from fedsyn.models.building import random_features
 from fedsyn.models.hub import load_model_config
-from fedsyn.models.shapes import FLOAT, Shape, shape_of, shape_of_generator
+from fedsyn.models.shapes import FLOAT
 from fedsyn.onboarding.duration import estimated_seconds
 from fedsyn.runs.folder import Record
+from fedsyn.runs.memory import client_shape, memory_by_device, server_shape
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import duration, size_in_words
-from fedsyn.runtime.placement import Workers, usable_cores
 from fedsyn.server.private_head import STEPS
 from fedsyn.strategy import Sizes
 
-PROCESS_BYTES = 900_000_000  # Python with PyTorch, transformers and Flower; or a CUDA context
 BYTES_PER_TOKEN = 5  # of English text
-PROMPT_TOKENS = 64
 OVERHEAD_BYTES = 250  # a round's scores, and the names and shapes of its tensors
 
 
@@ -25,7 +22,7 @@ def estimates(plan: Plan) -> Record:
     estimator = _Estimator(plan)
     traffic = estimator.traffic()
     up, down = map(round, traffic) if traffic else (None, None)
-    sizes = {"memory": estimator.memory(), "disk": estimator.disk()}
+    sizes = {"memory": memory_by_device(plan), "disk": estimator.disk()}
     return sizes | {"bytes_up": up, "bytes_down": down, "seconds": estimated_seconds(plan)}
 
 
@@ -50,53 +47,9 @@ class _Estimator:
         has_models = plan.strategy.spec.uses_clients and plan.strategy.spec.trains_clients
         active = [client for client, size in enumerate(plan.dataset.sizes) if size]
         kinds = Counter(config.clients.model_of(client).name for client in active if has_models)
-        self.clients = [(self._shape(name, config.clients), n) for name, n in kinds.items()]
+        self.clients = [(client_shape(plan, name), n) for name, n in kinds.items()]
+        self.server = server_shape(plan)
         self.sampled = math.ceil(round(config.clients.fraction * len(active), 9))
-        has_global = plan.strategy.spec.uses_global_model
-        self.server = self._shape(config.server.model, config.server) if has_global else Shape()
-
-    def _shape(self, name: str, settings: TrainingConfig) -> Shape:
-        if self.plan.strategy.spec.tunes_generator and settings is self.plan.config.clients:
-            return shape_of_generator(self.plan.config.generator.model, settings)
-        return shape_of(name, self.plan.task, settings)
-
-    def memory(self) -> dict[str, int]:
-        """Estimate each device's memory under the `ray` engine, where a worker is a process."""
-        plan, config, place = self.plan, self.plan.config, self.plan.placement
-        spec, clients = plan.strategy.spec, config.clients
-        gpus = [f"GPU {name}" for name in place.client_gpus]
-        workers = Workers.on(config, usable_cores(), len(gpus)).count * spec.uses_clients
-        memory = Counter({"cpu": PROCESS_BYTES * (1 + workers)})
-
-        def at(device: object) -> str:
-            return str(device).replace("cuda:", "GPU ")
-
-        length, noise = config.data.max_length, config.dp_noise
-        memory[at(place.server.device)] += self.server.training(config.server.batch_size, length)
-        batch = max(model.batch_size or clients.batch_size for model in clients.models)
-        if noise and not spec.is_client_level_dp:
-            batch = min(batch, noise.physical_batch_size)
-        shapes = [shape for shape, _ in self.clients]
-        if plan.has_head:  # the server and each worker hold the embedder, and a few Gram matrices
-            features = random_features(config, load_model_config(config.server.model).hidden_size)
-            memory["cpu"] += (1 + workers) * FLOAT * (self.server.parameters + 8 * features**2)
-        step = max((shape.training(batch, length) for shape in shapes), default=0)
-        for worker in range(workers):
-            memory[gpus[worker % len(gpus)] if gpus else "cpu"] += step + PROCESS_BYTES * bool(gpus)
-            memory["cpu"] += sum(FLOAT * shape.trained for shape in shapes)
-        is_hosted = config.generator.backend == "openai"
-        if plan.generates and not (plan.missing_requirements or is_hosted):
-            model, settings = shape_of_generator(config.generator.model), config.generator
-            width = place.generator.dtype.itemsize
-            texts = min(settings.batch_size, settings.texts_per_round)
-            cache = model.cache_per_token * texts * (PROMPT_TOKENS + settings.max_new_tokens)
-            if settings.backend == "transformers":
-                memory[at(place.generator.device)] += width * (model.parameters + cache)
-            elif spec.generator == "trained":
-                memory[at(place.server.device)] += width * model.parameters
-            for gpu in place.vllm_gpus if settings.backend == "vllm" and not settings.url else ():
-                memory[f"GPU {gpu}"] += width * (model.parameters + cache) // len(place.vllm_gpus)
-        return {place: size for place, size in memory.items() if size}
 
     def disk(self) -> int:
         """A client stores its last weights, and the checkpoint's with Adam's two moments."""

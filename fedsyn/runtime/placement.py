@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,7 +16,7 @@ from fedsyn.utils.errors import InputError, listing
 # Ray hands out the first GPUs that it sees, so an engine lists the clients' first. This variable
 # keeps the order in which the user saw them, to which the config's numbers refer.
 USERS_GPUS = "FEDSYN_GPUS"
-VLLM_MEMORY_ALONE, VLLM_MEMORY_SHARED = 0.9, 0.35
+VLLM_MEMORY_ALONE = 0.9  # A run's plan lowers this on a GPU that vLLM shares.
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,14 @@ class Placement:
         compute = Compute.choose(config.device, config.precision)
         if compute.device.type == "cpu":
             return cls(compute, compute, [], VLLM_MEMORY_ALONE, [])
-        (server,) = _named("server", [gpus.server or 0])
+        (server,) = _named("server", [_server_gpu(config)])
         generator = _named("generator", gpus.generator or [0])
         clients = _named("clients", gpus.clients) if gpus.clients else users_gpus()
         if len(generator) > 1 and config.generator.backend == "transformers":
             raise InputError(
                 'Only generator.backend = "vllm" spans GPUs; list one in gpus.generator.'
             )
-        shared = set(generator) & {server, *clients}
-        memory = gpus.generator_memory or (VLLM_MEMORY_SHARED if shared else VLLM_MEMORY_ALONE)
+        memory = gpus.generator_memory or VLLM_MEMORY_ALONE
         return cls(_on(server, compute), _on(generator[0], compute), generator, memory, clients)
 
     def ray_environment(self) -> dict[str, str]:
@@ -65,17 +65,38 @@ class Workers:
     """The processes that run clients. Each runs one client at a time."""
 
     count: int
-    gpu_share: float
+    per_gpu: int  # Ray fills one GPU with this many before it takes the next. It is 0 on a CPU.
 
     @classmethod
     def on(cls, config: Config, cores: int, gpus: int) -> "Workers":
         """Use `clients.at-once` workers, or else one per GPU, or as many as the cores allow."""
-        clients = config.clients
-        count = min(clients.at_once or gpus or cores // clients.threads or 1, clients.count)
-        if count <= gpus or not gpus:
-            return cls(count, float(bool(gpus)))
+        count = min(_workers_wanted(config, cores, gpus), most_workers())
+        return cls(count, math.ceil(count / gpus) if gpus else 0)
+
+    @property
+    def gpu_share(self) -> float:
         # Round the fraction down, since Flower keeps it in float32, where five times 0.2 exceeds 1.
-        return cls(count, 9_999 // math.ceil(count / gpus) / 10_000)
+        return 9_999 // self.per_gpu / 10_000 if self.per_gpu > 1 else float(self.per_gpu)
+
+    def notes(self, config: Config, cores: int, gpus: int) -> Iterator[str]:
+        """Tell where cores or GPUs stay idle."""
+        if self.count < (wanted := _workers_wanted(config, cores, gpus)):
+            yield f"Flower can keep {self.count} clients at work from this machine, not {wanted}."
+        if self.per_gpu > 1 and (used := math.ceil(self.count / self.per_gpu)) < gpus:
+            yield (
+                f"Ray puts {self.per_gpu} clients on each GPU in turn, so they use {used} of "
+                f"{gpus}. Make clients.at-once a multiple of {gpus} to use all."
+            )
+
+
+def most_workers() -> int:
+    """Flower feeds each worker from a thread of a pool that has Python's default size."""
+    return min(32, (getattr(os, "process_cpu_count", os.cpu_count)() or 1) + 4)
+
+
+def _workers_wanted(config: Config, cores: int, gpus: int) -> int:
+    clients = config.clients
+    return min(clients.at_once or gpus or cores // clients.threads or 1, clients.count)
 
 
 def generates_apart(config: Config) -> bool:
@@ -117,6 +138,23 @@ def usable_threads() -> int:
 def users_gpus() -> list[str]:
     listed = os.environ.get(USERS_GPUS)
     return listed.split(",") if listed else _visible_gpus()
+
+
+def gpu_of(compute: Compute) -> str:
+    return _visible_gpus()[compute.device.index or 0]
+
+
+def gpu_memory(gpu: str) -> int:
+    return torch.cuda.get_device_properties(_visible_gpus().index(gpu)).total_memory
+
+
+def _server_gpu(config: Config) -> int:
+    """By default, keep the generator's trained copy off the GPUs of the run's own vLLM."""
+    if config.gpus.server is not None:
+        return config.gpus.server
+    has_own_vllm = config.generator.backend == "vllm" and not config.generator.url
+    taken = (config.gpus.generator or [0]) if has_own_vllm else []
+    return next((gpu for gpu in range(len(users_gpus())) if gpu not in taken), 0)
 
 
 def _visible_gpus() -> list[str]:

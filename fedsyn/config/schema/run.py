@@ -57,13 +57,13 @@ class GpusConfig(Settings):
     generator: Gpus | None = None
     """The generator uses these GPUs, or else GPU 0. Only vLLM can use several."""
     server: NonNegativeInt | None = None
-    """This GPU, or else GPU 0, holds the global model and, with vLLM, the generator's trained
-    copy."""
+    """This GPU holds the global model and, with vLLM, the generator's trained copy. Unset, it is
+    the first that vLLM does not use, or else GPU 0."""
     clients: Gpus | None = None
     """Clients use these GPUs, or else all."""
     generator_memory: Share | None = None
-    """vLLM takes this fraction of each GPU's memory. Unset, it takes 0.9, or 0.35 of a shared
-    GPU."""
+    """vLLM takes this fraction of each GPU's memory. Unset, it takes 0.9, or on a shared GPU
+    what its weights and cache need."""
 
     @field_validator("generator", "clients")
     @classmethod
