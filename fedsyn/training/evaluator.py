@@ -18,11 +18,15 @@ class Evaluator:
             suffix: (classifier.tokenize(test.inputs), test.labels)
             for suffix, test in tests.items()
         }
+        self.last_answers: tuple[np.ndarray, np.ndarray] | None = None  # from the last scoring
 
     def __call__(self, classifier: Classifier) -> Scores:
         scores: Scores = {}
         for suffix, (tokens, labels) in self._sets.items():
-            own = classifier.problem.scores(classifier.logits(tokens), labels)
+            logits = classifier.logits(tokens)
+            own = classifier.problem.scores(logits, labels)
+            if not suffix:
+                self.last_answers = classifier.problem.decode(logits).numpy(), labels
             scores |= {metric + suffix: value for metric, value in own.items()}
         return scores
 
