@@ -32,15 +32,16 @@ _TOPICS = [
     *("music", "school", "work", "family", "computers", "nature", "cities", "books"),
 ]
 _QUESTION_WORDS = ["What", "How", "Why", "Which", "Where", "When", "Who", "Is", "Can"]
+# Asked for "messages", a small model writes little but "Dear Bank,".
+_BANK_QUESTIONS = "short questions that customers ask their bank's support"
 
 _BUILTIN = {
     "sst2": _MOVIE_REVIEWS,
     "rotten-tomatoes": _MOVIE_REVIEWS,
-    # This is what `fedsyn init --about "customers' messages to their bank"` drafts.
     "banking77": PromptConfig(
         system="",
-        user="Give examples of customers' messages to their bank, on the subject of {label}.",
-        lead="Here are some customers' messages to their bank about {label}:\n\n1. \"",
+        user=f"Give examples of {_BANK_QUESTIONS}, on the subject of {{label}}.",
+        lead=f'Here are some {_BANK_QUESTIONS} about {{label}}:\n\n1. "',
         labels={name: name.replace("_", " ").rstrip("?").lower() for name in INTENTS},
         openings=[""],
     ),
