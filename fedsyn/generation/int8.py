@@ -1,0 +1,125 @@
+"""Sampling with a frozen model's matrix products in 8-bit integers, on x86 processors.
+
+Weights have a scale for each output and activations one for each token, so the texts of a batch do
+not affect each other's precision. Both are first multiplied by a block-diagonal Hadamard matrix,
+which leaves their product as it is but spreads out the few huge activations (QuaRot, Ashkboos et
+al. 2024). Adapters stay in float32, and so does the model that trains.
+"""
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+BLOCK = 64
+HADAMARD = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 6) / math.sqrt(BLOCK)
+LARGEST, ZERO_POINT = 127, 128
+MIN_WIDTH = 128  # In a narrower layer, quantizing costs more than it saves.
+MAX_DIVERGENCE = 0.02  # It is in nats a token, from the model in float32.
+PROBE = (
+    "The committee met on Tuesday to discuss the new library. Most of its members liked the plan, "
+    'although two of them thought that it would cost too much. "Why not wait until next year?" one '
+    "asked. I told her that the roof was leaking, and that 300 books had already been lost."
+)
+
+_last = threading.local()
+
+
+class Int8Linear:
+    def __init__(self, layer: nn.Linear) -> None:
+        rotated = _rotated(layer.weight.detach())
+        # AVX2 adds two neighbouring products in 16 bits, which must not overflow.
+        scales = torch.maximum(_scales(rotated), _scales(rotated[:, ::2] + rotated[:, 1::2]))
+        integers = rotated.div_(scales).round_().to(torch.int8)
+        self.packed = torch.ops.onednn.qlinear_prepack(integers, None)
+        self.layer, self.scales = layer, scales[:, 0]
+        self.zero_points = torch.zeros(len(scales), dtype=torch.long)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        integers, scales = _quantized(inputs)
+        weights = self.packed, self.scales, self.zero_points
+        outputs = torch.ops.onednn.qlinear_pointwise(
+            integers, 1.0, ZERO_POINT, *weights, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        outputs = outputs.mul_(scales).view(*inputs.shape[:-1], -1)
+        if inputs.dim() == 3 and inputs.shape[1] > 1:
+            # A prompt's first token has by far the largest activations, and all others read it.
+            outputs[:, 0] = F.linear(inputs[:, 0], self.layer.weight)
+        return outputs if self.layer.bias is None else outputs.add_(self.layer.bias)
+
+
+Quantized = dict[nn.Linear, Int8Linear]
+
+
+def is_supported() -> bool:
+    has_vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return has_vectors and torch.backends.mkldnn.is_available()
+
+
+@torch.no_grad()
+def quantize(model: Any, tokenizer: Any) -> Quantized:
+    """Return 8-bit copies of its layers, or none if they would be slow or change its predictions.
+
+    Call this before the model gets an adapter.
+    """
+    if not (is_supported() and model.device.type == "cpu" and model.dtype == torch.float32):
+        return {}
+    layers = {layer: Int8Linear(layer) for layer in model.modules() if _is_worth_it(layer)}
+    if not layers:
+        return {}
+    limit = getattr(model.config, "max_position_embeddings", None)
+    probe = torch.tensor([tokenizer.encode(PROBE)[:limit]])
+    return layers if divergence(model, layers, probe) <= MAX_DIVERGENCE else {}
+
+
+@contextmanager
+def using(layers: Quantized) -> Iterator[None]:
+    for layer, copy in layers.items():
+        vars(layer)["forward"] = copy
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+
+
+@torch.no_grad()
+def divergence(model: Any, layers: Quantized, tokens: Tensor) -> float:
+    """Return the mean KL divergence of its next-token distributions from those in float32."""
+    exact = model(tokens, use_cache=False).logits.flatten(0, 1).log_softmax(-1)
+    with using(layers):
+        rounded = model(tokens, use_cache=False).logits.flatten(0, 1).log_softmax(-1)
+    return F.kl_div(rounded, exact, reduction="batchmean", log_target=True).item()
+
+
+def _is_worth_it(layer: nn.Module) -> bool:
+    return (
+        type(layer) is nn.Linear
+        and layer.in_features % BLOCK == 0
+        and min(layer.in_features, layer.out_features) >= MIN_WIDTH
+    )
+
+
+def _rotated(rows: Tensor) -> Tensor:
+    return (rows.reshape(-1, BLOCK) @ HADAMARD).view(-1, rows.shape[-1])
+
+
+def _scales(rows: Tensor) -> Tensor:
+    """Return the value of one integer step in each row."""
+    return rows.abs().amax(1, keepdim=True).clamp_(min=1e-30).div_(LARGEST)
+
+
+def _quantized(inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The last result is kept, since a layer's queries, keys and values have the same input."""
+    if getattr(_last, "inputs", None) is not inputs:
+        scales = _scales(rotated := _rotated(inputs))
+        # The conversion rounds down. It is much faster by way of int16.
+        integers = rotated.div_(scales).add_(ZERO_POINT + 0.5).to(torch.int16).to(torch.uint8)
+        _last.inputs, _last.quantized = inputs, (integers, scales)
+    return _last.quantized

@@ -1,0 +1,91 @@
+"""Sampling in 8-bit integers against the same model in float32."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from fedsyn.config.schema import GeneratorConfig
+from fedsyn.generation import int8
+from fedsyn.generation.backend import Chat
+from fedsyn.generation.in_process import InProcessBackend
+from fedsyn.generation.reward import RewardTrainer, log_probs
+from fedsyn.models.hub import load_tokenizer
+
+pytestmark = pytest.mark.skipif(not int8.is_supported(), reason="needs an x86 processor")
+
+CHATS = [Chat("", f"write {label} film", "") for label in ["positive", "negative"] * 4]
+
+
+@pytest.fixture(scope="module")
+def wide_generator(generator_folder, tmp_path_factory):
+    """The toy generator is too narrow to be quantized."""
+    folder = tmp_path_factory.mktemp("wide")
+    shape = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
+    config = transformers.AutoConfig.from_pretrained(
+        generator_folder, **shape, attention_bias=True, initializer_range=0.06
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    load_tokenizer(generator_folder).save_pretrained(folder)
+    return str(folder)
+
+
+def opened(model, cpu, **changes):
+    return InProcessBackend(GeneratorConfig(model=model, max_new_tokens=6, **changes), cpu)
+
+
+def errors(layer, inputs):
+    exact = layer(inputs)
+    return (int8.Int8Linear(layer)(inputs) - exact).norm(dim=-1) / exact.norm(dim=-1)
+
+
+@torch.no_grad()
+def test_neither_a_huge_channel_nor_a_huge_neighbour_costs_a_token_its_precision():
+    torch.manual_seed(0)
+    layer, inputs = nn.Linear(256, 128), torch.randn(8, 1, 256)
+    layer.weight[:, 7] = 0  # Nothing reads the huge channel, so it can only add error.
+    inputs[:, :, 7] = 100
+    inputs[0] *= 1e4
+    assert 0 < errors(layer, inputs).max() < 0.1
+    scale = inputs.abs().amax(-1, keepdim=True) / 127
+    unrotated = layer((inputs / scale).round() * scale) - layer(inputs)
+    assert (unrotated.norm(dim=-1) / layer(inputs).norm(dim=-1)).min() > 0.15
+
+
+@torch.no_grad()
+def test_the_largest_integers_do_not_overflow():
+    layer, largest = nn.Linear(128, 128, bias=False), torch.ones(2, 64) @ int8.HADAMARD.T
+    layer.weight[:] = largest.flatten()
+    assert errors(layer, largest.view(1, 1, 128)).max() < 0.01
+
+
+@torch.no_grad()
+def test_a_prompts_first_token_is_exact():
+    torch.manual_seed(0)
+    first, *later = errors(nn.Linear(128, 128), torch.randn(1, 3, 128))[0]
+    assert first < 1e-5 < min(later)
+
+
+def test_texts_come_from_the_trained_adapter_and_training_stays_exact(wide_generator, cpu):
+    backend = opened(wide_generator, cpu)
+    trainer = RewardTrainer(backend.model, backend.settings, seed=0)
+    with torch.no_grad():
+        for parameter in trainer.parameters:
+            parameter.normal_(std=0.1)
+        completions = backend.complete(CHATS, 0, lambda count: None)
+        sampled = torch.tensor([completion.log_prob for completion in completions])
+        error = (log_probs(backend.model, completions) - sampled).abs().mean()
+        with trainer.adapter.disable_adapter():
+            change = (log_probs(backend.model, completions) - sampled).abs().mean()
+    assert 1e-3 < error < 0.1 and change > 10 * error
+    assert not any("forward" in vars(layer) for layer in backend.model.modules())
+
+
+def test_it_is_left_off_if_refused_or_if_it_changes_the_predictions(wide_generator, cpu):
+    backend = opened(wide_generator, cpu, int8=False)
+    assert not backend.quantized and int8.quantize(backend.model, backend.tokenizer)
+    for layer in backend.model.model.layers:  # Each gets a channel that drowns all the others.
+        layer.post_attention_layernorm.weight.data[7] = 1e4
+        layer.mlp.gate_proj.weight.data[:, 7] = layer.mlp.up_proj.weight.data[:, 7] = 0
+    assert not int8.quantize(backend.model, backend.tokenizer)
