@@ -1,6 +1,5 @@
 """Summing clipped per-unit gradients, by ghost clipping or in microbatches."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from fedsyn.models.windows import passes
 from fedsyn.privacy.layers import Gradients, Grouping, PerSampleGrad, gradients_of
 from fedsyn.privacy.mechanism import Clipper
 from fedsyn.privacy.projection import Projection
+from fedsyn.privacy.tied_weights import plus
 from fedsyn.utils.errors import RunError
 
 Losses = Callable[[np.ndarray], Tensor]  # runs the network on those rows: a loss for each
@@ -131,21 +131,18 @@ class GhostClipping:
         )
 
         grouping = _grouping(heights, per_row.device)
-        uses = Counter(p for call in calls for p in call.layer.parameters(recurse=False))
         found: dict[Tensor, Gradients] = {}
         for call, own_grad_output in zip(calls, grad_output, strict=True):
             if own_grad_output is None:
                 continue
             if call.inputs._version != call.version:
                 raise RunError(f"the input of {call.layer} is overwritten")
-            # The norm of a sum is not the sum of norms, so a tied parameter needs its gradients.
-            whole = self.whole or any(uses[p] > 1 for p in call.layer.parameters(recurse=False))
             inputs = call.inputs.float() if call.inputs.is_floating_point() else call.inputs
             with torch.no_grad():
-                for parameter, new in gradients_of(
-                    call.layer, inputs, own_grad_output.float(), grouping, whole
+                for p, new in gradients_of(
+                    call.layer, inputs, own_grad_output.float(), grouping, self.whole
                 ):
-                    found[parameter] = _plus(found[parameter], new) if parameter in found else new
+                    found[p] = plus(found[p], new, p) if p in found else new
         return found
 
     @contextmanager
@@ -167,11 +164,6 @@ class GhostClipping:
         finally:
             for hook in hooks:
                 hook.remove()
-
-
-def _plus(first: Gradients, second: Gradients) -> PerSampleGrad:
-    assert isinstance(first, PerSampleGrad) and isinstance(second, PerSampleGrad)
-    return PerSampleGrad(first.values + second.values)
 
 
 def _grouping(sizes: np.ndarray, device: torch.device) -> Grouping:

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fedsyn.models.scaling import Scaling
 from fedsyn.models.vision.normalizer_free import Gain, StandardisedConv
+from fedsyn.privacy.norm_layers import is_norm, norm_gradients
 
 SMALL_MATRIX = 4096  # up to this many entries, building a gradient beats ghost clipping
 # Where the tokens' gradients cancel, rounding can make a norm from Gram matrices far too small.
@@ -99,6 +100,7 @@ class Lookup:
 def has_rule(layer: nn.Module) -> bool:
     return (
         type(layer) in (Scaling, Gain, StandardisedConv, Conv1D)
+        or is_norm(layer)
         or type(layer) in GradSampleModule.GRAD_SAMPLERS
     )
 
@@ -145,6 +147,8 @@ def gradients_of(
 def _per_row_gradients(
     layer: nn.Module, inputs: Tensor, grad_output: Tensor
 ) -> dict[Tensor, Tensor]:
+    if is_norm(layer):
+        return norm_gradients(layer, inputs, grad_output)
     if type(layer) is Scaling:
         return {layer.weight: _by_token(inputs * grad_output).sum(1)}
     if type(layer) is Gain:

@@ -1,5 +1,8 @@
 """Checks that a network can be trained by DP-SGD, and that ghost clipping is right for it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import nn
@@ -34,11 +37,14 @@ def ghost_clipping_problem(network: nn.Module, probe_batch: Losses, whole: bool)
     network.eval()  # dropout would differ between the two
     bound = Clipper(1.0, normalize=True)  # so that every unit's norm shows in the sum
     expected, found = _zeros(network), _zeros(network)
-    MicrobatchClipping(bound, 1).add(expected, probe_batch, PROBE_UNITS)
-    try:
-        GhostClipping(network, bound, whole).add(found, probe_batch, PROBE_UNITS)
-    except Exception as error:  # a layer can break our assumptions in any way
-        return cause_of(error).splitlines()[0]
+    with _without_zeros(network):
+        MicrobatchClipping(bound, 1).add(expected, probe_batch, PROBE_UNITS)
+        try:
+            GhostClipping(network, bound, whole).add(found, probe_batch, PROBE_UNITS)
+        except Exception as error:  # a layer can break our assumptions in any way
+            return cause_of(error).splitlines()[0]
+    if not any(total.any() for total in expected.values()):
+        return "the probe batch has no gradient by which to check it"
     errors = {
         name: ((found[p] - expected[p]).norm() / (expected[p].norm() + TOLERANCE)).item()
         for name, p in network.named_parameters()
@@ -63,6 +69,21 @@ def _refuse_stateful_layers(network: nn.Module, probe_batch: Losses) -> None:
             f"The layer {changed[0].rpartition('.')[0]} changes itself with the data that it sees, "
             "so it cannot be trained privately. Choose a model without such layers."
         )
+
+
+@contextmanager
+def _without_zeros(network: nn.Module) -> Iterator[None]:
+    """A weight that starts at zero, such as LoRA's B, would hide the gradients of those before."""
+    named = ((name, p) for name, p in network.named_parameters() if p.requires_grad)
+    zeros = [p.data for name, p in named if not (name.endswith("bias") or p.any())]
+    random = torch.Generator().manual_seed(0)
+    for values in zeros:
+        values.copy_(0.02 * torch.randn(values.shape, generator=random))
+    try:
+        yield
+    finally:
+        for values in zeros:
+            values.zero_()
 
 
 def _zeros(network: nn.Module) -> Totals:

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -18,6 +19,7 @@ from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.clipping import trainable
 from fedsyn.privacy.step import DpSgd, physical_batches
+from fedsyn.privacy.tied_weights import plus
 from fedsyn.privacy.validate_module import ghost_clipping_problem
 from fedsyn.training.objectives import Supervised
 from fedsyn.training.private import can_ghost_clip
@@ -265,7 +267,29 @@ def test_gpt2_is_clipped_correctly_on_every_path(tuned, method, path):
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
-def test_a_layer_without_a_rule_is_named_and_takes_microbatches(generator_folder, cpu, capsys):
-    classifier = Classifier.pretrained(generator_folder, NAMES, 32, cpu, 0)
-    assert not can_ghost_clip("llama", classifier, PrivacyConfig())
-    assert "is a LlamaRMSNorm" in capsys.readouterr().out
+def test_a_weight_that_starts_at_zero_hides_nothing_from_the_probe():
+    network = Odd(lambda n, x: n.last(n.first(x) @ n.first.weight))
+    nn.init.zeros_(network.last.weight)
+    assert "used unusually" in ghost_clipping_problem(network, network.losses, whole=False)
+    assert not network.last.weight.any()
+    network.last.requires_grad_(False)
+    assert "no gradient" in ghost_clipping_problem(network, network.losses, whole=False)
+
+
+def test_a_layer_that_is_only_named_like_rms_norm_takes_microbatches():
+    class CentredRMSNorm(nn.RMSNorm):
+        def forward(self, values):
+            return super().forward(values - values.mean(-1, keepdim=True))
+
+    network = Odd(lambda n, x: n.extra.norm(x), norm=CentredRMSNorm(6, eps=1e-6))
+    assert "used unusually" in ghost_clipping_problem(network, network.losses, whole=False)
+
+
+def test_the_norm_of_tied_embeddings_is_that_of_both_uses_together():
+    ids, table = torch.randint(9, (3, 5)), torch.empty(9, 4)
+    looked_up, inputs, logits = torch.randn(3, 5, 4), torch.randn(3, 6, 4), torch.randn(3, 6, 9)
+    whole = F.one_hot(ids, 9).float().mT @ looked_up + logits.mT @ inputs
+    both = plus(layers.Lookup(ids, looked_up), layers.Product(inputs, logits), table)
+    assert not isinstance(both, layers.PerSampleGrad)
+    torch.testing.assert_close(both.squared_norms(), whole.square().sum((1, 2)), rtol=1e-4, atol=0)
+    torch.testing.assert_close(plus(both, layers.PerSampleGrad(whole), table).values, 2 * whole)
