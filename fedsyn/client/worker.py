@@ -79,6 +79,7 @@ class Worker:
         self._evaluators: dict[str, Evaluator] = {}
         self._untrained: dict[str, Scores] = {}
         self._ghost_clipping: dict[str, bool] = {}
+        self.one_at_a_time: set[int] = set()  # the clients whose DP-SGD takes microbatches
         names = self.strategy.embedders(strategy_settings(config.strategy))
         self.embedder_places = {name: locate(name) for name in names}
         self._embedders: dict[str, Embedder] = {}

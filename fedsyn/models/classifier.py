@@ -182,10 +182,10 @@ class Classifier:
 
     def _run_with_features(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         logits, _, features = self._traced_run(batch)
-        # A decoder scores every position, and classifies by the last one before the padding.
+        # A decoder scores every position, and classifies by the last that is no padding token.
         if features.dim() != 2:
-            padding = (batch["attention_mask"] == 0).sum(1)
-            features = features[torch.arange(len(features)), -1 - padding]
+            is_text = batch["input_ids"] != self.tokenizer.pad_token_id
+            features = features[torch.arange(len(features)), is_text.cumsum(1).argmax(1)]
         return logits, features.float()
 
     @cached_property
@@ -210,4 +210,5 @@ class Classifier:
         return logits, *calls[-1]
 
     def _inference_batches(self, tokens: Inputs) -> Iterator[np.ndarray]:
-        return longest_first(tokens.lengths, TOKENS_PER_INFERENCE_BATCH)
+        scale = 8 if self.compute.device.type == "cuda" else 1  # Smaller batches leave a GPU idle.
+        return longest_first(tokens.lengths, scale * TOKENS_PER_INFERENCE_BATCH)

@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
@@ -32,6 +33,16 @@ def load_model_config(name: str) -> Any:
     return _open(transformers.AutoConfig, name)
 
 
+def without_weights(config: Any) -> Any:
+    """Build the base model on the meta device, to look at its layers."""
+    if type(config) not in transformers.MODEL_MAPPING:
+        raise InputError(
+            f"transformers has no base model for a {config.model_type}; choose another."
+        )
+    with torch.device("meta"):
+        return transformers.AutoModel.from_config(config)
+
+
 def load_generation_config(name: str) -> Any:
     try:
         return transformers.GenerationConfig.from_pretrained(name)
@@ -52,18 +63,13 @@ def load_tokenizer(name: str) -> Any:
 
 
 def measuring_tokenizer(name: str) -> Any:
-    """Return a tokenizer that all checks share, since a multilingual one takes seconds to load.
-
-    They may change its limit, so the one that it came with is kept as `declared_length`.
-    """
+    """Return a tokenizer that all checks share, since a multilingual one takes seconds to load."""
     return _shared_tokenizer(name, version_of(name))
 
 
 @lru_cache(maxsize=3)
 def _shared_tokenizer(name: str, version: str) -> Any:
-    tokenizer = load_tokenizer(name)
-    tokenizer.declared_length = tokenizer.model_max_length
-    return tokenizer
+    return load_tokenizer(name)
 
 
 def check_weights(name: str) -> None:

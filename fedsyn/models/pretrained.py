@@ -16,7 +16,9 @@ from fedsyn.models.hub import (
     load_model_config,
     load_weights,
     measuring_tokenizer,
+    without_weights,
 )
+from fedsyn.models.tokens import POOLS_AT_END
 from fedsyn.models.tuning import check_tuning
 from fedsyn.problems import SINGLE_LABEL, MultiLabel, Problem, Regression
 from fedsyn.utils.errors import InputError
@@ -101,6 +103,10 @@ def fit_tokenizer(tokenizer: Any, network: Any, max_length: int) -> None:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     network.config.pad_token_id = tokenizer.pad_token_id
+    # A row that spells a special token, such as HTML's "</s>", is read as the text that it is.
+    tokenizer.split_special_tokens = tokenizer.init_kwargs["split_special_tokens"] = True
+    if network.config.is_encoder_decoder:
+        tokenizer.init_kwargs[POOLS_AT_END] = True
 
     # BERT tells a pair's sentences apart by segment ids, and DistilBERT takes none.
     takes_segments = "token_type_ids" in inspect.signature(network.forward).parameters and (
@@ -133,11 +139,21 @@ def check_classifier(name: str, max_length: int, settings: TrainingConfig = ALL_
 
 def check_length(name: str, max_length: int, taken: int = 0) -> None:
     """`taken` is how many of the model's positions a soft prompt or a prefix takes up."""
-    positions = getattr(load_model_config(name), "max_position_embeddings", 0)
-    limits = (positions, measuring_tokenizer(name).declared_length)
-    longest = min(limit for limit in limits if limit > 0) - taken
+    measuring_tokenizer(name)  # refuses a model that has none
+    longest = _positions(load_model_config(name)) - taken
     if max_length > longest:
         raise InputError(
             f"data.max-length is {max_length}, but {name!r} reads {longest} tokens of a text; "
             "lower it."
         )
+
+
+def _positions(config: Any) -> float:
+    """The tokenizer's limit does not tell, since a saved one has that of its last training."""
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    if positions <= 0:  # T5 and XLNet have relative positions alone.
+        return math.inf
+    embeddings = getattr(without_weights(config), "embeddings", None)
+    # RoBERTa, MPNet and their kin count positions from one beyond the padding token's id.
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return positions if padding is None else positions - padding - 1

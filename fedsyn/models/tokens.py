@@ -18,6 +18,7 @@ MAX_TOKENS = 2**16  # A text is read up to here, which is about a hundred pages.
 TEXTS_PER_CALL, CHARACTERS_PER_CALL = 4096, 2**20
 # As tokenizer arguments, these are saved with it. A tokenizer with neither keeps a text's head.
 KEEPS_ALL, KEEPS_TAIL = "fedsyn_keeps_all", "fedsyn_keeps_tail"
+POOLS_AT_END = "fedsyn_pools_at_end"  # T5 and BART find a text's end by its end-of-text token.
 SPARE_TOKENS = 256  # Cutting a text within a word changes fewer of its last tokens than this.
 
 
@@ -175,6 +176,7 @@ def _encode(
         verbose=False,
     )
     masks = encoded.pop("special_tokens_mask")
+    _make_readable(tokenizer, encoded, masks)
     if not keeps_all:
         kept = {name: [_ends(row, most) for row in rows] for name, rows in encoded.items()}
         return kept, [1] * len(texts)
@@ -189,6 +191,18 @@ def _encode(
             ids = encoded[name][row]
             own += [[ids[place] for place in window.tolist()] for window in places] or [ids]
     return windows, counts
+
+
+def _make_readable(tokenizer: Any, encoded: Any, masks: list[list[int]]) -> None:
+    """Mend the rows that would fail, or whose result would depend on the others in their batch."""
+    end = tokenizer.eos_token_id if tokenizer.init_kwargs.get(POOLS_AT_END) else None
+    for row, (ids, mask) in enumerate(zip(encoded["input_ids"], masks, strict=True)):
+        if not ids:  # GPT-2's tokenizer adds no token to an empty text.
+            for name, rows in encoded.items():
+                rows[row].append(tokenizer.pad_token_id if name == "input_ids" else 0)
+        elif end is not None:  # SentencePiece finds "</s>" in a text even if told to split it.
+            pairs = zip(ids, mask, strict=True)
+            ids[:] = [tokenizer.unk_token_id if id == end and not own else id for id, own in pairs]
 
 
 def _ends(ids: list[int], most: int) -> list[int]:

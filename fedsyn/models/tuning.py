@@ -10,7 +10,7 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from fedsyn.config.schema import TrainingConfig
-from fedsyn.models.hub import load_weights
+from fedsyn.models.hub import load_weights, without_weights
 from fedsyn.models.prompted import BASE, Prompted, as_bert
 from fedsyn.models.scaling import ScaledLinear
 from fedsyn.utils.errors import InputError, listing
@@ -19,6 +19,12 @@ from fedsyn.utils.errors import InputError, listing
 ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
 SCALED_OUTPUTS = ("query", "value", "intermediate.dense", "pooler.dense", "q_lin", "v_lin", "lin1")
 SCALED_INPUTS = ("output.dense", "out_lin", "lin2")
+# These are the names of the query and value projections, or of one layer that holds them both.
+QUERY_AND_VALUE = (
+    *(("query", "value"), ("q_proj", "v_proj"), ("q_lin", "v_lin"), ("q", "v")),
+    *(("Wqkv",), ("qkv_proj",), ("query_key_value",)),
+)
+DROPOUT_RATES = ("dropout", "dropout_prob", "dropout_p", "dropout_rate")
 
 
 def check_tuning(name: str, config: Any, settings: TrainingConfig) -> int:
@@ -46,13 +52,11 @@ def tune(
     if "prefix" in parts and network.config.model_type == "distilbert":
         network, random_pooler = as_bert(network), True
     if settings.dropout is not None:
-        for module in network.modules():
-            if isinstance(module, nn.Dropout):
-                module.p = settings.dropout
-            # Some families, such as OPT and BART, store p and call F.dropout themselves.
-            for name, rate in vars(module).items():
-                if name.endswith(("dropout", "dropout_prob", "dropout_p")) and type(rate) is float:
-                    setattr(module, name, settings.dropout)
+        _set_dropout(network, settings.dropout)
+    if network.config.model_type in ("mpnet", "t5", "deberta-v2"):
+        from fedsyn.models.relative_positions import look_up_per_example  # slow to import
+
+        look_up_per_example(network)
     if parts == ["full"]:
         return network
 
@@ -107,6 +111,25 @@ def merged(network: Any) -> Any:
     return network
 
 
+def _set_dropout(network: Any, rate: float) -> None:
+    """A rate that is set in the config would be saved with the model, and outlast this run."""
+    # Only Falcon reads its rates from the config at every step.
+    configs = [network.config] if network.config.model_type == "falcon" else []
+    for owner in [*network.modules(), *configs]:
+        if isinstance(owner, nn.Dropout):
+            owner.p = rate
+        if isinstance(
+            getattr(owner, "out_drop", None), nn.Identity
+        ):  # ModernBERT's, at a rate of 0
+            owner.out_drop = nn.Dropout(rate).train(owner.training)
+        # Llama, T5 and BART store a rate and call F.dropout themselves.
+        for name, old in vars(owner).items():
+            if name.endswith(DROPOUT_RATES) and type(old) in (int, float):
+                setattr(owner, name, rate)
+            elif name == "layerdrop":  # It skips whole layers, so it is never raised.
+                owner.layerdrop = min(old, rate)
+
+
 def _add_lora(network: Any, settings: TrainingConfig) -> None:
     lora = peft.LoraConfig(
         r=settings.lora_rank,
@@ -127,5 +150,8 @@ def _add_lora(network: Any, settings: TrainingConfig) -> None:
 def _lora_targets(config: Any, settings: TrainingConfig) -> list[str] | None:
     """Default to the query and value projections."""
     known = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-    defaults = {"distilbert": ["q_lin", "v_lin"], **known}
-    return settings.lora_modules or defaults.get(config.model_type)
+    if named := settings.lora_modules or known.get(config.model_type):
+        return named
+    layers = without_weights(copy.deepcopy(config)).named_modules()
+    names = {name.rpartition(".")[2] for name, layer in layers if isinstance(layer, nn.Linear)}
+    return next((list(own) for own in QUERY_AND_VALUE if names.issuperset(own)), None)

@@ -158,6 +158,7 @@ class Usage:
     epsilon: float | None = None
     used_up: bool = False  # its ε left no room for a training, which it therefore skipped
     own_noise: float | None = None  # its ε without the others' shares of the noise
+    one_at_a_time: bool | None = None  # true if DP-SGD could not use ghost clipping
 
     def __post_init__(self) -> None:
         figures = self.peak_memory or 0, self.epsilon or 0, self.own_noise or 0

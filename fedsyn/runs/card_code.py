@@ -6,7 +6,7 @@ from pathlib import Path
 from fedsyn.models.embedder import HEAD_LAYERS
 from fedsyn.models.pipeline import MODULES, Pipeline
 from fedsyn.models.prompted import BASE
-from fedsyn.models.tokens import KEEPS_ALL, KEEPS_TAIL, MAX_TOKENS
+from fedsyn.models.tokens import KEEPS_ALL, KEEPS_TAIL, MAX_TOKENS, POOLS_AT_END
 
 WITH_TRANSFORMERS = """\
 import torch
@@ -41,6 +41,11 @@ most = tokenizer.model_max_length
 
 def windows({arguments}):
     inputs = tokenizer({text}, {option}, return_tensors="pt")
+"""
+SPELLED_END = """\
+    in_text = torch.tensor([side is not None for side in inputs.sequence_ids()])
+    ids = inputs["input_ids"][0]
+    ids[in_text & (ids == tokenizer.eos_token_id)] = tokenizer.unk_token_id
 """
 HEAD = """\
     yield dict(inputs)
@@ -124,6 +129,7 @@ def _windows(folder: Path, columns: int) -> str:
         option, rule = "truncation=False", HEAD_AND_TAIL
     else:
         option, rule = "truncation=True", HEAD
+    rule = SPELLED_END + rule if saved.get(POOLS_AT_END) else rule
     return WINDOWS.format(arguments=", ".join(names), text=text, option=option) + rule
 
 

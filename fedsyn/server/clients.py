@@ -356,6 +356,11 @@ class Clients:
                 f"{client.name} left its rows unused in round {self.progress.round}: work that was "
                 "lost and done again has used up its ε."
             )
+        if usage.one_at_a_time:
+            self.progress.note(
+                f"DP-SGD trains {client.model} one example at a time, which is slow but costs no "
+                "more ε, since ghost clipping does not fit its layers or the strategy's loss."
+            )
         if self._expects_gpu and usage.device == "cpu":
             self._expects_gpu = False
             self.progress.say(
