@@ -7,19 +7,26 @@ and non-cryptographic noise, and the very physical batches that we drew. Without
 """
 
 import argparse
+from functools import cache
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from opacus.grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping
+from opacus.grad_sample import (
+    GradSampleModule,
+    GradSampleModuleFastGradientClipping,
+    register_grad_sampler,
+)
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from timing import hardware, seconds
 
 from fedsyn.config.schema import ClientsConfig, DataConfig, PrivacyConfig
+from fedsyn.config.schema.training import TUNINGS
 from fedsyn.data.tasks import load_task
 from fedsyn.data.units import units_of
 from fedsyn.models.classifier import Classifier
+from fedsyn.models.scaling import Scaling
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.step import DpSgd
 from fedsyn.runtime.devices import Compute
@@ -29,6 +36,21 @@ from fedsyn.utils.seeds import random_stream
 
 PRIVACY = PrivacyConfig(noise_multiplier=1.0, reproducible=True)  # the same batches in every turn
 MAX_HOOK_BYTES = 8e9
+
+
+@register_grad_sampler(Scaling)
+def scaling_gradients(layer, inputs, backprops):
+    """Without this rule for IA3, Opacus would fall back on a slower, general one."""
+    products = inputs[0] * backprops
+    return {layer.weight: products.reshape(len(products), -1, products.shape[-1]).sum(1)}
+
+
+@cache
+def whole_set(model):
+    """All of SST-2's training rows, and their lengths in tokens."""
+    task = load_task(DataConfig(name="sst2"), seed=0)
+    classifier = Classifier.pretrained(model, task.label_names, 128, Compute.choose(), seed=0)
+    return task.train, classifier.tokenize(task.train.texts).lengths
 
 
 class Race:
@@ -62,10 +84,8 @@ class Race:
 
     def plain(self, batch):
         """A short run must pad as little as a whole epoch does, so its batches are cut from one."""
-        classifier, everything = self.classifier(), load_task(DataConfig(name="sst2"), 0).train
-        epoch = batches_by_length(
-            classifier.tokenize(everything.texts).lengths, batch, random_stream(0)
-        )
+        classifier, (everything, lengths) = self.classifier(), whole_set(self.model)
+        epoch = batches_by_length(lengths, batch, random_stream(0))
         epoch.sort(key=lambda rows: sum(len(everything.texts[row][0]) for row in rows))
         parts = np.array_split(range(len(epoch)), max(1, len(self.tokens) // batch))
         rows = everything.take(np.concatenate([epoch[part[len(part) // 2]] for part in parts]))
@@ -101,9 +121,11 @@ class Race:
             for step in steps:
                 for rows in step:
                     inputs = {k: v.to(device) for k, v in self.tokens.batch(rows).items()}
-                    positions = torch.arange(inputs["input_ids"].shape[1], device=device)
+                    if self.settings.tuning == "full":  # Opacus needs a row for each example.
+                        positions = torch.arange(inputs["input_ids"].shape[1], device=device)
+                        inputs["position_ids"] = positions.repeat(len(rows), 1)
                     with classifier.compute.autocast():
-                        output = module(**inputs, position_ids=positions.repeat(len(rows), 1))
+                        output = module(**inputs)
                     labels = self.objective.labels[rows].to(device)
                     criterion(output.logits.float(), labels).backward()
                     optimizer.signal_skip_step(rows is not step[-1])
@@ -126,7 +148,7 @@ class Race:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
-    parser.add_argument("--tuning", default="lora,full")
+    parser.add_argument("--tuning", default=",".join(TUNINGS))
     parser.add_argument("--rows", type=int, default=4096)
     parser.add_argument("--batch", type=int, default=512)
     parser.add_argument("--turns", type=int, default=3)

@@ -37,10 +37,13 @@ def continue_from(folder: Path, model: Classifier) -> None:
 
 def _unmerge(layer: LoraLayer, merged: Tensor) -> None:
     """The merged weight differs from the pretrained one by B·A, whose rank is LoRA's."""
-    (adapter,) = layer.lora_A
-    a, b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    (adapter,) = layer.scaling
     change = (merged - layer.get_base_layer().weight.cpu()) / layer.scaling[adapter]
-    change = change.T if layer.fan_in_fan_out else change
+    if adapter in layer.lora_embedding_A:  # There it is A that starts at zero, and B at random.
+        a, b = layer.lora_embedding_B[adapter].T, layer.lora_embedding_A[adapter].T
+    else:
+        a, b = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+        change = change.T if layer.fan_in_fan_out else change
     if a.requires_grad and change.any():
         directions = torch.linalg.svd(change, full_matrices=False).Vh[: len(a)]
         a[: len(directions)] = directions.to(a.device) * a.norm(dim=1).mean()

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from peft.tuners.lora import Embedding as LoraEmbedding
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fedsyn.models.windows import passes
 from fedsyn.privacy.layers import Gradients, Grouping, PerSampleGrad, gradients_of
+from fedsyn.privacy.lora_embeddings import lora_embedding_gradients
 from fedsyn.privacy.mechanism import Clipper
 from fedsyn.privacy.projection import Projection
 from fedsyn.privacy.tied_weights import plus
@@ -39,11 +41,13 @@ def window_totals(units: Sequence[Unit], windows: Windows) -> np.ndarray:
 
 
 def trainable_layers(network: nn.Module) -> dict[str, nn.Module]:
-    return {
-        name: layer
-        for name, layer in network.named_modules()
-        if any(parameter.requires_grad for parameter in layer.parameters(recurse=False))
-    }
+    layers = {}
+    for name, layer in network.named_modules():
+        if any(parameter.requires_grad for parameter in layer.parameters(recurse=False)):
+            # A container of parameters is never called, but the layer that holds it is.
+            owner = name.rpartition(".")[0] if isinstance(layer, nn.ParameterDict) else name
+            layers[owner] = network.get_submodule(owner)
+    return layers
 
 
 @dataclass(frozen=True)
@@ -138,8 +142,9 @@ class GhostClipping:
             if call.inputs._version != call.version:
                 raise RunError(f"the input of {call.layer} is overwritten")
             inputs = call.inputs.float() if call.inputs.is_floating_point() else call.inputs
+            rule = lora_embedding_gradients if type(call.layer) is LoraEmbedding else gradients_of
             with torch.no_grad():
-                for p, new in gradients_of(
+                for p, new in rule(
                     call.layer, inputs, own_grad_output.float(), grouping, self.whole
                 ):
                     found[p] = plus(found[p], new, p) if p in found else new

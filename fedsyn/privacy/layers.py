@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 import torch.nn.functional as F
 from opacus.grad_sample import GradSampleModule
+from peft.tuners.lora import Embedding as LoraEmbedding
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -99,7 +100,7 @@ class Lookup:
 
 def has_rule(layer: nn.Module) -> bool:
     return (
-        type(layer) in (Scaling, Gain, StandardisedConv, Conv1D)
+        type(layer) in (Scaling, Gain, StandardisedConv, Conv1D, LoraEmbedding)
         or is_norm(layer)
         or type(layer) in GradSampleModule.GRAD_SAMPLERS
     )

@@ -2,6 +2,7 @@
 
 import random
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -41,7 +42,9 @@ PERSONS = [np.array(rows) for rows in ([0], [1, 2, 3], [4, 5], [6, 7, 8, 9, 10],
 def tuned(classifier_folder, cpu):
     @cache
     def load(family, method):
-        chosen = TrainingConfig(tuning=method, prompt_length=3, dropout=0.0)
+        modules = ["word_embeddings", "value"] if method.endswith("embeddings") else None
+        tuning = method.removesuffix(" on embeddings")
+        chosen = TrainingConfig(tuning=tuning, lora_modules=modules, prompt_length=3, dropout=0.0)
         classifier = Classifier.pretrained(classifier_folder(family), NAMES, 32, cpu, 0, chosen)
         with torch.no_grad():  # LoRA starts at zero, which would hide half of its gradients
             for parameter in trainable(classifier.network):
@@ -82,8 +85,14 @@ def naive_gradients(classifier, units):
         yield torch.cat([g.flatten() for g in torch.autograd.grad(loss, parameters)])
 
 
-@pytest.mark.parametrize("method", TUNINGS)
-@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta"])
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        *product(["bert", "distilbert", "roberta"], [*TUNINGS, "lora on embeddings"]),
+        ("bert", "soft-prompt+lora on embeddings"),
+        ("distilbert", "prefix+lora on embeddings"),
+    ],
+)
 def test_clipped_sums_match_per_example_autograd(tuned, family, method, monkeypatch):
     monkeypatch.setattr(layers, "SMALL_MATRIX", 0)  # else a toy's layers never take the norm path
     classifier = tuned(family, method)
