@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from fedsyn.protocol.messages import Payload
     from fedsyn.runs.folder import RunFolder
     from fedsyn.runs.synthetic import continuing
+    from fedsyn.runs.tuned_generator import TunedGenerator
     from fedsyn.runtime.arithmetic import fast_arithmetic, to_device
     from fedsyn.server.cohort import ClientReply, Cohort
     from fedsyn.server.server import Server

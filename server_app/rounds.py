@@ -229,7 +229,8 @@ class Run:
         if self.plan.scores_clients:
             self.server.clients.evaluate()
         self.server.clients.flush()
-        are_listed = self.plan.lists_clients and not self.plan.spec.tunes_generator
+        is_holder = self.plan.spec.tunes_generator and self.plan.spec.is_centralized
+        are_listed = self.plan.lists_clients and not (is_holder or self.plan.skips_tuning)
         clients = self.server.clients.all if are_listed else []
         metric = self.plan.task.metric
         return {
@@ -276,7 +277,7 @@ class Run:
         if has_global:
             server.model.save(self.folder.model())
         if self.evaluator:
-            answers = self.evaluator.answers(server.model)
+            answers = self.evaluator.last_answers or self.evaluator.answers(server.model)
             write_breakdown(self.folder, plan.task.problem, server.labels, *answers)
         if plan.uses_generator:
             server.generator.save(self.folder.adapter)

@@ -15,6 +15,7 @@ BUILT_IN = {
     "dp-fedavg": "strategies.dp_fedavg:DpFedAvg",
     "private-evolution": "strategies.private_evolution:PrivateEvolution",
     "popri": "strategies.popri:Popri",
+    "federated-generator": "strategies.federated_generator:FederatedGenerator",
     "central": "strategies.central:Central",
     "dp-synthetic-text": "strategies.dp_synthetic_text:DpSyntheticText",
     "tan": "strategies.tan:Tan",

@@ -25,7 +25,7 @@ def final_models(handler: RequestHandler, outcome: Payload) -> dict[str, Classif
         )
         model.load_trained(outcome.tensors)
         models["global"] = model
-    if spec.trains_clients and not spec.is_client_level_dp:
+    if spec.trains_clients and not (spec.is_client_level_dp or spec.tunes_generator):
         models["own"] = handler.classifier
     return models
 
@@ -38,7 +38,8 @@ def held_out_scores(handler: RequestHandler, rows: Examples, outcome: Payload) -
     scores: Record = {whose: _scores(model, rows) for whose, model in models.items()}
     worker, client = handler.worker, handler.header.client
     own, shared = worker.examples(client), models.get("global")
-    if (rounds := outcome.values.get("alone")) is None or not len(own):
+    rounds = outcome.values.get("alone")
+    if rounds is None or not len(own) or worker.strategy.spec.tunes_generator:
         return scores
     if not worker.strategy.spec.trains_clients:
         if isinstance(shared, SentenceClassifier):

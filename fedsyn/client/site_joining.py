@@ -10,7 +10,7 @@ from fedsyn.client.site_log import log
 from fedsyn.client.site_rules import check_guarantee
 from fedsyn.client.site_run import AGREEMENT, FORMAT, SiteRun
 from fedsyn.config.schema import Config
-from fedsyn.models.building import check_model
+from fedsyn.models.building import check_language_model, check_model
 from fedsyn.models.coverage import MULTILINGUAL_EMBEDDER, poor_coverages
 from fedsyn.models.digests import digest_of
 from fedsyn.models.embedder import check_embedder
@@ -44,7 +44,9 @@ def check(run: SiteRun) -> None:
         run.site_ledger.check_room()
     else:
         _check_cost(run, least_cost(run.id, config, run.site.id))
-    if run.strategy.spec.trains_clients:
+    if run.strategy.spec.tunes_generator:
+        check_language_model(task, config)
+    elif run.strategy.spec.trains_clients:
         check_model(config.clients.models[0].name, task, config, config.clients, False)
     for place in run.worker.embedder_places.values():
         check_embedder(place, config.data.max_length)

@@ -106,6 +106,8 @@ class SiteRun:
             data=site.data_for(asked.data),
             clients=asked.clients.model_copy(update=clients),
             server=asked.server.model_copy(update=server),
+            generator=asked.generator,
+            prompt=asked.prompt,
             privacy=privacy,
             federation=asked.federation,
             membership=MembershipConfig(earlier_run=self.earlier.path if self.earlier else None),

@@ -1,10 +1,10 @@
 """A config that was stored with a run of format 1, as it has to be read today."""
 
-from fedsyn.config.schema import Config
+from fedsyn.config.schema import PAPER_CODE, Config
 
 
 def migrated(stored: Config) -> Config:
-    return _with_exact_sizes(_truncating(stored))
+    return _with_paper_codes(_with_exact_sizes(_truncating(_in_float32(stored))))
 
 
 def reading_as_before(stored: Config, labels: list[str]) -> Config:
@@ -21,6 +21,24 @@ def _truncating(stored: Config) -> Config:
     if "keep" in stored.data.model_fields_set:
         return stored
     return stored.model_copy(update={"data": stored.data.model_copy(update={"keep": "head"})})
+
+
+def _in_float32(stored: Config) -> Config:
+    """Its generator sampled in float32. A resumed round must ask clients about the same texts."""
+    keys = stored.generator.model_fields_set
+    if "int8" in keys or "model" not in keys:  # A site's terms do not describe the generator.
+        return stored
+    generator = stored.generator.model_copy(update={"int8": False})
+    return stored.model_copy(update={"generator": generator})
+
+
+def _with_paper_codes(stored: Config) -> Config:
+    """Its generator was tuned on the paper's control codes, which were the only ones."""
+    generator = stored.generator
+    if stored.strategy.name != "dp-synthetic-text" or "control_code" in generator.model_fields_set:
+        return stored
+    generator = generator.model_copy(update={"control_code": PAPER_CODE})
+    return stored.model_copy(update={"generator": generator})
 
 
 def _with_exact_sizes(stored: Config) -> Config:

@@ -1,7 +1,7 @@
 """The interface of a back end, which samples from the generator wherever its model runs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +16,13 @@ class Chat:
     user: str
     reply: str
     lead: str = ""  # This precedes the reply, but is not part of the generated text.
+
+
+@dataclass(frozen=True)
+class GuidedChat(Chat):
+    """A prompt with a negative one, away from which classifier-free guidance steers."""
+
+    negative: Chat = field(kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from fedsyn.generation.served.launch import Hosting, find_executable, own_server
 from fedsyn.generation.served.openai import OpenAIBackend
 from fedsyn.generation.served.vllm import VllmBackend
 from fedsyn.generation.served.watchdog import watchdog
+from fedsyn.models.adapter import merged_copy
 from fedsyn.models.hub import version_of
 from fedsyn.runtime.devices import Compute
 from fedsyn.runtime.placement import Placement
@@ -30,7 +31,8 @@ from fedsyn.utils.seeds import derive_seed
 MIN_CONTEXT = 256  # The probes of the server need this many tokens.
 CACHE_KEY_SETTINGS = {
     *("backend", "url", "served_name", "serve_arguments", "request_fields"),
-    *("max_new_tokens", "temperature", "top_k", "top_p", "no_repeat_ngram_size"),
+    *("max_new_tokens", "temperature", "top_k", "top_p", "no_repeat_ngram_size", "int8"),
+    "min_new_tokens",
 }
 
 
@@ -39,6 +41,7 @@ class GeneratorSpec:
     settings: GeneratorConfig
     prompts: Prompts
     trainable: bool
+    adapter: Path | None = None  # a saved one, which is merged into the model
 
     def missing_requirements(self) -> list[str]:
         """List what a served generator lacks on this machine. Raise if the config is wrong."""
@@ -71,12 +74,17 @@ class GeneratorSpec:
         """Yield the generator, and a quick check that raises if its server has stopped."""
         settings, prompts = self.settings, self.prompts
         if settings.backend == "transformers":
-            local = InProcessBackend(settings, placement.generator)
+            local = InProcessBackend(settings, placement.generator, self.adapter)
             trainer = self._trainer(local.model, seed) if self.trainable else None
             yield Generator(local, prompts, settings, trainer), lambda: None
         elif settings.backend == "openai":
             remote = OpenAIBackend(self._endpoint(), prompts.parts)
             yield Generator(remote, prompts, settings), lambda: None
+        elif self.adapter:
+            with merged_copy(settings.model, self.adapter) as merged:
+                whole = GeneratorSpec(settings.model_copy(update={"model": merged}), prompts, False)
+                with whole.open(placement, seed, run, folder, waiting) as opened:
+                    yield opened
         else:
             with self._vllm_server(placement, run, folder, waiting) as adapters:
                 backend = VllmBackend(adapters.endpoint, self._context(), bool(prompts.parts))

@@ -15,6 +15,8 @@ FIXED_DATE = "26 Jul 2024"
 def encode_chat(tokenizer: Any, chat: Chat) -> list[int]:
     """A model without a chat template gets the same words as plain lines."""
     reply = chat.lead + chat.reply
+    if not chat.user:  # A fine-tuned generator continues a control code, which is no chat.
+        return tokenizer.encode(reply)
     if not tokenizer.chat_template:
         return tokenizer.encode("\n".join([*filter(None, [chat.system]), chat.user, reply]))
     turns = [{"role": "system", "content": chat.system}] if chat.system else []

@@ -23,12 +23,15 @@ def decode(
     ends_text: Tensor,
     settings: GeneratorConfig,
     advance: Callable[[int], None] = lambda texts: None,
+    negatives: Sequence[list[int]] = (),
 ) -> list[tuple[list[int], float]]:
     """Return each prompt's sampled tokens and their log-probability under the model.
 
     `uniforms` [prompts, max new tokens] is all the randomness. `ends_text` [vocabulary] marks the
-    tokens after which a row stops.
+    tokens after which a row stops. For guidance, each prompt has one of `negatives`, which gets a
+    row of its own and is fed the same tokens.
     """
+    texts, prompts = len(prompts), [*prompts, *negatives]
     device, steps = model.device, uniforms.shape[1]
     width = max(map(len, prompts))
     history = torch.tensor([[PADDING] * (width - len(p)) + p for p in prompts], device=device)
@@ -44,7 +47,12 @@ def decode(
         log_totals = torch.cat([few.logsumexp(-1) for few in logits.split(ROWS_PER_CHUNK)])
         if not log_totals.isfinite().all():
             raise RunError("The generator's logits are not finite: lower generator.learning-rate.")
-        tokens = draw(*candidates(logits, history, settings), uniforms[rows, step])
+        if step < settings.min_new_tokens:
+            logits.masked_fill_(ends_text, -torch.inf)
+        if negatives:
+            tokens = _draw_guided(logits, history, rows, uniforms[:, step], settings)
+        else:
+            tokens = draw(*candidates(logits, history, settings), uniforms[rows, step])
         sampled[rows, step] = tokens
         log_probs[rows] += logits.gather(1, tokens[:, None])[:, 0] - log_totals
         history = torch.cat([history, tokens[:, None]], dim=1)
@@ -52,7 +60,7 @@ def decode(
         finished = ends_text[tokens] | (step == steps - 1)
         live = len(rows) - int(finished.sum())
         # Unfinished texts count in part, or progress would stand still for most of a batch.
-        progress = len(prompts) - live + live * (step + 1) // steps
+        progress = (len(prompts) - live + live * (step + 1) // steps) * texts // len(prompts)
         advance(progress - reported)
         reported = progress
         if not live:
@@ -70,8 +78,19 @@ def decode(
             use_cache=True,
         )
         logits = output.logits[:, 0].float()
-    texts = [[token for token in row if token != PADDING] for row in sampled.tolist()]
-    return list(zip(texts, log_probs.tolist(), strict=True))
+    written = [[token for token in row if token != PADDING] for row in sampled.tolist()]
+    return list(zip(written, log_probs.tolist(), strict=True))[:texts]
+
+
+def _draw_guided(
+    logits: Tensor, history: Tensor, rows: Tensor, uniforms: Tensor, settings: GeneratorConfig
+) -> Tensor:
+    """Draw one token for each text and its negative prompt, whose rows end together."""
+    own, negative = rows.argsort().chunk(2)
+    found = candidates(logits[own], history[own], settings, logits[negative])
+    tokens = torch.empty_like(rows)
+    tokens[own] = tokens[negative] = draw(*found, uniforms[rows[own]])
+    return tokens
 
 
 class _PreallocatedLayer(DynamicLayer):

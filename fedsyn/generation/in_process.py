@@ -3,14 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import chain
+from pathlib import Path
 
 import torch
 
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.generation.backend import Backend, Chat, Completion
+from fedsyn.generation.backend import Backend, Chat, Completion, GuidedChat
 from fedsyn.generation.causal_model import load_causal_model
 from fedsyn.generation.chat import continuation, encode_chat, ending_tokens
 from fedsyn.generation.decoding import decode
+from fedsyn.generation.int8 import quantize, using
+from fedsyn.models.adapter import with_adapter
 from fedsyn.models.hub import load_tokenizer
 from fedsyn.runtime.arithmetic import fast_arithmetic, parallel_map, shard_count
 from fedsyn.runtime.devices import Compute
@@ -18,10 +21,15 @@ from fedsyn.utils.seeds import random_stream
 
 
 class InProcessBackend(Backend):
-    def __init__(self, settings: GeneratorConfig, compute: Compute) -> None:
+    def __init__(
+        self, settings: GeneratorConfig, compute: Compute, adapter: Path | None = None
+    ) -> None:
         self.settings = settings
         self.tokenizer = load_tokenizer(settings.model)
         self.model = load_causal_model(settings.model, compute)
+        if adapter:
+            self.model = with_adapter(self.model, adapter)
+        self.quantized = quantize(self.model, self.tokenizer) if settings.int8 else {}
         endings = ending_tokens(self.tokenizer, self.model.generation_config)
         vocabulary = torch.arange(self.model.config.get_text_config().vocab_size)
         self.ends_text = torch.isin(vocabulary, torch.tensor(list(endings))).to(compute.device)
@@ -29,7 +37,9 @@ class InProcessBackend(Backend):
     def complete(
         self, chats: Sequence[Chat], seed: int, advance: Callable[[int], None]
     ) -> list[Completion]:
-        encoded = {chat: encode_chat(self.tokenizer, chat) for chat in set(chats)}
+        is_guided = self.settings.guidance > 0
+        negatives = [own.negative for own in chats if is_guided and isinstance(own, GuidedChat)]
+        encoded = {chat: encode_chat(self.tokenizer, chat) for chat in {*chats, *negatives}}
         prompts = [encoded[chat] for chat in chats]
         shape = (len(chats), self.settings.max_new_tokens)
         uniforms = torch.from_numpy(random_stream(seed).random(shape, dtype="float32"))
@@ -41,9 +51,11 @@ class InProcessBackend(Backend):
 
         def write(rows: list[int]) -> list[tuple[list[int], float]]:
             batch = [prompts[row] for row in rows]
-            return decode(self.model, batch, uniforms[rows], self.ends_text, self.settings, advance)
+            away = [encoded[negatives[row]] for row in rows if negatives]
+            ends, settings = self.ends_text, self.settings
+            return decode(self.model, batch, uniforms[rows], ends, settings, advance, away)
 
-        with fast_arithmetic(self.model.device):
+        with fast_arithmetic(self.model.device), using(self.quantized):
             samples = chain.from_iterable(parallel_map(write, batches, shards))
         return [
             Completion(continuation(self.tokenizer, prompts[row], ids), prompts[row], ids, log_prob)

@@ -8,15 +8,24 @@ from fedsyn.config.schema import GeneratorConfig
 PADDING = -1
 
 
-def candidates(logits: Tensor, history: Tensor, settings: GeneratorConfig) -> tuple[Tensor, Tensor]:
+def candidates(
+    logits: Tensor, history: Tensor, settings: GeneratorConfig, negative: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Return each row's possible next tokens, likeliest first, and their probabilities.
 
     `logits` [rows, vocabulary] is overwritten. `history` [rows, length] is the prompt and all
     that followed, padded on the left with PADDING.
+
+    Guidance (Sanchez et al., 2023) moves away from the logits of a `negative` prompt. It only
+    reweights the top k, since it would otherwise favour tokens that are unlikely under both.
     """
     _ban_repeats(logits, history, settings.no_repeat_ngram_size)
     vocabulary = logits.shape[1]
     best, tokens = logits.topk(min(settings.top_k or vocabulary, vocabulary))
+    if negative is not None:
+        guided = best + settings.guidance * (best - negative.gather(1, tokens).nan_to_num(neginf=0))
+        best, order = guided.sort(descending=True, stable=True)
+        tokens = tokens.gather(1, order)
     probabilities = (best / settings.temperature).softmax(-1)
     if settings.top_p < 1:
         mass_before = probabilities.cumsum(-1) - probabilities

@@ -1,6 +1,7 @@
 """Building and checking the model that a config names, for a text or an image task."""
 
 import math
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -61,22 +62,32 @@ def new_embedder(name: str, config: Config, compute: Compute) -> Embedder:
     return embedder
 
 
-def new_language_model(task: Task, config: Config, compute: Compute) -> LanguageModel:
-    codes, seed = Codes.of(config.data, task.label_names), derive_seed(config.seed, "adapter")
-    name, length = config.generator.model, _tuning_length(config)
-    return LanguageModel.open(name, codes, length, compute, seed, config.clients)
+def new_language_model(
+    task: Task, config: Config, compute: Compute, is_run: bool = True
+) -> LanguageModel:
+    codes, seed = Codes.of(config, task.label_names), derive_seed(config.seed, "adapter")
+    name, length = config.clients.models[0].name, _tuning_length(config)
+    return LanguageModel.open(name, codes, length, compute, seed, config.clients, is_run)
 
 
 def check_language_model(task: Task, config: Config) -> None:
-    name, settings = config.generator.model, config.clients
-    if len(task.text_columns) > 1 or settings.tuning not in ("full", "lora"):
-        raise InputError('A language model takes one text column, and "full" or "lora" tuning.')
+    name, settings = config.clients.models[0].name, config.clients
+    if len(task.text_columns) > 1:
+        raise InputError(
+            f"{config.strategy.name} writes single texts, and this task has pairs. Give one text "
+            "column, or choose a strategy such as fedavg."
+        )
+    if settings.tuning not in ("full", "lora"):
+        raise InputError('A generator takes "full" or "lora" as clients.tuning.')
     model, tokenizer = load_model_config(name), load_tokenizer(name)
     check_tuning(name, model, settings)
     if tokenizer.eos_token_id is None:
         raise InputError(f"The model {name!r} has no end-of-text token; choose another.")
-    codes = Codes.of(config.data, task.label_names)
-    shortest = max(len(tokenizer.encode(codes.prompt(cell))) for cell in range(len(codes))) + 1
+    codes = Codes.of(config, task.label_names)
+    for code, count in Counter(codes.prompts()).most_common(1):
+        if count > 1:
+            raise InputError(f"Several labels have the code {code!r}; word them in prompt.labels.")
+    shortest = max(len(tokenizer.encode(code)) for code in codes.prompts()) + 1
     longest = getattr(model, "max_position_embeddings", None) or _tuning_length(config)
     if not shortest <= _tuning_length(config) <= longest:
         raise InputError(

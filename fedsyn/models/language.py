@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,15 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from fedsyn.config.schema import TrainingConfig
+from fedsyn.config.schema import PAPER_CODE, TrainingConfig
 from fedsyn.data.codes import Codes
 from fedsyn.data.examples import Examples
+from fedsyn.models.adapter import save_adapter
 from fedsyn.models.classifier import PROBE_TEXTS, Classifier
 from fedsyn.models.hub import load_tokenizer, load_weights
 from fedsyn.models.tokens import Tokens, head_of, in_calls
 from fedsyn.models.tuning import tune
+from fedsyn.models.widening import compute_in_float32
 from fedsyn.runtime.devices import Compute
 
 
@@ -25,6 +28,7 @@ from fedsyn.runtime.devices import Compute
 class LanguageModel(Classifier):
     """In place of logits, it returns each row's loss."""
 
+    name: str  # of the pretrained model
     codes: Codes
     max_length: int
 
@@ -37,13 +41,29 @@ class LanguageModel(Classifier):
         compute: Compute,
         seed: int,
         settings: TrainingConfig,
+        is_run: bool = True,
     ) -> "LanguageModel":
         tokenizer = load_tokenizer(name)
         tokenizer.chat_template = None  # Once fine-tuned, it continues control codes, not chats.
-        network = load_weights(transformers.AutoModelForCausalLM, name, dtype=torch.float32)
+        # Frozen weights keep their stored 16 bits, except on a CPU, where converting is slow.
+        is_narrow = settings.tuning == "lora" and (compute.device.type == "cuda" or not is_run)
+        dtype = "auto" if is_narrow else torch.float32
+        network = load_weights(transformers.AutoModelForCausalLM, name, dtype=dtype)
         torch.manual_seed(seed)
-        network = tune(network, settings, random_pooler=False, with_head=False)
-        return cls(network.to(compute.device), tokenizer, compute, codes, max_length)
+        shared = 0 if codes.template == PAPER_CODE else seed  # stored runs drew a frozen A from 0
+        network = tune(network, settings, random_pooler=False, shared_seed=shared, with_head=False)
+        for parameter in (own for own in network.parameters() if own.requires_grad):
+            parameter.data = parameter.data.float()
+        if is_narrow and compute.dtype == torch.float32:
+            compute_in_float32(network)
+        return cls(network.to(compute.device), tokenizer, compute, name, codes, max_length)
+
+    def save(self, folder: Path) -> None:
+        """After LoRA, the adapter alone is saved, in peft's format."""
+        if all(parameter.requires_grad for parameter in self.network.parameters()):
+            super().save(folder)
+        else:
+            save_adapter(self.network, self.name, folder)
 
     def read(self, examples: Examples) -> Tokens:
         return self._encode(self.codes.cells_of(examples), [text for (text,) in examples.texts])
@@ -52,14 +72,18 @@ class LanguageModel(Classifier):
         return self._encode(np.zeros(len(PROBE_TEXTS), int), list(map(" ".join, PROBE_TEXTS)))
 
     def _run(self, batch: dict[str, Tensor]) -> Tensor:
-        ids, mask = (batch[key].to(self.compute.device) for key in ("input_ids", "attention_mask"))
-        with self.compute.autocast():
-            logits = self.network(ids[:, :-1], attention_mask=mask[:, :-1], use_cache=False).logits
-        losses = F.cross_entropy(
-            logits.flatten(0, 1).float(), ids[:, 1:].flatten(), reduction="none"
+        # The output layer is a fifth of a small model, so it skips the positions of the codes.
+        scored = batch["scored"].shape[1] - int(batch["scored"].argmax(1).min())
+        ids, mask, counted = (
+            batch[key].to(self.compute.device) for key in ("input_ids", "attention_mask", "scored")
         )
+        with self.compute.autocast():
+            output = self.network(
+                ids[:, :-1], attention_mask=mask[:, :-1], use_cache=False, logits_to_keep=scored
+            )
+        logits, ids, counted = (own[:, -scored:] for own in (output.logits, ids, counted))
+        losses = F.cross_entropy(logits.flatten(0, 1).float(), ids.flatten(), reduction="none")
         # Average within each row. A mean over the batch would let one row rescale all others.
-        counted = mask[:, 1:]
         totals = (losses.view_as(counted) * counted).sum(1, keepdim=True)
         return totals / counted.sum(1, keepdim=True)
 
@@ -67,14 +91,31 @@ class LanguageModel(Classifier):
         """The code is encoded alone, so that its tokens are those that a prompt will have."""
         tokenizer: Any = self.tokenizer
         prompts = {cell: tokenizer.encode(self.codes.prompt(cell)) for cell in set(cells.tolist())}
+        gap = " " * _needs_space(tokenizer, self.codes.prompt(0))
         rows: list[np.ndarray] = []
+        scored: list[np.ndarray] = []
         for some in in_calls((text,) for text in texts):
             # Line breaks are removed, since one would end a generated text.
-            lines = [head_of(tokenizer, " ".join(t.split()), self.max_length) for (t,) in some]
+            lines = [
+                gap + head_of(tokenizer, " ".join(t.split()), self.max_length) for (t,) in some
+            ]
             bodies = tokenizer(lines, add_special_tokens=False, verbose=False)["input_ids"]
             for cell, body in zip(cells[len(rows) :].tolist(), bodies, strict=False):
                 whole = chain(prompts[cell], body, [tokenizer.eos_token_id])
                 rows.append(np.fromiter(whole, np.int32)[: self.max_length].copy())
+                first = 1 if self.codes.template == PAPER_CODE else len(prompts[cell])
+                scored.append(np.arange(len(rows[-1])) >= first)
         sizes = np.array([len(row) for row in rows], dtype=np.int64)
-        columns = {"input_ids": np.concatenate([np.empty(0, np.int32), *rows])}
+        columns = {
+            "input_ids": np.concatenate([np.empty(0, np.int32), *rows]),
+            "scored": np.concatenate([np.empty(0, bool), *scored]),
+        }
         return Tokens(columns, sizes.cumsum() - sizes, sizes, tokenizer.eos_token_id)
+
+
+def _needs_space(tokenizer: Any, code: str) -> bool:
+    """A text follows its code after a space, unless the tokenizer starts every text with one."""
+    word = tokenizer.encode("a", add_special_tokens=False)
+    return (
+        not code.endswith("\n") and tokenizer.encode(f"{code} a") != tokenizer.encode(code) + word
+    )

@@ -151,7 +151,7 @@ def _planned_epsilons(plan: Plan, shown: list[Record]) -> list[float | None]:
     """Give the most that each client may spend. With many clients, the target stands for all."""
     privacy = plan.config.dp_guarantee
     earlier = plan.config.generator.from_run
-    if privacy and earlier and plan.strategy.spec.tunes_generator:
+    if privacy and earlier and plan.skips_tuning:
         return [Ledger(ledger_of(RunFolder(earlier))).epsilon()]
     if privacy and (phase := plan.client_level_phase()):
         return [epsilon_of([phase, *inherited(privacy)], privacy.delta)]

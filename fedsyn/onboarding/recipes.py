@@ -20,7 +20,8 @@ FROM_THE_HEAD = ("fedavg", "fedprox", "fedadam", "ffa-lora", "central")
 WITH_PROMPTS = (
     *("fedstg", "fedstg-plus", "fedmd", "feddf", "zero-shot", "private-evolution", "popri"),
 )
-WITHOUT_LOSSES = ("fedridge", "zero-shot", "private-evolution", "popri", "dp-synthetic-text")
+WITH_TUNED_GENERATOR = ("dp-synthetic-text", "federated-generator")
+WITHOUT_LOSSES = ("fedridge", "zero-shot", "private-evolution", "popri", *WITH_TUNED_GENERATOR)
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,8 @@ def recipe(name: str, situation: Situation) -> TomlTable:
     if name == "fedridge":
         window = LONG_WINDOW if models.embedder == DEFAULT_EMBEDDER else WINDOW
         return {"data": {"max-length": window}, "server": {"model": models.embedder}}
-    if name == "dp-synthetic-text":
-        return _tuned_generator(situation)
+    if name in WITH_TUNED_GENERATOR:
+        return _tuned_generator(name, situation)
     table: TomlTable = {"rounds": 2, "data": {"max-length": WINDOW}}
     if name not in WITHOUT_LOSSES:
         table["clients"] = {"models": [models.classifier], "schedule": "linear"}
@@ -108,9 +109,9 @@ def _own_settings(name: str, situation: Situation) -> TomlTable:
     return {"generator": {"learning-rate": 1e-4}} if name == "popri" else {}
 
 
-def _tuned_generator(situation: Situation) -> TomlTable:
+def _tuned_generator(name: str, situation: Situation) -> TomlTable:
     if situation.is_pair:
-        raise InputError("dp-synthetic-text takes one text column; choose another strategy.")
+        raise InputError(f"{name} takes one text column; choose another strategy.")
     models = situation.models
     generator = TUNED_GENERATOR if models == Models() else models.generator
     lora = {"tuning": "lora", "lora-rank": 4, "lora-alpha": 32, "dropout": 0.0}

@@ -20,7 +20,8 @@ SHARED, ADVANCED = "[clients] and [server]", "Advanced"
 # These keys are listed outside their own table, under the given heading.
 MOVED = {
     "[strategy.dp-synthetic-text]": [
-        *("data.attributes", "generator.from-run", "generator.tuning-length")
+        *("data.attributes", "generator.from-run", "generator.tuning-length"),
+        *("generator.control-code", "generator.guidance"),
     ],
     ADVANCED: [
         *("data.workers", "evaluation.batch-size", "generator.max-replaced", "generator.outage"),

@@ -8,6 +8,7 @@ from fedsyn.config.schema import Config
 from fedsyn.data.examples import Task
 from fedsyn.data.images.tasks import has_images
 from fedsyn.models.coverage import check_readable
+from fedsyn.runs.tuned_generator import check_own_server
 from fedsyn.strategy import Spec
 from fedsyn.utils.errors import InputError, suggest
 
@@ -164,6 +165,7 @@ def check_models(plan: "Plan") -> list[str]:
     if plan.generates and config.evaluation.embedder:
         check_embedder(config.evaluation.embedder, config.data.max_length)
     if plan.spec.tunes_generator:
+        check_own_server(config.generator)
         check_language_model(task, config)
         return plan.generator.missing_requirements()
     if plan.loads_client_models:

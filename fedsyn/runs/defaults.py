@@ -59,6 +59,15 @@ def with_training(
     return config.model_copy(update=update)
 
 
+def with_generator_training(config: Config) -> Config:
+    """A classifier's learning rate would leave the generator's adapter where it began."""
+    clients, is_private = config.clients, bool(config.dp_noise)
+    if clients.tuning == "lora" and clients.optimizer == "adamw":
+        clients = _filled(clients, {"learning_rate": 5e-3 if is_private else 1e-3})
+    clients = _filled(clients, {"batch_size": 128} if is_private else {})
+    return config.model_copy(update={"clients": clients})
+
+
 def with_delta(config: Config, units: int) -> Config:
     """On the user's own data, δ defaults to a power of ten below 1/N."""
     if not (config.dp_guarantee and config.data.is_own):
@@ -83,7 +92,7 @@ def inheriting(config: Config, other: Config) -> Config:
     """Fill each unset setting whose default depends on the situation from `other`."""
     tables = {
         name: _filled(own, {key: getattr(theirs, key) for key in own.SITUATIONAL})
-        for name in ("data", "clients", "server", "privacy", "federation")
+        for name in ("data", "clients", "server", "generator", "privacy", "federation")
         if (own := getattr(config, name)) and (theirs := getattr(other, name))
     }
     return config.model_copy(update=tables)

@@ -44,6 +44,8 @@ def check_federation(config: Config, deployed: bool) -> None:
             )
     if deployed and not is_federated:
         raise InputError(f"{name} has no use for sites. Run it without a federation.")
+    if deployed and strategy.spec.tunes_generator and config.data.attributes:
+        raise InputError("Sites read one label for each text; leave out data.attributes.")
     if deployed and config.audit:
         raise InputError("An audit plants rows, so it runs in a simulation; leave out [audit].")
     if deployed and has_images(config.data):
@@ -79,6 +81,10 @@ def terms_for_sites(config: Config, task: Task) -> Record:
     table["data"] |= {"problem": task.problem} if task.problem != "single-label" else {}
     table["data"] |= {"keep": config.data.keep}  # always, since stored terms without it mean "head"
     table |= {"evaluation": {"held-out": share}} if (share := config.evaluation.held_out) else {}
+    if find_strategy(config.strategy.name).spec.tunes_generator:
+        code, length = config.generator.control_code, config.generator.tuning_length
+        table["generator"] = {"control-code": code} | ({"tuning-length": length} if length else {})
+        table["prompt"] = {"labels": config.prompt.labels or {}}
     return {"protocol": PROTOCOL, "config": table, "columns": len(task.text_columns)}
 
 

@@ -62,13 +62,14 @@ def inputs_of(plan: Plan) -> Record:
     """Return what must not change between a run's attempts, besides its settings."""
     from fedsyn.models.hub import version_of  # transformers is slow to import
 
+    tuned = [str(plan.tuned.weights)] if plan.tuned else []
     return {
         "kind of run (deployed or simulated)": plan.deployed,
         ROWS: rows_stamp(plan.config, plan.dataset),
         "clients.state-folder": str(plan.config.clients.state_folder),
         "test rows": plan.task.test.fingerprint(),
         "public texts": _digest(plan.public_texts),
-        "models": [version_of(name) for name in plan.models],
+        "models": [version_of(name) for name in plan.models + tuned],
     }
 
 
@@ -146,7 +147,7 @@ def _settings_read(config: Config, plan: Plan) -> Record:
         "partition": spec.uses_clients and not spec.is_centralized,
         "clients": spec.uses_clients,
         "generator": spec.uses_generator or spec.tunes_generator,
-        "prompt": plan.uses_generator,
+        "prompt": plan.generates,
     }
     return dict(dotted(relevant_settings(config, [key for key in is_read if not is_read[key]])))
 

@@ -31,9 +31,10 @@ from fedsyn.runs.checks import (
 from fedsyn.runs.extending import Extension, after_earlier_run
 from fedsyn.runs.federation import check_federation, without_rows
 from fedsyn.runs.folder import Record, RunFolder
-from fedsyn.runs.provenance import EXTENDED, earlier_runs, inheriting_epsilon
+from fedsyn.runs.provenance import EXTENDED, earlier_runs, inheriting_epsilon, provenance_of
 from fedsyn.runs.safeguards import check_new_run, check_public_inputs, check_rows
 from fedsyn.runs.tracking import check_trackers
+from fedsyn.runs.tuned_generator import TunedGenerator, borrowed_generator, with_generator_of
 from fedsyn.runtime.devices import Compute
 from fedsyn.runtime.placement import Placement
 from fedsyn.strategy import Spec, Strategy, find_strategy, strategy_settings, with_strategy_settings
@@ -56,6 +57,7 @@ class Plan:
     awaits_sizes: bool = False  # if so, the defaults that follow from noisy sizes are still unset
     overridden: tuple[str, ...] = ()  # a note for each written value that the strategy replaced
     extension: Extension | None = None
+    tuned: TunedGenerator | None = None  # an earlier run's, in place of the pretrained generator
 
     @classmethod
     def of(cls, config: Config, deployed: bool = False, begun: RunFolder | None = None) -> "Plan":
@@ -102,15 +104,19 @@ class Plan:
         is_prompted = chosen.spec.uses_generator and not task.format
         prompt = complete_prompt(config.prompt, task, stored, is_prompted)
         prompts = Prompts.of(prompt, task.label_names, len(task.text_columns))
+        prompts = replace(prompts, continues_texts=chosen.spec.generator == "continuing")
+        if tuned := borrowed_generator(config, chosen.spec, task):
+            config, prompts = with_generator_of(config, tuned), tuned.prompts(task.label_names)
         plan = cls(
             config=with_strategy_settings(config).model_copy(update={"prompt": prompt}),
             strategy=chosen,
             settings=settings,
             placement=placement,
             dataset=dataset,
-            prompts=replace(prompts, continues_texts=chosen.spec.generator == "continuing"),
+            prompts=prompts,
             deployed=deployed,
             overridden=overridden,
+            tuned=tuned,
         )
         missing_requirements = tuple(check_models(plan))
         plan = replace(plan, extension=Extension.of(plan))
@@ -120,6 +126,10 @@ class Plan:
 
         threaded = with_threads(plan.config, chosen.spec.trains_clients, deployed)
         plan = replace(plan, config=threaded, missing_requirements=missing_requirements)
+        if placement.vllm_gpus:
+            from fedsyn.runs.memory import with_vllm_share
+
+            plan = replace(plan, placement=with_vllm_share(plan))
         has_sizes = releases_size(config) and not deployed
         if begun:
             return plan.with_sizes(begun.read_sizes() if has_sizes else None)
@@ -176,7 +186,15 @@ class Plan:
         runs = earlier_runs([*self.models, *tuned]) + (
             self.extension.runs if self.extension else []
         )
+        if self.tuned:
+            model = {"model": str(self.tuned.weights)}
+            runs += [run | model for run in provenance_of(self.tuned.folder)]
         return list({run["run"]: run for run in runs}.values())
+
+    @property
+    def skips_tuning(self) -> bool:
+        """Whether the run only repeats the later stages of the one that tuned the generator."""
+        return self.spec.tunes_generator and self.config.generator.from_run is not None
 
     @property
     def earlier_rounds(self) -> int:
@@ -234,6 +252,13 @@ class Plan:
         return self.lists_clients and has_models and self.shares_tests and len(self.task.test) > 0
 
     @property
+    def clients_hold_updates(self) -> bool:
+        """Whether a client's model is a mere update of the global one, which a rerun repeats."""
+        is_averaged = self.spec.sends_weights and self.strategy.local_training is None
+        has_one_model = len({model.name for model in self.config.clients.models}) == 1
+        return is_averaged and has_one_model and not self.config.dp_noise
+
+    @property
     def scores_alone(self) -> bool:
         """Whether clients also train alone as a baseline, which under DP would cost ε."""
         config, spec = self.config, self.spec
@@ -280,6 +305,8 @@ class Plan:
     def generator(self) -> "GeneratorSpec":
         from fedsyn.generation.backends import GeneratorSpec
 
+        if self.tuned:
+            return self.tuned.spec(self.config.generator, self.task.label_names)
         return GeneratorSpec(self.config.generator, self.prompts, self.spec.generator == "trained")
 
     @property
@@ -341,6 +368,8 @@ class Plan:
             sizes = [] if at_sites or spec.is_client_level_dp else self.dataset.sizes
             private = bool(config.dp_noise) and not spec.is_client_level_dp
             config = defaults.with_training(config, sizes, classes, local_models, private)
+        if spec.tunes_generator:
+            config = defaults.with_generator_training(config)
         if spec.uses_global_model and not (self.task.format or self.has_head):
             config = defaults.with_server_rate(config)
         return defaults.settled(config)

@@ -1,20 +1,28 @@
 """A run's synthetic data set, and what a later run needs in order to continue from it."""
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedsyn.config.schema import Config
+from fedsyn.config.schema import ClientModel, Config
 from fedsyn.config.tables import without
+from fedsyn.privacy.ledger import Ledger
 from fedsyn.runs.defaults import inheriting
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record, in_words
 from fedsyn.runs.identity import relevant_settings
+from fedsyn.strategy import with_changes
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.spreadsheets import write_csv
 
 
 def continuing(config: Config, earlier: RunFolder) -> Config:
     """A run that inherits an earlier one's ε must have the same rows and the same terms."""
+    if earlier.read_result().get("deployed"):
+        raise InputError(
+            f"The ledgers of {earlier.path} are at its sites, so no run can take them over. Write "
+            "more texts with `fedsyn generate`, or give generator.from-run to fedstg-plus."
+        )
     stored, free = earlier.read_config(), {"data": {"max-length": True, "test-limit": True}}
     before, now = (
         without(relevant_settings(c), free) for c in (stored, inheriting(config, stored))
@@ -25,7 +33,12 @@ def continuing(config: Config, earlier: RunFolder) -> Config:
                 f"{earlier.path} had another `{table}`. Run its own config.toml, and change only "
                 "what the later stages read."
             )
-    return config.model_copy(update={"privacy": stored.privacy})
+    # The earlier run decides how its generator is prompted, and what that has learnt before.
+    generator = {"model": stored.generator.model, "control_code": stored.generator.control_code}
+    models = [ClientModel(name=stored.generator.model)]
+    return with_changes(
+        config, privacy=stored.privacy, generator=generator, clients={"models": models}
+    )
 
 
 def write_synthetic_set(
@@ -38,5 +51,19 @@ def write_synthetic_set(
 
 
 def ledger_of(run: RunFolder) -> Path:
-    """Return the data holder's ledger or, if that run continued another, its copy of it."""
-    return run.ledger(0) if run.ledger(0).exists() else run.ledger()
+    """Return the ledger that has spent the most."""
+    return max(_ledgers(run), key=lambda file: Ledger(file).epsilon())
+
+
+def copy_ledgers(earlier: RunFolder, folder: RunFolder) -> None:
+    """The costliest gives the run's ε. With further runs another may be, so all are kept."""
+    shutil.copyfile(ledger_of(earlier), folder.ledger())
+    for file in files if len(files := _ledgers(earlier)) > 1 else ():
+        copy = folder.path / file.relative_to(earlier.path)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+
+
+def _ledgers(run: RunFolder) -> list[Path]:
+    """A run that continued another has copies of that one's."""
+    return sorted(run.path.glob("clients/*/ledger.json")) or [run.ledger()]

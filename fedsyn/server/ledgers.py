@@ -37,7 +37,7 @@ def open_empty_ledgers(plan: Plan, folder: RunFolder, clients: Iterable[int]) ->
     if not (privacy := plan.config.dp_guarantee):
         return
     holders: list[int | None] = [None] if plan.spec.is_client_level_dp else []
-    if plan.lists_clients and not plan.deployed and not plan.config.generator.from_run:
+    if plan.lists_clients and not (plan.deployed or plan.skips_tuning):
         holders = [id for id in clients if plan.dataset.sizes[id] and plan.is_asked(id)]
     for holder in holders:
         Ledger(folder.ledger(holder)).open(terms_of(privacy, unit_of(plan.config, privacy)))

@@ -1,11 +1,9 @@
 """What a strategy works with: the clients, the global model and the generator."""
 
-import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from flwr.serverapp import Grid
@@ -16,8 +14,7 @@ from fedsyn.generation.backend import Chat
 from fedsyn.generation.backends import GeneratorSpec
 from fedsyn.generation.cache import CachingBackend
 from fedsyn.generation.generator import Generator, Sample
-from fedsyn.generation.prompts import Prompts
-from fedsyn.models.building import new_classifier, new_embedder
+from fedsyn.models.building import new_classifier, new_embedder, new_language_model
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.continuing import continue_from
 from fedsyn.models.embedder import Embedder
@@ -30,8 +27,9 @@ from fedsyn.problems import problem_of
 from fedsyn.runs.embedding_cache import scratch_of
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.plan import Plan
-from fedsyn.runs.synthetic import ledger_of, write_synthetic_set
-from fedsyn.runtime.devices import explaining_memory
+from fedsyn.runs.synthetic import copy_ledgers, write_synthetic_set
+from fedsyn.runs.tuned_generator import TunedGenerator
+from fedsyn.runtime.devices import Compute, explaining_memory
 from fedsyn.runtime.distributed import ProcessGroup
 from fedsyn.server.client_sampler import mean_request
 from fedsyn.server.clients import Clients
@@ -82,6 +80,10 @@ class Server:
         config, plan = self.config, self._plan
         task = replace(plan.task, label_names=labels or self.labels)
         return new_classifier(name, task, config, config.server, plan.compute)
+
+    def new_language_model(self) -> Classifier:
+        """Load the generator as clients begin to fine-tune it, on the CPU and not to be run."""
+        return new_language_model(self._plan.task, self.config, Compute.choose("cpu"), is_run=False)
 
     @cached_property
     def head(self) -> HeadFitter:
@@ -161,14 +163,12 @@ class Server:
     def inherit_ledger(self, earlier: RunFolder) -> None:
         """Count what an earlier run spent, for a strategy that continues that run's work."""
         if self.config.dp_guarantee:
-            shutil.copyfile(ledger_of(earlier), self.folder.ledger())
+            copy_ledgers(earlier, self.folder)
 
-    def use_generator(self, model: Path, requests: list[str]) -> None:
-        """Generate with that model, and with one plain prompt for each label of `generate`."""
+    def use_generator(self, tuned: TunedGenerator) -> None:
+        """Generate with it from now on. The labels of `generate` are then its histogram's cells."""
         ProcessGroup.current().shut_down()  # the other ranks' GPUs are needed no longer
-        prompts = Prompts("", "{label}", requests, {}, [""], [])
-        settings = self.config.generator.model_copy(update={"model": str(model), "cache": None})
-        self._spec = GeneratorSpec(settings, prompts, trainable=False)
+        self._spec = tuned.spec(self.config.generator)
 
     @property
     def has_generated(self) -> bool:

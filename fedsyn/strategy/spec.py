@@ -33,8 +33,9 @@ class Spec:
             raise ValueError(
                 "Client-level DP clips each client's weights, so it needs them singly."
             )
-        if self.tunes_generator and not self.is_centralized:
-            raise ValueError("Only a centralized strategy can train the generator on private rows.")
+        is_averaged = self.setting == "federated" and self.sends_weights
+        if self.tunes_generator and not (self.is_centralized or is_averaged):
+            raise ValueError("Clients that fine-tune the generator must send its weights.")
         if self.sends_weights and not (self.uses_clients and self.trains_clients):
             raise ValueError("Only clients that train a model have weights to send.")
 

@@ -1,85 +1,190 @@
-"""The server's stages. All that they read has left the data holder within ε."""
+"""The stages of the strategies that fine-tune the generator.
+
+Only `tune` reaches the rows. All that the later stages read has left the clients within ε.
+"""
 
 import math
-from collections.abc import Sequence
+from abc import abstractmethod
 from statistics import fmean, pstdev
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from fedsyn import Codes, RunFolder, Sample, Server, Supervised, read_versioned, write_json
+from fedsyn import (
+    ClientModel,
+    Codes,
+    Config,
+    Count,
+    Examples,
+    Holder,
+    InputError,
+    Payload,
+    RunFolder,
+    Sample,
+    Server,
+    Settings,
+    Share,
+    Strategy,
+    Supervised,
+    TunedGenerator,
+    client_step,
+    continuing,
+    with_changes,
+)
 
-FORMAT = 1
-HISTOGRAM = "histogram.json"
+Stage = Literal["tune", "generate", "classify"]
+STAGES: list[Stage] = ["tune", "generate", "classify"]
 
 
-class Synthesis:
-    def __init__(self, server: Server) -> None:
-        self.codes = Codes.of(server.config.data, server.labels)
-        self._server, self._folder = server, server.folder
-        earlier = server.config.generator.from_run
-        self._tuned = self._written = RunFolder(earlier) if earlier else server.folder
+class SynthesisSettings(Settings):
+    passes: Count = 3
+    """Each classifier trains on the synthetic texts for this many epochs."""
+    histogram_share: Share = 0.1
+    """This is the label histogram's share of ε, relative to fine-tuning."""
+    first: Stage = "tune"
+    """The run starts at this stage."""
+    last: Stage = "classify"
+    """The run stops after this stage."""
 
-    def keep(self, counts: Sequence[float]) -> None:
-        """Save the language model and the noisy histogram, so that no stage needs the rows."""
-        self._server.clients.export()
-        content = {"format": FORMAT, "columns": self.codes.columns, "counts": list(counts)}
-        write_json(self._folder.path / HISTOGRAM, content)
+    @property
+    def stages(self) -> list[Stage]:
+        return STAGES[STAGES.index(self.first) : STAGES.index(self.last) + 1]
 
-    def generate(self) -> dict[str, float]:
-        server, config = self._server, self._server.config
-        counts = read_versioned(self._tuned.path / HISTOGRAM, FORMAT, "a run folder")["counts"]
-        cells = np.repeat(
-            np.arange(len(counts)), allocate(counts, config.generator.texts_per_round)
+
+class Synthesis(Strategy):
+    """Fine-tune the generator, write a synthetic data set, and train the global model on it."""
+
+    settings_class = SynthesisSettings
+
+    settings: SynthesisSettings
+
+    @classmethod
+    def configure(cls, config: Config, settings: Any) -> Config:
+        earlier = config.generator.from_run
+        if not settings.stages:
+            raise InputError(f"The stage {settings.last!r} comes before {settings.first!r}.")
+        if (settings.first == "tune") == bool(earlier):
+            raise InputError(
+                f"Give generator.from-run and a later strategy.{config.strategy.name}.first "
+                "together, or neither."
+            )
+        rounds = 1 if earlier else config.rounds
+        config = with_changes(
+            config,
+            rounds=rounds,
+            clients={"models": [ClientModel(name=config.generator.model)]},
+            evaluation={"every": rounds},
+            privacy={"release_share": settings.histogram_share},
         )
-        # A model without a chat template gets the request, and a line break before its reply.
-        requests = [self.codes.prompt(cell).removesuffix("\n") for cell in range(len(self.codes))]
-        server.use_generator(self._tuned.model(0), requests)
-        records = list(map(self._record, server.generate(len(cells), cells.tolist())))
+        if not earlier:
+            return config
+        needed = "histogram.json" if settings.first == "generate" else "synthetic.csv"
+        if not (earlier / needed).is_file():
+            raise InputError(
+                f"To start at {settings.first!r}, {earlier} needs a {needed}; name another."
+            )
+        return continuing(config, RunFolder(earlier))
+
+    @classmethod
+    def releases(cls, rounds: int, settings: Any) -> int:
+        return int("tune" in settings.stages)
+
+    @classmethod
+    def trainings(cls, rounds: int, settings: Any) -> int:
+        return rounds if "tune" in settings.stages else 0
+
+    def __init__(self, server: Server, settings: SynthesisSettings) -> None:
+        super().__init__(server, settings)
+        self.ends_with_model = "classify" in settings.stages
+        if earlier := server.config.generator.from_run:
+            server.inherit_ledger(RunFolder(earlier))
+
+    @abstractmethod
+    def tune(self, number: int) -> None:
+        """Fine-tune the generator for that round."""
+
+    @abstractmethod
+    def save_generator(self) -> None:
+        """Put it into the run folder."""
+
+    def run_round(self, number: int) -> dict[str, float]:
+        server, stages = self.server, self.settings.stages
+        source = RunFolder(server.config.generator.from_run or server.folder.path)
+        if "tune" in stages:
+            self.tune(number)
+        if number < server.config.rounds:
+            return {}
+        if "tune" in stages:
+            self.count_labels()
+            self.save_generator()
+        figures = self.generate(TunedGenerator.of(source)) if "generate" in stages else {}
+        if "classify" in stages:
+            figures |= self.classify(server.folder if "generate" in stages else source)
+        return figures
+
+    def count_labels(self) -> None:
+        server = self.server
+        codes = Codes.of(server.config, server.labels)
+        cohort, request = server.clients.everyone(), Payload(codes.columns)
+        if server.config.federation.secure_aggregation:  # counts could exceed its range
+            most = max(client.examples for client in server.clients.all)
+            request.tensors["unit"] = torch.tensor(float(most))
+        counts = cohort.add_up(self.histogram, request, {"counts": [len(codes)]})["counts"]
+        counts = counts * request.tensors.get("unit", 1)
+        TunedGenerator.record(server.folder, codes, counts.tolist())
+
+    @client_step
+    @staticmethod
+    def histogram(holder: Holder, request: Payload) -> Payload:
+        """Every cell gets noise, the empty ones too."""
+        codes = Codes(request.values)
+
+        def shares(unit: Examples) -> torch.Tensor:
+            return torch.from_numpy(codes.cells_of(unit)).bincount(minlength=len(codes)) / len(unit)
+
+        counts = holder.private_sum(shares, len(codes), bound=1.0)
+        return Payload(tensors={"counts": counts / request.tensors.get("unit", 1)})
+
+    def generate(self, tuned: TunedGenerator) -> dict[str, float]:
+        server = self.server
+        cells = tuned.cells(server.config.generator.texts_per_round)
+        server.use_generator(tuned)
+        records = [self._record(own, tuned.codes) for own in server.generate(len(cells), cells)]
         server.close()
-        self._folder.add_texts(records)
-        self._written = self._folder
+        server.folder.add_texts(records)
         column = server.text_columns[0]
         rows = [{column: r["text"], **r["code"], "perplexity": r["perplexity"]} for r in records]
         server.publish_rows(rows)
         perplexities = [record["perplexity"] for record in records] or [0.0]
         return {"perplexity": fmean(perplexities), "perplexity_std": pstdev(perplexities)}
 
-    def classify(self, passes: int) -> dict[str, float]:
+    def classify(self, written: RunFolder) -> dict[str, float]:
         """The label's classifier is the run's model. Return the accuracy of each attribute's."""
-        server, test, scores = self._server, self._server.test, {}
-        if not (records := list(self._written.read_texts())):
+        server, test, scores = self.server, self.server.test, {}
+        if not (records := list(written.read_texts())):
             return {}  # the generator's tally ends the run
         texts = [(record["text"],) for record in records]
-        for place, (column, names) in enumerate(self.codes.columns.items()):
+        columns = Codes.of(server.config, server.labels).columns
+        for place, (column, names) in enumerate(columns.items()):
             ids = {name: number for number, name in enumerate(names)}
             objective = Supervised(torch.tensor([ids[r["code"][column]] for r in records]))
             model = server.new_model(server.config.server.model, names) if place else server.model
-            server.fit_afresh(model, texts, objective, passes, lambda done: 1.0)
+            server.fit_afresh(model, texts, objective, self.settings.passes, lambda done: 1.0)
             if place:
                 predicted = model.logits(model.read(test)).argmax(1).numpy()
                 scores[f"accuracy_{column}"] = float(
                     np.mean(predicted == test.label_columns[:, place])
                 )
-                model.save(self._folder.path / "attributes" / str(place))
+                model.save(server.folder.path / "attributes" / str(place))
         return scores
 
-    def _record(self, sample: Sample) -> dict[str, Any]:
-        (completion,), code = sample.trace, self.codes.values(sample.label)
+    def _record(self, sample: Sample, codes: Codes) -> dict[str, Any]:
+        (completion,), code = sample.trace, codes.values(sample.label)
         return {
-            "round": self._server.config.rounds,
+            "round": self.server.config.rounds,
             "label": next(iter(code.values())),
             "text": " ".join(sample.text[0].split()),
             "code": code,
             "perplexity": math.exp(-completion.log_prob / len(completion.token_ids)),
         }
-
-
-def allocate(counts: Sequence[float], total: int) -> np.ndarray:
-    """Divide `total` by largest remainder. Noisy counts may be negative, even all of them."""
-    weights = np.maximum(counts, 0.0) if max(counts) > 0 else np.ones(len(counts))
-    quotas = total * weights / weights.sum()
-    parts = np.floor(quotas).astype(np.int64)
-    parts[np.argsort(parts - quotas, kind="stable")[: total - parts.sum()]] += 1
-    return parts

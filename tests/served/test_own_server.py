@@ -54,7 +54,9 @@ def test_the_plugin_agrees_with_transformers_under_the_runner_that_gpus_use():
     subprocess.run([python, script], env=env, check=True)
 
 
-def test_a_fine_tuned_model_writes_its_synthetic_set_through_vllm(run_locally, own_vllm):
-    tuning = ["strategy.name=dp-synthetic-text", "rounds=1", "strategy.dp-synthetic-text.passes=10"]
+@pytest.mark.parametrize("name", ["dp-synthetic-text", "federated-generator"])
+def test_a_fine_tuned_model_writes_its_synthetic_set_through_vllm(run_locally, own_vllm, name):
+    tuning = [f"strategy.name={name}", "rounds=1", f"strategy.{name}.passes=10"]
+    tuning.append("generator.control-code=write {label} :")
     result = run_locally(*own_vllm, *tuning).read_result()
     assert result["generator_backend"] == "vllm" and result["accuracy"] > 0.9

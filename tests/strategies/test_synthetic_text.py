@@ -22,8 +22,8 @@ from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.clipping import trainable
 from fedsyn.privacy.step import DpSgd
 from fedsyn.runs.plan import Plan
+from fedsyn.runs.tuned_generator import allocate
 from fedsyn.training.private import can_ghost_clip
-from strategies.dp_synthetic_text.stages import allocate
 from tests import toy
 
 THINGS = ["film", "plot", "cast"]  # no row is about the cast
@@ -45,7 +45,7 @@ def settings(tmp_path_factory):
         *('data.labels=["negative", "positive"]', f"data.attributes.thing={THINGS}"),
         *("strategy.name=dp-synthetic-text", "rounds=1", "clients.epochs=10", f"{OWN}.passes=10"),
         *("clients.batch-size=100", "clients.learning-rate=1e-2", "generator.texts-per-round=200"),
-        "generator.no-repeat-ngram-size=0",
+        *("generator.no-repeat-ngram-size=0", "generator.control-code=write {label} :"),
     ]
 
 
@@ -90,7 +90,7 @@ def test_perplexity_is_that_of_the_saved_model(whole):
     model = transformers.AutoModelForCausalLM.from_pretrained(whole.model(0))
     tokenizer = transformers.AutoTokenizer.from_pretrained(whole.model(0))
     row = next(row for row in synthetic(whole) if len(row["text"].split()) == 4)
-    prompt = tokenizer.encode(f"{row['label']}\t{row['thing']}\n\n")
+    prompt = tokenizer.encode(f"write {row['label']}, {row['thing']} :")
     text = [*tokenizer.encode(row["text"]), tokenizer.eos_token_id]
     loss = model(
         torch.tensor([prompt + text]), labels=torch.tensor([[-100] * len(prompt) + text])

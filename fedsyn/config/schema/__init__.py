@@ -21,7 +21,7 @@ from fedsyn.config.schema.data import (
     PartitionConfig,
     ProblemName,
 )
-from fedsyn.config.schema.generator import GeneratorConfig, PromptConfig
+from fedsyn.config.schema.generator import PAPER_CODE, GeneratorConfig, PromptConfig
 from fedsyn.config.schema.membership import MembershipConfig
 from fedsyn.config.schema.privacy import (
     MAX_NOISE,

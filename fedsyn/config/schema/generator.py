@@ -19,11 +19,14 @@ from fedsyn.config.schema.base import (
 )
 
 MAX_EXAMPLES = 100
+PAPER_CODE = "paper"
 _KEY_ADVICE = "since the config is saved with the run; keys come from the environment"
 
 
 class GeneratorConfig(Settings):
     """These keys describe the writer of synthetic texts."""
+
+    SITUATIONAL = ("control_code", "int8")
 
     backend: Literal["transformers", "vllm", "openai"] = "transformers"
     """The generator runs on `transformers`, `vllm` or, frozen, an `openai`-compatible server."""
@@ -35,10 +38,16 @@ class GeneratorConfig(Settings):
     """Unusable texts are generated again, up to this fraction of `texts-per-round`."""
     batch_size: Count = 256
     """This many texts are sampled at once."""
+    int8: bool = True
+    """Unless it is false, `transformers` samples in 8-bit integers on x86 processors, if that
+    barely changes the model's predictions."""
     cache: File | None = None
     """Runs reuse an untrained generator's texts through this folder."""
     from_run: File | None = None
-    """A run that skips the first stages continues from this earlier run's folder."""
+    """Texts come from the generator that was fine-tuned in this run folder."""
+    control_code: Name = "Topic: {label}\nText:"
+    """In fine-tuning, this precedes each text. `{label}` is the label's wording and any attributes.
+    `paper` gives the codes and loss of Yue et al."""
     tuning_length: Annotated[int, Field(ge=8)] | None = None
     """Fine-tuning reads this many tokens of each row. Unset, it is `data.max-length`."""
 
@@ -50,6 +59,11 @@ class GeneratorConfig(Settings):
     """Sampling keeps this many of the likeliest tokens, or all if it is 0."""
     top_p: Share = 0.9
     """Sampling keeps the likeliest tokens up to this total probability."""
+    guidance: NonNegative = 0.0
+    """A fine-tuned generator's logits move this much further from those under another label's code
+    (classifier-free guidance). It doubles the work, and needs `transformers`."""
+    min_new_tokens: NonNegativeInt = 0
+    """A generated sentence cannot end within this many tokens. It needs `transformers`."""
     no_repeat_ngram_size: NonNegativeInt = 3
     """No n-gram of this length may repeat, counting the prompt. 0 allows repeats."""
 
@@ -98,6 +112,13 @@ class GeneratorConfig(Settings):
     request_fields: dict[str, JsonValue] = {}
     """The `openai` back end adds this table to each request."""
 
+    @field_validator("control_code")
+    @classmethod
+    def _names_the_label(cls, code: str) -> str:
+        if code != PAPER_CODE and re.findall(r"\{[\w-]*\}", code) != ["{label}"]:
+            raise ValueError(f'put {{label}} in it once and no other name, or give "{PAPER_CODE}"')
+        return code
+
     @field_validator("url")
     @classmethod
     def _is_a_plain_address(cls, url: str) -> str:
@@ -130,6 +151,8 @@ class GeneratorConfig(Settings):
             raise ValueError('the "openai" back end needs generator.url')
         if self.url and self.executable:
             raise ValueError("set either url, for a running server, or executable, to start one")
+        if (self.guidance or self.min_new_tokens) and self.backend != "transformers":
+            raise ValueError('guidance and min-new-tokens are only for the "transformers" back end')
         if self.request_fields and self.backend != "openai":
             raise ValueError('request-fields is only for the "openai" back end')
         return self

@@ -1,0 +1,89 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers.models import BPE
+
+from fedsyn.config.migration import migrated
+from fedsyn.config.schema import Config, TrainingConfig
+from fedsyn.data.codes import Codes
+from fedsyn.data.examples import Examples
+from fedsyn.models.adapter import merged_copy
+from fedsyn.models.language import LanguageModel
+from fedsyn.models.widening import compute_in_float32
+
+LORA = TrainingConfig(tuning="lora", dropout=0.0)
+CODES = Codes({"label": ["very_bad", "positive"]}, "write {label} : ", {"positive": "good"})
+ROWS = Examples([("the film is dull",), ("rich",), ("the plot\nis good",)], np.array([0, 1, 1]))
+
+
+@pytest.fixture
+def model(generator_folder, cpu):
+    model = LanguageModel.open(generator_folder, CODES, 64, cpu, 0, LORA)
+    for name, tensor in model.weights().items():
+        if "lora_B" in name:
+            torch.nn.init.normal_(tensor, std=0.1)
+    return model
+
+
+def test_codes_are_plain_words_or_the_papers():
+    columns = {"label": ["card_arrival", "top_up"], "stars": ["1", "five_stars"]}
+    assert Codes(columns, "On {label}: ", {"top_up": "topping up"}).prompts() == [
+        *("On card arrival, 1:", "On card arrival, five stars:"),
+        *("On topping up, 1:", "On topping up, five stars:"),
+    ]
+    assert Codes(columns, "paper", {"top_up": "topping up"}).prompt(3) == "top_up\tfive_stars\n\n"
+
+
+def test_a_stored_config_without_a_code_has_the_papers():
+    table = {"data": {"name": "sst2"}, "strategy": {"name": "dp-synthetic-text"}}
+    assert migrated(Config.model_validate(table)).generator.control_code == "paper"
+    table["generator"] = {"control-code": "{label}:"}
+    assert migrated(Config.model_validate(table)).generator.control_code == "{label}:"
+
+
+def test_a_rows_loss_is_that_of_its_text_and_its_end_alone(model):
+    losses = model.forward(model.read(ROWS).batch(np.arange(3)))
+    codes, encode = ["write very bad :", "write good :", "write good :"], model.tokenizer.encode
+    for loss, code, (text,) in zip(losses, codes, ROWS.texts, strict=True):
+        body = [*encode(text.replace("\n", " ")), model.tokenizer.eos_token_id]
+        ids, labels = encode(code) + body, [-100] * len(encode(code)) + body
+        expected = model.network(torch.tensor([ids]), labels=torch.tensor([labels])).loss
+        assert loss.item() == pytest.approx(expected.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("scheme", ["always", "never"])
+def test_one_space_parts_a_code_from_its_text(model, scheme):
+    """Some tokenizers put a space before every text, and some do not."""
+    letters = ["<end>", *"▁:abcdefghijklmnopqrstuvwxyz"]
+    core = Tokenizer(BPE({letter: id for id, letter in enumerate(letters)}, []))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    model.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
+    ids = model.read(ROWS).batch(np.array([1]))["input_ids"][0].tolist()
+    assert ids == [*model.tokenizer.encode("write good : rich"), 0]
+
+
+def test_the_merged_copy_for_a_server_is_the_tuned_model(model, generator_folder, tmp_path):
+    ids = model.read(ROWS).batch(np.array([0]))["input_ids"]
+    model.save(tmp_path / "adapter")
+    with merged_copy(generator_folder, tmp_path / "adapter") as folder:
+        served = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids).logits
+    torch.testing.assert_close(served, model.network(ids).logits, atol=1e-4, rtol=0)
+
+
+def test_weights_in_16_bits_give_the_gradients_of_float32(model):
+    for parameter in (own for own in model.network.parameters() if not own.requires_grad):
+        parameter.data = parameter.data.bfloat16()
+    wide, batch = copy.deepcopy(model), model.read(ROWS).batch(np.arange(3))
+    wide.network.float()
+    compute_in_float32(model.network)
+
+    def gradients(own):
+        trained = [parameter for parameter in own.network.parameters() if parameter.requires_grad]
+        return torch.autograd.grad(own.forward(batch).sum(), trained)
+
+    torch.testing.assert_close(gradients(model), gradients(wide))
+    assert model.network.model.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
