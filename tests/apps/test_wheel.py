@@ -1,10 +1,12 @@
-"""The wheel in an environment of its own, used from a folder that is no checkout."""
+"""The installed package in an environment of its own, used from a folder that is no checkout."""
 
 import csv
 import io
 import os
 import subprocess
 import sys
+import sysconfig
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -15,16 +17,21 @@ from tests import toy
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.slow
-def test_from_a_spreadsheets_export_to_predictions_and_a_report(tmp_path, toy_config):
+def caller(folder):
     unwanted = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")  # each process would compile PyTorch anew
     env = {key: value for key, value in os.environ.items() if key not in unwanted}
 
     def call(*command):
-        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
+    return call
+
+
+@pytest.mark.slow
+def test_from_a_spreadsheets_export_to_predictions_and_a_report(tmp_path, toy_config):
+    call = caller(tmp_path)
     pip, fedsyn = [sys.executable, "-m", "pip"], tmp_path / "venv/bin/fedsyn"
     call(*pip, "wheel", "--no-deps", ROOT)
     call(sys.executable, "-m", "venv", "--without-pip", "venv")
@@ -59,3 +66,39 @@ def test_from_a_spreadsheets_export_to_predictions_and_a_report(tmp_path, toy_co
     # These import what fedridge does not: the generator, Opacus and the accountant.
     private = ['data.labels=["negative", "positive"]', "privacy.epsilon=8", "clients.steps=2"]
     call(fedsyn, "run", toy_config, *private, "rounds=1", "--engine", "local", "--out", "private")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_runs_on_ray_and_finds_its_configs(tmp_path, source):
+    """The dependencies are this environment's. A git URL installs the last commit."""
+    call, venv = caller(tmp_path), tmp_path / "venv"
+    pip, fedsyn = [sys.executable, "-m", "pip"], venv / "bin/fedsyn"
+    call(sys.executable, "-m", "venv", "--without-pip", venv)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": venv}))
+    # A folder that is added in this way does not bring its editable installs.
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    if source == "wheel":
+        call(*pip, "wheel", "--no-deps", ROOT)
+    own = next(tmp_path.glob("*.whl"), f"fedsyn[demo] @ git+{ROOT.as_uri()}")
+    flower = f"flwr=={metadata.version('flwr')}"  # whose commands must start the new interpreter
+    options = ["--no-deps", "--ignore-installed", "--no-compile"]
+    call(*pip, "--python", venv / "bin/python", "install", *options, own, flower)
+    assert str(packages) in call(venv / "bin/python", "-c", "import fedsyn; print(fedsyn.__file__)")
+
+    def configs(folder):
+        return {file.relative_to(folder) for file in folder.rglob("*.toml")}
+
+    expected = configs(ROOT / "configs")
+    if source == "git":
+        listed = call("git", "-C", ROOT / "configs", "ls-tree", "-r", "--name-only", "HEAD")
+        expected = {Path(name) for name in listed.split() if name.endswith(".toml")}
+    assert configs(packages / "fedsyn/configs") == expected
+
+    toy.write_reviews(tmp_path / "reviews.csv", 200, seed=1)
+    toy.write_reviews(tmp_path / "new.csv", 50, seed=2)
+    toy.save_classifier(tmp_path / DEFAULT_EMBEDDER, "bert", positions=512)
+    call(fedsyn, "init", "reviews.csv", "--text", "text", "--label", "label")
+    call(fedsyn, "run", "fedsyn.toml", "--engine", "ray", "--out", "run")
+    rows = list(csv.DictReader(io.StringIO(call(fedsyn, "predict", "run", "new.csv"))))
+    assert len(rows) == 50 and sum(row["prediction"] == row["label"] for row in rows) > 45
