@@ -27,7 +27,7 @@ class FedMD(Strategy):
     @classmethod
     def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
         texts = config.rounds * config.generator.texts_per_round
-        return texts * sizes.logits, texts * (2 * sizes.text + sizes.logits)
+        return texts * sizes.logits, texts * (sizes.text + sizes.logits)
 
     def run_round(self, number: int) -> dict[str, float]:
         cohort = self.server.clients.sample(number)

@@ -50,7 +50,7 @@ class FedSTG(Strategy):
     @classmethod
     def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
         texts = config.rounds * config.generator.texts_per_round
-        distillation = 0 if settings.client_passes == 0 else sizes.text + 2 * sizes.logits
+        distillation = 0 if settings.client_passes == 0 else 2 * sizes.logits
         return texts * sizes.logits, texts * (sizes.text + distillation)
 
     def run_round(self, number: int) -> dict[str, float]:

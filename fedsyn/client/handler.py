@@ -1,102 +1,40 @@
 """What a client does for a request."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, replace
-from functools import cached_property, partial
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
 
-from fedsyn.client.attacks import forged
-from fedsyn.client.store import Outcome
-from fedsyn.client.worker import Worker, simulated_worker
-from fedsyn.config.schema import ClientsConfig, PrivacyConfig
+from fedsyn.client.transaction import Change, Transaction
+from fedsyn.config.schema import PrivacyConfig
 from fedsyn.data.examples import Examples, Text
 from fedsyn.data.units import units_of
 from fedsyn.models.classifier import Classifier
 from fedsyn.models.sentence_classifier import SentenceClassifier
 from fedsyn.models.tokens import Inputs
-from fedsyn.privacy.accounting import Phase
-from fedsyn.privacy.budget import Budget
-from fedsyn.privacy.ledger import Kind, Ledger
 from fedsyn.problems import Scores
-from fedsyn.protocol.messages import PRETRAINED, Payload, RequestHeader, Usage
+from fedsyn.protocol.messages import PRETRAINED
 from fedsyn.runs.breakdown import write_breakdown
-from fedsyn.runs.budgets import budget_of
 from fedsyn.runs.embedding_cache import kept_embeddings, scratch_of
-from fedsyn.runtime.devices import explaining_memory, torch_threads
-from fedsyn.runtime.distributed import ProcessGroup
 from fedsyn.training.averaging import Weights
 from fedsyn.training.objectives import DistillationLoss, balanced_mean, objective_of
 from fedsyn.training.schedules import schedule_of
 from fedsyn.training.synthetic_negatives import fill_missing_classes
 from fedsyn.training.trainer import Trainer
-from fedsyn.utils.errors import Declined, RunError
-from fedsyn.utils.seeds import derive_seed, random_stream
+from fedsyn.utils.errors import Declined
+from fedsyn.utils.seeds import random_stream
 
 if TYPE_CHECKING:
     from fedsyn.privacy.step import DpSgd
 
 CENTRING_ROWS = 1000
-MEMORY_ADVICE = "Lower {batch}, clients.at-once or data.max-length"
-
-Change = Callable[[Trainer], Payload | None]  # trains a model, and may return a reply
 
 
-class RequestHandler:
-    """One client while it handles one request. A deployed site passes its own worker."""
-
-    def __init__(self, header: RequestHeader, worker: Worker | None = None) -> None:
-        self.header = header
-        self.worker = worker or simulated_worker(header)
-        by_server = self.worker.strategy.spec.is_client_level_dp
-        self.privacy = None if by_server else self.worker.config.dp_guarantee
-        self.ledger = Ledger(self.worker.folder.ledger(header.client), self._planned)
-        self.process_group = ProcessGroup.current()
-        self.charge = partial(
-            self.ledger.charge, run=header.run, request=header.request, pending=header.key
-        )
-        self.settings = self.worker.config.clients.settings_of(header.client)
-        self.store = self.worker.store(header.client)
-        self.seed = derive_seed(self.worker.config.seed, header.client, header.request)
-        self.used_up = False
-
-    @contextmanager
-    def at_work(self) -> Iterator[None]:
-        """Surround all the requests of a message, of which this is the first."""
-        batch = "privacy.physical-batch-size" if self.privacy else "clients.batch-size"
-        self.worker.compute.reset_peak_memory()
-        with ExitStack() as stack:
-            if not self.worker.strategy.spec.is_client_level_dp:  # a file would show who took part
-                stack.enter_context(self.store.alone())
-                with self._spending():  # settles what a killed process stored, before any replay
-                    if self.privacy:
-                        self.ledger.check_not_older(self.store.ledger_entries())
-                    self.store.prune(self.header, private=self.privacy is not None)
-            stack.enter_context(torch_threads(self.settings.threads))
-            stack.enter_context(explaining_memory("at work", MEMORY_ADVICE.format(batch=batch)))
-            yield
-
-    def usage(self, used_up: bool) -> Usage:
-        compute = self.worker.compute
-        memory = None if self.worker.config.dp_guarantee else compute.peak_memory()
-        if not self.privacy:
-            return Usage(compute.name, memory)
-        spent, own_noise = self.ledger.epsilon(), self.ledger.own_noise_epsilon()
-        return Usage(compute.name, memory, spent, used_up, own_noise)
-
-    @property
-    def classifier(self) -> Classifier:
-        return self.worker.classifier(self.header.client, self.header.version)
-
-    @cached_property
-    def state(self) -> Weights:
-        """What the strategy keeps at this client. It is stored with each version of the model."""
-        version = self.header.version
-        return self.store.read(version, ["state"]).state if version else {}
+class RequestHandler(Transaction):
+    """The work that requests ask for, such as training, scoring and exporting."""
 
     def head_embeddings(self) -> torch.Tensor:
         """Embed its rows with the embedder beneath the run's closed-form head.
@@ -170,15 +108,10 @@ class RequestHandler:
         from_there(trainer)
         return self.as_sent(trainer.classifier.trained(), weights)
 
-    def as_sent(self, reply: Weights, start: Weights) -> Weights:
-        """Return a reply's tensors, which only a simulated attacker changes."""
-        attack = self.worker.config.attack
-        is_forging = attack.kind_of(self.header.client) in ("scale", "random")
-        return forged(reply, start, attack, self.seed) if is_forging else reply
-
     def score(self, texts: list[Text], centred: bool) -> torch.Tensor:
         if centred and self.worker.config.dp_guarantee:
             raise Declined("Centring reads its rows without noise, and the run is private.")
+        self.store.commit_texts(self.header.key, texts)  # distillation may refer to them
         model = self.classifier
         logits = model.logits(self.worker.shared_tokens(self.header.client, model, texts))
         logits = logits - self._centre() if centred else logits
@@ -194,17 +127,6 @@ class RequestHandler:
     def distil_by(self, change: Change) -> None:
         # A new optimizer for every exchange would turn Adam into sign descent.
         self.update(change, self.settings.for_distilling(), keep_optimizer=True)
-
-    def once(self, answer: Callable[[], Payload]) -> Payload:
-        """Compute the reply at the request's first delivery, and return the stored one later."""
-        if not self.store.has(self.header.key):
-            with self._spending():
-                reply = answer() or Payload()
-                values = {"reply": reply.values, **self._accounts()}
-                self.store.commit(self.header.key, Outcome(reply.tensors, values=values))
-        stored = self.store.read(self.header.key)
-        self.used_up = stored.values["used_up"]
-        return Payload(stored.values["reply"], self.as_sent(stored.tensors, {}))
 
     def evaluate(self) -> Scores:
         client, version = self.header.client, self.header.version
@@ -225,14 +147,11 @@ class RequestHandler:
     def export(self, as_global: bool) -> None:
         """Save the working state as a model folder."""
         client, folder, model = self.header.client, self.worker.folder, self.classifier
-        model.save(folder.model(None if as_global else client))
+        is_adapter = self.worker.strategy.spec.tunes_generator and self.settings.tuning == "lora"
+        model.save(folder.adapter if is_adapter else folder.model(None if as_global else client))
         if as_global:
             task, answers = self.worker.task, self.worker.evaluator(client, model).answers(model)
             write_breakdown(folder, task.problem, task.label_names, *answers)
-
-    def budget(self) -> Budget:
-        client = self.header.client
-        return budget_of(self.worker.config, client, self.worker.dataset.sizes[client])
 
     def _centre(self) -> torch.Tensor:
         """Estimate its label prior, as its mean logits on a class-balanced sample of its rows."""
@@ -250,28 +169,6 @@ class RequestHandler:
         self.process_group.all_reduce(
             head if self.process_group.is_main else [tensor.zero_() for tensor in head]
         )
-
-    def _planned(self, kind: Kind) -> list[Phase]:
-        return [self.budget().release] if kind == "sum" else self.budget().all_phases()
-
-    def _accounts(self) -> dict[str, int]:
-        """These are stored with a result, so that an older copy of the ledger is noticed."""
-        entries = len(self.ledger.phases()) if self.privacy and self.process_group.is_main else 0
-        return {"used_up": self.used_up, "entries": entries}
-
-    def _spending(self) -> AbstractContextManager[None]:
-        is_paying = self.privacy and self.process_group.is_main
-        return self.ledger.spending(self.store.has) if is_paying else nullcontext()
-
-    def may_train(self) -> bool:
-        """Say whether enough ε is left for this training and for the sums still to come."""
-        if self.privacy and self.process_group.is_main:
-            budget = self.budget()
-            made = self.ledger.steps_like(budget.release, "sum")
-            to_come = replace(budget.release, steps=max(budget.release.steps - made, 0))
-            training, request = budget.phases(self.header.round), self.header.request
-            self.used_up = self.ledger.is_used_up({"training": training, "sum": [to_come]}, request)
-        return not self.used_up
 
     def fit_own_rows(self, trainer: Trainer, borrowed: Sequence[Text] = ()) -> None:
         client, model = self.header.client, trainer.classifier
@@ -305,43 +202,10 @@ class RequestHandler:
         ghost_clipping = self.worker.can_ghost_clip(self.header.client, trainer.classifier)
         if trainer.custom_loss and trainer.custom_loss.reads_parameters(trainer.classifier):
             ghost_clipping = False
+        if not ghost_clipping and noise.gradients != "one-at-a-time":
+            self.worker.one_at_a_time.add(self.header.client)
         # A low-batch proxy run promises nothing, and so has no ledger.
         charge = self.charge if self.privacy else lambda phase: None
         return DpSgd(
             noise, self.budget(), charge, ghost_clipping, self.header.round, self.process_group
         )
-
-    def update(
-        self,
-        change: Change,
-        settings: ClientsConfig,
-        keep_optimizer: bool,
-        overwrites: bool = False,
-    ) -> Payload:
-        """Take the model to its next version, once, however often the request is delivered."""
-        client, version, key = self.header.client, self.header.version, self.header.key
-        if self.store.has(key):
-            stored = self.store.read(key, ["reply"])
-            self.used_up = stored.values["used_up"]
-            return Payload(stored.values.get("reply", {}), stored.reply)
-        trainer = Trainer(self.worker.classifier(client, None if overwrites else version), settings)
-        if keep_optimizer and version:
-            trainer.load_optimizer_state(self.store.read(version, ["moments"]).moments)
-        self.worker.mark(client, None)
-        with self._spending():
-            reply = change(trainer) or Payload()
-            moments = trainer.optimizer_state() if keep_optimizer else {}
-            state, sent = _copied(self.state), _copied(reply.tensors)
-            values = {"reply": reply.values, **self._accounts()}
-            if self.process_group.is_main:
-                weights = trainer.classifier.weights()
-                self.store.commit(key, Outcome(weights, moments, state, sent, values))
-        self.worker.mark(client, key)
-        return Payload(reply.values, sent)
-
-
-def _copied(tensors: Weights) -> Weights:
-    """A strategy's tensors may share memory, which safetensors refuses."""
-    if wrong := [name for name, own in tensors.items() if not isinstance(own, torch.Tensor)]:
-        raise RunError(f"State and a reply's tensors must be tensors, and {wrong[0]!r} is not one.")
-    return {name: own.detach().to("cpu", copy=True).contiguous() for name, own in tensors.items()}

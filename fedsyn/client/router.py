@@ -93,7 +93,7 @@ class Router:
             with handlers[0].at_work():
                 for handler, request in zip(handlers, batch.requests, strict=True):
                     step = self._steps[handler.header.kind]
-                    answer = step(handler, request.body.decode()) or Payload()
+                    answer = step(handler, handler.read(request.body)) or Payload()
                 usage = handlers[0].usage(any(handler.used_up for handler in handlers))
         except Exception as error:
             if site or not config.dp_guarantee:

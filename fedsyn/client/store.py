@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from fedsyn.protocol.messages import RequestHeader
@@ -74,19 +75,29 @@ class ClientStore:
                 f"It cannot write to {self.folder} ({error}). Is the disk full?"
             ) from error
 
+    def commit_texts(self, key: str, texts: Sequence[Sequence[str]]) -> None:
+        """They go into a tensor, since the header of a safetensors file is limited in size."""
+        content = torch.frombuffer(bytearray(json.dumps(texts).encode()), dtype=torch.uint8)
+        self.commit(key, Outcome({"texts": content}))
+
+    def read_texts(self, key: str) -> list[Any]:
+        return json.loads(self.read(key).tensors["texts"].numpy().tobytes())
+
     def prune(self, header: RequestHeader, private: bool) -> None:
         """Delete older results, except those that a resumed server would ask for.
 
         Those are the checkpoint's version and whatever has cost ε since. The rest can be redone.
+        The texts that were scored last stay too, since a request may refer to them.
         """
         remove_drafts(self.folder)
         now = int(header.key.partition("-")[0])
+        in_use = header.version, header.kept, header.scored
         for file in self.folder.glob("[0-9]*.safetensors"):
             turn, action, _ = file.stem.split("-")
             is_paid_for = (
-                private and action not in ("distil", "load") and int(turn) > header.settled
+                private and action not in ("distil", "load", "score") and int(turn) > header.settled
             )
-            if int(turn) < now and not (is_paid_for or file.stem in (header.version, header.kept)):
+            if int(turn) < now and not (is_paid_for or file.stem in in_use):
                 file.unlink()
 
     def _open(self, key: str) -> Any:

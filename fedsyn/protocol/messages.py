@@ -17,7 +17,7 @@ from fedsyn.utils.errors import printable
 if TYPE_CHECKING:
     from torch import Tensor
 
-PROTOCOL = 3  # a site and its server must have the same version
+PROTOCOL = 4  # a site and its server must have the same version
 PRETRAINED = ""  # the version of a model that no request has changed
 MASKING = "masking"  # the record in which a stage of secure aggregation travels
 # Of a sum with shared noise: the number of shares, each tensor's unit, and a name for the noise.
@@ -83,6 +83,7 @@ class RequestHeader:
     key: str = ""  # turn-action-digest: equal only for the same request of the same version
     kept: str = PRETRAINED  # the version in the server's checkpoint
     settled: int = 0  # the last turn before that checkpoint
+    scored: str = ""  # the key of the request whose texts this client still holds
     cache_key: str = ""  # encrypts what a client keeps of its embeddings; new in every attempt
     # For a simulated client alone:
     folder: str = ""  # where it finds the config, its rows and its state
@@ -97,6 +98,7 @@ class RequestHeader:
             (rf"(\d+-{re.escape(self.action)}-[0-9a-f]+)?", self.key),
             (version, self.version),
             (version, self.kept),
+            (r"(\d+-score-[0-9a-f]+)?", self.scored),
         ]
         if not all(re.fullmatch(form, name) for form, name in forms):
             raise ValueError("The request's header is malformed.")
@@ -144,7 +146,9 @@ class RequestBatch:
     def content(self) -> RecordDict:
         content = RecordDict({MASKING: self.masking} if self.masking else {})
         for prefix, request in zip(_prefixes(len(self.requests)), self.requests, strict=True):
-            content[f"{prefix}header"] = ConfigRecord(asdict(request.header))
+            # Without its empty fields, a greeting can be read by a site of another version.
+            header = {name: own for name, own in asdict(request.header).items() if own != ""}
+            content[f"{prefix}header"] = ConfigRecord(header)
             content.update({prefix + name: own for name, own in request.body.records.items()})
         return content
 

@@ -14,11 +14,9 @@ from fedsyn.report.drawing import Chart, capital
 from fedsyn.report.rows import ReportedRun, Row
 from fedsyn.report.tables import Verdict
 from fedsyn.report.texts import text_of
-from fedsyn.runs.held_out import HeldOut
+from fedsyn.runs.held_out import MAX_LISTED, HeldOut
 from fedsyn.runs.scores import IN_TABLES, problem_in, score_names, score_text
 from fedsyn.utils.files import read_versioned
-
-MAX_CLIENTS = 50
 
 # The template is in this module because a Flower bundle carries no HTML files.
 TEMPLATE = """\
@@ -222,6 +220,8 @@ def _heading(row: Row) -> str:
 def _client_tables(rows: Sequence[Row]) -> Iterator[tuple[str, list[str], list[list[str]]]]:
     for row in (row for row in rows if row.runs[0].has_clients):
         clients, guarantee = row.runs[0].result["clients"], row.guarantee
+        if len(clients) > MAX_LISTED:  # Those that were scored come first.
+            clients = sorted(clients, key=lambda client: client.get(row.runs[0].metric) is None)
         size = "Disclosed size" if guarantee.unit else "Rows"
         problem = problem_in(row.runs[0].result)
         keys, names = IN_TABLES[problem], score_names(problem)
@@ -230,7 +230,7 @@ def _client_tables(rows: Sequence[Row]) -> Iterator[tuple[str, list[str], list[l
             [str(client["id"]), client["model"], f"{client['examples']:,}"]
             + ["" if client.get(k) is None else score_text(k, client[k]) for k in keys]
             + ([round_up(client["epsilon"])] if row.is_private else [])
-            for client in clients[:MAX_CLIENTS]
+            for client in clients[:MAX_LISTED]
         ]
-        shown = f" (the first {MAX_CLIENTS} of {len(clients):,})" * (len(clients) > MAX_CLIENTS)
+        shown = f" (the first {MAX_LISTED} of {len(clients):,})" * (len(clients) > MAX_LISTED)
         yield _heading(row) + shown, header + [f"ε per {guarantee.unit}"] * row.is_private, lines

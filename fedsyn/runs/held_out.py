@@ -7,7 +7,7 @@ from fedsyn.runs.folder import Record
 from fedsyn.runs.scores import metric_in, problem_in, score_names
 
 MODELS = {"global": "global model", "own": "own model", "alone": "training alone"}
-MAX_CLIENTS = 50
+MAX_LISTED = 50  # A table of clients has at most this many lines.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class HeldOut:
             [f"client {id}", _rows(by_client[id])]
             + [f"{scores[id][model]:.3f}" if model in scores[id] else "" for model in shown]
             + [f"{own[id]:+.3f}" if id in own else "" for own in gains.values()]
-            for id in order[:MAX_CLIENTS]
+            for id in order[:MAX_LISTED]
         ]
         name, worst = score_names(problem_in(result))[metric], order[0]
         header = [f"{name} on held-out rows", "rows", *map(MODELS.__getitem__, shown)]

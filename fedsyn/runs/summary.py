@@ -81,6 +81,8 @@ def _scores(result: Record) -> str:
         return [who, model, examples, *figures, *([] if spent is None else [round_up(spent)])]
 
     clients = [] if result["pooled"] else result["clients"]
+    if len(clients) > MAX_CLIENT_ROWS:  # Those that were scored come first.
+        clients = sorted(clients, key=lambda client: client[main] is None)
     rows = [row("global", result["global_model"], "", result)] if result["global_model"] else []
     rows += [
         row(f"client {client['id']}", client["model"], f"{client['examples']:,}", client)

@@ -22,7 +22,8 @@ from fedsyn.training.robust import robust_mean, tolerated
 from fedsyn.utils.errors import RunError
 
 if TYPE_CHECKING:
-    from fedsyn.server.clients import ClientInfo, Clients
+    from fedsyn.server.client_info import ClientInfo
+    from fedsyn.server.clients import Clients
     from fedsyn.strategy import Step
 
 T = TypeVar("T")

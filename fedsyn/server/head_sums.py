@@ -10,7 +10,7 @@ from torch import Tensor
 from fedsyn.privacy.sizes import size_phase
 from fedsyn.protocol.messages import Payload
 from fedsyn.runs.budgets import budget_of
-from fedsyn.server.clients import ClientInfo
+from fedsyn.server.client_info import ClientInfo
 from fedsyn.server.cohort import Cohort
 from fedsyn.server.validation import Shapes
 from fedsyn.strategy import Step

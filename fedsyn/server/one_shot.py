@@ -12,7 +12,8 @@ from fedsyn.protocol.messages import Payload
 from fedsyn.runs.budgets import opening_epsilon
 from fedsyn.runs.kept_sums import FEATURES, KeptSums, stamp_of_rows, terms_of_sums
 from fedsyn.runs.plan import Plan
-from fedsyn.server.clients import ClientInfo, Clients
+from fedsyn.server.client_info import ClientInfo
+from fedsyn.server.clients import Clients
 from fedsyn.server.cohort import Cohort
 from fedsyn.server.head_fitter import HeadFitter
 from fedsyn.server.head_sums import HeadSums, Keep

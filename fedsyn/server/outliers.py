@@ -18,7 +18,7 @@ from fedsyn.training.averaging import Weights
 from fedsyn.training.robust import distance
 
 if TYPE_CHECKING:
-    from fedsyn.server.clients import ClientInfo
+    from fedsyn.server.client_info import ClientInfo
 
 Finding = tuple[int, str]  # a client's id, and how it stands out
 

@@ -10,7 +10,8 @@ from fedsyn.server.validation import Shapes
 from fedsyn.training.averaging import Weights
 
 if TYPE_CHECKING:
-    from fedsyn.server.clients import ClientInfo, Work
+    from fedsyn.server.client_info import ClientInfo
+    from fedsyn.server.messenger import Work
 
 T = TypeVar("T")
 

@@ -41,7 +41,8 @@ from fedsyn.training.averaging import Weights
 from fedsyn.utils.errors import RunError
 
 if TYPE_CHECKING:
-    from fedsyn.server.clients import ClientInfo, Clients
+    from fedsyn.server.client_info import ClientInfo
+    from fedsyn.server.clients import Clients
     from fedsyn.server.queries import Query
 
 FLOWERS_WORKFLOW = "flwr.server.workflow.secure_aggregation.secaggplus_workflow"

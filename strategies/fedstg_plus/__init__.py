@@ -63,8 +63,8 @@ class FedSTGPlus(Strategy):
     @classmethod
     def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
         written, spliced, taught = cls._counts(config, settings)
-        received = (written + taught) * sizes.text + spliced * min(sizes.text, SPLICE_BYTES)
-        return (written + spliced) * sizes.logits, received
+        received = written * sizes.text + spliced * min(sizes.text, SPLICE_BYTES)
+        return (written + spliced) * sizes.logits, received + taught * sizes.logits
 
     @classmethod
     def synthetic_texts(cls, config: Config, settings: Any) -> tuple[float, float]:

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from fedsyn import RunError
+from fedsyn import Cohort, Payload, RunError
 from fedsyn.client import worker
 from fedsyn.client.handler import RequestHandler
 from fedsyn.client.store import ClientStore
@@ -114,6 +114,41 @@ def test_traffic_is_the_texts_down_and_the_logits_up(connect):
     assert clients.transport.bytes_down == pytest.approx(
         4 * 1000 * len('["the film is good"],'), rel=0.01
     )
+
+
+@pytest.mark.parametrize("grid", [LocalGrid, Twice, NewWorkerEachTime])
+def test_scored_texts_are_not_sent_again_and_teach_the_same(connect, grid):
+    def distilled(scored, grid):
+        clients, _ = connect(grid=grid)
+        cohort = clients.sample(1)
+        list(cohort.score(scored))
+        cohort.train()
+        before = clients.transport.bytes_down
+        cohort.distil(texts, OBJECTIVE, passes=1)
+        size, last = (clients.transport.bytes_down - before) / 4, clients.all[3].version
+        return size, last, store_of(clients, 3).read(last).tensors
+
+    texts = [(text + " and dull" * 100,) for (text,) in TEXTS]
+    in_full, key, expected = distilled(texts[::-1], LocalGrid)
+    size, same_key, weights = distilled([*texts, ("bad",)], grid)
+    assert size < 400 and in_full > 2700 and same_key == key
+    torch.testing.assert_close(weights, expected, atol=0, rtol=0)
+
+
+def test_a_client_gets_the_texts_unless_it_has_scored_them_since_the_checkpoint(connect):
+    clients, _ = connect()
+    list(Cohort(clients, clients.all[:2]).score(TEXTS))
+
+    def carry_texts():
+        step = Payload({"step": "any", "values": {"texts": TEXTS}})
+        batches = clients.batches("train.distil", clients.all, step, "")
+        return [b"very dull" in batch.requests[-1].body.values for batch in batches]
+
+    assert carry_texts() == [False, False, True, True]
+    clients.settle()
+    assert all(carry_texts())
+    clients.sample(1).train()
+    assert not list(store_of(clients, 0).folder.glob("*-score-*"))
 
 
 def test_a_missing_reply_names_the_client(connect):

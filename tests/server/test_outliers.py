@@ -3,7 +3,7 @@
 import torch
 
 from fedsyn.problems import SINGLE_LABEL
-from fedsyn.server.clients import ClientInfo
+from fedsyn.server.client_info import ClientInfo
 from fedsyn.server.outliers import LogitComparison, UpdateComparison, outliers_by_score
 
 

@@ -101,6 +101,8 @@ class EvaluationConfig(Settings):
 
     every: Count = 1
     """Models are scored once in this many rounds, and after the last."""
+    clients: Count = 100
+    """A simulation scores at most this many clients, drawn by the seed."""
     alone: bool = True
     """Each client also trains alone as a baseline, which can double its work."""
     held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.0

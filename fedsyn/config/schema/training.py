@@ -160,7 +160,8 @@ class ClientsConfig(TrainingConfig):
     state_folder: File | None = None
     """Clients keep their working state here instead of the run folder."""
     keep_models: bool = True
-    """Each simulated client's model is saved with the run."""
+    """Each simulated client's model is saved with the run. Where weights are averaged without
+    noise, only those that `evaluation.clients` scores are."""
     timeout: Positive = 6 * 3600.0
     """A site has this many seconds for each reply. A simulated client fails after this long without
     any reply, except on the `local` engine."""
