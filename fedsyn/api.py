@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -66,6 +67,31 @@ class Result:
         model, batches = self._logits(texts, client)
         return [own for logits in batches for own in model.predictions(logits)]
 
+    def generate(
+        self,
+        count: int = 100,
+        overrides: Iterable[str] = (),
+        *,
+        labels: Iterable[str] = (),
+        balanced: bool = False,
+        seed: int | None = None,
+        out: str | Path | None = None,
+    ) -> list[dict[str, Any]]:
+        """Do what `fedsyn generate` does, and return the rows. `out` gets them too."""
+        os.environ.update(NO_TELEMETRY)
+        from fedsyn.runs.generate import Generation
+
+        folder, rows = RunFolder(self.folder), list[dict[str, Any]]()
+        generation = Generation(folder, count, _listed(labels), balanced, seed, _listed(overrides))
+        with generation.file(Path(out)) if out else nullcontext(lambda rows: None) as save:
+
+            def add(batch: list[dict[str, Any]]) -> None:
+                save(batch)
+                rows.extend(batch)
+
+            generation.write(add)
+        return rows
+
     def _logits(self, texts: Texts, client: int | None) -> "tuple[SavedModel, list[Tensor]]":
         from fedsyn.runs.saved import SavedModel, batches_of
 
@@ -89,7 +115,7 @@ def run(
     extend: str | Path | None = None,
 ) -> Result:
     """Do what `fedsyn run` does. Raise InputError before any training, or RunError during it."""
-    overrides = [overrides] if isinstance(overrides, str) else list(overrides)
+    overrides = _listed(overrides)
     if isinstance(config, Config) and overrides:
         raise InputError("Give the overrides to load_config, which made that Config.")
     if engine not in ("local", "ray"):
@@ -119,3 +145,7 @@ def open_run(folder: str | Path) -> Result:
         stored.read_metrics(),
         record,
     )
+
+
+def _listed(words: Iterable[str]) -> list[str]:
+    return [words] if isinstance(words, str) else list(words)

@@ -134,6 +134,43 @@ def evaluate(
 
 
 @app.command()
+def generate(
+    run: Annotated[Path, typer.Argument(help="The folder of a run that tuned its generator.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...",
+            help="Such as generator.temperature=1.0 or generator.backend=vllm.",
+        ),
+    ] = None,
+    count: Annotated[int, typer.Option(help="The number of texts.")] = 100,
+    out: Annotated[
+        Path | None, typer.Option(help="A new .csv or .jsonl file. By default, CSV is printed.")
+    ] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(help="Only this label. Repeat it for equal shares of some.")
+    ] = None,
+    balanced: Annotated[
+        bool, typer.Option("--balanced", help="All labels in equal shares, not in the run's.")
+    ] = False,
+    seed: Annotated[int | None, typer.Option(help="By default, a new one each time.")] = None,
+) -> None:
+    """Write more labelled texts with a run's tuned generator. Reads no row and spends no ε."""
+    from fedsyn.runs.folder import RunFolder
+    from fedsyn.runs.generate import Generation
+    from fedsyn.utils.row_writer import CsvWriter
+
+    folder = RunFolder(Path(os.path.expanduser(run)))  # noqa: PTH111
+    generation = Generation(folder, count, label or [], balanced, seed, overrides or [])
+    if out is None:
+        generation.write(CsvWriter())
+        return
+    with generation.file(out) as add:
+        written = generation.write(add)
+    print(f"Wrote {written:,} texts to {out}.")
+
+
+@app.command()
 def epsilon(
     sample_rate: Annotated[float, typer.Option(help="Each unit's chance of being in a batch.")],
     delta: Annotated[float, typer.Option(help="The δ of the guarantee.")] = 1e-5,

@@ -33,7 +33,11 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
 def load_table(source: str | Path, overrides: Iterable[str] = ()) -> TomlTable:
     """Read a config as a plain table, before [per-strategy] and the defaults are applied."""
     written = _read_with_bases(find_config(source, Path.cwd()), ())
-    return overridden(written, [_resolve(_parse_override(o), Path.cwd()) for o in overrides])
+    return overridden(written, override_tables(overrides))
+
+
+def override_tables(overrides: Iterable[str]) -> list[TomlTable]:
+    return [_resolve(_parse_override(override), Path.cwd()) for override in overrides]
 
 
 def overridden(table: TomlTable, overrides: Sequence[TomlTable]) -> TomlTable:

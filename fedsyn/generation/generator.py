@@ -45,6 +45,11 @@ class Sample:
     trace: Trace
     request: int = 0  # This is its index among the requested texts.
 
+    @property
+    def perplexity(self) -> float:
+        tokens = sum(len(completion.token_ids) for completion in self.trace)
+        return math.exp(-sum(completion.log_prob for completion in self.trace) / tokens)
+
 
 def labels_of(samples: Sequence[Sample]) -> Tensor:
     return torch.tensor([sample.label for sample in samples], dtype=torch.long)

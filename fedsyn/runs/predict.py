@@ -2,10 +2,7 @@
 
 import csv
 import json
-import sys
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
@@ -16,13 +13,11 @@ from fedsyn.data.images.sources import image_files, open_image
 from fedsyn.data.readers import read_parts
 from fedsyn.data.table import Table
 from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.progress import Progress
 from fedsyn.runs.saved import SavedModel, advising_options, batches_of, check_model, columns_for
 from fedsyn.runs.scores import problem_in
-from fedsyn.runs.summary import duration
 from fedsyn.utils.errors import InputError, listing
 from fedsyn.utils.spreadsheets import as_text
-
-PROGRESS_SECONDS = 5.0
 
 
 def predict(
@@ -55,7 +50,7 @@ def predict(
         header, notes = [table.columns + added], notes | dict.fromkeys(table.notes)
 
     model, writer = SavedModel(folder, client), csv.writer(out, lineterminator="\n")
-    progress = _Progress(total, began=time.monotonic())
+    progress = Progress("Predicted", total, "rows")
     for table, texts in parts():
         for batch in batches_of(texts):
             filled = [own for own in texts[batch] if all(own)]
@@ -82,22 +77,6 @@ def _answers(model: SavedModel, inputs: list[tuple[str, ...]] | Images) -> Itera
         else:
             cell = own if isinstance(own, str) else json.dumps(own, ensure_ascii=False)
             yield [cell, *(f"{share:.6f}" for share in shares)]
-
-
-@dataclass
-class _Progress:
-    total: int
-    began: float
-    done: int = 0
-    told: float = 0.0  # the seconds that had passed at the last line
-
-    def advance(self, rows: int) -> None:
-        self.done, passed = self.done + rows, time.monotonic() - self.began
-        is_last = self.done >= self.total
-        if passed - self.told >= PROGRESS_SECONDS or (is_last and self.told):
-            self.told, left = passed, passed / self.done * (self.total - self.done)
-            ending = "" if is_last else f"; about {duration(left)} to go"
-            print(f"Predicted {self.done:,} of {self.total:,} rows{ending}", file=sys.stderr)
 
 
 def _list_images(path: Path) -> Table:

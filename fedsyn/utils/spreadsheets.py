@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,9 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 
 def write_rows(path: Path, lines: Sequence[Sequence[Any]]) -> None:
     text = io.StringIO()
-    csv.writer(text).writerows(
-        ["" if cell is None else as_text(str(cell)) for cell in cells] for cells in lines
-    )
+    csv.writer(text).writerows(map(csv_cells, lines))
     write_text(path, text.getvalue())
+
+
+def csv_cells(values: Iterable[Any]) -> list[str]:
+    return ["" if value is None else as_text(str(value)) for value in values]

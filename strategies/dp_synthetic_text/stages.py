@@ -3,7 +3,6 @@
 Only `tune` reaches the rows. All that the later stages read has left the clients within ε.
 """
 
-import math
 from abc import abstractmethod
 from statistics import fmean, pstdev
 from typing import Any, Literal
@@ -180,11 +179,11 @@ class Synthesis(Strategy):
         return scores
 
     def _record(self, sample: Sample, codes: Codes) -> dict[str, Any]:
-        (completion,), code = sample.trace, codes.values(sample.label)
+        code = codes.values(sample.label)
         return {
             "round": self.server.config.rounds,
             "label": next(iter(code.values())),
             "text": " ".join(sample.text[0].split()),
             "code": code,
-            "perplexity": math.exp(-completion.log_prob / len(completion.token_ids)),
+            "perplexity": sample.perplexity,
         }

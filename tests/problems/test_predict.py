@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 
-from fedsyn.runs import predict, saved
+from fedsyn.runs import progress, saved
 from fedsyn.utils.spreadsheets import as_text
 from tests.problems import toy_files
 from tests.problems.toy_files import TAGS
@@ -81,7 +81,7 @@ def test_small_batches_give_the_same_rows_with_progress(predicted, run_of, monke
     run, texts = run_of("multi-label"), ["", "", "", *TEXTS[:6], "", "the plot is dull"]
     whole, quiet = predicted(run, texts)
     monkeypatch.setattr(saved, "BATCH_ROWS", 3)
-    monkeypatch.setattr(predict, "PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(progress, "PROGRESS_SECONDS", 0)
     rows, err = predicted(run, texts)
     assert [row["prediction"] for row in rows] == [row["prediction"] for row in whole]
     assert [row["prediction"] for row in rows[-2:]] == ["", "[]"]
