@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from fedsyn.audit.bound import auc, epsilon_lower_bound, right_guesses, true_positive_rate
 from fedsyn.audit.curve import empirical_epsilon
+from fedsyn.audit.extraction import check_secrets, extract
 from fedsyn.audit.gradients import gradient_scores, release_scores
 from fedsyn.config.schema import AuditConfig, Config
 from fedsyn.data.examples import Examples
@@ -24,6 +25,7 @@ from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.identity import changed_settings
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.resuming import begun_in, folder_for
+from fedsyn.strategy import find_strategy
 from fedsyn.training.objectives import SquaredError
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.errors import InputError, RunError
@@ -32,12 +34,14 @@ from fedsyn.utils.seeds import derive_seed
 
 STUDENT_EPOCHS = 3
 MECHANISM_CANARIES = 10_000
+REPEATS = [1, 10, 100]  # as in Yue et al. (2023)
 
 
 def audit(config: Config, out: Path, engine: Engine, resume: bool = False) -> str:
     clients = config.clients.model_copy(update={"keep_models": True})  # they are attacked too
-    config = config.model_copy(update={"audit": config.audit or AuditConfig(), "clients": clients})
-    plan = Plan.of(config, begun=begun_in(out) if resume else None)
+    begun = begun_in(out) if resume else None
+    config = config.model_copy(update={"audit": _settings(config, begun), "clients": clients})
+    plan = Plan.of(config, begun=begun)
     if plan.strategy.spec.is_client_level_dp or not plan.strategy.spec.uses_clients:
         raise InputError(
             f"Canaries are single rows, and {config.strategy.name} either reads no rows or gives "
@@ -47,6 +51,8 @@ def audit(config: Config, out: Path, engine: Engine, resume: bool = False) -> st
         raise InputError("The audited client must be in every round; leave out clients.fraction.")
     if config.generator.from_run or getattr(plan.settings, "last", "classify") != "classify":
         raise InputError("An audit needs all of a run's stages; leave out `first` and `last`.")
+    if plan.dataset.canary_set and plan.dataset.canary_set.secrets:
+        check_secrets(plan, plan.dataset.canary_set.secrets)
     folder = RunFolder(out.expanduser().resolve())
     has_run = resume and folder.status() == "completed" and not changed_settings(folder, plan)
     if not has_run or folder.audit.exists():
@@ -59,6 +65,15 @@ def audit(config: Config, out: Path, engine: Engine, resume: bool = False) -> st
         print(describe(findings))
         raise RunError("The audit failed: an attack did better than the run's ε allows.")
     return describe(findings)
+
+
+def _settings(config: Config, begun: RunFolder | None) -> AuditConfig:
+    """A generator is audited with secrets, unless the run has begun without them."""
+    settings = config.audit or AuditConfig()
+    if settings.repeats is not None or not find_strategy(config.strategy.name).spec.tunes_generator:
+        return settings
+    stored = begun.read_config().audit if begun else None
+    return settings.model_copy(update={"repeats": stored.repeats if stored else REPEATS})
 
 
 class Attack:
@@ -75,6 +90,7 @@ class Attack:
         mechanisms, client = list(self._on_mechanisms()), self.canary_set.client
         views = views + mechanisms if self.plan.strategy.spec.trains_clients else mechanisms + views
         own = next((c for c in self.result["clients"] if c["id"] == client), self.result)
+        secrets = self.canary_set.secrets
         return {
             "format": FORMAT,
             "client": client,
@@ -85,6 +101,7 @@ class Attack:
             "guesses": 2 * self.settings.guesses,
             "highest_possible_bound": self._bound(2 * self.settings.guesses),
             "views": views,
+            **({"secrets": extract(self.plan, self.folder, secrets)} if secrets else {}),
         }
 
     def _on_mechanisms(self) -> Iterator[Record]:

@@ -1,11 +1,13 @@
 """The canaries that an audit plants at one client, and the rows that it withholds from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fedsyn.config.schema import AuditConfig
 from fedsyn.data.examples import Examples, Task
+from fedsyn.data.secret_canaries import Secrets, plant_secrets
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.seeds import random_stream
 
@@ -19,6 +21,7 @@ class CanarySet:
     included: np.ndarray  # whether the client trains on each, by a fair coin
     members: Examples  # ordinary rows on which the client trains
     others: Examples  # as many of its rows, withheld from training
+    secrets: Sequence[Secrets]  # in rows that are added to the client's own
 
 
 def plant(
@@ -46,7 +49,11 @@ def plant(
     members, others = random.permutation(rows[client])[: 2 * size].reshape(2, size)
     included = random.random(count) < 0.5
     rows[client] = np.union1d(np.setdiff1d(rows[client], others), taken[included])
+    secrets: list[Secrets] = []
+    if audit.repeats:
+        train, secrets = plant_secrets(train, audit.repeats, seed)
+        rows[client] = np.append(rows[client], np.arange(len(task.train), len(train)))
     canary_set = CanarySet(
-        client, train.take(taken), included, train.take(members), train.take(others)
+        client, train.take(taken), included, train.take(members), train.take(others), secrets
     )
     return replace(task, train=train), rows, canary_set

@@ -26,7 +26,7 @@ def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
     stable when there are fewer rows than dimensions.
     """
     samples = first.astype(np.float64), second.astype(np.float64)
-    one, other = (np.linalg.qr((x - x.mean(0)) / np.sqrt(len(x) - 1), mode="r") for x in samples)
+    one, other = (np.linalg.qr((x - x.mean(0)) / np.sqrt(len(x) - 1)).R for x in samples)
     shift = np.square(samples[0].mean(0) - samples[1].mean(0)).sum()
     spread = np.square(one).sum() + np.square(other).sum()
     return max(float(shift + spread - 2 * np.linalg.norm(one @ other.T, "nuc")), 0.0)

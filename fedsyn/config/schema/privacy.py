@@ -11,6 +11,8 @@ MIN_NOISE, MAX_NOISE = 0.1, 10_000.0
 MIN_DELTA = 1e-9  # below it, the rounding errors of many compositions can make ε too small
 MAX_STEPS = 10**6  # beyond it, composing takes minutes
 
+Repeats = Annotated[int, Field(ge=1, le=10_000)]
+
 
 class PrivacyConfig(Settings):
     """These keys set [differential privacy](privacy.md)."""
@@ -101,6 +103,9 @@ class AuditConfig(Settings):
     """This client trains on a random half of the canaries. Unset, it is the largest."""
     delta: Annotated[float, Field(ge=0, lt=1)] = 1e-5
     """The audit of a run without privacy uses this δ."""
+    repeats: Annotated[list[Repeats], Field(max_length=10)] | None = None
+    """To audit a fine-tuned generator, secrets are planted in this many rows each. Unset, it is
+    `[1, 10, 100]`."""
 
     @model_validator(mode="after")
     def _guesses_each_canary_once(self) -> Self:
