@@ -170,6 +170,7 @@ def test_lora_finds_the_query_and_value_projections(family, adapted):
     assert adapted == {n.split(".")[-2] for n, _ in network.named_modules() if n.endswith("lora_A")}
 
 
+@pytest.mark.full
 def test_the_result_notes_a_model_that_takes_one_example_at_a_time(
     folder_of, classifier_folder, run_locally
 ):
