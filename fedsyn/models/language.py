@@ -1,5 +1,6 @@
 """A causal language model that is fine-tuned on control codes and texts like a classifier."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from fedsyn.config.schema import PAPER_CODE, TrainingConfig
@@ -50,10 +52,14 @@ class LanguageModel(Classifier):
         dtype = "auto" if is_narrow else torch.float32
         network = load_weights(transformers.AutoModelForCausalLM, name, dtype=dtype)
         torch.manual_seed(seed)
-        shared = 0 if codes.template == PAPER_CODE else seed  # stored runs drew a frozen A from 0
-        network = tune(network, settings, random_pooler=False, shared_seed=shared, with_head=False)
-        for parameter in (own for own in network.parameters() if own.requires_grad):
-            parameter.data = parameter.data.float()
+        network = tune(network, settings, random_pooler=False, with_head=False)
+        # peft gives the adapter its base's precision, and all copies must have the same A.
+        random = torch.Generator().manual_seed(seed)
+        for layer in (own for own in network.modules() if isinstance(own, LoraLayer)):
+            layer.lora_B.float()
+            for a in layer.lora_A.float().parameters():
+                if codes.template != PAPER_CODE:  # a stored run needs the A that peft drew
+                    torch.nn.init.kaiming_uniform_(a, math.sqrt(5), generator=random)
         if is_narrow and compute.dtype == torch.float32:
             compute_in_float32(network)
         return cls(network.to(compute.device), tokenizer, compute, name, codes, max_length)

@@ -118,8 +118,11 @@ def _tuned_generator(name: str, situation: Situation) -> TomlTable:
     steps = {"batch-size": 128 if situation.is_private else 32, "learning-rate": 5e-3}
     epochs = min(max(round(12_000 / situation.rows), 1), 10)
     texts = {"texts-per-round": min(situation.rows, 6000), "max-new-tokens": 32}
+    texts["no-repeat-ngram-size"] = 0  # The ban would forbid the words of the control code.
+    # Clients that are averaged only once drift apart.
+    rounds, epochs = (1, epochs) if name == "dp-synthetic-text" else (max(epochs, 2), 1)
     return {
-        "rounds": 1,
+        "rounds": rounds,
         "data": {"max-length": WINDOW},
         "clients": lora | steps | {"epochs": epochs, "schedule": "linear"},
         "server": {"model": models.classifier, "batch-size": 32},

@@ -83,6 +83,8 @@ class Synthesis(Strategy):
             raise InputError(
                 f"To start at {settings.first!r}, {earlier} needs a {needed}; name another."
             )
+        if "code" not in next(RunFolder(earlier).read_texts(), {"code": None}):
+            raise InputError(f"The texts of {earlier} are no fine-tuned generator's; name another.")
         return continuing(config, RunFolder(earlier))
 
     @classmethod

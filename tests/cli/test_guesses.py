@@ -242,7 +242,9 @@ def test_the_encoding_is_written_down(fedsyn, tmp_path):
     assert (data.encoding, data.labels) == ("cp850", ["a\u00e9", "b\u00e9"])
 
 
-@pytest.mark.parametrize("strategy", ["fedridge", "fedavg", "fedstg-plus", "dp-synthetic-text"])
+@pytest.mark.parametrize(
+    "strategy", ["fedridge", "fedavg", "fedstg-plus", "dp-synthetic-text", "federated-generator"]
+)
 def test_a_recipe_names_only_the_models_for_the_language(init, monkeypatch, strategy):
     models = Models("for/all", "for/all", "for/all", "They are in Thai.", ("Thai",))
     monkeypatch.setattr(drafting, "models_for", lambda texts: models)

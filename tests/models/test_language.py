@@ -1,5 +1,3 @@
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -13,7 +11,6 @@ from fedsyn.data.codes import Codes
 from fedsyn.data.examples import Examples
 from fedsyn.models.adapter import merged_copy
 from fedsyn.models.language import LanguageModel
-from fedsyn.models.widening import compute_in_float32
 
 LORA = TrainingConfig(tuning="lora", dropout=0.0)
 CODES = Codes({"label": ["very_bad", "positive"]}, "write {label} : ", {"positive": "good"})
@@ -74,16 +71,21 @@ def test_the_merged_copy_for_a_server_is_the_tuned_model(model, generator_folder
     torch.testing.assert_close(served, model.network(ids).logits, atol=1e-4, rtol=0)
 
 
-def test_weights_in_16_bits_give_the_gradients_of_float32(model):
-    for parameter in (own for own in model.network.parameters() if not own.requires_grad):
-        parameter.data = parameter.data.bfloat16()
-    wide, batch = copy.deepcopy(model), model.read(ROWS).batch(np.arange(3))
-    wide.network.float()
-    compute_in_float32(model.network)
+def test_weights_in_16_bits_give_the_adapter_and_the_gradients_of_float32(model, cpu, tmp_path):
+    transformers.AutoModelForCausalLM.from_pretrained(model.name).bfloat16().save_pretrained(
+        tmp_path
+    )
+    model.tokenizer.save_pretrained(tmp_path)
+    frozen_a = LORA.model_copy(update={"lora_frozen_a": True})
+    wide, narrow = (
+        LanguageModel.open(str(tmp_path), CODES, 64, cpu, 0, frozen_a, is_run)
+        for is_run in (True, False)
+    )
 
     def gradients(own):
+        own.load_trained(model.trained())
         trained = [parameter for parameter in own.network.parameters() if parameter.requires_grad]
-        return torch.autograd.grad(own.forward(batch).sum(), trained)
+        return torch.autograd.grad(own.forward(own.read(ROWS).batch(np.arange(3))).sum(), trained)
 
-    torch.testing.assert_close(gradients(model), gradients(wide))
-    assert model.network.model.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
+    torch.testing.assert_close(gradients(narrow), gradients(wide))
+    assert narrow.network.model.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16

@@ -53,6 +53,7 @@ RUNS = {
     "forgotten-epsilon": (1, ["strategy.name=local", "privacy.delta=1e-6"]),
     "large-delta": (1, ["strategy.name=local", *PRIVATE, "privacy.delta=0.1"]),
     "in-a-batch": (1, ["strategy.name=local", *PRIVATE]),
+    "generator": (1, ["strategy.name=dp-synthetic-text", *PRIVATE, "clients.tuning=lora"]),
     "to-extend": (9, ["rounds=1"]),
     "completed": (9, ["strategy.name=central", *PRIVATE]),
 }
@@ -77,7 +78,20 @@ def stored(tmp_path_factory, toy_config, classifier_folder):
     return runs
 
 
-@pytest.mark.parametrize("name", [name for name in RUNS if name not in (*BATCH, "to-extend")])
+def test_a_generator_goes_on_with_the_papers_codes_and_the_histogram_that_it_released(stored):
+    folder = RunFolder(stored / "generator")
+    released = json.loads((folder.path / "histogram.json").read_text())["counts"]
+    entries = len(json.loads(folder.ledger(0).read_text())["entries"])
+    assert fedsyn.run(folder.path / "config.toml", out=folder.path, resume=True).epsilon <= 4
+    tuned = fedsyn.TunedGenerator.of(folder)
+    assert tuned.codes.prompts() == ["negative\n\n", "positive\n\n"] and tuned.counts == released
+    assert len(json.loads(folder.ledger(0).read_text())["entries"]) == entries
+
+
+APART = (*BATCH, "to-extend", "generator")
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if name not in APART])
 def test_it_resumes_with_the_partition_and_the_noise_that_it_began_with(stored, name):
     folder = RunFolder(stored / name)
     assert folder.read_result()["format"] == 1 and folder.status() == "interrupted"

@@ -80,6 +80,7 @@ def requests_in(ledger):
         ["strategy.name=central", "clients.ema-decay=0.9", "evaluation.every=2"],
         ["strategy.name=dp-fedavg", *REPRODUCIBLE],
         ["strategy.name=dp-synthetic-text", "clients.tuning=lora", *REPRODUCIBLE],
+        ["strategy.name=federated-generator", "clients.fraction=0.5"],
         ["strategy.name=flwr.serverapp.strategy:FedYogi"],
         ["strategy.name=experts:Experts", *REPRODUCIBLE],
     ],
@@ -246,8 +247,10 @@ def test_an_older_copy_of_a_ledger_is_noticed(run_locally, classifier_folder, tm
 def test_old_states_are_pruned_however_many_exchanges_a_round_has(run_locally, tmp_path):
     with dying(Checkpointer, "commit", 3):
         run_locally(*SHORT, "strategy.fedstg.texts-per-exchange=12", out=tmp_path)
-    states = Counter(file.parent for file in tmp_path.glob("state/*/*.safetensors"))
-    assert list(states.values()) == [2, 2]
+    files = list(tmp_path.glob("state/*/*.safetensors"))
+    texts = Counter(file.parent for file in files if "-score-" in file.name)
+    states = Counter(file.parent for file in files) - texts
+    assert list(states.values()) == [2, 2] and list(texts.values()) == [1, 1]
 
 
 def test_what_must_not_be_resumed_is_refused_and_left_as_it_is(

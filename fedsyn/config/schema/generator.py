@@ -45,7 +45,7 @@ class GeneratorConfig(Settings):
     """Runs reuse an untrained generator's texts through this folder."""
     from_run: File | None = None
     """Texts come from the generator that was fine-tuned in this run folder."""
-    control_code: Name = "Topic: {label}\nText:"
+    control_code: Name = "Text ({label}):"
     """In fine-tuning, this precedes each text. `{label}` is the label's wording and any attributes.
     `paper` gives the codes and loss of Yue et al."""
     tuning_length: Annotated[int, Field(ge=8)] | None = None
