@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from own_files import TASKS, exported, initialised
-from timing import seconds
+from timing import hardware, seconds
 
 from fedsyn import load_config
 from fedsyn.utils.files import remove
@@ -42,7 +42,7 @@ def main():
     alone = timed(
         "-c", EMBEDDING, config.server.model, *config.data.text, *exported(given.task, out)
     )
-    lines = [f"sentence-transformers {alone:.0f} s"]
+    lines = [hardware(), f"sentence-transformers {alone:.0f} s"]
     for engine in given.engines:
         remove(folder := out / f"timed-{engine}")
         took = timed("-m", "fedsyn", "run", file, "--engine", engine, "--out", folder)

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from commands import FEDSYN, measure
+from timing import hardware
 
 COMMON = ["cpu/sst2", "rounds=1", "clients.tuning=lora", "clients.keep-models=false"]
 COMMON += [
@@ -42,7 +43,9 @@ def run(overrides):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=SERIES, action="append")
-    for name in parser.parse_args().only or SERIES:
+    series = parser.parse_args().only or SERIES
+    print(hardware())
+    for name in series:
         first = None
         for overrides in SERIES[name]:
             figures = run(overrides)

@@ -1,9 +1,16 @@
 """What the speed benchmarks share."""
 
+import os
+import platform
 import time
 from statistics import median
 
 import torch
+
+from fedsyn.runtime.arithmetic import SAME_KERNELS
+
+# No ratio may rest on a switch that helps one maker's processors alone. Child processes inherit it.
+os.environ.setdefault(SAME_KERNELS, "1")
 
 
 def seconds(work):
@@ -26,7 +33,10 @@ def median_ratio(sides, unit, turns):
     return median(ratios)
 
 
-def hardware(compute):
-    if compute.device.type == "cuda":
+def hardware(compute=None):
+    if compute and compute.device.type == "cuda":
         return f"{torch.cuda.get_device_name()}, {compute.dtype}"
-    return f"{torch.get_num_threads()} CPU threads"
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.machine())
+    vectors = torch.backends.cpu.get_cpu_capability()
+    switch = "off" if os.environ[SAME_KERNELS] else "allowed"
+    return f"{name} ({vectors}), {torch.get_num_threads()} threads, the switch for AMD {switch}"

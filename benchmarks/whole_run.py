@@ -1,4 +1,8 @@
-"""Whole runs of cpu/sst2 against plain ones, start-up included. Run it on an idle machine."""
+"""Whole runs of cpu/sst2 against their peers, start-up included. Run it on an idle machine.
+
+python benchmarks/whole_run.py --only fedstg    # against the form of its authors' script
+python benchmarks/whole_run.py --only fedavg    # against Flower's FedAvg at its best settings
+"""
 
 import argparse
 import json
@@ -9,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from commands import FEDSYN, flwr_run, measure, run_fedsyn
-from timing import seconds
+from timing import hardware, seconds
 
 from fedsyn import load_config
 from fedsyn.runs.plan import Plan
@@ -18,15 +22,26 @@ CONFIG, REFERENCE = "cpu/sst2", Path(__file__).parent / "reference"
 
 
 def fedstg(folder, overrides):
-    overrides = ["rounds=1", *overrides]
-    ours = run_fedsyn(folder / "ours", CONFIG, overrides)
-    plain = measure([sys.executable, REFERENCE / "fedstg.py", CONFIG, *overrides])
-    show("fedstg, one round", (plain, json.loads(plain.output.splitlines()[-1])), ours)
+    compare("fedstg, one round", reference_loop, folder, ["rounds=1", *overrides])
 
 
 def fedavg(folder, overrides):
-    overrides = ["strategy.name=fedavg", *overrides]
-    plan, rows = Plan.of(load_config(CONFIG, overrides)), folder / "plain"
+    compare("fedavg", flowers_fedavg, folder, ["strategy.name=fedavg", *overrides])
+
+
+def compare(title, peer, folder, overrides):
+    ours = show("fedsyn", *run_fedsyn(folder / "ours", CONFIG, overrides))
+    theirs = show(peer.__name__.replace("_", " "), *peer(folder, overrides))
+    print(f"{title}: {theirs / ours:.2f}×", flush=True)
+
+
+def reference_loop(folder, overrides):
+    run = measure([sys.executable, REFERENCE / "fedstg.py", CONFIG, *overrides])
+    return run, json.loads(run.output.splitlines()[-1])
+
+
+def flowers_fedavg(folder, overrides):
+    plan, rows = Plan.of(load_config(CONFIG, overrides)), folder / "peer"
     clients, config = plan.config.clients, plan.config
     rows.mkdir()
     parts = {id: plan.dataset.examples(id) for id in range(clients.count)}
@@ -35,8 +50,8 @@ def fedavg(folder, overrides):
         (rows / f"{name}.json").write_text(json.dumps(content))
     settings = {"folder": str(rows), "model": config.server.model, "rounds": config.rounds}
     settings |= {"batch-size": clients.batch_size, "learning-rate": clients.learning_rate}
-    plain = flwr_run(REFERENCE / "fedavg", rows, clients.count, 1, settings)
-    show("fedavg", plain, run_fedsyn(folder / "ours", CONFIG, overrides))
+    settings |= {"epochs": clients.epochs}
+    return flwr_run(REFERENCE / "fedavg", rows, clients.count, 1, settings)
 
 
 def share(folder, overrides):
@@ -56,24 +71,23 @@ def start(folder, overrides):
         print(f"fedsyn {' '.join(arguments)}: {median(seconds(call) for _ in range(5)):.2f} s")
 
 
-def show(title, plain, ours):
-    for name, (run, result) in {"plain": plain, "fedsyn": ours}.items():
-        scores = {key: result[key] for key in ("accuracy", "client_accuracy_mean") if key in result}
-        print(f"{name}: {run.seconds:.1f} s, {scores}")
-    print(f"{title}: {plain[0].seconds / ours[0].seconds:.1f}×", flush=True)
+def show(name, run, result):
+    keys = ("accuracy", "client_accuracy_mean", "seconds")
+    figures = {key: result[key] for key in keys if key in result}
+    print(f"{name}: {run.seconds:.1f} s, {figures}", flush=True)
+    return run.seconds
 
 
 def main():
     parts = {part.__name__: part for part in (start, fedstg, fedavg, share)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rows", type=int, help="by default, all")
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for both sides")
     parser.add_argument("--only", choices=parts, action="append")
     args = parser.parse_args()
-    overrides = [f"seed={args.seed}", *([f"data.limit={args.rows}"] if args.rows else [])]
+    print(hardware(), flush=True)
     for name in args.only or parts:
         with tempfile.TemporaryDirectory() as folder:
-            parts[name](Path(folder), overrides)
+            parts[name](Path(folder), args.overrides)
 
 
 if __name__ == "__main__":

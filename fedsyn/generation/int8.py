@@ -75,7 +75,7 @@ def quantize(model: Any, tokenizer: Any) -> Quantized:
         return {}
     limit = getattr(model.config, "max_position_embeddings", None)
     probe = torch.tensor([tokenizer.encode(PROBE)[:limit]])
-    return layers if divergence(model, layers, probe) <= MAX_DIVERGENCE else {}
+    return layers if divergences(model, layers, probe).mean() <= MAX_DIVERGENCE else {}
 
 
 @contextmanager
@@ -90,12 +90,12 @@ def using(layers: Quantized) -> Iterator[None]:
 
 
 @torch.no_grad()
-def divergence(model: Any, layers: Quantized, tokens: Tensor) -> float:
-    """Return the mean KL divergence of its next-token distributions from those in float32."""
+def divergences(model: Any, layers: Quantized, tokens: Tensor) -> Tensor:
+    """Return the KL divergence of each next-token distribution from that in float32."""
     exact = model(tokens, use_cache=False).logits.flatten(0, 1).log_softmax(-1)
     with using(layers):
         rounded = model(tokens, use_cache=False).logits.flatten(0, 1).log_softmax(-1)
-    return F.kl_div(rounded, exact, reduction="batchmean", log_target=True).item()
+    return F.kl_div(rounded, exact, reduction="none", log_target=True).sum(-1)
 
 
 def _is_worth_it(layer: nn.Module) -> bool:

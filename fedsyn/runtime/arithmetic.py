@@ -16,6 +16,7 @@ from fedsyn.runtime.devices import torch_threads
 
 MAX_SHARDS = 4  # More threads would wait for the GIL.
 TRACE = "FEDSYN_TRACE"  # It names a file that logs when each computation starts and ends.
+SAME_KERNELS = "FEDSYN_SAME_KERNELS"  # If it is set, no maker's processors get other kernels.
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -59,6 +60,8 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def _mkl_is_slow() -> bool:
     """On AMD's processors with AVX-512, MKL multiplies matrices at half of oneDNN's speed."""
+    if os.environ.get(SAME_KERNELS):
+        return False
     cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return "AMD" in cpu.get("cpu_name", "") and cpu["avx512_bf16"] and not cpu["amx_tile"]
 
