@@ -38,7 +38,7 @@ def test_every_listed_key_is_explained_by_a_sentence():
 
 
 def test_every_key_is_listed_unless_it_is_left_to_the_strategies():
-    config = load_config("cpu/bert-smoke", ["privacy.epsilon=1", "audit.guesses=1"])
+    config = load_config("cpu/paper-sst2", ["privacy.epsilon=1", "audit.guesses=1"])
     tables = config.model_dump(by_alias=True, exclude={"strategy"})
     keys = {".".join(key.split(".")[:2]) for key, _ in dotted(tables)}
     for name in builtin_strategies():

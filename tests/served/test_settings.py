@@ -1,6 +1,7 @@
 """Tests of served generators that need no server."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,8 @@ def test_the_server_is_started_for_its_gpus_and_the_next_rank_that_it_takes(tmp_
     assert given[-1] == "--last"
     assert {"--max-lora-rank=16", "--tensor-parallel-size=2", "--host=127.0.0.1"} < set(given)
     assert {"--gpu-memory-utilization=0.35", "--enable-lora"} < set(given)
+    on_a_cpu = arguments(settings, replace(hosting, gpus=[]), trainable=True, port=1)
+    assert "--no-enable-chunked-prefill" in set(on_a_cpu) - set(given)
     assert "--enable-lora" not in arguments(settings, hosting, trainable=False, port=1)
 
 

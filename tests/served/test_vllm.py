@@ -111,6 +111,16 @@ def test_equal_prompts_get_different_texts_and_a_seed_repeats_them(open_generato
     assert len({*first, *second}) == 12 and again == first
 
 
+def test_more_prompts_than_fit_in_one_of_the_servers_steps_are_served(open_generator, vllm):
+    chats = [Chat(f"You are critic {row}. " * 20, CHAT.user, CHAT.reply) for row in range(8)]
+    with open_generator(max_new_tokens=2) as generator:
+        completions = generator.backend.complete(chats, 0, quiet)
+    assert sum(len(c.prompt_ids) for c in completions) > 2 * 512
+    model = transformers.AutoModelForCausalLM.from_pretrained(vllm.model, dtype=torch.float32)
+    for served in completions[-2:]:
+        assert served.log_prob == pytest.approx(naive_log_prob(model, served), abs=1e-3)
+
+
 def test_a_pairs_sentence_cannot_be_left_out(open_generator):
     finished = Chat("", "Say hello.", "Hello! How can I help you today?")
     pairs = Prompts("", "{label}", ["a", "b"], {}, [""], ["Premise", "Hypothesis"])

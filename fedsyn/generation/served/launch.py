@@ -91,6 +91,8 @@ def arguments(settings: GeneratorConfig, hosting: Hosting, trainable: bool, port
     if hosting.gpus:
         options["tensor-parallel-size"] = len(hosting.gpus)
         options["gpu-memory-utilization"] = hosting.memory_fraction
+    else:  # On a CPU, vLLM crashes when it splits the prompt of a seeded request.
+        switches.append("--no-enable-chunked-prefill")
     if trainable:
         switches.append("--enable-lora")
         options["max-lora-rank"] = min(rank for rank in RANKS if rank >= settings.lora_rank)
