@@ -5,12 +5,17 @@ import torch
 import transformers
 from torch import nn
 
+from fedsyn import load_config
+from fedsyn.config.load import config_of
+from fedsyn.config.migration import migrated
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation import int8
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.generation.reward import RewardTrainer, log_probs
 from fedsyn.models.hub import load_tokenizer
+from fedsyn.runs.defaults import as_begun, settled
+from fedsyn.runtime.devices import torch_threads
 
 pytestmark = pytest.mark.skipif(not int8.is_supported(), reason="needs an x86 processor")
 
@@ -70,7 +75,7 @@ def test_a_prompts_first_token_is_exact():
 def test_texts_come_from_the_trained_adapter_and_training_stays_exact(wide_generator, cpu):
     backend = opened(wide_generator, cpu)
     trainer = RewardTrainer(backend.model, backend.settings, seed=0)
-    with torch.no_grad():
+    with torch.no_grad(), torch_threads(2):
         for parameter in trainer.parameters:
             parameter.normal_(std=0.1)
         completions = backend.complete(CHATS, 0, lambda count: None)
@@ -89,3 +94,11 @@ def test_it_is_left_off_if_refused_or_if_it_changes_the_predictions(wide_generat
         layer.post_attention_layernorm.weight.data[7] = 1e4
         layer.mlp.gate_proj.weight.data[:, 7] = layer.mlp.up_proj.weight.data[:, 7] = 0
     assert not int8.quantize(backend.model, backend.tokenizer)
+
+
+def test_a_run_that_began_in_float32_resumes_so(toy_config):
+    config = load_config(toy_config)
+    stored = settled(config).as_table()
+    assert as_begun(config, migrated(config_of(stored))).generator.int8
+    del stored["generator"]["int8"]
+    assert not as_begun(config, migrated(config_of(stored))).generator.int8
