@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field
@@ -19,7 +20,7 @@ from fedsyn import (
     labels_of,
     random_stream,
 )
-from strategies.feedback import FeedbackSettings, FeedbackStrategy
+from strategies.feedback import FeedbackSettings, FeedbackStrategy, prompt_agreement, sum_by_label
 
 
 class PopriSettings(FeedbackSettings):
@@ -63,27 +64,46 @@ class Popri(FeedbackStrategy):
         server.record_texts(samples)
         if not samples:
             return {}
-        self.learn_from([sample.text for sample in samples], [sample.label for sample in samples])
-        return {} if is_last else {"preferences": self._learn_preferences(number, samples)}
+        texts, labels = [sample.text for sample in samples], labels_of(samples)
+        groups = torch.tensor([sample.request // self.settings.completions for sample in samples])
+        if self.settings.relabel:
+            places = self.keep(texts)
+            if not is_last:
+                self.feedback_by_label(number, self.score_by_label, places, labels)
+            logits = self.relabel_and_learn(number)[places]
+            figures, scores = prompt_agreement(logits, labels), logits[range(len(texts)), labels]
+        else:
+            self.learn_from(number, texts, labels)
+            if is_last:
+                return {}
+            figures, scores = {}, self.feedback(number, self.score, texts, labels, groups=groups)
+        if not is_last:
+            figures["preferences"] = self._learn_preferences(samples, groups, scores)
+        return figures
 
     def _completions(self, number: int, count: int) -> list[Sample]:
-        server, each = self.server, self.settings.completions
+        server, each, classes = self.server, self.settings.completions, len(self.server.labels)
         random = random_stream(server.config.seed, "prompts", number)
-        labels = random.integers(len(server.labels), size=count // each).tolist()
+        if self.settings.relabel:  # in turn, since there may be few prompts for many labels
+            labels = np.resize(random.permutation(classes), count // each).tolist()
+        else:
+            labels = random.integers(classes, size=count // each).tolist()
         prompts = [(label, server.generator.prompts.draw(label, random)) for label in labels]
         return server.generate_from([prompt for prompt in prompts for _ in range(each)])
 
-    def _learn_preferences(self, number: int, samples: list[Sample]) -> int:
-        groups = torch.tensor([sample.request // self.settings.completions for sample in samples])
-        texts = [sample.text for sample in samples]
-        scores = self.feedback(number, self.score, texts, labels_of(samples), groups=groups)
+    def _learn_preferences(self, samples: list[Sample], groups: Tensor, scores: Tensor) -> int:
         ranked, pairs = scores.argsort(descending=True, stable=True), []
         for group in groups.unique():
             best, *others = ranked[groups[ranked] == group][: self.settings.rejected_rank].tolist()
-            if others and texts[best] != texts[others[-1]]:
+            if others and samples[best].text != samples[others[-1]].text:
                 pairs.append((samples[best], samples[others[-1]]))
         self.server.prefer(pairs, self.settings.beta)
         return len(pairs)
+
+    @client_step
+    @staticmethod
+    def score_by_label(holder: Holder, request: Payload) -> Payload:
+        return sum_by_label(holder, request, F.normalize)
 
     @client_step
     @staticmethod

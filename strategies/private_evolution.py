@@ -1,5 +1,6 @@
 """Private Evolution (Xie et al., 2024), with the noise added by the clients that vote."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +12,21 @@ from fedsyn import (
     Chat,
     Holder,
     Payload,
+    Sample,
     Server,
     Share,
     Text,
     client_step,
     join_words,
+    labels_of,
     random_stream,
     split_words,
 )
-from strategies.feedback import FeedbackSettings, FeedbackStrategy
+from strategies.feedback import FeedbackSettings, FeedbackStrategy, prompt_agreement, sum_by_label
+
+# A row splits its vote among this fraction of the texts. At the same L2 norm, k votes of 1/√k
+# stand out from the noise far better than a single one.
+NEAREST = 1 / 8
 
 
 class PrivateEvolutionSettings(FeedbackSettings):
@@ -28,7 +35,7 @@ class PrivateEvolutionSettings(FeedbackSettings):
 
 
 class PrivateEvolution(FeedbackStrategy):
-    """Each row votes for its nearest synthetic text; those with most survive, and are varied."""
+    """Each row votes for its nearest synthetic texts; the winners survive, and are varied."""
 
     settings_class = PrivateEvolutionSettings
     spec = replace(FeedbackStrategy.spec, generator="continuing")
@@ -44,25 +51,45 @@ class PrivateEvolution(FeedbackStrategy):
         self.survivors: list[tuple[Text, int]] = []
 
     def run_round(self, number: int) -> dict[str, float]:
-        server, count = self.server, self.server.config.generator.texts_per_round
-        if self.survivors:
-            samples = server.generate_from(self._variations(number))
-        else:  # in turn, since a label that got no text now would never get one
-            samples = server.generate(count, [row % len(server.labels) for row in range(count)])
-        server.record_texts(samples)
+        samples = self._generate(number)
+        self.server.record_texts(samples)
         # Copies of a text would split its votes.
         candidates = list(dict.fromkeys(self.survivors + [(s.text, s.label) for s in samples]))
         if not candidates:
             return {}
         texts, labels = [text for text, _ in candidates], torch.tensor([y for _, y in candidates])
-        votes = self.feedback(number, self.vote, texts, labels)
+        if not self.settings.relabel:
+            return self._select_within_labels(number, texts, labels)
 
-        # Every label gets the same quota, since their true counts are private.
-        quota = max(round(self.settings.survivors * count / len(server.labels)), 1)
-        ranked = votes.argsort(descending=True, stable=True)
-        kept = torch.cat([ranked[labels[ranked] == y][:quota] for y in range(len(server.labels))])
-        self.survivors = [candidates[row] for row in kept.tolist()]
-        self.learn_from([text for text, _ in self.survivors], labels[kept].tolist())
+        self.feedback_by_label(number, self.vote_by_label, self.keep(texts), labels)
+        logits = self.relabel_and_learn(number)
+        best = logits.T.topk(min(self._quota, len(logits))).indices.tolist()
+        self.survivors = [(self.texts[row], y) for y, rows in enumerate(best) for row in rows]
+        places = self.keep([sample.text for sample in samples])
+        return prompt_agreement(logits[places], labels_of(samples))
+
+    @property
+    def _quota(self) -> int:
+        """Every label keeps as many survivors, since their true counts are private."""
+        count = self.server.config.generator.texts_per_round
+        return max(round(self.settings.survivors * count / len(self.server.labels)), 1)
+
+    def _generate(self, number: int) -> list[Sample]:
+        server, count = self.server, self.server.config.generator.texts_per_round
+        if self.survivors:
+            return server.generate_from(self._variations(number))
+        # Without relabelling, a label that got no text now would never get one.
+        in_turn = [row % len(server.labels) for row in range(count)]
+        return server.generate(count, None if self.settings.relabel else in_turn)
+
+    def _select_within_labels(
+        self, number: int, texts: list[Text], labels: Tensor
+    ) -> dict[str, float]:
+        votes = self.feedback(number, self.vote, texts, labels)
+        ranked, classes = votes.argsort(descending=True, stable=True), len(self.server.labels)
+        kept = torch.cat([ranked[labels[ranked] == y][: self._quota] for y in range(classes)])
+        self.survivors = [(texts[row], int(labels[row])) for row in kept.tolist()]
+        self.learn_from(number, [text for text, _ in self.survivors], labels[kept])
         return {"votes_per_survivor": votes[kept].mean().item()}
 
     def _variations(self, number: int) -> list[tuple[int, Chat]]:
@@ -78,6 +105,16 @@ class PrivateEvolution(FeedbackStrategy):
                 (label, replace(chat, reply=quote + join_words(words[: len(words) // 2])))
             )
         return requests
+
+    @client_step
+    @staticmethod
+    def vote_by_label(holder: Holder, request: Payload) -> Payload:
+        def votes(similarities: Tensor) -> Tensor:
+            count = math.ceil(NEAREST * similarities.shape[1])
+            nearest = similarities.topk(count).indices
+            return torch.zeros_like(similarities).scatter(1, nearest, count**-0.5)
+
+        return sum_by_label(holder, request, votes)
 
     @client_step
     @staticmethod

@@ -104,6 +104,11 @@ class Holder:
 
         return self._sum(vectors(), size, bound)
 
+    def embedded_product_sum(self, embedder: str, factors: Factors) -> Tensor:
+        """Sum a bᵀ over its rows, where a, b = `factors(embeddings, labels)`. It is one release."""
+        embedded = self._handler.worker.embeddings(self.id, embedder)
+        return self._product_sum(factors, embedded, releases=1)
+
     def feature_sum(self, factors: Factors) -> Tensor:
         """Sum a bᵀ over its rows, where a, b = `factors(features, labels)`. It is one release."""
         if not self._handler.worker.strategy.spec.sends_features:

@@ -1,9 +1,10 @@
 """A config that was stored with a run of format 1, as it has to be read today."""
 
-from fedsyn.config.schema import PAPER_CODE, Config
+from fedsyn.config.schema import PAPER_CODE, Config, StrategyConfig
 
 
 def migrated(stored: Config) -> Config:
+    stored = _with_prompts_labels(stored)
     return _with_paper_codes(_with_exact_sizes(_truncating(_in_float32(stored))))
 
 
@@ -39,6 +40,15 @@ def _with_paper_codes(stored: Config) -> Config:
         return stored
     generator = generator.model_copy(update={"control_code": PAPER_CODE})
     return stored.model_copy(update={"generator": generator})
+
+
+def _with_prompts_labels(stored: Config) -> Config:
+    """Its feedback did not relabel, and a client's stored reply has the shape of that time."""
+    name, tables = stored.strategy.name, stored.strategy.tables
+    if name not in ("private-evolution", "popri"):
+        return stored
+    tables = tables | {name: {"relabel": False} | tables.get(name, {})}
+    return stored.model_copy(update={"strategy": StrategyConfig(name=name, **tables)})
 
 
 def _with_exact_sizes(stored: Config) -> Config:

@@ -14,6 +14,7 @@ from fedsyn.models.tokens import set_keep, tokenize
 from fedsyn.runs.plan import Plan
 from fedsyn.runtime.arithmetic import fast_arithmetic
 
+USUAL_PASSES = 10  # of a strategy that chooses them during the run
 START_SECONDS = 25  # imports, Flower and Ray
 EFFICIENCY = 0.65  # a model's speed, relative to one large matrix product
 BACKWARD = 3.5  # a training step's work, in forward passes
@@ -54,7 +55,8 @@ class _Work:
             work += fits * rows * (self.row(config.server.model) + 3 * features**2)
             work += solvers * features**3 / 2
         if plan.strategy.spec.uses_global_model:
-            passes = 1 if plan.has_head else BACKWARD * getattr(plan.settings, "passes", 1)
+            epochs = getattr(plan.settings, "passes", 1) or USUAL_PASSES
+            passes = 1 if plan.has_head else BACKWARD * epochs
             work += passes * self.synthetic[0] * self._text(config.server.model)
             work += self.scorings * self.row(config.server.model)
         if plan.uses_generator and config.generator.backend == "transformers":

@@ -103,10 +103,12 @@ def _own_settings(name: str, situation: Situation) -> TomlTable:
             "clients": clients | {"tuning": "last-layer", "threads": 1},
             "evaluation": {"every": 5},
         }
-    if name in ("fedstg", "zero-shot"):
-        rewarded = {"reward-texts": 64, "client-passes": 1} if name == "fedstg" else {}
-        return {"strategy": {name: {"passes": 2} | rewarded}, "generator": {"learning-rate": 1e-4}}
-    return {"generator": {"learning-rate": 1e-4}} if name == "popri" else {}
+    trained = {"generator": {"learning-rate": 1e-4}} if name in ("fedstg", "popri") else {}
+    if name == "fedstg":
+        return {"strategy": {name: {"passes": 2, "reward-texts": 64, "client-passes": 1}}} | trained
+    if name in ("private-evolution", "popri"):
+        return {"strategy": {name: {"embedder": situation.models.embedder}}} | trained
+    return {}
 
 
 def _tuned_generator(name: str, situation: Situation) -> TomlTable:

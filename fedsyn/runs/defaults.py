@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from statistics import fmean, median
 from typing import Any, TypeVar
 
-from fedsyn.config.schema import ClientsConfig, Config, Settings, TrainingConfig
+from fedsyn.config.schema import ClientsConfig, Config, Settings, StrategyConfig, TrainingConfig
 from fedsyn.models.hub import load_model_config
 from fedsyn.runtime.cluster import cluster_address
 from fedsyn.runtime.placement import usable_threads
@@ -106,7 +106,11 @@ def as_begun(config: Config, begun: Config) -> Config:
         models = [_filled(own, {"learning_rate": rates.get(own.name)}) for own in clients.models]
         clients = clients.model_copy(update={"models": models})
     data = _filled(config.data, {"labels": begun.data.labels, "encoding": begun.data.encoding})
-    return inheriting(config.model_copy(update={"clients": clients, "data": data}), begun)
+    name, tables = config.strategy.name, config.strategy.tables
+    own = begun.strategy.tables.get(name, {}) | tables.get(name, {})
+    strategy = StrategyConfig(name=name, **tables | {name: own})
+    update = {"clients": clients, "data": data, "strategy": strategy}
+    return inheriting(config.model_copy(update=update), begun)
 
 
 def learning_rate(name: str | None, settings: TrainingConfig, private: bool = False) -> float:

@@ -49,6 +49,8 @@ RUNS = {
         1,
         ["strategy.name=private-evolution", *PRIVATE, "federation.secure-aggregation=true"],
     ),
+    "preferences": (1, ["strategy.name=popri", *PRIVATE, "rounds=3"]),
+    "no-clients": (1, ["strategy.name=zero-shot"]),
     "whole-clients": (1, ["strategy.name=dp-fedavg", *PRIVATE]),
     "forgotten-epsilon": (1, ["strategy.name=local", "privacy.delta=1e-6"]),
     "large-delta": (1, ["strategy.name=local", *PRIVATE, "privacy.delta=0.1"]),
@@ -71,7 +73,7 @@ def stored(tmp_path_factory, toy_config, classifier_folder):
         "\n".join(own for own in lines if not own.startswith(("alone", "public-test")))
     )
     common = [LABELS, "clients.epochs=1", "generator.texts-per-round=16", f"clients.models={bert}"]
-    common.append(f"strategy.private-evolution.embedder={bert}")
+    common += [f"strategy.{name}.embedder={bert}" for name in ("private-evolution", "popri")]
     jobs = {str(runs / name): (last, common + own) for name, (last, own) in RUNS.items()}
     command = [sys.executable, "-c", BEGIN, config, json.dumps(jobs)]
     subprocess.run(command, cwd=code, env=os.environ | {"PYTHONPATH": str(code)}, check=True)

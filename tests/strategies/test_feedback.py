@@ -1,13 +1,14 @@
 import copy
 import csv
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 
-from fedsyn import InputError, Payload, load_config
+from fedsyn import InputError, Payload, Server, load_config
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.in_process import InProcessBackend
@@ -15,15 +16,20 @@ from fedsyn.generation.reward import RewardTrainer
 from fedsyn.models.embedder import Embedder
 from fedsyn.onboarding.check import overview
 from fedsyn.privacy.accounting import Phase, epsilon_of
+from fedsyn.privacy.mechanism import Clipper
+from fedsyn.privacy.sums import bounded_products
 from fedsyn.runs.plan import Plan
 from fedsyn.server.cohort import Cohort
 from strategies.popri import Popri
 from strategies.private_evolution import PrivateEvolution
+from strategies.relabelling import SHRINKAGE, label_logits, label_weights, whitened
+from strategies.zero_shot import default_passes
 from tests import toy
 from tests.sites import LABELS
 
 # Sharper sampling would leave the generator little disobedience to lose.
 UNSHARPENED = ["generator.temperature=1.0", "generator.top-p=1.0"]
+REPRODUCIBLE = ["privacy.reproducible=true", "privacy.public-start=true"]
 
 
 @pytest.fixture(scope="module")
@@ -92,8 +98,99 @@ def test_a_rows_vote_and_its_scores_are_the_naive_ones():
         torch.testing.assert_close(score, centred / centred.norm() if neighbours else centred)
 
 
+def table_of(step, rows, labels, queries, mean, persons=None):
+    """What a private client of three labels would add its noise to."""
+    units = torch.arange(len(rows)) if persons is None else persons
+    holder = SimpleNamespace(
+        labels="abc",
+        embedded_product_sum=lambda name, factors: bounded_products(
+            factors, rows, labels, units, Clipper(1.0)
+        ),
+    )
+    request = Payload({"embedder": ""}, {"queries": queries, "mean": mean})
+    return step(holder, request).tensors["scores"]
+
+
+def test_the_tables_by_label_are_the_naive_ones():
+    torch.manual_seed(0)
+    rows, queries, mean = torch.randn(20, 8), torch.randn(30, 8), torch.randn(8)
+    labels, (votes, scores) = torch.arange(20) % 2, torch.zeros(2, 3, 30, dtype=torch.float64)
+    for row, label in zip(rows, labels, strict=True):
+        similarities = queries @ (row - mean)
+        votes[label, similarities.argsort()[-4:]] += 0.5
+        scores[label] += similarities / similarities.norm()
+    for step, expected in (PrivateEvolution.vote_by_label, votes), (Popri.score_by_label, scores):
+        found = table_of(step, rows, labels, queries, mean)
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("step", [PrivateEvolution.vote_by_label, Popri.score_by_label])
+@pytest.mark.parametrize("scale", [0.0, 1e-30, 1.0, 1e30, torch.inf, torch.nan])
+@pytest.mark.parametrize("rows_each", [1, 4])
+def test_a_unit_moves_a_table_by_at_most_one_whatever_the_server_sends(step, scale, rows_each):
+    torch.manual_seed(0)
+    rows, labels, persons = torch.randn(12, 8), torch.arange(12) % 3, torch.arange(12) // rows_each
+    sent = torch.randn(5, 8).repeat(4, 1) * scale, torch.randn(8)  # with ties
+    whole = table_of(step, rows, labels, *sent, persons)
+    for person in persons.unique():
+        rest = persons != person
+        moved = (whole - table_of(step, rows[rest], labels[rest], *sent, persons[rest])).norm()
+        assert moved <= 1 + 1e-12
+        assert moved > 0.999 or (scale, rows_each) != (1.0, 1)
+
+
+def test_the_labels_weights_are_those_of_a_ridge_regression():
+    torch.manual_seed(0)
+    vectors, scores = torch.randn(40, 6) + 3, torch.randn(3, 40)
+    centred = vectors - vectors.mean(0)
+    penalty = SHRINKAGE * centred.square().sum() / 6
+    stacked = torch.cat([centred, penalty.sqrt() * torch.eye(6)])
+    expected = torch.linalg.lstsq(stacked, F.pad(scores, (0, 6)).T).solution.T
+    found = label_weights(scores, whitened(vectors), torch.zeros(40, dtype=torch.long), 0.0)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("row_counts", "noise", "obeying"),
+    [((500, 50, 5), 0.0, False), ((50, 50, 50), 1.0, False), ((50, 50, 0), 0.0, True),
+     ((5, 5, 5), 100.0, True)],
+    ids=["imbalanced", "wrong prompts", "a label without rows", "drowned in noise"],
+)  # fmt: skip
+def test_rows_label_the_texts_and_prompts_stand_in_for_them(row_counts, noise, obeying):
+    torch.manual_seed(0)
+    truth, labels = (
+        torch.arange(90) % 3,
+        torch.arange(3).repeat_interleave(torch.tensor(row_counts)),
+    )
+    vectors, rows = (torch.eye(8)[y] + torch.randn(len(y), 8) / 10 + 2 for y in (truth, labels))
+    queries = whitened(vectors)
+    scores = table_of(Popri.score_by_label, rows, labels, queries, vectors.mean(0)).float()
+    prompted = truth if obeying else (truth + 1) % 3
+    weights = label_weights(scores + noise * torch.randn(3, 90), queries, prompted, noise)
+    assert torch.equal(label_logits(weights, vectors).argmax(1), truth)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_texts_that_are_all_alike_get_finite_logits(count):
+    vectors, prompted = torch.ones(count, 4), torch.zeros(count, dtype=torch.long)
+    weights = label_weights(torch.ones(2, count), whitened(vectors), prompted, 1.0)
+    assert torch.equal(label_logits(weights, vectors), torch.zeros(count, 2))
+
+
+@pytest.mark.parametrize("name", ["private-evolution", "popri"])
+def test_the_rows_overrule_a_prompt_that_asks_for_the_opposite(run_locally, settings, name):
+    swapped = 'prompt.labels={negative="positive", positive="negative"}'
+    own = [swapped, *UNSHARPENED, *REPRODUCIBLE, "privacy.noise-multiplier=1", "evaluation.every=2"]
+    run = run_locally(*settings(name), *own, f"strategy.{name}.passes=8")
+    written = list(run.read_texts())
+    assert obedience(written) < 0.5 and obedience(published(run)) > 0.9
+    assert sorted(row["text"] for row in published(run)) == sorted({t["text"] for t in written})
+    assert run.read_result()["accuracy"] > 0.9
+
+
 def test_votes_weed_out_the_texts_that_disobey_their_prompt(run_locally, settings):
     own = [*settings("private-evolution"), "strategy.private-evolution.survivors=0.1"]
+    own.append("strategy.private-evolution.relabel=false")
     run = run_locally(*own, *UNSHARPENED)
     first = (text for text in run.read_texts() if text["round"] == 1)
     assert obedience(first) < 0.85 and obedience(published(run)) == 1
@@ -101,9 +198,12 @@ def test_votes_weed_out_the_texts_that_disobey_their_prompt(run_locally, setting
     assert not (run.path / "clients").exists()
 
 
-def test_preferences_make_the_generator_obey(run_locally, settings):
+@pytest.mark.parametrize("relabel", ["true", pytest.param("false", marks=pytest.mark.full)])
+def test_preferences_make_the_generator_obey(run_locally, settings, relabel):
     own = ["rounds=4", "generator.texts-per-round=300", "generator.learning-rate=1e-3"]
     own += [
+        f"strategy.popri.relabel={relabel}",
+        "evaluation.every=4",
         *UNSHARPENED,
         "strategy.popri.passes=10",
         "strategy.popri.beta=0.5",
@@ -111,8 +211,8 @@ def test_preferences_make_the_generator_obey(run_locally, settings):
         "generator.train-batch-size=4",
     ]
     run = run_locally(*settings("popri"), *own)
-    before = obedience(text for text in run.read_texts() if text["round"] == 1)
-    assert obedience(published(run)) > before + 0.1 and run.read_result()["accuracy"] > 0.8
+    before, after = (obedience(t for t in run.read_texts() if t["round"] == n) for n in (1, 4))
+    assert after > before + 0.1 and run.read_result()["accuracy"] > 0.8
 
 
 @pytest.mark.parametrize(("name", "releases"), [("private-evolution", 3), ("popri", 2)])
@@ -127,6 +227,7 @@ def test_each_client_adds_the_whole_noise_and_pays_for_it(
         "generator.texts-per-round=300",
         "privacy.noise-multiplier=500",
         "privacy.public-start=true",
+        f"strategy.{name}.passes=1",
         "privacy.public-size=100",  # so that the sums are all that is charged
     ]
     run = run_locally(*own)
@@ -174,3 +275,18 @@ def test_a_preference_step_is_the_naive_dpo_step(generator_folder, cpu):
 def test_popri_refuses_what_gives_it_nothing_to_learn(toy_config, settings, override, message):
     with pytest.raises(InputError, match=message):
         Plan.of(load_config(toy_config, [*settings("popri"), override]))
+
+
+@pytest.mark.parametrize(
+    ("labels", "texts", "passes"), [(2, 2000, 3), (20, 2000, 5), (77, 2000, 20), (77, 99, 20)]
+)
+def test_many_labels_or_few_texts_get_more_passes(labels, texts, passes):
+    assert default_passes(labels, texts) == passes
+
+
+def test_zero_shot_learns_from_the_texts_of_all_rounds_when_it_is_scored(run_locally, monkeypatch):
+    sizes, fit = [], Server.fit_afresh
+    monkeypatch.setattr(Server, "fit_afresh", lambda *a: sizes.append(len(a[2])) or fit(*a))
+    own = ["rounds=3", "evaluation.every=2", "generator.texts-per-round=8"]
+    run_locally("strategy.name=zero-shot", "strategy.zero-shot.passes=1", *own)
+    assert sizes == [16, 24]
