@@ -42,6 +42,7 @@ for out, (last, settings) in json.loads(sys.argv[2]).items():
 """
 PRIVATE = ["privacy.epsilon=4", "clients.batch-size=50"]
 BATCH = ("completed", "in-a-batch")
+WITHOUT_EPSILON = ("forgotten-epsilon", "no-clients")
 RUNS = {
     "private": (1, ["strategy.name=local", *PRIVATE, "data.limit=300"]),
     "before-any-checkpoint": (0, ["strategy.name=fedavg", *PRIVATE, "clients.fraction=0.5"]),
@@ -100,7 +101,7 @@ def test_it_resumes_with_the_partition_and_the_noise_that_it_began_with(stored, 
     result = fedsyn.run(folder.path / "config.toml", out=folder.path, resume=True)
     rows = [own.tolist() for own in FederatedDataset.of(folder.read_config()).rows]
     assert rows == json.loads((stored / f"{name}.json").read_text())
-    assert (result.epsilon is None) if name == "forgotten-epsilon" else (0 < result.epsilon <= 4)
+    assert (result.epsilon is None) if name in WITHOUT_EPSILON else (0 < result.epsilon <= 4)
     for ledger in folder.path.rglob("ledger.json"):
         entries = json.loads(ledger.read_text())["entries"]
         assert len({(e["sample_rate"], e["noise"], e.get("shares")) for e in entries}) <= 1
