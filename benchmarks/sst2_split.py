@@ -48,7 +48,7 @@ def main():
     args.out.mkdir(parents=True, exist_ok=True)
     for name, own in parts.items():
         with (args.out / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([("text", "label"), *((" ".join(t), y) for t, y in own)])
+            csv.writer(file).writerows([("sentence", "label"), *((" ".join(t), y) for t, y in own)])
         print(f"{name}: {len(own):,} rows")
 
 
