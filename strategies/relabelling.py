@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 SHRINKAGE = 3.0  # the ridge penalty, as a multiple of the scatter matrix's mean eigenvalue
-LEAST_PRIOR = 0.01  # without noise, the prompts decide only for a label that no row has
+# The prompts' labels count for this many rows for each unit of the noise's variance. Without
+# noise, they decide only for a label that no row has.
+PRIOR_ROWS, LEAST_PRIOR_ROWS = 16.0, 0.3
 TINY = 1e-12
 
 
@@ -26,7 +28,9 @@ def label_weights(scores: Tensor, queries: Tensor, prompted: Tensor, noise: floa
 
     The `prompted` labels are a prior, whose weight grows with the variance of the scores' noise.
     """
-    prior = (LEAST_PRIOR + noise**2 / 2) * F.one_hot(prompted, len(scores)).T
+    rows = LEAST_PRIOR_ROWS + PRIOR_ROWS * noise**2
+    # A row's scores have a norm of 1, and so shrink with the root of the number of texts.
+    prior = rows / len(prompted) ** 0.5 * F.one_hot(prompted, len(scores)).T
     return (scores + prior) @ queries
 
 

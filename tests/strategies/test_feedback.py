@@ -33,9 +33,9 @@ REPRODUCIBLE = ["privacy.reproducible=true", "privacy.public-start=true"]
 
 
 @pytest.fixture(scope="module")
-def embedder(toy_run):
+def embedder(public_model):
     """It has learnt what the toy words mean."""
-    return str(toy_run.model())
+    return str(public_model)
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +168,21 @@ def test_rows_label_the_texts_and_prompts_stand_in_for_them(row_counts, noise, o
     prompted = truth if obeying else (truth + 1) % 3
     weights = label_weights(scores + noise * torch.randn(3, 90), queries, prompted, noise)
     assert torch.equal(label_logits(weights, vectors).argmax(1), truth)
+
+
+def test_more_texts_do_not_strengthen_the_prior():
+    torch.manual_seed(0)
+    rows, vectors = torch.randn(30, 6), torch.randn(21, 6)
+
+    def logits(copies):
+        queries = whitened(vectors.repeat(copies, 1))
+        scores = table_of(
+            Popri.score_by_label, rows, torch.arange(30) % 3, queries, vectors.mean(0)
+        )
+        weights = label_weights(scores.float(), queries, torch.arange(21 * copies) % 3, 1.0)
+        return label_logits(weights, vectors)
+
+    torch.testing.assert_close(logits(1), logits(9), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("count", [1, 3])
