@@ -25,7 +25,7 @@ class CodePrompts(Prompts):
         labels = len(self.codes)
         own, other = (
             self.codes[y][random.choice(len(self.codes[y]), p=self.shares[y])]
-            for y in (label, (label + random.integers(1, max(labels, 2))) % labels)
+            for y in (label, (label + int(random.integers(1, max(labels, 2)))) % labels)
         )
         return GuidedChat("", "", "", own, negative=Chat("", "", "", other))
 

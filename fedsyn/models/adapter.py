@@ -1,5 +1,6 @@
 """A language model's LoRA adapter as a folder in peft's format, which vLLM reads too."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,7 +49,14 @@ def with_adapter(network: Any, folder: Path) -> Any:
     """Return the network with that adapter merged into its weights."""
     if not (folder / WEIGHTS).is_file():  # peft would try a pickle.
         raise InputError(f"{folder} has no {WEIGHTS}; restore it.")
-    return peft.PeftModel.from_pretrained(network, str(folder)).merge_and_unload()
+    embeddings, output = network.get_input_embeddings(), network.get_output_embeddings()
+    model = peft.PeftModel.from_pretrained(network, str(folder))
+    adapted = {own.get_base_layer() for own in model.modules() if isinstance(own, LoraLayer)}
+    if embeddings.weight is output.weight and adapted & {embeddings, output}:
+        # Merging into one of two tied layers would change the other too.
+        output.weight = copy.deepcopy(output.weight)
+        network.config.tie_word_embeddings = False
+    return model.merge_and_unload()
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from fedsyn.models.classifier import Classifier
 from fedsyn.models.embedder import Embedder
 from fedsyn.models.hub import load_model_config, load_tokenizer
 from fedsyn.models.language import LanguageModel
+from fedsyn.models.lora_targets import check_generator_targets
 from fedsyn.models.pipeline import MODULES
 from fedsyn.models.pretrained import check_classifier
 from fedsyn.models.sentence_classifier import (
@@ -81,6 +82,8 @@ def check_language_model(task: Task, config: Config) -> None:
         raise InputError('A generator takes "full" or "lora" as clients.tuning.')
     model, tokenizer = load_model_config(name), load_tokenizer(name)
     check_tuning(name, model, settings)
+    if settings.tuning == "lora":
+        check_generator_targets(name, settings.lora_modules, "clients.lora-modules")
     if tokenizer.eos_token_id is None:
         raise InputError(f"The model {name!r} has no end-of-text token; choose another.")
     codes = Codes.of(config, task.label_names)

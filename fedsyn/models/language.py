@@ -53,13 +53,17 @@ class LanguageModel(Classifier):
         network = load_weights(transformers.AutoModelForCausalLM, name, dtype=dtype)
         torch.manual_seed(seed)
         network = tune(network, settings, random_pooler=False, with_head=False)
+        layers = [own for own in network.modules() if isinstance(own, LoraLayer)]
         # peft gives the adapter its base's precision, and all copies must have the same A.
-        random = torch.Generator().manual_seed(seed)
-        for layer in (own for own in network.modules() if isinstance(own, LoraLayer)):
+        for layer in layers:
+            layer.lora_A.float()
             layer.lora_B.float()
-            for a in layer.lora_A.float().parameters():
-                if codes.template != PAPER_CODE:  # a stored run needs the A that peft drew
-                    torch.nn.init.kaiming_uniform_(a, math.sqrt(5), generator=random)
+        if codes.template != PAPER_CODE:
+            random = torch.Generator().manual_seed(seed)
+            for a in (a for layer in layers for a in layer.lora_A.parameters()):
+                torch.nn.init.kaiming_uniform_(a, math.sqrt(5), generator=random)
+        elif is_narrow:  # A stored run needs the A that peft drew, before it was rounded.
+            _draw_as_peft(layers, 0 if settings.lora_frozen_a else seed)
         if is_narrow and compute.dtype == torch.float32:
             compute_in_float32(network)
         return cls(network.to(compute.device), tokenizer, compute, name, codes, max_length)
@@ -105,7 +109,10 @@ class LanguageModel(Classifier):
             lines = [
                 gap + head_of(tokenizer, " ".join(t.split()), self.max_length) for (t,) in some
             ]
-            bodies = tokenizer(lines, add_special_tokens=False, verbose=False)["input_ids"]
+            # A row that spells a special token, such as HTML's "</s>", is read as plain text.
+            bodies = tokenizer(
+                lines, add_special_tokens=False, split_special_tokens=True, verbose=False
+            )["input_ids"]
             for cell, body in zip(cells[len(rows) :].tolist(), bodies, strict=False):
                 whole = chain(prompts[cell], body, [tokenizer.eos_token_id])
                 rows.append(np.fromiter(whole, np.int32)[: self.max_length].copy())
@@ -117,6 +124,15 @@ class LanguageModel(Classifier):
             "scored": np.concatenate([np.empty(0, bool), *scored]),
         }
         return Tokens(columns, sizes.cumsum() - sizes, sizes, tokenizer.eos_token_id)
+
+
+def _draw_as_peft(layers: Sequence[Any], seed: int) -> None:
+    """peft builds a layer's two matrices at random, and then initializes them again."""
+    torch.manual_seed(seed)
+    for layer in layers:
+        layer.lora_A["default"].reset_parameters()
+        layer.lora_B["default"].reset_parameters()
+        layer.reset_lora_parameters("default", True)
 
 
 def _needs_space(tokenizer: Any, code: str) -> bool:

@@ -1,4 +1,5 @@
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -9,7 +10,7 @@ from fedsyn.config.migration import migrated
 from fedsyn.config.schema import Config, TrainingConfig
 from fedsyn.data.codes import Codes
 from fedsyn.data.examples import Examples
-from fedsyn.models.adapter import merged_copy
+from fedsyn.models.adapter import merged_copy, with_adapter
 from fedsyn.models.language import LanguageModel
 
 LORA = TrainingConfig(tuning="lora", dropout=0.0)
@@ -89,3 +90,44 @@ def test_weights_in_16_bits_give_the_adapter_and_the_gradients_of_float32(model,
 
     torch.testing.assert_close(gradients(narrow), gradients(wide))
     assert narrow.network.model.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_under_the_papers_code_16_bits_do_not_round_the_a_that_peft_drew(
+    model, cpu, tmp_path, is_frozen
+):
+    network = transformers.AutoModelForCausalLM.from_pretrained(model.name)
+    network.bfloat16().save_pretrained(tmp_path)
+    model.tokenizer.save_pretrained(tmp_path)
+    codes = Codes(CODES.columns, "paper")
+    settings = LORA.model_copy(update={"lora_frozen_a": is_frozen})
+    clients, servers = (
+        LanguageModel.open(str(tmp_path), codes, 64, cpu, 7, settings, is_run).network.state_dict()
+        for is_run in (True, False)
+    )
+    clients, servers = ({k: w[k] for k in w if "lora_" in k} for w in (clients, servers))
+    assert len(clients) == 8
+    torch.testing.assert_close(servers, clients, rtol=0, atol=0)
+
+
+def test_a_row_that_spells_the_end_token_does_not_end_there(model):
+    letters = ["<end>", *"<>:abcdefghijklmnopqrstuvwxyz "]
+    core = Tokenizer(BPE({letter: id for id, letter in enumerate(letters)}, []))
+    model.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
+    ids = model.read(Examples([("a <end> b",)], np.array([1]))).batch(np.array([0]))["input_ids"]
+    assert ids[0].tolist() == [*map(letters.index, "write good : a <end> b"), 0]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about tied layers
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_merging_an_adapter_into_a_tied_layer_leaves_the_other(generator_folder, tmp_path, target):
+    def tied():
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.from_pretrained(generator_folder, tie_word_embeddings=True)
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+    lora = peft.LoraConfig(target_modules=[target], init_lora_weights=False)
+    trained, ids = peft.get_peft_model(tied(), lora), torch.tensor([[7, 8, 9]])
+    trained.save_pretrained(tmp_path, save_embedding_layers=False)
+    merged = with_adapter(tied(), tmp_path)
+    torch.testing.assert_close(merged(ids).logits, trained(ids).logits, atol=1e-4, rtol=0)
