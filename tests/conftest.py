@@ -1,5 +1,7 @@
+import json
 import os
 import shlex
+import shutil
 import signal
 import sys
 import sysconfig
@@ -19,6 +21,7 @@ from fedsyn.cli.main import main
 from fedsyn.launch.engines import run_plan
 from fedsyn.launch.superlink import private_environment
 from fedsyn.runs.plan import Plan
+from fedsyn.runs.provenance import KEY
 from fedsyn.runtime.devices import Compute
 from fedsyn.utils.supervisor import supervised
 from tests import toy
@@ -71,6 +74,16 @@ def run_locally(tmp_path_factory, toy_config):
 @pytest.fixture(scope="session")
 def toy_run(run_locally):
     return run_locally()
+
+
+@pytest.fixture(scope="session")
+def public_model(toy_run, tmp_path_factory):
+    """The toy run's model, standing for one that was pretrained on public texts."""
+    folder = shutil.copytree(toy_run.model(), tmp_path_factory.mktemp("public") / "model")
+    content = json.loads((folder / "config.json").read_text())
+    del content[KEY]
+    (folder / "config.json").write_text(json.dumps(content))
+    return folder
 
 
 @pytest.fixture

@@ -92,6 +92,7 @@ class Task:
     person_columns: tuple[str, ...] = ()  # unused columns whose names suggest persons
     problem: ProblemName = "single-label"
     bounds: tuple[float, float] | None = None  # the range of a regression task's values
+    is_cut: bool = False  # whether the scored rows were held out of the training data
 
     @property
     def metric(self) -> str:

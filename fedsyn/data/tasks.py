@@ -59,6 +59,7 @@ def load_task(
         is_fixed = key == "test" and data.test_seed is not None
         return stratified_split(rows, fraction, data.test_seed or 0 if is_fixed else seed, key)
 
+    is_cut = (VALIDATION if data.score_on == "validation" else "") not in tests
     if "" not in tests:
         train, tests[""] = split(train, data.test_fraction, "test")
     if data.score_on == "validation":  # the test rows are then unused
@@ -75,7 +76,7 @@ def load_task(
             f"{repeated:,} of {len(tests['']):,} {data.score_on} texts are also training texts."
         )
     notes += _notes_on_labels(task.label_names, train, tests[""])
-    return replace(task, train=train, tests=tests, notes=notes, left_out=left_out)
+    return replace(task, train=train, tests=tests, notes=notes, left_out=left_out, is_cut=is_cut)
 
 
 def task_without_rows(data: DataConfig) -> Task:

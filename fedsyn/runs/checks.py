@@ -174,6 +174,16 @@ def check_models(plan: "Plan") -> list[str]:
     return plan.generator.missing_requirements() if plan.uses_generator else []
 
 
+def check_frozen_a(plan: "Plan") -> None:
+    """It is for new runs only, since a stored one has trained both matrices and must go on so."""
+    from fedsyn.models.lora_targets import check_no_embedding  # transformers is slow to import
+
+    clients = plan.config.clients
+    if plan.loads_client_models and clients.lora_frozen_a and "lora" in clients.tuning:
+        for name in dict.fromkeys(model.name for model in clients.models):
+            check_no_embedding(name, clients.lora_modules)
+
+
 def check_language(plan: "Plan") -> None:
     """Only the data holder sees this error. In a deployment, each site checks its own rows."""
     for examples in (plan.task.train, plan.task.test):

@@ -18,7 +18,7 @@ def foreseen_total(configs: Iterable[Config]) -> Iterator[str]:
     for source, own in _by_source((config, config) for config in configs):
         guarantees = [config.dp_guarantee for config in own]
         targets = [(g.epsilon, g.delta) for g in guarantees if g and g.epsilon]
-        if not all(guarantees):
+        if not all(guarantees) or len({g.unit_column for g in guarantees if g}) > 1:
             yield _voided(source, len(own))
         elif len(targets) < len(own):
             yield f"The {len(own)} runs on {source} add up; their total ε follows at the end."
@@ -37,7 +37,8 @@ def spent_total(folders: Iterable[RunFolder]) -> Iterator[str]:
     for source, own in _by_source((folder.read_config(), folder) for folder in started):
         chains = [provenance_of(folder) for folder in own]
         units = {None if chain[-1]["reproducible"] else chain[-1]["unit"] for chain in chains}
-        if None in units or len(units) > 1:
+        columns = {chain[-1]["unit_column"] for chain in chains} - {None}
+        if None in units or len(units) > 1 or len(columns) > 1:
             yield _voided(source, len(own))
             continue
         privacies = [privacy for folder in own if (privacy := folder.read_config().dp_guarantee)]

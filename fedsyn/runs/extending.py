@@ -9,6 +9,7 @@ from fedsyn.config.schema import Config, TrainingConfig
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.provenance import EXTENDED, provenance_of
 from fedsyn.runs.scores import problem_in
+from fedsyn.runs.unseen import check_unseen
 from fedsyn.strategy import with_changes
 from fedsyn.utils.errors import InputError, listing
 
@@ -174,12 +175,7 @@ def _with_kept_sums(extension: Extension, plan: "Plan") -> Extension:
 
 def _check_unseen(plan: "Plan", earlier: RunFolder, stored: Config) -> None:
     """The models must not be scored on rows that they have trained on."""
-    data, before = plan.config.data, earlier.read_digests()[1]
-    if data.train and not data.test and before not in (None, plan.task.test.fingerprint()):
-        raise InputError(
-            "The test rows would be cut from data.train anew, and the earlier run has trained on "
-            "some of them. Give other rows in data.test."
-        )
+    check_unseen(plan.config, plan.task, earlier, extends=True)
     if plan.config.evaluation.held_out > stored.evaluation.held_out:
         _check_same(
             "evaluation.held-out", plan.config.evaluation.held_out, stored.evaluation.held_out

@@ -63,6 +63,12 @@ class Generation:
         total, size = len(self.cells), self.saved.config.generator.batch_size
         with self._open() as (generator, watch):
             _say(f"Generating {total:,} texts with the seed {self.seed}.\n{self._terms()}")
+            if (agreement := self.saved.prompt_agreement) is not None:
+                _say(
+                    "Note: each text has the label that it was prompted for, whereas the run's "
+                    "synthetic.csv has labels that the clients' scores corrected. The two agreed "
+                    f"for {agreement:.1%} of the run's last texts."
+                )
             sentences = generator.prompts.sentences
             unit = "texts" if sentences == 1 else "sentences"
             progress = Progress("Generated", total * sentences, unit)

@@ -56,5 +56,13 @@ def in_words(record: Record) -> str:
     words = f"ε = {round_up(epsilon)} at δ = {delta:g}, per {unit}"
     if record["privacy"]["reproducible"]:
         return f"{words}, in name only: the noise follows from the seed, and protects nobody"
-    conditions = [text for key, text in CONDITIONS.items() if record["privacy"].get(key)]
-    return "; ".join([words, *conditions])
+    return "; ".join([words, *(CONDITIONS[key] for key in conditions_of(record))])
+
+
+def conditions_of(record: Record) -> list[str]:
+    """Return the keys of the conditions under which its ε holds."""
+    terms = record.get("privacy") or {}
+    # Format 1 did not record this one, and always partitioned by the seed.
+    if "partition_disclosed" not in terms and "data" in record:
+        terms = terms | {"partition_disclosed": not record["data"].get("train_sha256")}
+    return [key for key in CONDITIONS if terms.get(key)]

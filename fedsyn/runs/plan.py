@@ -22,6 +22,7 @@ from fedsyn.privacy.budget import Budget, inherited, noises_for
 from fedsyn.runs.budgets import budget_of, reads_rows, reference_of, releases_size
 from fedsyn.runs.checks import (
     check_folders,
+    check_frozen_a,
     check_head,
     check_language,
     check_models,
@@ -122,6 +123,7 @@ class Plan:
         plan = replace(plan, extension=Extension.of(plan))
         if not begun:
             check_language(plan)
+            check_frozen_a(plan)
         from fedsyn.runs.defaults import with_threads
 
         threaded = with_threads(plan.config, chosen.spec.trains_clients, deployed)
@@ -135,7 +137,7 @@ class Plan:
             return plan.with_sizes(begun.read_sizes() if has_sizes else None)
         is_apart = plan.extension and not plan.extension.reads_rows_again
         earlier = [run for run in plan.earlier_runs if not (is_apart and run.get(EXTENDED))]
-        config = inheriting_epsilon(plan.config, earlier)
+        config = inheriting_epsilon(plan.config, earlier, deployed)
         plan = replace(plan, config=config, awaits_sizes=has_sizes)
         foreseen = plan.foreseen() if plan.awaits_sizes else plan.with_sizes(None)
         check_rows(foreseen.config, foreseen.dataset)
@@ -186,6 +188,9 @@ class Plan:
         runs = earlier_runs([*self.models, *tuned]) + (
             self.extension.runs if self.extension else []
         )
+        if self.skips_tuning and (continued := self.config.generator.from_run):
+            # The ledgers that it takes over count these, whichever models it names itself.
+            runs = RunFolder(continued).read_result().get("started_from", []) + runs
         if self.tuned:
             model = {"model": str(self.tuned.weights)}
             runs += [run | model for run in provenance_of(self.tuned.folder)]
@@ -250,6 +255,10 @@ class Plan:
     def scores_clients(self) -> bool:
         has_models = self.spec.trains_clients and not self.spec.tunes_generator
         return self.lists_clients and has_models and self.shares_tests and len(self.task.test) > 0
+
+    @property
+    def saves_client_models(self) -> bool:
+        return self.config.clients.keep_models is not False or self.spec.is_centralized
 
     @property
     def clients_hold_updates(self) -> bool:

@@ -79,6 +79,12 @@ class SavedGenerator:
     def labels(self) -> list[str]:
         return next(iter(self.tuned.codes.columns.values()))
 
+    @property
+    def prompt_agreement(self) -> float | None:
+        """If the run relabelled its texts, the share of its last ones that kept their label."""
+        shares = (record.get("prompt_agreement") for record in self.tuned.folder.read_metrics())
+        return next((share for share in reversed(list(shares)) if share is not None), None)
+
     def cells(self, count: int, labels: Sequence[str]) -> np.ndarray:
         """Return each text's cell. Chosen labels get equal shares, and keep their attributes'."""
         if not labels:

@@ -11,6 +11,7 @@ from fedsyn.runs.defaults import inheriting
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record, in_words
 from fedsyn.runs.identity import relevant_settings
+from fedsyn.runs.provenance import earlier_runs, provenance_of, related_runs
 from fedsyn.strategy import with_changes
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.spreadsheets import write_csv
@@ -33,6 +34,15 @@ def continuing(config: Config, earlier: RunFolder) -> Config:
                 f"{earlier.path} had another `{table}`. Run its own config.toml, and change only "
                 "what the later stages read."
             )
+    *before_it, _ = provenance_of(earlier)  # this refuses ledgers that are not whole
+    counted = {run["run"] for run in before_it}
+    related = related_runs(stored, earlier_runs([config.server.model]))
+    if stored.dp_guarantee and any(run["run"] not in counted for run in related):
+        raise InputError(
+            f"server.model, {config.server.model!r}, may have learnt from the same rows in a run "
+            f"that the ε of {earlier.path} does not include. Name a pretrained model, or give "
+            "generator.from-run to zero-shot, which counts both runs."
+        )
     # The earlier run decides how its generator is prompted, and what that has learnt before.
     generator = {"model": stored.generator.model, "control_code": stored.generator.control_code}
     models = [ClientModel(name=stored.generator.model)]

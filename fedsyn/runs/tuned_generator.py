@@ -12,6 +12,7 @@ from fedsyn.data.codes import Codes
 from fedsyn.data.examples import Task
 from fedsyn.generation.code_prompts import CodePrompts
 from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.unseen import check_unseen
 from fedsyn.strategy import Spec, with_changes
 from fedsyn.utils.errors import InputError, suggest
 from fedsyn.utils.files import read_versioned, write_json
@@ -128,6 +129,7 @@ def borrowed_generator(config: Config, spec: Spec, task: Task) -> TunedGenerator
     tuned = TunedGenerator.of(folder)
     if folder.status() != "completed":
         raise InputError(f"The run in {folder.path} has not completed; resume it first.")
+    check_unseen(config, task, folder)
     return tuned
 
 

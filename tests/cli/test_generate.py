@@ -146,6 +146,24 @@ def test_a_rewarded_generator_writes_with_its_prompts_and_its_adapter(fedsyn, to
     assert obeyed(rows) > obeyed(open_run(file.parents[1]).generate(200, seed=1)) > 100
 
 
+def test_a_run_that_relabelled_its_texts_says_that_these_are_not(fedsyn, toy_run, copy_of):
+    run = RunFolder(copy_of(toy_run.path))
+    assert "prompted for" not in fedsyn("generate", run.path, "--count", 2)[2]
+    for share in (0.5, 0.625):
+        run.add_metrics({"prompt_agreement": share})
+    said = fedsyn("generate", run.path, "--count", 2)[2]
+    assert "the label that it was prompted for" in said and "agreed for 62.5%" in said
+
+
+def test_a_run_of_format_1_gets_the_condition_that_it_did_not_record(tuned, copy_of):
+    run, condition = RunFolder(copy_of(tuned)), "as they were partitioned"
+    result = run.read_result()
+    assert condition not in open_run(run.path).generate(1)[0]["guarantee"]
+    del result["privacy"]["partition_disclosed"]
+    run.write_result(result)
+    assert condition in open_run(run.path).generate(1)[0]["guarantee"]
+
+
 def test_a_job_that_is_stopped_keeps_its_finished_batches(fedsyn, tuned, tmp_path, monkeypatch):
     write, on_disk = Generator.write, []
 

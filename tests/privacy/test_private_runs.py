@@ -137,14 +137,14 @@ def test_every_method_serves_heterogeneous_private_clients(run_locally, method):
 
 @pytest.mark.parametrize("private", [[], [*PRIVATE, "privacy.reproducible=true"]])
 def test_central_training_learns_from_all_rows_and_saves_the_runs_model(
-    run_locally, toy_run, cpu, tmp_path, private
+    run_locally, public_model, cpu, tmp_path, private
 ):
     # Under noise a model learns little unless it is pretrained.
-    pretrained = Classifier.saved(toy_run.model(), cpu)
+    pretrained = Classifier.saved(public_model, cpu)
     pretrained.network.bert.save_pretrained(tmp_path)
     pretrained.tokenizer.save_pretrained(tmp_path)
     settings = ["strategy.name=central", f"clients.models={tmp_path}", "clients.tuning=lora"]
-    exact = ["privacy.public-start=true", "privacy.public-partition=true"] * bool(private)
+    exact = ["privacy.public-partition=true"] * bool(private)
     run = run_locally(*settings, *private, *exact)
     result = run.read_result()
     assert result["accuracy"] > 0.9 and [c["examples"] for c in result["clients"]] == [400]

@@ -12,6 +12,7 @@ from fedsyn.privacy.accounting import EarlierRun, Phase, epsilon_of, round_up
 from fedsyn.runs.composition import spent_total
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.provenance import KEY
+from tests import toy
 from tests.sites import LABELS
 
 CENTRAL = [LABELS, "strategy.name=central", "rounds=1", "clients.steps=3", "clients.batch-size=100"]
@@ -55,7 +56,12 @@ def test_a_model_from_a_run_without_privacy_starts_no_private_run(
     settings = [*CENTRAL, *starting_from(model), "privacy.epsilon=1"]
     with pytest.raises(InputError, match="comes from a run without a guarantee"):
         Plan.of(load_config(toy_config, settings))
-    assert Plan.of(load_config(toy_config, [*settings, "privacy.public-start=true"]))
+    settings += ["privacy.public-start=true"]
+    if place == "copied away":
+        with pytest.raises(InputError, match="learnt from the same training data"):
+            Plan.of(load_config(toy_config, settings))
+    other = toy.write_reviews(tmp_path / "other.csv", 400, seed=3)
+    assert Plan.of(load_config(toy_config, [*settings, f"data.train={other}"]))
 
 
 def test_a_run_carries_the_epsilon_of_the_model_that_it_starts_from(run_locally, toy_config):

@@ -51,5 +51,6 @@ def test_the_new_texts_have_its_columns_its_guarantee_and_their_labels_words(sto
         before = next(csv.DictReader(file))
     rows = fedsyn.open_run(stored / name).generate(100, seed=0)
     assert len(rows) == 100 and list(rows[0]) == list(before)
-    assert rows[0]["guarantee"] == before["guarantee"]
+    unstated = "it holds for each client's rows as they were partitioned"
+    assert rows[0]["guarantee"] == f"{before['guarantee']}; {unstated}"
     assert sum(row["text"].split()[-1] in toy.WORDS[row["label"]] for row in rows) > 55

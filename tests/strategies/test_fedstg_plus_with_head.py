@@ -69,11 +69,10 @@ def test_a_client_that_a_teacher_would_ruin_ends_as_it_would_alone(
         assert ours.read_bytes() == theirs.read_bytes()
 
 
-def test_a_private_client_undoes_a_failed_distillation_at_no_cost(run_locally, toy_run):
+def test_a_private_client_undoes_a_failed_distillation_at_no_cost(run_locally, public_model):
     private = [*PLUS, sites.LABELS, "privacy.epsilon=50", "privacy.reproducible=true"]
-    private += ["clients.count=2", f"clients.models={toy_run.model()}", "clients.steps=2"]
+    private += ["clients.count=2", f"clients.models={public_model}", "clients.steps=2"]
     private += ["clients.distil-learning-rate=10", "evaluation.alone=true"]
-    private += ["privacy.public-start=true"]
     supervised, ruined = (
         run_locally(*private, f"strategy.fedstg-plus.held-out={share}").read_result()
         for share in (0.1, 0)
