@@ -31,14 +31,16 @@ from fedsyn import (
     continuing,
     with_changes,
 )
+from strategies.zero_shot import default_passes
 
 Stage = Literal["tune", "generate", "classify"]
 STAGES: list[Stage] = ["tune", "generate", "classify"]
 
 
 class SynthesisSettings(Settings):
-    passes: Count = 3
-    """Each classifier trains on the synthetic texts for this many epochs."""
+    passes: Count | None = None
+    """Each classifier trains on the synthetic texts for this many epochs. Unset, it takes as many
+    as under `zero-shot`."""
     histogram_share: Share = 0.1
     """This is the label histogram's share of ε, relative to fine-tuning."""
     first: Stage = "tune"
@@ -171,7 +173,8 @@ class Synthesis(Strategy):
             ids = {name: number for number, name in enumerate(names)}
             objective = Supervised(torch.tensor([ids[r["code"][column]] for r in records]))
             model = server.new_model(server.config.server.model, names) if place else server.model
-            server.fit_afresh(model, texts, objective, self.settings.passes, lambda done: 1.0)
+            passes = self.settings.passes or default_passes(len(names), len(texts))
+            server.fit_afresh(model, texts, objective, passes, lambda done: 1 - done)
             if place:
                 predicted = model.logits(model.read(test)).argmax(1).numpy()
                 scores[f"accuracy_{column}"] = float(
