@@ -15,10 +15,9 @@ from typing import Any
 
 import tomli_w
 
-from fedsyn.runtime.cluster import USERS_HOME
 from fedsyn.utils.errors import RunError, printable
 from fedsyn.utils.network import NO_TELEMETRY, free_port
-from fedsyn.utils.supervisor import supervised
+from fedsyn.utils.supervisor import USERS_HOME, supervised
 
 CONNECTION = "private"
 START_SECONDS = 120

@@ -14,7 +14,6 @@ from typing import Any
 
 from fedsyn.utils.errors import InputError, RunError, cause_of
 
-USERS_HOME = "FEDSYN_HOME_BEFORE_RAY"  # A Ray of the run's own needs another HOME than this.
 CONNECT_SECONDS = 5
 CHECK_SECONDS = 300  # A first import of PyTorch from shared storage is slow.
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+USERS_HOME = "FEDSYN_HOME_BEFORE_RAY"  # A Ray of the run's own needs another HOME than this.
 GRACE_SECONDS = 3
 PR_SET_CHILD_SUBREAPER = 36
 

@@ -14,10 +14,9 @@ from pathlib import Path
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.served.endpoint import Endpoint
 from fedsyn.models.hub import load_model_config, revision_of
-from fedsyn.runtime.cluster import USERS_HOME
 from fedsyn.utils.errors import InputError, RunError, Unavailable
 from fedsyn.utils.network import NO_TELEMETRY, free_port
-from fedsyn.utils.supervisor import supervised
+from fedsyn.utils.supervisor import USERS_HOME, supervised
 
 PLUGIN_FOLDER = Path(__file__).parent / "plugin"
 PLUGIN = "fedsyn_ngram:NoRepeatNGram"
