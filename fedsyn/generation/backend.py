@@ -42,6 +42,8 @@ Preference = tuple[Trace, Trace]  # The preferred text comes first.
 
 
 class Backend(Protocol):
+    precision: str | None = None  # It samples in this, such as "int8", if that is known.
+
     def complete(
         self, chats: Sequence[Chat], seed: int, advance: Callable[[int], None]
     ) -> list[Completion]:

@@ -31,7 +31,7 @@ from fedsyn.utils.seeds import derive_seed
 MIN_CONTEXT = 256  # The probes of the server need this many tokens.
 CACHE_KEY_SETTINGS = {
     *("backend", "url", "served_name", "serve_arguments", "request_fields"),
-    *("max_new_tokens", "temperature", "top_k", "top_p", "no_repeat_ngram_size", "int8"),
+    *("max_new_tokens", "temperature", "top_k", "top_p", "no_repeat_ngram_size"),
     "min_new_tokens",
 }
 
@@ -98,7 +98,8 @@ class GeneratorSpec:
 
     def caching(self, backend: Backend, folder: Path, compute: Compute) -> CachingBackend:
         settings = self.settings.model_dump(mode="json", include=CACHE_KEY_SETTINGS)
-        where = compute.device.type, compute.precision, version_of(self.settings.model)
+        precision = backend.precision or compute.precision
+        where = compute.device.type, precision, version_of(self.settings.model)
         return CachingBackend(backend, folder, [settings, self.prompts.parts, *where])
 
     def clear_adapters(self, run: str, folder: Path) -> list[Path]:

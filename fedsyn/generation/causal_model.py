@@ -19,6 +19,7 @@ from fedsyn.utils.errors import InputError
 # A sentence can take more tokens inside a prompt than it was generated in.
 RETOKENIZATION_MARGIN = 16
 PLAIN_ATTENTION = ("llama", "qwen2", "qwen3")  # They use plain scaled dot-product attention.
+CONVERTED_AT_ONCE = 2**16  # A larger copy would get fresh memory each time, which is slow.
 
 
 def load_causal_model(name: str, compute: Compute) -> Any:
@@ -39,14 +40,23 @@ def _attend_by_group(
     values: Tensor,
     mask: Tensor,
     scaling: float,
+    in_float64: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Compute grouped-query attention without copying the KV cache for each query head."""
+    multiply = _product_in_float64 if in_float64 else torch.matmul
     grouped = (queries * scaling).reshape(*keys.shape[:2], -1, queries.shape[3])
-    scores = (grouped @ keys.mT).view(*queries.shape[:3], -1) + mask
-    weights = scores.softmax(-1, dtype=torch.float32).to(values.dtype)
-    mixed = weights.view(*grouped.shape[:3], -1) @ values
-    return mixed.view(*queries.shape[:3], -1).transpose(1, 2), None
+    scores = multiply(grouped, keys.mT).view(*queries.shape[:3], -1) + mask
+    weights = scores.softmax(-1, dtype=torch.float64 if in_float64 else torch.float32)
+    mixed = multiply(weights.to(scores.dtype).view(*grouped.shape[:3], -1), values)
+    return mixed.to(values.dtype).view(*queries.shape[:3], -1).transpose(1, 2), None
+
+
+def _product_in_float64(left: Tensor, right: Tensor) -> Tensor:
+    """Convert only a few rows of the KV cache at a time."""
+    rows = max(CONVERTED_AT_ONCE // right[0].numel(), 1)
+    parts = zip(left.double().split(rows), right.split(rows), strict=True)
+    return torch.cat([few @ others.double() for few, others in parts])
 
 
 def context_for(settings: GeneratorConfig, prompts: Prompts) -> int:

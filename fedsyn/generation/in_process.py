@@ -12,7 +12,7 @@ from fedsyn.generation.backend import Backend, Chat, Completion, GuidedChat
 from fedsyn.generation.causal_model import load_causal_model
 from fedsyn.generation.chat import continuation, encode_chat, ending_tokens
 from fedsyn.generation.decoding import decode
-from fedsyn.generation.int8 import quantize, using
+from fedsyn.generation.int8 import batch_invariant, quantize, using
 from fedsyn.models.adapter import with_adapter
 from fedsyn.models.hub import load_tokenizer
 from fedsyn.runtime.arithmetic import fast_arithmetic, parallel_map, shard_count
@@ -30,6 +30,7 @@ class InProcessBackend(Backend):
         if adapter:
             self.model = with_adapter(self.model, adapter)
         self.quantized = quantize(self.model, self.tokenizer) if settings.int8 else {}
+        self.precision = "int8" if self.quantized else compute.precision
         endings = ending_tokens(self.tokenizer, self.model.generation_config)
         vocabulary = torch.arange(self.model.config.get_text_config().vocab_size)
         self.ends_text = torch.isin(vocabulary, torch.tensor(list(endings))).to(compute.device)
@@ -55,7 +56,7 @@ class InProcessBackend(Backend):
             ends, settings = self.ends_text, self.settings
             return decode(self.model, batch, uniforms[rows], ends, settings, advance, away)
 
-        with fast_arithmetic(self.model.device), using(self.quantized):
+        with fast_arithmetic(self.model.device), using(batch_invariant(self.model, self.quantized)):
             samples = chain.from_iterable(parallel_map(write, batches, shards))
         return [
             Completion(continuation(self.tokenizer, prompts[row], ids), prompts[row], ids, log_prob)

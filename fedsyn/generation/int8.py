@@ -3,19 +3,25 @@
 Weights have a scale for each output and activations one for each token, so the texts of a batch do
 not affect each other's precision. Both are first multiplied by a block-diagonal Hadamard matrix,
 which leaves their product as it is but spreads out the few huge activations (QuaRot, Ashkboos et
-al. 2024). Adapters stay in float32, and so does the model that trains.
+al. 2024). Adapters are not quantized, and neither is the model that trains.
+
+Rounding to integers amplifies a change in a float's last digit until another token is sampled. So
+that a text depends neither on its batch nor on the threads, whatever would sum in an order that
+follows from those is computed in float64.
 """
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from fedsyn.generation.causal_model import PLAIN_ATTENTION
 
 BLOCK = 64
 HADAMARD = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 6) / math.sqrt(BLOCK)
@@ -32,13 +38,13 @@ _last = threading.local()
 
 
 class Int8Linear:
-    def __init__(self, layer: nn.Linear) -> None:
+    def __init__(self, layer: nn.Linear, reads_prompts: bool = True) -> None:
         rotated = _rotated(layer.weight.detach())
         # AVX2 adds two neighbouring products in 16 bits, which must not overflow.
         scales = torch.maximum(_scales(rotated), _scales(rotated[:, ::2] + rotated[:, 1::2]))
         integers = rotated.div_(scales).round_().to(torch.int8)
         self.packed = torch.ops.onednn.qlinear_prepack(integers, None)
-        self.layer, self.scales = layer, scales[:, 0]
+        self.layer, self.scales, self.reads_prompts = layer, scales[:, 0], reads_prompts
         self.zero_points = torch.zeros(len(scales), dtype=torch.long)
 
     def __call__(self, inputs: Tensor) -> Tensor:
@@ -48,13 +54,14 @@ class Int8Linear:
             integers, 1.0, ZERO_POINT, *weights, None, 1.0, 0, torch.float32, "none", [], ""
         )
         outputs = outputs.mul_(scales).view(*inputs.shape[:-1], -1)
-        if inputs.dim() == 3 and inputs.shape[1] > 1:
+        if self.reads_prompts and inputs.dim() == 3 and inputs.shape[1] > 1:
             # A prompt's first token has by far the largest activations, and all others read it.
-            outputs[:, 0] = F.linear(inputs[:, 0], self.layer.weight)
+            # Unlike a matrix product, this sums in the same order on any number of threads.
+            outputs[0, 0] = (self.layer.weight * inputs[0, 0]).sum(1)
         return outputs if self.layer.bias is None else outputs.add_(self.layer.bias)
 
 
-Quantized = dict[nn.Linear, Int8Linear]
+Forwards = Mapping[nn.Module, Callable[..., Any]]  # Each takes the place of its module's own.
 
 
 def is_supported() -> bool:
@@ -63,14 +70,17 @@ def is_supported() -> bool:
 
 
 @torch.no_grad()
-def quantize(model: Any, tokenizer: Any) -> Quantized:
+def quantize(model: Any, tokenizer: Any) -> Forwards:
     """Return 8-bit copies of its layers, or none if they would be slow or change its predictions.
 
     Call this before the model gets an adapter.
     """
     if not (is_supported() and model.device.type == "cpu" and model.dtype == torch.float32):
         return {}
-    layers = {layer: Int8Linear(layer) for layer in model.modules() if _is_worth_it(layer)}
+    if model.config.model_type not in PLAIN_ATTENTION:  # Only theirs can be computed in float64.
+        return {}
+    head = model.get_output_embeddings()  # It reads only the last token of each prompt.
+    layers = {own: Int8Linear(own, own is not head) for own in model.modules() if _is_worth_it(own)}
     if not layers:
         return {}
     limit = getattr(model.config, "max_position_embeddings", None)
@@ -78,8 +88,24 @@ def quantize(model: Any, tokenizer: Any) -> Quantized:
     return layers if divergences(model, layers, probe).mean() <= MAX_DIVERGENCE else {}
 
 
+def batch_invariant(model: Any, layers: Forwards) -> Forwards:
+    """Add attention, activations and the other linear layers, such as adapters, in float64."""
+    if not layers:
+        return {}
+    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    for name, module in model.named_modules():
+        if name.endswith(".self_attn"):
+            forwards[module] = partial(module.forward, in_float64=True)
+        elif name.endswith(".act_fn"):
+            forwards[module] = partial(_in_float64, module.forward)
+        elif isinstance(module, nn.Linear) and module not in layers:
+            tensors = {key: own.detach().double() for key, own in module.named_parameters()}
+            forwards[module] = partial(_in_float64, partial(F.linear, **tensors))
+    return {**forwards, **layers}
+
+
 @contextmanager
-def using(layers: Quantized) -> Iterator[None]:
+def using(layers: Forwards) -> Iterator[None]:
     for layer, copy in layers.items():
         vars(layer)["forward"] = copy
     try:
@@ -90,7 +116,7 @@ def using(layers: Quantized) -> Iterator[None]:
 
 
 @torch.no_grad()
-def divergences(model: Any, layers: Quantized, tokens: Tensor) -> Tensor:
+def divergences(model: Any, layers: Forwards, tokens: Tensor) -> Tensor:
     """Return the KL divergence of each next-token distribution from that in float32."""
     exact = model(tokens, use_cache=False).logits.flatten(0, 1).log_softmax(-1)
     with using(layers):
@@ -104,6 +130,10 @@ def _is_worth_it(layer: nn.Module) -> bool:
         and layer.in_features % BLOCK == 0
         and min(layer.in_features, layer.out_features) >= MIN_WIDTH
     )
+
+
+def _in_float64(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    return function(inputs.double()).to(inputs.dtype)
 
 
 def _rotated(rows: Tensor) -> Tensor:

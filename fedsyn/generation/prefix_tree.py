@@ -52,14 +52,20 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def build_trees(sequences: Sequence[list[int]]) -> list[tuple[list[int], PrefixTree]]:
-    """Split the sequences into trees of bounded size. Return each tree with its rows."""
+    """Split the sequences into trees of bounded size. Return each tree with its rows.
+
+    Only a tree's first node escapes quantization, and only if others follow it. So a tree has one
+    root, and a sequence of one token shares its tree with no longer one.
+    """
     groups: list[list[int]] = []
     previous: list[int] = []
     nodes = 0
     for row in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[row]
         new_nodes = len(sequence) - _shared_length(previous, sequence)
-        if not groups or (new_nodes and nodes + new_nodes > max(MAX_NODES, 2 * len(sequence))):
+        is_apart = new_nodes == len(sequence) or len(previous) == 1
+        is_full = nodes + new_nodes > max(MAX_NODES, 2 * len(sequence))
+        if not groups or (new_nodes and (is_apart or is_full)):
             groups.append([])
             nodes, new_nodes = 0, len(sequence)
         groups[-1].append(row)

@@ -2,12 +2,13 @@
 
 import platform
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from uuid import uuid4
 
 import torch
 
+from fedsyn.generation.backends import GeneratorSpec
 from fedsyn.models.hub import revision_of
 from fedsyn.problems import Scores
 from fedsyn.runs.checkpoint import write_checkpoint
@@ -84,6 +85,7 @@ def _opening_result(plan: Plan, run: str) -> Record:
         **({"extends": {"run": own.run, "rounds": own.rounds}} if (own := plan.extension) else {}),
         "models": {name: revision_of(name) for name in plan.models},
         "generator_backend": config.generator.backend if plan.generates else None,
+        "generator_precision": None,  # until the generator is loaded
         "device": plan.compute.device.type,
         "precision": plan.compute.precision,
         "ranks": ProcessGroup.current().size,
@@ -91,6 +93,25 @@ def _opening_result(plan: Plan, run: str) -> Record:
         "versions": {"python": platform.python_version(), **{p: _version(p) for p in PACKAGES}},
         "code": code_digest(plan),
     }
+
+
+def generator_as_begun(spec: GeneratorSpec, folder: RunFolder) -> GeneratorSpec:
+    """A run that began without int8 goes on without it, even on a processor that has it."""
+    if folder.read_result().get("generator_precision") in (None, "int8"):
+        return spec
+    return replace(spec, settings=spec.settings.model_copy(update={"int8": False}))
+
+
+def record_generator_precision(folder: RunFolder, precision: str | None) -> None:
+    """Another precision gives other texts, for whose scores clients would pay ε again."""
+    result = folder.read_result()
+    if (begun := result.get("generator_precision")) not in (None, precision):
+        raise InputError(
+            f"The run in {folder.path} has sampled its texts in {begun}, and here would sample "
+            f"others in {precision}. Resume it on the kind of machine where it began, or start a "
+            "new run in another folder."
+        )
+    folder.write_result(result | {"generator_precision": precision})
 
 
 def headline(metric: str, global_scores: Scores | None, client_scores: Sequence[Scores]) -> Record:

@@ -36,6 +36,7 @@ from fedsyn.server.clients import Clients
 from fedsyn.server.head_fitter import HeadFitter
 from fedsyn.server.one_shot import OneShot
 from fedsyn.server.progress import Progress
+from fedsyn.server.result import generator_as_begun, record_generator_precision
 from fedsyn.training.objectives import Objective
 from fedsyn.training.trainer import Trainer
 from fedsyn.utils.errors import BudgetUsedUp, RunError, printable
@@ -178,9 +179,10 @@ class Server:
     def generator(self) -> Generator:
         plan, run = self._plan, self.folder.read_result()["run_id"]
         waiting = self._progress.waiting_for("the generator's server")
-        spec = self._spec or plan.generator
+        spec = generator_as_begun(self._spec or plan.generator, self.folder)
         opening = spec.open(plan.placement, self.config.seed, run, self.folder.path, waiting)
         generator, self._progress.watch = self._resources.enter_context(opening)
+        record_generator_precision(self.folder, generator.backend.precision)
         if cache := spec.settings.cache:
             self._cache = spec.caching(generator.backend, cache, plan.placement.generator)
             generator.backend = self._cache

@@ -1,21 +1,25 @@
 """Sampling in 8-bit integers against the same model in float32."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
 from torch import nn
 
-from fedsyn import load_config
+from fedsyn import InputError, load_config
 from fedsyn.config.load import config_of
 from fedsyn.config.migration import migrated
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.generation import int8
+from fedsyn.generation import in_process, int8
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.generation.reward import RewardTrainer, log_probs
 from fedsyn.models.hub import load_tokenizer
 from fedsyn.runs.defaults import as_begun, settled
+from fedsyn.runs.plan import Plan
 from fedsyn.runtime.devices import torch_threads
+from strategies.zero_shot import ZeroShot
 
 pytestmark = pytest.mark.skipif(not int8.is_supported(), reason="needs an x86 processor")
 
@@ -85,6 +89,63 @@ def test_texts_come_from_the_trained_adapter_and_training_stays_exact(wide_gener
             change = (log_probs(backend.model, completions) - sampled).abs().mean()
     assert 1e-3 < error < 0.1 and change > 10 * error
     assert not any("forward" in vars(layer) for layer in backend.model.modules())
+
+
+@pytest.mark.parametrize("has_template", [True, False])
+def test_texts_depend_on_neither_batch_size_nor_threads(
+    wide_generator, cpu, monkeypatch, has_template
+):
+    words = ["write", "the", "film", "is", "very", "good", "bad"]
+    chats = [Chat("", " ".join(words[n % 3 : 1 + n % 3 + n // 3]), "") for n in range(24)]
+    if not has_template:  # The prompts then begin differently, and some have only one token.
+        monkeypatch.setattr(
+            in_process,
+            "encode_chat",
+            lambda own, chat: own.encode(chat.user, add_special_tokens=False),
+        )
+    backend = opened(wide_generator, cpu)
+    with torch.no_grad():
+        for parameter in RewardTrainer(backend.model, backend.settings, seed=0).parameters:
+            parameter.normal_(std=0.1)
+
+    def written(batch_size, threads):
+        backend.settings = backend.settings.model_copy(update={"batch_size": batch_size})
+        with torch_threads(threads):
+            return backend.complete(chats, 0, lambda count: None)
+
+    assert backend.precision == "int8"
+    assert written(24, 1) == written(7, 1) == written(1, 1) == written(24, 2)
+
+
+def test_the_precision_is_recorded_and_no_resume_switches_it(
+    wide_generator, run_locally, tmp_path, monkeypatch
+):
+    short = ["strategy.name=zero-shot", "rounds=1", "generator.texts-per-round=8"]
+    short += [f"generator.model={wide_generator}", "generator.max-new-tokens=4"]
+    short += ["tracking.report=false"]
+
+    def run(name, has_int8, resume):
+        with monkeypatch.context() as patch:
+            patch.setattr(int8, "is_supported", lambda: has_int8)
+            if not resume:
+                (tmp_path / name).mkdir()
+                patch.setattr(ZeroShot, "run_round", lambda *_: 1 / 0)
+            return run_locally(*short, out=tmp_path / name, resume=resume).read_result()
+
+    for name, has_int8 in {"x86": True, "arm": False}.items():
+        with pytest.raises(ZeroDivisionError):
+            run(name, has_int8, resume=False)
+    with pytest.raises(InputError, match="in int8, and here would sample others in float32"):
+        run("x86", has_int8=False, resume=True)
+    assert run("x86", has_int8=True, resume=True)["generator_precision"] == "int8"
+    assert run("arm", has_int8=True, resume=True)["generator_precision"] == "float32"
+
+
+def test_the_cache_keeps_the_precisions_apart(wide_generator, toy_config, cpu, monkeypatch):
+    spec = Plan.draft(load_config(toy_config, [f"generator.model={wide_generator}"])).generator
+    rounded = spec.caching(InProcessBackend(spec.settings, cpu), Path(), cpu).key
+    monkeypatch.setattr(int8, "is_supported", lambda: False)
+    assert spec.caching(InProcessBackend(spec.settings, cpu), Path(), cpu).key != rounded
 
 
 def test_it_is_left_off_if_refused_or_if_it_changes_the_predictions(wide_generator, cpu):
