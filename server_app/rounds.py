@@ -23,7 +23,7 @@ from fedsyn.runs.plan import Plan
 from fedsyn.runs.provenance import mark_models, provenance_of
 from fedsyn.runs.summary import closing_summary, round_summary
 from fedsyn.runs.tracking import tracking
-from fedsyn.runs.yardstick import shortfalls
+from fedsyn.runs.yardstick import of_sampled, shortfalls
 from fedsyn.runtime.cluster import check_nodes, cluster_address
 from fedsyn.runtime.devices import explaining_memory
 from fedsyn.server.checkpointer import Checkpointer
@@ -172,7 +172,7 @@ class Run:
             self.checkpointer.commit(strategy, scores, self._seconds())
             track()
             name = METRICS[metric := self.plan.task.metric]
-            mean = name if self.plan.spec.is_centralized else "clients' mean"
+            mean = name if self.plan.spec.is_centralized else f"clients' mean{of_sampled(scores)}"
             shown = {
                 f"global {name}": scores[metric] if self.evaluator else None,
                 mean: scores[f"client_{metric}_mean"],
@@ -233,7 +233,10 @@ class Run:
         are_listed = self.plan.lists_clients and not (is_holder or self.plan.skips_tuning)
         clients = self.server.clients.all if are_listed else []
         metric = self.plan.task.metric
+        are_scored = any(client.scores or client.alone is not None for client in clients)
+        sampled = self.server.clients.sample_size if are_scored else None
         return {
+            **({"clients_scored": sampled} if sampled else {}),
             **headline(
                 metric, global_scores, [client.scores for client in clients if client.scores]
             ),
@@ -296,7 +299,7 @@ class Run:
             outcome["held_out"] = self.enrollment.finish(
                 self._final(has_global), server.epsilon, runs
             )
-        elif plan.scores_clients and (plan.config.clients.keep_models or plan.spec.is_centralized):
+        elif plan.scores_clients and plan.saves_client_models:
             server.clients.export(as_global=plan.spec.is_centralized)
             if plan.spec.is_centralized:
                 outcome["global_model"] = plan.config.clients.models[0].name

@@ -44,6 +44,10 @@ class FedDF(Strategy):
         return with_global_model(config, config.clients.model_like(config.server.model).name)
 
     @classmethod
+    def clients_distil(cls, settings: Any) -> bool:
+        return False
+
+    @classmethod
     def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
         texts = config.generator.texts_per_round
         up, down = sizes.weights + texts * sizes.logits, sizes.weights + texts * sizes.text

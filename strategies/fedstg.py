@@ -48,6 +48,10 @@ class FedSTG(Strategy):
     settings: FedSTGSettings
 
     @classmethod
+    def clients_distil(cls, settings: Any) -> bool:
+        return bool(settings.client_passes != 0)
+
+    @classmethod
     def traffic(cls, config: Config, settings: Any, sizes: Sizes) -> tuple[float, float]:
         texts = config.rounds * config.generator.texts_per_round
         distillation = 0 if settings.client_passes == 0 else 2 * sizes.logits

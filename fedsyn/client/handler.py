@@ -19,6 +19,7 @@ from fedsyn.problems import Scores
 from fedsyn.protocol.messages import PRETRAINED
 from fedsyn.runs.breakdown import write_breakdown
 from fedsyn.runs.embedding_cache import kept_embeddings, scratch_of
+from fedsyn.strategy import strategy_settings
 from fedsyn.training.averaging import Weights
 from fedsyn.training.objectives import DistillationLoss, balanced_mean, objective_of
 from fedsyn.training.schedules import schedule_of
@@ -111,7 +112,8 @@ class RequestHandler(Transaction):
     def score(self, texts: list[Text], centred: bool) -> torch.Tensor:
         if centred and self.worker.config.dp_guarantee:
             raise Declined("Centring reads its rows without noise, and the run is private.")
-        self.store.commit_texts(self.header.key, texts)  # distillation may refer to them
+        if self.worker.strategy.clients_distil(strategy_settings(self.worker.config.strategy)):
+            self.store.commit_texts(self.header.key, texts)  # distillation may refer to them
         model = self.classifier
         logits = model.logits(self.worker.shared_tokens(self.header.client, model, texts))
         logits = logits - self._centre() if centred else logits

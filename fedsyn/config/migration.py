@@ -4,7 +4,7 @@ from fedsyn.config.schema import PAPER_CODE, Config, StrategyConfig
 
 
 def migrated(stored: Config) -> Config:
-    stored = _with_prompts_labels(stored)
+    stored = _scoring_all(_with_prompts_labels(stored))
     return _with_paper_codes(_with_exact_sizes(_truncating(_in_float32(stored))))
 
 
@@ -22,6 +22,19 @@ def _truncating(stored: Config) -> Config:
     if "keep" in stored.data.model_fields_set:
         return stored
     return stored.model_copy(update={"data": stored.data.model_copy(update={"keep": "head"})})
+
+
+def _scoring_all(stored: Config) -> Config:
+    """It scored every client, however many. A site's terms do not describe the evaluation."""
+    evaluation, count = stored.evaluation, stored.clients.count
+    lacks_key = (
+        "evaluation" in stored.model_fields_set and "clients" not in evaluation.model_fields_set
+    )
+    if not lacks_key or count <= evaluation.clients:
+        return stored
+    return stored.model_copy(
+        update={"evaluation": evaluation.model_copy(update={"clients": count})}
+    )
 
 
 def _in_float32(stored: Config) -> Config:

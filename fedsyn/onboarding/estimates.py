@@ -53,16 +53,33 @@ class _Estimator:
 
     def disk(self) -> int:
         """A client stores its last weights, and the checkpoint's with Adam's two moments."""
-        saves = self.plan.config.clients.keep_models or self.plan.strategy.spec.is_centralized
-        clients = sum(n * (saves * s.parameters + 4 * s.trained) for s, n in self.clients)
-        return FLOAT * (clients + self.server.parameters + 3 * self.server.trained)
+        plan = self.plan
+        states = sum(n * 4 * shape.trained for shape, n in self.clients)
+        values = states + self._saved() + self.server.parameters + 3 * self.server.trained
+        has_texts = plan.uses_generator or plan.public_texts
+        keeps_texts = has_texts and plan.strategy.clients_distil(plan.settings)
+        holders = sum(n for _, n in self.clients) if keeps_texts else 0
+        return FLOAT * values + holders * plan.config.generator.texts_per_round * self._text_bytes()
+
+    def _saved(self) -> int:
+        """Count the parameters of the clients' models that are saved with the run."""
+        plan, config = self.plan, self.plan.config
+        is_sampled = config.clients.keep_models is None and config.federation.aggregation == "mean"
+        most = len(plan.dataset.sizes) if plan.saves_client_models else 0
+        if is_sampled and plan.clients_hold_updates:  # They then all have the same model.
+            most = config.evaluation.clients
+        return sum(min(n, most) * shape.parameters for shape, n in self.clients)
+
+    def _text_bytes(self) -> int:
+        tokens = self.plan.config.generator.max_new_tokens * self.plan.prompts.sentences
+        return BYTES_PER_TOKEN * tokens
 
     def traffic(self) -> tuple[float, float] | None:
-        plan, generator = self.plan, self.plan.config.generator
+        plan = self.plan
         count = sum(n for _, n in self.clients)
         sizes = Sizes(
             weights=FLOAT * sum(n * shape.trained for shape, n in self.clients) / max(count, 1),
-            text=BYTES_PER_TOKEN * generator.max_new_tokens * plan.prompts.sentences,
+            text=self._text_bytes(),
             logits=FLOAT * len(plan.task.label_names),
         )
         each = plan.strategy.traffic(plan.config, plan.settings, sizes)

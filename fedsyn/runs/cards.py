@@ -11,7 +11,7 @@ from fedsyn.runs.card_code import logits_code
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import in_words
 from fedsyn.runs.scores import metric_in, named_scores, problem_in, score_names
-from fedsyn.runs.yardstick import Constant, shortfalls
+from fedsyn.runs.yardstick import Constant, of_sampled, shortfalls
 from fedsyn.utils.errors import printable
 from fedsyn.utils.files import write_text
 
@@ -103,7 +103,7 @@ def _scores(result: Record, scores: Record) -> list[str]:
         lines.append(f"| {name} of the {constant.title} | {constant.scores[metric]:.3f} |")
     clients = result["clients"] if scores is result else [scores]
     if alone := [client[key] for client in clients if (key := f"{metric}_alone") in client]:
-        who = "the best client" if scores is result else "this client"
+        who = f"the best client{of_sampled(result)}" if scores is result else "this client"
         lines.append(f"| {name} of {who} training alone | {max(alone):.3f} |")
     return lines + [f"\n{_code(words)}" for words in shortfalls(result) if scores is result]
 

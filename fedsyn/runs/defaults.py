@@ -105,11 +105,14 @@ def as_begun(config: Config, begun: Config) -> Config:
         rates = {model.name: model.learning_rate for model in begun.clients.models}
         models = [_filled(own, {"learning_rate": rates.get(own.name)}) for own in clients.models]
         clients = clients.model_copy(update={"models": models})
+    if begun.clients.keep_models:
+        clients = _filled(clients, {"keep_models": True})
+    evaluation = _filled(config.evaluation, {"clients": begun.evaluation.clients})
     data = _filled(config.data, {"labels": begun.data.labels, "encoding": begun.data.encoding})
     name, tables = config.strategy.name, config.strategy.tables
     own = begun.strategy.tables.get(name, {}) | tables.get(name, {})
     strategy = StrategyConfig(name=name, **tables | {name: own})
-    update = {"clients": clients, "data": data, "strategy": strategy}
+    update = {"clients": clients, "data": data, "strategy": strategy, "evaluation": evaluation}
     return inheriting(config.model_copy(update=update), begun)
 
 

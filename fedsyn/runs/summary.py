@@ -14,7 +14,7 @@ from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import in_words
 from fedsyn.runs.held_out import HeldOut
 from fedsyn.runs.scores import IN_TABLES, metric_in, problem_in, score_text
-from fedsyn.runs.yardstick import Constant, shortfalls
+from fedsyn.runs.yardstick import Constant, of_sampled, shortfalls
 from fedsyn.utils.errors import printable
 
 MAX_CLIENT_ROWS = 20
@@ -92,7 +92,7 @@ def _scores(result: Record) -> str:
         rows.append([f"{len(clients) - MAX_CLIENT_ROWS:,} more", "see result.json"])
     keys = [*metrics, f"{main}_alone"]
     if scored := [{k: c[k] for k in keys if k in c} for c in clients if c[main] is not None]:
-        rows.append(row("clients' mean", "", "", mean_scores(scored)))
+        rows.append(row(f"clients' mean{of_sampled(result)}", "", "", mean_scores(scored)))
     if constant := Constant.of(problem, result):
         known = (score_text(m, constant.scores[m]) if m in constant.scores else "" for m in metrics)
         rows.append([constant.title, constant.answer, "", *known])

@@ -63,12 +63,18 @@ class Constant:
         return cls(title, own["label"], repr(own["label"]), own)
 
 
+def of_sampled(result: Record) -> str:
+    """Return the words to add to a figure about the clients, if only some of them were scored."""
+    return f" of {count:,} sampled" if (count := result.get("clients_scored")) else ""
+
+
 def shortfalls(result: Record) -> list[str]:
     """Return a sentence for each baseline that the run has not beaten."""
     metric, constant, found = metric_in(result), Constant.of(problem_in(result), result), []
     if (score := result[metric]) is None:
         return []
-    who = "The global model" if result["global_model"] else "The clients' mean"
+    among = of_sampled(result)
+    who = "The global model" if result["global_model"] else f"The clients' mean{among}"
     alone = f"{metric}_alone"
     if constant and score <= constant.scores[metric]:
         found.append(
@@ -80,10 +86,12 @@ def shortfalls(result: Record) -> list[str]:
     if better:
         best = max(client[alone] for client in better)
         found.append(
-            f"{who} ({score:.3f}) does not beat client(s) {listing(c['id'] for c in better)} "
-            f"training alone (up to {best:.3f})."
+            f"{who} ({score:.3f}) does not beat client(s) {listing(c['id'] for c in better)}"
+            f"{among} training alone (up to {best:.3f})."
         )
     own = [client for client in measured if client[metric] is not None]
     if worse := [c["id"] for c in own if c[metric] < c[alone] - LOSS]:
-        found.append(f"The own model of client(s) {listing(worse)} is worse than training alone.")
+        found.append(
+            f"The own model of client(s) {listing(worse)}{among} is worse than training alone."
+        )
     return found

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.problems import Scores, problem_of
 from fedsyn.protocol.local_grid import LocalGrid
-from fedsyn.protocol.messages import Payload
+from fedsyn.protocol.messages import PRETRAINED, Payload
 from fedsyn.runs.budgets import shares_noise
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.plan import Plan
@@ -103,14 +103,22 @@ class Clients(Messenger):
             raise RunError("`mean_update` needs a Spec with the setting 'client-level-dp'.")
         return PoissonClientSampler(self, weights).mean_update(mechanism)
 
-    def evaluated(self) -> dict[int, ClientInfo]:
-        """Return the clients to score, by id. Of very many, the same sample serves every round.
+    @property
+    def sample_size(self) -> int | None:
+        """The number of clients that are scored, if they are not all.
 
         Sites score themselves side by side, and a robust mean needs every client's score.
         """
-        active, most = self.active, self.config.evaluation.clients
-        is_robust = self.config.federation.aggregation != "mean"
-        if len(active) > most and not (self.transport.deployed or is_robust):
+        most, is_robust = (
+            self.config.evaluation.clients,
+            self.config.federation.aggregation != "mean",
+        )
+        return None if len(self.active) <= most or self.transport.deployed or is_robust else most
+
+    def evaluated(self) -> dict[int, ClientInfo]:
+        """Return the clients to score, by id. Of very many, the same sample serves every round."""
+        active = self.active
+        if most := self.sample_size:
             self.progress.note(
                 f"Clients' scores, with their mean and the worst, are of a random sample of "
                 f"{most:,} clients. To score all, set evaluation.clients = {len(self.all)}."
@@ -159,11 +167,15 @@ class Clients(Messenger):
     def export(self, as_global: bool = False) -> None:
         """Have each client save its model in transformers' format."""
         self.dropouts.minimum = None  # a client that fails now would lose its model
-        members = list(self.evaluated().values()) if self._holds_updates else self.active
-        if len(members) < len(self.active):
+        members, most = self.active, self.sample_size
+        if most and self._holds_updates and self.config.clients.keep_models is None:
+            drawn, scored = self.rounds_drawn(), self.evaluated()
+            trained = [client for client in members if client.version != PRETRAINED]
+            trained.sort(key=lambda client: (str(client.id) not in drawn, client.id not in scored))
+            members = sorted(trained[:most], key=lambda client: client.id)
             self.progress.note(
-                "Only the scored clients' last updates are saved beside the global model. A run "
-                "with the same seed and a higher evaluation.clients gives the others."
+                f"The last updates of {len(members):,} clients that have trained are saved beside "
+                "the global model. To save every client's, set clients.keep-models = true."
             )
         list(self.ask("query.export", members, Payload({"as_global": as_global})))
 

@@ -56,6 +56,7 @@ class Messenger:
             )
         self._protected = plan.strategy.spec.is_client_level_dp
         self._expects_gpu = plan.compute.device.type == "cuda" and not self.transport.deployed
+        self._keep_texts = plan.strategy.clients_distil(plan.settings)
         self._audited = plan.dataset.canary_set and plan.dataset.canary_set.client
         self.used_up = False  # whether a client has had too little ε left for a request
         self.turn = 0
@@ -162,7 +163,7 @@ class Messenger:
                 for header in (request.header for request in batch.requests):
                     if header.kind.startswith("train"):
                         client.version, client.scores = header.key, {}
-                if batch.header.kind == "query.score":
+                if batch.header.kind == "query.score" and self._keep_texts:
                     self._scored[client.id] = batch.requests[-1]
                 if reply.usage:
                     self._record(client, reply.usage)

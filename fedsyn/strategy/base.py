@@ -77,6 +77,11 @@ class Strategy(ABC):
         return (config.server.head == "ridge") + is_averaged
 
     @classmethod
+    def clients_distil(cls, settings: Any) -> bool:
+        """Say whether clients may distil the texts that they have scored, and so keep them."""
+        return True
+
+    @classmethod
     def trainings(cls, rounds: int, settings: Any) -> int:
         """Say how often a client may train on its rows in a run. Its ε is spread over these."""
         return rounds

@@ -10,6 +10,7 @@ from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.identity import code_digest, differences
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import plain_table
+from fedsyn.runs.yardstick import of_sampled
 from fedsyn.studies.jobs import Job, alone_in
 from fedsyn.studies.pools import InProcessPool
 from fedsyn.utils.errors import InputError, RunError, listing
@@ -54,6 +55,11 @@ def _check(job: Job) -> None:
 def _row(job: Job, metrics: list[str]) -> list[str]:
     result = job.folder.read_result() if job.is_done() else {"status": "failed"}
     own = MAIN_METRICS[job.config.data.problem]
-    scores = [result.get(key) if key == own else None for key in metrics]
-    scores.append(result.get(f"client_{own}_mean"))
-    return [job.name, result["status"], *("-" if s is None else f"{s:.3f}" for s in scores)]
+    among = of_sampled(result)  # Without a global model, the main score is the clients' mean too.
+    main = _cell(result.get(own), "" if result.get("global_model") else among)
+    scores = [main if key == own else "-" for key in metrics]
+    return [job.name, result["status"], *scores, _cell(result.get(f"client_{own}_mean"), among)]
+
+
+def _cell(score: float | None, among: str) -> str:
+    return "-" if score is None else f"{score:.3f}{among}"

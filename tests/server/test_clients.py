@@ -135,6 +135,14 @@ def test_scored_texts_are_not_sent_again_and_teach_the_same(connect, grid):
     torch.testing.assert_close(weights, expected, atol=0, rtol=0)
 
 
+def test_clients_that_are_not_to_distil_store_no_texts_and_get_them_if_they_do(connect):
+    clients, _ = connect("strategy.fedstg.client-passes=0")
+    list(clients.sample(1).score(TEXTS))
+    assert not list(store_of(clients, 0).folder.glob("*-score-*"))
+    clients.sample(1).distil(TEXTS, OBJECTIVE, passes=1)
+    assert store_of(clients, 0).read(clients.all[0].version).tensors
+
+
 def test_a_client_gets_the_texts_unless_it_has_scored_them_since_the_checkpoint(connect):
     clients, _ = connect()
     list(Cohort(clients, clients.all[:2]).score(TEXTS))

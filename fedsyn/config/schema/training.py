@@ -159,9 +159,9 @@ class ClientsConfig(TrainingConfig):
     """This many clients run concurrently. Unset, it follows the GPUs or cores."""
     state_folder: File | None = None
     """Clients keep their working state here instead of the run folder."""
-    keep_models: bool = True
-    """Each simulated client's model is saved with the run. Where weights are averaged without
-    noise, only those that `evaluation.clients` scores are."""
+    keep_models: bool | None = None
+    """If true, each simulated client's model is saved with the run, and if false, none. Unset, all
+    are, but where weights are averaged without noise, at most `evaluation.clients` trained ones."""
     timeout: Positive = 6 * 3600.0
     """A site has this many seconds for each reply. A simulated client fails after this long without
     any reply, except on the `local` engine."""
