@@ -21,6 +21,7 @@ from fedsyn.utils.seeds import random_stream
 
 SAMPLING = {"max_new_tokens", "temperature", "top_k", "top_p", "no_repeat_ngram_size"}
 CHECKED_TEXTS = 16
+CACHES = ["dynamic", "static"]
 
 
 def with_generate(backend, chats, cache):
@@ -48,6 +49,19 @@ def with_fedsyn(backend, chats):
     return backend.complete(chats, seed=0, advance=lambda texts: None)
 
 
+def rate(side, backend, chats):
+    """Return texts a second. On a GPU, the static cache compiles anew for each shape."""
+    if backend.model.device.type == "cuda":
+        seconds(partial(side, backend, chats))
+    return len(chats) / seconds(partial(side, backend, chats))
+
+
+def rates(backend, chats, caches):
+    """Return that of `generate` with the faster of those caches, and ours."""
+    theirs = max(rate(partial(with_generate, cache=own), backend, chats) for own in caches)
+    return theirs, rate(with_fedsyn, backend, chats)
+
+
 @torch.no_grad()
 def show_quality(backend, chats):
     """Compare the two precisions on texts that were sampled in 8 bits."""
@@ -71,7 +85,7 @@ def main():
     parser.add_argument("--config", default="cpu/sst2")
     parser.add_argument("--batches", type=int, nargs="+", default=[16, 128])
     parser.add_argument("--texts", type=int, default=32, help="or a batch, if that is more")
-    parser.add_argument("--cache", default="static", choices=["dynamic", "static"])
+    parser.add_argument("--caches", nargs="+", default=CACHES, choices=CACHES)
     args = parser.parse_args()
 
     plan = Plan.of(load_config(args.config, args.overrides))
@@ -85,15 +99,13 @@ def main():
         precisions["int8"] = backend.quantized
         show_quality(backend, chats[:CHECKED_TEXTS])
 
-    sides = partial(with_generate, cache=args.cache), with_fedsyn
     for precision, backend.quantized in precisions.items():
         backend.settings = settings.model_copy(update={"max_new_tokens": 2})
-        for side in sides:
-            side(backend, chats[:2])  # This warms it up.
+        rates(backend, chats[:2], args.caches)  # This warms both sides up.
         for batch in args.batches:
             backend.settings = settings.model_copy(update={"batch_size": batch})
             some = chats[: max(args.texts, batch)]
-            theirs, ours = (len(some) / seconds(partial(side, backend, some)) for side in sides)
+            theirs, ours = rates(backend, some, args.caches)
             print(
                 f"{precision}, batch {batch}: generate {theirs:.2f} texts/s, fedsyn {ours:.2f} "
                 f"texts/s: {ours / theirs:.2f}×",

@@ -16,9 +16,39 @@ from commands import FEDSYN, flwr_run, measure, run_fedsyn
 from timing import hardware, seconds
 
 from fedsyn import load_config
+from fedsyn.config.load import override_tables
+from fedsyn.config.tables import dotted
 from fedsyn.runs.plan import Plan
 
 CONFIG, REFERENCE = "cpu/sst2", Path(__file__).parent / "reference"
+# Both peers get their rows from fedsyn. A key that ends in a dot stands for its whole table.
+READ_BY_BOTH = (
+    *("seed", "partition.", "data.limit", "data.test-limit", "clients.count", "clients.epochs"),
+    *("clients.batch-size", "clients.learning-rate"),
+)
+READ_BY_PEER = {
+    "fedavg": (*READ_BY_BOTH, "rounds"),
+    "fedstg": (
+        *READ_BY_BOTH,
+        *("device", "prompt.", "clients.models", "server.model", "server.batch-size"),
+        *("server.learning-rate", "generator.model", "generator.texts-per-round"),
+        *("generator.learning-rate", "generator.max-new-tokens", "generator.temperature"),
+        *("generator.top-k", "generator.top-p", "generator.no-repeat-ngram-size"),
+        *(
+            "strategy.fedstg.passes",
+            "strategy.fedstg.client-passes",
+            "strategy.fedstg.reward-texts",
+        ),
+    ),
+}
+
+
+def unread(part, overrides):
+    """Return the keys that would change our side of that comparison, and not its peer."""
+    keys = [key for table in override_tables(overrides) for key, _ in dotted(table)]
+    read = READ_BY_PEER.get(part)
+    tables = tuple(key for key in read or () if key.endswith("."))
+    return [key for key in keys if read and key not in read and not key.startswith(tables)]
 
 
 def fedstg(folder, overrides):
@@ -84,6 +114,12 @@ def main():
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for both sides")
     parser.add_argument("--only", choices=parts, action="append")
     args = parser.parse_args()
+    for name in args.only or parts:
+        if keys := unread(name, args.overrides):
+            parser.error(
+                f"The peer of {name} does not read {', '.join(keys)}. Leave that out, or choose "
+                "other parts with --only."
+            )
     print(hardware(), flush=True)
     for name in args.only or parts:
         with tempfile.TemporaryDirectory() as folder:
