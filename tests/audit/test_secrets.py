@@ -45,6 +45,7 @@ def settings(tmp_path_factory):
         *("audit.repeats=[1, 8]", "strategy.dp-synthetic-text.passes=1", "clients.epochs=25"),
         *("clients.batch-size=64", "clients.learning-rate=5e-3", "generator.max-new-tokens=14"),
         *("generator.texts-per-round=500", "generator.temperature=1.0", "generator.top-p=1.0"),
+        r'generator.control-code="Topic: {label}\nText:"',  # three tokens, and a secret has twelve
     ]
 
 
