@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A thread each: PyTorch processes that compete for cores slow each other many times over.
 IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
 
-.PHONY: install quickstart test test-slow test-full lint bench lock
+.PHONY: install quickstart test test-slow test-full lint bench gpu lock
 
 install: .venv/installed
 
@@ -42,7 +42,10 @@ bench: install
 	$(BIN)/python benchmarks/generation_speed.py
 	$(BIN)/python benchmarks/private_speed.py
 	$(BIN)/python benchmarks/head_speed.py banking77
-	$(BIN)/python benchmarks/gpu.py
+
+# Tests and measures all that needs a GPU, and writes runs/gpu/table.md.
+gpu: install
+	$(BIN)/python benchmarks/gpu.py $(OPTIONS)
 
 # Pins what .venv holds. PyTorch keeps its plain version and picks its own GPU libraries.
 lock:

@@ -1,65 +1,131 @@
-"""The generator's reward step on a GPU, at the shape of Llama-3.1-8B with random weights.
+"""Everything that needs a GPU, in one Markdown table. `make gpu` runs this on the first GPU.
 
-Sixteen pairs at their longest, against a plain step that keeps every activation and the logits of
-every position. It needs only PyTorch, transformers, peft and pydantic, and downloads nothing.
+It downloads BERT-base and SST-2. The generator has random weights, which take 16 GB of disk while
+it runs and need a card of 24 GB. A part that fails is marked, and the others still run.
 """
 
 import argparse
+import json
+import shlex
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
 
 import torch
-from shapes import LLAMA_8B, random_llama, random_traces
-from timing import hardware, median_ratio
 
-from fedsyn.config.schema import GeneratorConfig
-from fedsyn.generation.reward import RewardTrainer
-from fedsyn.runtime.devices import Compute
+from fedsyn.config.schema.training import TUNINGS
 
-TEXTS = 16
-SMALL = LLAMA_8B | {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 64}
+ROOT = Path(__file__).parents[1]
+CLIENTS = 10
 
 
-def plain_step(trainer, traces, rewards):
-    rows = [second.prompt_ids + second.token_ids for _, second in traces]
-    ids = torch.tensor(rows, device=trainer.model.device)
-    logits = trainer.model(ids[:, :-1], use_cache=False).logits.float()
-    per_token = logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
-    generated = per_token[:, len(traces[0][0].prompt_ids) - 1 :]
-    (-rewards.to(ids.device) * generated.mean(1)).mean().backward()
-    trainer.optimizer.step()
-    trainer.optimizer.zero_grad()
+class Failed(Exception):
+    pass
 
 
-def fedsyn_step(trainer, traces, rewards):
-    trainer.update(traces, rewards, seed=0, advance=lambda texts: None)
+def run(log, *command):
+    """Run Python in a process of its own, which frees the GPU as it ends. Return its lines."""
+    command = [sys.executable, *map(str, command)]
+    print(shlex.join(command), flush=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    log.write_text(done.stdout + done.stderr)
+    if done.returncode:
+        raise Failed(f"failed with status {done.returncode}; see {log.name}")
+    return done.stdout.strip().splitlines()
+
+
+def gpu_tests(args):
+    lines = run(args.out / "tests.log", "-m", "pytest", "-q", "tests/gpu", "--confcutdir=tests/gpu")
+    yield "`tests/gpu`", lines[-1]
+
+
+def shared_card(args):
+    """Time the second of three rounds, since the first starts the workers and the last scores."""
+    settings = [
+        *("strategy.name=local", "partition.alpha=100", "rounds=3", "evaluation.every=3"),
+        *(f"data.limit={args.rows}", "data.test-limit=64", "tracking.report=false"),
+        *(f"clients.models={args.model}", f"clients.count={CLIENTS}", "clients.epochs=1"),
+        *("clients.keep-models=false", "clients.threads=1"),
+        "device=cpu" if args.rehearse else "gpus.clients=0",
+    ]
+    for at_once in (1, args.at_once):
+        folder = args.out / f"at-once-{at_once}"
+        command = ["-m", "fedsyn", "run", "fedstg-paper", "--engine=ray", "--out", folder]
+        run(folder.with_suffix(".log"), *command, *settings, f"clients.at-once={at_once}")
+        first, second, last = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        clients, seconds = last["clients"], second["seconds"]["total"] - first["seconds"]["total"]
+        rate = sum(client["examples"] for client in clients) / seconds
+        peak = max(client["peak_memory_bytes"] for client in clients)
+        devices = ", ".join(sorted({client["device"] for client in clients}))
+        yield (
+            f"{CLIENTS} clients, {at_once} at once",
+            f"{rate:,.0f} examples/s; {peak / 1e9:.1f} GB a worker on {devices}; "
+            f"accuracy {last['client_accuracy_mean']:.3f}",
+        )
+
+
+def private_training(tuning, args):
+    options = ["--model", args.model, *(["--rows=128", "--batch=32", "--turns=1"] * args.rehearse)]
+    log = args.out / f"private-{tuning}.log"
+    yield args.model, run(log, "benchmarks/private_speed.py", *options, "--tuning", tuning)[-1]
+
+
+def generator_memory(args):
+    figures, options = args.out / "generator.json", ["--rehearse", "--turns=1"] * args.rehearse
+    log = figures.with_suffix(".log")
+    run(log, "benchmarks/generator_memory.py", "--figures", figures, *options)
+    yield from json.loads(figures.read_text()).items()
+
+
+def table(parts, args):
+    """Return the table's lines, and whether every part succeeded."""
+    lines, succeeded = ["| Part | Measurement | Result |", "|---|---|---|"], True
+    for title, part in parts.items():
+        try:
+            for measurement, result in part(args):
+                lines.append(f"| {title} | {measurement} | {result} |")
+        except Failed as failure:
+            lines.append(f"| {title} | | **{failure}** |")
+            succeeded = False
+    return lines, succeeded
+
+
+def card():
+    gpu = torch.cuda.get_device_properties(0)
+    return f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda})"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="a tiny model, on any device")
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--out", type=Path, default=ROOT / "runs/gpu", help="a new folder")
+    parser.add_argument("--model", default="bert-base-uncased")
+    parser.add_argument("--rows", type=int, default=20_000, help="of all clients together")
+    parser.add_argument("--at-once", type=int, default=4, help="clients that share the card")
+    parser.add_argument("--tuning", default=",".join(TUNINGS), help="methods to train privately")
+    parser.add_argument("--rehearse", action="store_true", help="toy sizes, without a GPU")
     args = parser.parse_args()
-    if not (torch.cuda.is_available() or args.rehearse):
-        print("Skipped: PyTorch sees no GPU.")
-        return
+    if not (args.rehearse or torch.cuda.is_available()):
+        sys.exit(f"PyTorch {torch.__version__} sees no GPU, so there is nothing to measure.")
+    if args.at_once < 2:
+        sys.exit("It takes two clients to share a card; raise --at-once.")
+    args.out = args.out.resolve()
+    if args.out.exists():
+        sys.exit(f"{args.out} exists; remove it, or name another --out.")
+    args.out.mkdir(parents=True)
 
-    compute = Compute.choose()
-    shape = SMALL | {"num_hidden_layers": 1} if args.rehearse else LLAMA_8B
-    trainer = RewardTrainer(random_llama(shape, compute), GeneratorConfig(), seed=0)
-    traces, rewards = random_traces(TEXTS, shape["vocab_size"]), torch.linspace(-1, 1, TEXTS)
-    print(hardware(compute))
-    for step in (fedsyn_step, plain_step):
-        compute.reset_peak_memory()
-        try:
-            step(trainer, traces, rewards)
-        except torch.OutOfMemoryError:
-            print(f"{step.__name__}: does not fit")
-            return
-        print(f"{step.__name__}: {compute.peak_memory() / 1e9:.1f} GB at its peak")
-    sides = {
-        "plain": (TEXTS, lambda: plain_step(trainer, traces, rewards)),
-        "fedsyn": (TEXTS, lambda: fedsyn_step(trainer, traces, rewards)),
+    parts = {
+        "Tests": gpu_tests,
+        f"{args.model} under Ray": shared_card,
+        **{f"DP-SGD, {name}": partial(private_training, name) for name in args.tuning.split(",")},
+        "Toy generator" if args.rehearse else "Llama-3.1-8B's shape": generator_memory,
     }
-    print(f"reward step: {median_ratio(sides, 'texts', args.turns):.2f}×")
+    lines, succeeded = table(parts, args)
+    where = "A rehearsal with toy sizes" if args.rehearse else card()
+    text = "\n".join([f"{where}, PyTorch {torch.__version__}:", "", *lines, ""])
+    (file := args.out / "table.md").write_text(text, encoding="utf-8")
+    print(f"\n{text}\nThis is in {file}.")
+    sys.exit(0 if succeeded else 1)
 
 
 if __name__ == "__main__":

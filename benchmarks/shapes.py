@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from fedsyn.generation.backend import Completion
 
@@ -19,6 +20,25 @@ def random_llama(shape, compute):
     with compute.device:
         config = transformers.LlamaConfig(**shape)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=compute.dtype).eval()
+
+
+def save_random_llama(folder, shape, compute):
+    """Its tokenizer's words are the numbers below its vocabulary's size."""
+    words = {str(number): number for number in range(shape["vocab_size"])}
+    core = Tokenizer(models.WordLevel(words, unk_token="0"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
+    tokenizer.save_pretrained(folder)
+    random_llama(shape, compute).save_pretrained(folder)
+
+
+def random_words(count, vocabulary, shared=48, own=16):
+    """Prompts for that tokenizer, which begin alike as those of a task do."""
+    random = torch.Generator().manual_seed(0)
+    rows = torch.randint(vocabulary, (count, shared + own), generator=random)
+    rows[:, :shared] = rows[0, :shared].clone()
+    return [" ".join(map(str, row)) for row in rows.tolist()]
 
 
 def random_traces(count, vocabulary, prompt_tokens=80, new_tokens=100):

@@ -16,7 +16,7 @@ HIDDEN = ["flwr", "ray", "datasets", "pyarrow", "tomli_w", "hypothesis", "opacus
     ("command", "outcome"),
     [
         ("-m pytest tests/gpu --confcutdir tests/gpu", " passed"),
-        ("benchmarks/gpu.py --rehearse --turns 1", "reward step: "),
+        ("benchmarks/generator_memory.py --rehearse --turns 1", "reward step: "),
     ],
 )
 def test_it_runs_without_flower_or_the_hub(tmp_path, command, outcome):
