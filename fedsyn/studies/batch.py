@@ -6,7 +6,7 @@ from pathlib import Path
 from fedsyn.config.schema import MAIN_METRICS, Config
 from fedsyn.launch.engines import Engine
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
-from fedsyn.runs.folder import RunFolder
+from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.identity import code_digest, differences
 from fedsyn.runs.plan import Plan
 from fedsyn.runs.summary import plain_table
@@ -53,7 +53,7 @@ def _check(job: Job) -> None:
 
 
 def _row(job: Job, metrics: list[str]) -> list[str]:
-    result = job.folder.read_result() if job.is_done() else {"status": "failed"}
+    result: Record = job.folder.read_result() if job.is_done() else {"status": "failed"}
     own = MAIN_METRICS[job.config.data.problem]
     among = of_sampled(result)  # Without a global model, the main score is the clients' mean too.
     main = _cell(result.get(own), "" if result.get("global_model") else among)
