@@ -61,8 +61,9 @@ class Race:
         self.objective = Supervised(torch.from_numpy(self.task.train.labels))
         self.steps = self.draw_batches()
 
-    def classifier(self):
-        names, compute = self.task.label_names, Compute.choose()
+    def classifier(self, precision="float32"):
+        """Private clients train in float32, whereas others take bfloat16 on a GPU."""
+        names, compute = self.task.label_names, Compute.choose(precision=precision)
         return Classifier.pretrained(self.model, names, 128, compute, 0, self.settings)
 
     def dp_sgd(self):
@@ -84,7 +85,7 @@ class Race:
 
     def plain(self, batch):
         """A short run must pad as little as a whole epoch does, so its batches are cut from one."""
-        classifier, (everything, lengths) = self.classifier(), whole_set(self.model)
+        classifier, (everything, lengths) = self.classifier("auto"), whole_set(self.model)
         epoch = batches_by_length(lengths, batch, random_stream(0))
         epoch.sort(key=lambda rows: sum(len(everything.texts[row][0]) for row in rows))
         parts = np.array_split(range(len(epoch)), max(1, len(self.tokens) // batch))

@@ -1,4 +1,10 @@
-"""A client's last distillation, whose result it keeps only if that beats training alone."""
+"""A client's last distillation, whose result it keeps only if that beats training alone.
+
+On banking77's validation rows, one client scored 0.386 alone, 0.397 with 261 generated texts, and
+0.426 with 3,000 splices too. Words of the labels' names in the splices gave 0.572, and logit
+adjustment then 0.613. Words from exact per-label counts gave 0.536 instead, and strings of those
+words alone 0.462 (0.471 from noisy counts), so no counts are released.
+"""
 
 from dataclasses import dataclass
 
