@@ -20,7 +20,7 @@ def score_of_own_head(
     head: Head, problem: Problem, own: Rows, scored: Rows, penalty: float | None = None
 ) -> float:
     """Solve on the features of `head`, by default at the best penalty, and give the main score."""
-    batches = partial(_batches, own, problem, len(head.output.bias))
+    batches = partial(batches_of, own, problem, len(head.output.bias))
     sums = Sums.of(batches(head.features), isinstance(problem, Regression))
     solution = sums.best() if penalty is None else sums.solve(penalty)
     solved = head.with_output(solution.weight, solution.bias)
@@ -33,16 +33,17 @@ def score_of_own_head(
 def on_own_rows(head: Head, problem: Problem, own: Rows, seed: int) -> Head:
     """Return a like head whose centre and random features owe nothing to other clients."""
     (outputs, count), width = head.output.weight.shape, own[0].shape[1]
-    linear = Sums.of(_batches(own, problem, outputs, lambda embeddings: embeddings))
+    linear = Sums.of(batches_of(own, problem, outputs, lambda embeddings: embeddings))
     layers = {"centre.weight": torch.eye(width), "centre.bias": -linear.mean.float()}
     if hasattr(head, "expand"):
         layers["expand.weight"] = random_projection(linear, count, seed)
     return Head.of(head.state_dict() | layers)
 
 
-def _batches(
+def batches_of(
     own: Rows, problem: Problem, outputs: int, layers: Callable[[Tensor], Tensor]
 ) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield what the layers make of the embeddings, with the targets."""
     for embeddings, labels in zip(*(part.split(ROWS_AT_ONCE) for part in own), strict=True):
         yield layers(embeddings), problem.targets(labels, outputs)
 

@@ -1,7 +1,7 @@
 """What a client sums for the head. Each factor of a product depends on its own row alone."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedsyn.head import one_shot, platt
-from fedsyn.head.alone import score_of_own_head
+from fedsyn.head.alone import Rows, batches_of, score_of_own_head
 from fedsyn.head.calibration import left_out, overconfidence
 from fedsyn.head.ridge import Sums
 from fedsyn.models.sentence_classifier import Head
-from fedsyn.privacy.sums import ROWS_AT_ONCE, Factors
+from fedsyn.privacy.sums import Factors
 from fedsyn.problems import Regression
 from fedsyn.protocol.messages import Payload
 from fedsyn.utils.errors import RunError
@@ -30,18 +30,16 @@ LINE_NORM = 8.0  # a row is clipped only if it lies over two standard deviations
 def ridge_sums(holder: "Holder", request: Payload) -> Payload:
     """The sufficient statistics of the sent head's features or, without one, of the embeddings."""
     features_of = Head.of(request.tensors).features if request.tensors else lambda own: own
-    sums = Sums.of(_batches(holder, features_of), isinstance(holder.problem, Regression))
+    batches = batches_of(_rows(holder), holder.problem, len(holder.labels), features_of)
+    sums = Sums.of(batches, isinstance(holder.problem, Regression))
     return _scaled(sums.packed(), request)
 
 
 def score_alone(holder: "Holder", request: Payload) -> Payload:
     """Fit a head to this client's rows alone, and score it on the test rows that were sent."""
-    own = holder.embeddings, torch.from_numpy(holder.rows.labels)
-    scored, head = (
-        (request.tensors["embeddings"], request.tensors["labels"]),
-        Head.of(request.tensors),
-    )
-    score = score_of_own_head(head, holder.problem, own, scored, request.values["penalty"])
+    scored = request.tensors["embeddings"], request.tensors["labels"]
+    head, penalty = Head.of(request.tensors), request.values["penalty"]
+    score = score_of_own_head(head, holder.problem, _rows(holder), scored, penalty)
     return Payload({"score": score})
 
 
@@ -187,12 +185,8 @@ def _checked_head(holder: "Holder", request: Payload) -> Head:
     return head
 
 
-def _batches(
-    holder: "Holder", features_of: Callable[[Tensor], Tensor]
-) -> Iterator[tuple[Tensor, Tensor]]:
-    labels = torch.from_numpy(holder.rows.labels).split(ROWS_AT_ONCE)
-    for embeddings, own in zip(holder.embeddings.split(ROWS_AT_ONCE), labels, strict=True):
-        yield features_of(embeddings), _targets(holder, own)
+def _rows(holder: "Holder") -> Rows:
+    return holder.embeddings, torch.from_numpy(holder.rows.labels)
 
 
 def _targets(holder: "Holder", labels: Tensor) -> Tensor:

@@ -36,6 +36,7 @@ from fedsyn.runs.provenance import EXTENDED, earlier_runs, inheriting_epsilon, p
 from fedsyn.runs.safeguards import check_new_run, check_public_inputs, check_rows
 from fedsyn.runs.tracking import check_trackers
 from fedsyn.runs.tuned_generator import TunedGenerator, borrowed_generator, with_generator_of
+from fedsyn.runs.unseen import check_initial_models
 from fedsyn.runtime.devices import Compute
 from fedsyn.runtime.placement import Placement
 from fedsyn.strategy import Spec, Strategy, find_strategy, strategy_settings, with_strategy_settings
@@ -124,6 +125,7 @@ class Plan:
         if not begun:
             check_language(plan)
             check_frozen_a(plan)
+            check_initial_models(config, task, plan.models)
         from fedsyn.runs.defaults import with_threads
 
         threaded = with_threads(plan.config, chosen.spec.trains_clients, deployed)

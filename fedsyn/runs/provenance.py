@@ -62,6 +62,17 @@ def earlier_runs(models: Iterable[str]) -> list[Record]:
     return list(runs.values())
 
 
+def run_that_saved(model: str) -> RunFolder | None:
+    """Return the run folder that holds this model, if one does."""
+    path = Path(model)
+    for pattern in SAVED_MODELS if path.is_dir() else ():
+        if path.match(pattern):
+            folder = RunFolder(path.absolute().parents[pattern.count("/")])
+            if _is_run(folder):
+                return folder
+    return None
+
+
 def related_runs(config: Config, earlier: Iterable[Record], deployed: bool = False) -> list[Record]:
     """Return those that may have read the same rows."""
     task = None if config.data.is_own else config.data.name
@@ -120,11 +131,8 @@ def _of(name: str) -> list[Record]:
     if marked and marked["format"] > FORMAT:
         raise InputError(f"The model {name!r} was saved by a newer fedsyn; upgrade to open it.")
     # A run that is unfinished, or of format 1, has not marked its models.
-    for pattern in SAVED_MODELS if path.is_dir() else ():
-        if path.match(pattern):
-            folder = RunFolder(path.absolute().parents[pattern.count("/")])
-            if _is_run(folder) and (not marked or folder.status() != "completed"):
-                return provenance_of(folder)
+    if (folder := run_that_saved(name)) and (not marked or folder.status() != "completed"):
+        return provenance_of(folder)
     return marked["runs"] if marked else []
 
 

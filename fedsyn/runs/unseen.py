@@ -1,6 +1,7 @@
 """Keeping a run from being scored on rows that an earlier run's model has trained on."""
 
 import filecmp
+from collections.abc import Iterable
 from pathlib import Path
 
 from fedsyn.config.schema import Config, DataConfig
@@ -8,7 +9,15 @@ from fedsyn.config.tables import spell
 from fedsyn.data.builtin import BUILTINS
 from fedsyn.data.examples import Task
 from fedsyn.runs.folder import Record, RunFolder
+from fedsyn.runs.provenance import run_that_saved
 from fedsyn.utils.errors import InputError
+
+
+def check_initial_models(config: Config, task: Task, models: Iterable[str]) -> None:
+    """A model that was copied out of its run folder does not say which rows it has seen."""
+    for earlier in filter(None, map(run_that_saved, models)):
+        if (earlier.path / "config.toml").is_file():
+            check_unseen(config, task, earlier)
 
 
 def check_unseen(config: Config, task: Task, earlier: RunFolder, extends: bool = False) -> None:

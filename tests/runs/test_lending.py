@@ -135,6 +135,17 @@ def test_a_borrower_is_not_scored_on_rows_that_tuned_its_generator(
         plan_of(*borrowing(lender), *settings)
 
 
+@pytest.mark.parametrize("key", ["server.model", "clients.models"])
+def test_an_initial_model_is_not_scored_on_rows_that_it_has_trained_on(lender, plan_of, key):
+    starting = ["strategy.name=fedmd" if key == "clients.models" else "strategy.name=zero-shot"]
+    starting += [f"{key}={lender.model()}", "seed=1"]
+    with pytest.raises(InputError, match=r"has trained on some.*set data.test-seed = 0"):
+        plan_of(*starting)
+    assert (
+        plan_of(*starting, "data.test-seed=0").task.test.texts == plan_of(*TUNING).task.test.texts
+    )
+
+
 def test_the_same_split_or_other_rows_may_be_scored(lender, plan_of, tmp_path):
     own = plan_of(*TUNING).task.test.texts
     assert plan_of(*borrowing(lender), "seed=1", "data.test-seed=0").task.test.texts == own
