@@ -202,10 +202,10 @@ def strategies() -> None:
 
     for name in builtin_strategies():
         strategy = find_strategy(name)
-        print(f"{name:<19}{(strategy.__doc__ or '').splitlines()[0]}")
+        print(f"{name:<20} {(strategy.__doc__ or '').splitlines()[0]}")
         for field in strategy.settings_class.model_fields.values():
             default = "(unset)" if field.default is None else f"= {field.default}"
-            print(f"{'':<21}strategy.{name}.{field.alias} {default}")
+            print(f"{'':<23}strategy.{name}.{field.alias} {default}")
 
 
 @app.command()

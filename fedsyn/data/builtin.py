@@ -21,7 +21,7 @@ class Builtin:
     # This maps a metric suffix to a split. GLUE's own test splits have no public labels.
     tests: dict[str, str] = field(default_factory=lambda: {"": "validation"})
     has_phrases: bool = False  # some training rows are phrases of other rows
-    repository: str = GLUE
+    repository: str | None = None  # on the hub, unless the task is a subset of GLUE
 
     def read(self, split: str) -> Table:
         if file := local_split(self.name, split):
@@ -36,9 +36,9 @@ class Builtin:
         else:
             from fedsyn.data.arrow import read_arrow  # pyarrow is slow to import
 
-            subset = self.name if self.repository == GLUE else None
-            rows = hub_split(self.name, split, self.repository, subset)
-            table = _whole(read_arrow(f"{self.repository} {self.name} {split}", rows))
+            repository, subset = (self.repository, None) if self.repository else (GLUE, self.name)
+            rows = hub_split(self.name, split, repository, subset)
+            table = _whole(read_arrow(f"{repository} {self.name} {split}", rows))
         return replace(table, class_names={"label": self.labels} | table.class_names)
 
 

@@ -9,6 +9,7 @@ from fedsyn.config.schema import Config
 from fedsyn.privacy.accounting import EarlierRun, Phase, calibrate, epsilon_of, round_up
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.provenance import provenance_of
+from fedsyn.utils.errors import InputError
 
 T = TypeVar("T")
 
@@ -35,7 +36,11 @@ def spent_total(folders: Iterable[RunFolder]) -> Iterator[str]:
     """Compute the total from the runs' ledgers, whether the runs have completed or not."""
     started = (folder for folder in dict.fromkeys(folders) if folder.has_result())
     for source, own in _by_source((folder.read_config(), folder) for folder in started):
-        chains = [provenance_of(folder) for folder in own]
+        try:
+            chains = [provenance_of(folder) for folder in own]
+        except InputError as error:  # A lost ledger must not cost the user the whole report.
+            yield f"The total ε of the {len(own)} runs on {source} is unknown. {error}"
+            continue
         units = {None if chain[-1]["reproducible"] else chain[-1]["unit"] for chain in chains}
         columns = {chain[-1]["unit_column"] for chain in chains} - {None}
         if None in units or len(units) > 1 or len(columns) > 1:

@@ -139,7 +139,7 @@ class Watched:
         monkeypatch.setattr(Checkpointer, "commit", committing)
         monkeypatch.setattr(engines, "LocalGrid", Recording)
         monkeypatch.setattr("fedsyn.server.result.uuid4", lambda: type("Id", (), {"hex": "0" * 32}))
-        monkeypatch.setattr("fedsyn.server.clients.new_key", lambda: "A" * 43 + "=")
+        monkeypatch.setattr("fedsyn.server.messenger.new_key", lambda: "A" * 43 + "=")
 
     @staticmethod
     def fields(content):

@@ -110,6 +110,12 @@ def test_a_guarantee_per_ticket_is_none_per_customer(lender, copy, plan_of, tmp_
     assert "no guarantee" in next(spent_total([copy, same]))
 
 
+def test_a_total_is_not_understated_when_a_ledger_is_lost(lender, copy):
+    shutil.rmtree(copy.path / "clients")
+    (line,) = spent_total([lender, copy])
+    assert line.startswith("The total ε of the 2 runs on train.csv is unknown.")
+
+
 def other_rows(folder):
     file = folder / "other.csv"
     header, *rows = toy.write_reviews(file, 200, seed=5).read_text().splitlines()
