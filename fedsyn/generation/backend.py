@@ -20,9 +20,10 @@ class Chat:
 
 @dataclass(frozen=True)
 class GuidedChat(Chat):
-    """A prompt with a negative one, away from which classifier-free guidance steers."""
+    """A control code, with what steers sampling towards its label."""
 
-    negative: Chat = field(kw_only=True)
+    negative: Chat = field(kw_only=True)  # Classifier-free guidance moves away from this prompt.
+    label: int = field(kw_only=True)  # This is its row of the token bias.
 
 
 @dataclass(frozen=True)

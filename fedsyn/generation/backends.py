@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.backend import Backend
 from fedsyn.generation.cache import CachingBackend
@@ -42,6 +44,7 @@ class GeneratorSpec:
     prompts: Prompts
     trainable: bool
     adapter: Path | None = None  # a saved one, which is merged into the model
+    token_bias: Tensor | None = None  # [labels, vocabulary], which is added to the logits
 
     def missing_requirements(self) -> list[str]:
         """List what a served generator lacks on this machine. Raise if the config is wrong."""
@@ -74,7 +77,7 @@ class GeneratorSpec:
         """Yield the generator, and a quick check that raises if its server has stopped."""
         settings, prompts = self.settings, self.prompts
         if settings.backend == "transformers":
-            local = InProcessBackend(settings, placement.generator, self.adapter)
+            local = InProcessBackend(settings, placement.generator, self.adapter, self.token_bias)
             trainer = self._trainer(local.model, seed) if self.trainable else None
             yield Generator(local, prompts, settings, trainer), lambda: None
         elif settings.backend == "openai":

@@ -24,12 +24,14 @@ def decode(
     settings: GeneratorConfig,
     advance: Callable[[int], None] = lambda texts: None,
     negatives: Sequence[list[int]] = (),
+    bias: Tensor | None = None,
 ) -> list[tuple[list[int], float]]:
     """Return each prompt's sampled tokens and their log-probability under the model.
 
     `uniforms` [prompts, max new tokens] is all the randomness. `ends_text` [vocabulary] marks the
     tokens after which a row stops. For guidance, each prompt has one of `negatives`, which gets a
-    row of its own and is fed the same tokens.
+    row of its own and is fed the same tokens. `bias` [prompts, vocabulary] is added to the logits
+    that are sampled from.
     """
     texts, prompts = len(prompts), [*prompts, *negatives]
     device, steps = model.device, uniforms.shape[1]
@@ -49,10 +51,12 @@ def decode(
             raise RunError("The generator's logits are not finite: lower generator.learning-rate.")
         if step < settings.min_new_tokens:
             logits.masked_fill_(ends_text, -torch.inf)
+        # A negative prompt gets its text's bias, so that guidance does not amplify it.
+        biased = logits if bias is None else logits + bias[rows % texts]
         if negatives:
-            tokens = _draw_guided(logits, history, rows, uniforms[:, step], settings)
+            tokens = _draw_guided(biased, history, rows, uniforms[:, step], settings)
         else:
-            tokens = draw(*candidates(logits, history, settings), uniforms[rows, step])
+            tokens = draw(*candidates(biased, history, settings), uniforms[rows, step])
         sampled[rows, step] = tokens
         log_probs[rows] += logits.gather(1, tokens[:, None])[:, 0] - log_totals
         history = torch.cat([history, tokens[:, None]], dim=1)

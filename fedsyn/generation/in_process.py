@@ -6,6 +6,8 @@ from itertools import chain
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.backend import Backend, Chat, Completion, GuidedChat
@@ -22,7 +24,11 @@ from fedsyn.utils.seeds import random_stream
 
 class InProcessBackend(Backend):
     def __init__(
-        self, settings: GeneratorConfig, compute: Compute, adapter: Path | None = None
+        self,
+        settings: GeneratorConfig,
+        compute: Compute,
+        adapter: Path | None = None,
+        token_bias: Tensor | None = None,
     ) -> None:
         self.settings = settings
         self.tokenizer = load_tokenizer(settings.model)
@@ -34,12 +40,16 @@ class InProcessBackend(Backend):
         endings = ending_tokens(self.tokenizer, self.model.generation_config)
         vocabulary = torch.arange(self.model.config.get_text_config().vocab_size)
         self.ends_text = torch.isin(vocabulary, torch.tensor(list(endings))).to(compute.device)
+        if token_bias is not None:  # A model may have more outputs than its tokenizer has tokens.
+            token_bias = F.pad(token_bias, (0, len(vocabulary) - token_bias.shape[1]))
+            token_bias = token_bias.to(compute.device)
+        self.token_bias = token_bias
 
     def complete(
         self, chats: Sequence[Chat], seed: int, advance: Callable[[int], None]
     ) -> list[Completion]:
-        is_guided = self.settings.guidance > 0
-        negatives = [own.negative for own in chats if is_guided and isinstance(own, GuidedChat)]
+        guided = [own for own in chats if isinstance(own, GuidedChat)]
+        negatives = [own.negative for own in guided if self.settings.guidance]
         encoded = {chat: encode_chat(self.tokenizer, chat) for chat in {*chats, *negatives}}
         prompts = [encoded[chat] for chat in chats]
         shape = (len(chats), self.settings.max_new_tokens)
@@ -53,8 +63,9 @@ class InProcessBackend(Backend):
         def write(rows: list[int]) -> list[tuple[list[int], float]]:
             batch = [prompts[row] for row in rows]
             away = [encoded[negatives[row]] for row in rows if negatives]
-            ends, settings = self.ends_text, self.settings
-            return decode(self.model, batch, uniforms[rows], ends, settings, advance, away)
+            ends, settings, bias = self.ends_text, self.settings, self.token_bias
+            bias = None if bias is None else bias[[guided[row].label for row in rows]]
+            return decode(self.model, batch, uniforms[rows], ends, settings, advance, away, bias)
 
         with fast_arithmetic(self.model.device), using(batch_invariant(self.model, self.quantized)):
             samples = chain.from_iterable(parallel_map(write, batches, shards))

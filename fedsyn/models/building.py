@@ -32,6 +32,7 @@ from fedsyn.utils.errors import InputError
 from fedsyn.utils.seeds import derive_seed
 
 MAX_RANDOM_FEATURES, FEATURES_PER_WIDTH = 4096, 12
+MAX_TOKEN_COUNTS = 20_000_000  # Each client sends a count for every label and token.
 MAX_GRAM_BYTES = 2 * 10**9  # This limits the Gram matrices of all clients together.
 
 
@@ -90,6 +91,11 @@ def check_language_model(task: Task, config: Config) -> None:
     for code, count in Counter(codes.prompts()).most_common(1):
         if count > 1:
             raise InputError(f"Several labels have the code {code!r}; word them in prompt.labels.")
+    if config.generator.token_bias and len(task.label_names) * len(tokenizer) > MAX_TOKEN_COUNTS:
+        raise InputError(
+            f"With {name!r}, generator.token-bias takes at most "
+            f"{MAX_TOKEN_COUNTS // len(tokenizer):,} labels. Set it to 0."
+        )
     shortest = max(len(tokenizer.encode(code)) for code in codes.prompts()) + 1
     longest = getattr(model, "max_position_embeddings", None) or _tuning_length(config)
     if not shortest <= _tuning_length(config) <= longest:

@@ -21,7 +21,7 @@ SHARED, ADVANCED = "[clients] and [server]", "Advanced"
 MOVED = {
     "[strategy.dp-synthetic-text]": [
         *("data.attributes", "generator.from-run", "generator.tuning-length"),
-        *("generator.control-code", "generator.guidance"),
+        *("generator.control-code", "generator.guidance", "generator.token-bias"),
     ],
     ADVANCED: [
         *("data.workers", "evaluation.batch-size", "generator.max-replaced", "generator.outage"),

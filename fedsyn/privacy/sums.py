@@ -18,7 +18,10 @@ def bounded_sum(vectors: Iterable[Tensor], size: int, bound: Clipper) -> Tensor:
     for vector in vectors:
         if vector.shape != (size,):
             raise RunError(f"Every vector of this private sum must have {size} entries.")
-        norm = (exact := vector.detach().cpu().double()).norm()
+        exact = vector.detach().cpu().double()
+        if exact.is_sparse:  # Entries at one place must be added up before they are squared.
+            exact = exact.coalesce()
+        norm = (exact.values() if exact.is_sparse else exact).norm()
         if norm.isfinite():
             total.add_(exact, alpha=bound.factors(norm).item())
     return total

@@ -102,7 +102,8 @@ class SavedGenerator:
         """A small job may replace as many unusable texts as a round of the run."""
         settings = self.config.generator
         most = {"texts_per_round": max(count, settings.texts_per_round)}
-        spec = self.tuned.spec(settings.model_copy(update=most))
+        unused = {"token_bias": 0.0} if self.prompts else {}  # it is for control codes alone
+        spec = self.tuned.spec(settings.model_copy(update=most | unused))
         return replace(spec, prompts=self.prompts or spec.prompts)
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import safetensors.torch
+from torch import Tensor
 
 from fedsyn.config.schema import Config, GeneratorConfig
 from fedsyn.data.codes import Codes
@@ -15,12 +17,12 @@ from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.unseen import check_unseen
 from fedsyn.strategy import Spec, with_changes
 from fedsyn.utils.errors import InputError, suggest
-from fedsyn.utils.files import read_versioned, write_json
+from fedsyn.utils.files import atomically, read_versioned, write_json
 
 if TYPE_CHECKING:
     from fedsyn.generation.backends import GeneratorSpec
 
-HISTOGRAM, FORMAT = "histogram.json", 1
+HISTOGRAM, PMI, FORMAT = "histogram.json", "pmi.safetensors", 1  # the format covers both
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,13 @@ class TunedGenerator:
         return tuned
 
     @classmethod
-    def record(cls, folder: RunFolder, codes: Codes, counts: Sequence[float]) -> None:
+    def record(
+        cls, folder: RunFolder, codes: Codes, counts: Sequence[float], pmi: Tensor | None = None
+    ) -> None:
+        """`pmi` [labels, vocabulary] is each token's pointwise mutual information with a label."""
+        if pmi is not None:
+            with atomically(folder.path / PMI) as draft:
+                draft.write_bytes(safetensors.torch.save({"pmi": pmi}))
         content = {"format": FORMAT, "columns": codes.columns, "counts": list(counts)}
         write_json(folder.path / HISTOGRAM, content)
 
@@ -60,26 +68,39 @@ class TunedGenerator:
         """The folder of its adapter, or else of the data holder's whole model."""
         return self.folder.adapter if self.is_adapter else self.folder.model(0)
 
+    def token_bias(self, settings: GeneratorConfig) -> Tensor | None:
+        if not settings.token_bias:
+            return None
+        try:
+            return settings.token_bias * safetensors.torch.load_file(self.folder.path / PMI)["pmi"]
+        except (OSError, KeyError, safetensors.SafetensorError):
+            raise InputError(
+                f"{self.folder.path} has no readable {PMI}, which a run writes only if it "
+                "fine-tunes with generator.token-bias. Set generator.token-bias = 0."
+            ) from None
+
     def cells(self, total: int) -> list[int]:
         """Return the cell of each of `total` texts, in the histogram's proportions."""
         return np.repeat(np.arange(len(self.counts)), allocate(self.counts, total)).tolist()
 
     def prompts(self, labels: Sequence[str] | None = None) -> CodePrompts:
         """Prompt for those labels, with attributes as in the histogram, or else for each cell."""
-        codes = self.codes.prompts()
+        codes, names = self.codes.prompts(), next(iter(self.codes.columns.values()))
         if labels is None:
-            return CodePrompts.among(codes, [[code] for code in codes], [[1.0]] * len(codes))
-        names = next(iter(self.codes.columns.values()))
+            ids = [cell * len(names) // len(codes) for cell in range(len(codes))]
+            return CodePrompts.among(codes, [[code] for code in codes], [[1.0]] * len(codes), ids)
         for label in sorted(set(labels) - set(names)):
             raise InputError(
                 f"The generator in {self.folder.path} was not tuned on the label {label!r}. "
                 + suggest(label, names)
             )
-        cells = np.arange(len(codes)).reshape(len(names), -1)[list(map(names.index, labels))]
+        ids = list(map(names.index, labels))
+        cells = np.arange(len(codes)).reshape(len(names), -1)[ids]
         return CodePrompts.among(
             [self.codes.wording.get(label, label) for label in labels],
             [[codes[cell] for cell in own] for own in cells],
             [_shares([self.counts[cell] for cell in own]).tolist() for own in cells],
+            ids,
         )
 
     def spec(
@@ -91,7 +112,7 @@ class TunedGenerator:
         model = self.base if self.is_adapter else str(self.weights)
         own = settings.model_copy(update={"model": model, "cache": None})
         adapter = self.weights if self.is_adapter else None
-        return GeneratorSpec(own, self.prompts(labels), trainable=False, adapter=adapter)
+        return GeneratorSpec(own, self.prompts(labels), False, adapter, self.token_bias(settings))
 
 
 def allocate(counts: Sequence[float], total: int) -> np.ndarray:

@@ -15,10 +15,7 @@ from fedsyn import (
     Codes,
     Config,
     Count,
-    Examples,
-    Holder,
     InputError,
-    Payload,
     RunFolder,
     Sample,
     Server,
@@ -31,6 +28,7 @@ from fedsyn import (
     continuing,
     with_changes,
 )
+from strategies.dp_synthetic_text.counts import histogram, release
 from strategies.zero_shot import default_passes
 
 Stage = Literal["tune", "generate", "classify"]
@@ -42,7 +40,7 @@ class SynthesisSettings(Settings):
     """Each classifier trains on the synthetic texts for this many epochs. Unset, it takes as many
     as under `zero-shot`."""
     histogram_share: Share = 0.1
-    """This is the label histogram's share of ε, relative to fine-tuning."""
+    """This is the histogram's share of ε, relative to fine-tuning."""
     first: Stage = "tune"
     """The run starts at this stage."""
     last: Stage = "classify"
@@ -57,6 +55,8 @@ class Synthesis(Strategy):
     """Fine-tune the generator, write a synthetic data set, and train the global model on it."""
 
     settings_class = SynthesisSettings
+
+    histogram = client_step(histogram)
 
     settings: SynthesisSettings
 
@@ -87,6 +87,8 @@ class Synthesis(Strategy):
             )
         if "code" not in next(RunFolder(earlier).read_texts(), {"code": None}):
             raise InputError(f"The texts of {earlier} are no fine-tuned generator's; name another.")
+        if settings.first == "generate":
+            TunedGenerator.of(RunFolder(earlier)).token_bias(config.generator)
         return continuing(config, RunFolder(earlier))
 
     @classmethod
@@ -119,35 +121,12 @@ class Synthesis(Strategy):
         if number < server.config.rounds:
             return {}
         if "tune" in stages:
-            self.count_labels()
+            release(server, self.histogram)
             self.save_generator()
         figures = self.generate(TunedGenerator.of(source)) if "generate" in stages else {}
         if "classify" in stages:
             figures |= self.classify(server.folder if "generate" in stages else source)
         return figures
-
-    def count_labels(self) -> None:
-        server = self.server
-        codes = Codes.of(server.config, server.labels)
-        cohort, request = server.clients.everyone(), Payload(codes.columns)
-        if server.config.federation.secure_aggregation:  # counts could exceed its range
-            most = max(client.examples for client in server.clients.all)
-            request.tensors["unit"] = torch.tensor(float(most))
-        counts = cohort.add_up(self.histogram, request, {"counts": [len(codes)]})["counts"]
-        counts = counts * request.tensors.get("unit", 1)
-        TunedGenerator.record(server.folder, codes, counts.tolist())
-
-    @client_step
-    @staticmethod
-    def histogram(holder: Holder, request: Payload) -> Payload:
-        """Every cell gets noise, the empty ones too."""
-        codes = Codes(request.values)
-
-        def shares(unit: Examples) -> torch.Tensor:
-            return torch.from_numpy(codes.cells_of(unit)).bincount(minlength=len(codes)) / len(unit)
-
-        counts = holder.private_sum(shares, len(codes), bound=1.0)
-        return Payload(tensors={"counts": counts / request.tensors.get("unit", 1)})
 
     def generate(self, tuned: TunedGenerator) -> dict[str, float]:
         server = self.server

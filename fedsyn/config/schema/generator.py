@@ -62,6 +62,9 @@ class GeneratorConfig(Settings):
     guidance: NonNegative = 0.0
     """A fine-tuned generator's logits move this much further from those under another label's code
     (classifier-free guidance). It doubles the work, and needs `transformers`."""
+    token_bias: NonNegative = 0.0
+    """Clients also count each label's tokens, within ε, and the logits gain this multiple of a
+    token's pointwise mutual information with the label. It needs `transformers`."""
     min_new_tokens: NonNegativeInt = 0
     """A generated sentence cannot end within this many tokens. It needs `transformers`."""
     no_repeat_ngram_size: NonNegativeInt = 3
@@ -151,8 +154,11 @@ class GeneratorConfig(Settings):
             raise ValueError('the "openai" back end needs generator.url')
         if self.url and self.executable:
             raise ValueError("set either url, for a running server, or executable, to start one")
-        if (self.guidance or self.min_new_tokens) and self.backend != "transformers":
-            raise ValueError('guidance and min-new-tokens are only for the "transformers" back end')
+        is_steered = self.guidance or self.token_bias or self.min_new_tokens
+        if is_steered and self.backend != "transformers":
+            raise ValueError(
+                'guidance, token-bias and min-new-tokens are only for the "transformers" back end'
+            )
         if self.request_fields and self.backend != "openai":
             raise ValueError('request-fields is only for the "openai" back end')
         return self
