@@ -38,6 +38,7 @@ def reference() -> str:
         SHARED: inspect.getdoc(TrainingConfig),
         ADVANCED: "Few runs need to set these.",
     }
+    first_users: dict[str, str] = {}  # by entry, since several strategies share some keys
     for table, settings in _tables():
         own = f"[{table}]" if table else "Top level"
         introductions[own] = inspect.getdoc(settings) if table in Config.model_fields else None
@@ -49,7 +50,11 @@ def reference() -> str:
             heading = next((h for h in MOVED if key in MOVED[h]), SHARED if is_shared else own)
             shown = str(field.alias) if heading in (own, SHARED) else key
             if shown not in sections[heading] or name in settings.SITUATIONAL:
-                sections[heading][shown] = _entry(shown, field, name in settings.SITUATIONAL)
+                entry = _entry(shown, field, name in settings.SITUATIONAL)
+                if table.startswith("strategy.") and first_users.setdefault(entry, table) != table:
+                    first = first_users[entry].removeprefix("strategy.")
+                    entry = f"{entry.partition(': ')[0]}: This is as under `{first}`."
+                sections[heading][shown] = entry
     parts = [INTRODUCTION]
     for heading in sorted(sections, key=lambda h: (h == ADVANCED, h.startswith("[strategy."))):
         entries = "\n".join(sections[heading].values())
