@@ -77,7 +77,10 @@ def reappearances(secret: str, texts: Sequence[str]) -> int:
 
 
 def likelihoods(plan: Plan, folder: RunFolder) -> Callable[[Examples], np.ndarray]:
-    """Return a function that gives rows' log-likelihoods, less that of their common beginning."""
+    """Return a function that gives rows' log-likelihoods, less that of their common beginning.
+
+    A token bias is left out: it knows no order of digits, and shows in the reappearances.
+    """
     tuned, compute = TunedGenerator.of(folder), plan.placement.generator
     spec = tuned.spec(plan.config.generator)
     opened = InProcessBackend(

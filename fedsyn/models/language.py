@@ -78,12 +78,12 @@ class LanguageModel(Classifier):
     def read(self, examples: Examples) -> Tokens:
         return self._encode(self.codes.cells_of(examples), [text for (text,) in examples.texts])
 
-    def learnt_tokens(self, examples: Examples) -> list[np.ndarray]:
-        """Return, for each row, the tokens that fine-tuning learns to predict."""
-        tokens = self.read(examples)
-        ids, scored = tokens.columns["input_ids"], tokens.columns["scored"]
-        rows = map(slice, tokens.starts, tokens.starts + tokens.lengths)
-        return [ids[row][scored[row]] for row in rows]
+    def text_tokens(self, examples: Examples) -> list[np.ndarray]:
+        """Return the tokens that follow each row's code in fine-tuning. There is at least one."""
+        tokens, cells = self.read(examples), self.codes.cells_of(examples)
+        codes = [len(self.tokenizer.encode(self.codes.prompt(cell))) for cell in cells.tolist()]
+        rows = map(slice, tokens.starts + codes, tokens.starts + tokens.lengths)
+        return [tokens.columns["input_ids"][row] for row in rows]
 
     def probe_batch(self) -> Tokens:
         return self._encode(np.zeros(len(PROBE_TEXTS), int), list(map(" ".join, PROBE_TEXTS)))

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from fedsyn.models.building import random_features
-from fedsyn.models.hub import load_model_config
+from fedsyn.models.hub import load_model_config, load_tokenizer
 from fedsyn.models.shapes import FLOAT
 from fedsyn.onboarding.duration import estimated_seconds
 from fedsyn.runs.folder import Record
@@ -85,10 +85,17 @@ class _Estimator:
         each = plan.strategy.traffic(plan.config, plan.settings, sizes)
         overhead = plan.strategy.spec.uses_clients * plan.config.rounds * OVERHEAD_BYTES
         up, down = (plan.config.clients.count * FLOAT * values for values in self._head_traffic())
+        up += plan.config.clients.count * FLOAT * self._token_counts()
         return each and (
             self.sampled * (each[0] + overhead) + up,
             self.sampled * (each[1] + overhead) + down,
         )
+
+    def _token_counts(self) -> int:
+        plan, generator = self.plan, self.plan.config.generator
+        if not (generator.token_bias and plan.spec.tunes_generator) or plan.skips_tuning:
+            return 0
+        return len(plan.task.label_names) * len(load_tokenizer(generator.model))
 
     def _head_traffic(self) -> tuple[int, int]:
         """Count the values that each client sends and receives for a closed-form head."""

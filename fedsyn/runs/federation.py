@@ -82,8 +82,9 @@ def terms_for_sites(config: Config, task: Task) -> Record:
     table["data"] |= {"keep": config.data.keep}  # always, since stored terms without it mean "head"
     table |= {"evaluation": {"held-out": share}} if (share := config.evaluation.held_out) else {}
     if find_strategy(config.strategy.name).spec.tunes_generator:
-        code, length = config.generator.control_code, config.generator.tuning_length
-        table["generator"] = {"control-code": code} | ({"tuning-length": length} if length else {})
+        keys = {"control_code", "tuning_length", "token_bias"}
+        tuning = config.generator.model_dump(by_alias=True, include=keys)
+        table["generator"] = {key: value for key, value in tuning.items() if value}
         table["prompt"] = {"labels": config.prompt.labels or {}}
     return {"protocol": PROTOCOL, "config": table, "columns": len(task.text_columns)}
 

@@ -14,10 +14,13 @@ from fedsyn.utils.errors import InputError
 
 
 def check_initial_models(config: Config, task: Task, models: Iterable[str]) -> None:
-    """A model that was copied out of its run folder does not say which rows it has seen."""
-    for earlier in filter(None, map(run_that_saved, models)):
-        if (earlier.path / "config.toml").is_file():
+    """Check every run behind the models, as far as their run folders are still in place."""
+    names = list(models)
+    for earlier in filter(None, map(run_that_saved, names)):  # The list grows meanwhile.
+        if (earlier.path / "config.toml").is_file() and _has_learnt_from_rows(earlier):
             check_unseen(config, task, earlier)
+        starts = {run.get("model") for run in earlier.read_result().get("started_from", [])}
+        names += sorted(starts - {None, *names})
 
 
 def check_unseen(config: Config, task: Task, earlier: RunFolder, extends: bool = False) -> None:
@@ -48,6 +51,11 @@ def check_unseen(config: Config, task: Task, earlier: RunFolder, extends: bool =
         f"The {data.score_on} rows would be cut from the training data anew, and {earlier.path} "
         f"has trained on some of them. Give other rows in data.{data.score_on}, or {remedy}."
     )
+
+
+def _has_learnt_from_rows(earlier: RunFolder) -> bool:
+    config = earlier.read_config()
+    return config.strategy.name != "zero-shot" or config.generator.from_run is not None
 
 
 def _cuts_test(data: DataConfig) -> bool:

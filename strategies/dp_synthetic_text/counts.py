@@ -61,7 +61,7 @@ def code_and_token_shares(codes: Codes, model: Any, size: int, unit: Examples) -
     """Return the mean of the rows' sparse vectors. A token counts once in a row."""
     places, values = [codes.cells_of(unit)], [np.full(len(unit), CODE_NORM)]
     vocabulary = (size - len(codes)) // len(next(iter(codes.columns.values())))
-    for label, own in zip(unit.labels.tolist(), model.learnt_tokens(unit), strict=True):
+    for label, own in zip(unit.labels.tolist(), model.text_tokens(unit), strict=True):
         distinct = np.unique(own).astype(np.int64)
         places.append(len(codes) + label * vocabulary + distinct)
         values.append(np.full(len(distinct), TOKEN_NORM / math.sqrt(len(distinct))))

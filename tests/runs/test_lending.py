@@ -152,6 +152,19 @@ def test_an_initial_model_is_not_scored_on_rows_that_it_has_trained_on(lender, p
     )
 
 
+def test_only_the_runs_that_read_those_rows_restrict_the_split(
+    lender, run_locally, config, own_file, plan_of
+):
+    def next_plan(*more):
+        settings = ["strategy.name=zero-shot", "rounds=1", "generator.texts-per-round=8"]
+        run = run_locally(*own_file, *settings, *more, config=config)
+        return plan_of(*settings, f"server.model={run.model()}", "seed=1")
+
+    assert next_plan().config.seed == 1
+    with pytest.raises(InputError, match=f"{lender.path} has trained on some"):
+        next_plan(f"server.model={lender.model()}")
+
+
 def test_the_same_split_or_other_rows_may_be_scored(lender, plan_of, tmp_path):
     own = plan_of(*TUNING).task.test.texts
     assert plan_of(*borrowing(lender), "seed=1", "data.test-seed=0").task.test.texts == own

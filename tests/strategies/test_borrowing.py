@@ -62,7 +62,8 @@ def with_one_label_each(run_locally, toy_config, tmp_path):
 @pytest.mark.slow
 def test_clients_of_one_label_each_teach_only_if_they_borrow(with_one_label_each):
     def errors(*more):
-        return with_one_label_each(*more)["accuracy"]
+        # With the usual 128 texts, the threshold between the classes depends on the draw.
+        return with_one_label_each("generator.texts-per-round=512", *more)["accuracy"]
 
     assert errors() > 0.25
     assert errors(BORROWING) < 0.05

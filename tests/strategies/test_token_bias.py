@@ -14,6 +14,7 @@ from fedsyn import InputError, TunedGenerator, load_config
 from fedsyn.data.codes import Codes
 from fedsyn.privacy.mechanism import Clipper
 from fedsyn.privacy.sums import bounded_sum
+from fedsyn.runs.federation import terms_for_sites
 from fedsyn.runs.plan import Plan
 from strategies.dp_synthetic_text import counts as counting
 from tests.sites import LABELS
@@ -52,6 +53,21 @@ def test_the_clients_counts_give_the_pmi_of_the_pooled_rows(biased, rows, genera
     assert pmi_of(biased).tolist() == [pytest.approx(own, abs=1e-4) for own in expected]
     assert pmi_of(biased).max() > 0.3
     assert TunedGenerator.of(biased).counts == pytest.approx(sizes, rel=1e-5)
+
+
+def test_the_papers_codes_are_not_counted_though_their_loss_is(biased, run_locally):
+    only_tuned = "generator.control-code=paper", "strategy.federated-generator.last=tune"
+    torch.testing.assert_close(pmi_of(run_locally(*BIASED, *only_tuned)), pmi_of(biased))
+
+
+def test_sites_are_told_to_count_and_check_foresees_the_bytes(biased, toy_config, fedsyn):
+    plan = Plan.of(load_config(toy_config, BIASED))
+    assert terms_for_sites(plan.config, plan.task)["config"]["generator"]["token-bias"] == 8
+    with_bias, without = (
+        json.loads(fedsyn("check", toy_config, *own, "--json")[1])["estimates"]["bytes_up"]
+        for own in (BIASED, TUNING)
+    )
+    assert with_bias - without == 2 * pmi_of(biased).nbytes
 
 
 def test_each_text_leans_to_its_own_labels_tokens(biased, generator_folder, fedsyn, tmp_path):
