@@ -5,6 +5,9 @@
 
 It needs FEDSYN_DATA_DIR. A frozen embedder gives a text the same vector in every run, so the runs
 in one folder share their embeddings and their generated texts. Their times therefore mean nothing.
+
+The manual's pooled fine-tuning is `central` on all-MiniLM-L6-v2, with batches of 32, a linear
+schedule and 128 tokens: five epochs at 3e-4 on banking77, and three at 1e-4 on bbc_news.
 """
 
 import argparse
