@@ -64,6 +64,7 @@ def test_each_strategys_config_is_ready_to_run(init, strategy, privacy):
     assert plan.config.strategy.name == strategy and bool(plan.config.dp_guarantee) == bool(privacy)
 
 
+@pytest.mark.slow
 def test_pairs_are_fine_tuned_from_the_head(init):
     assert "Strategy  fedavg: " in init("--text", "second")[1]
     assert api.run("fedsyn.toml", ["tracking.report=false"]).accuracy > 0.95

@@ -77,12 +77,14 @@ def test_borrowed_pairs_teach_the_ranking(with_one_label_each):
     assert borrowing < 0.01 < plain
 
 
+@pytest.mark.slow
 def test_where_labels_are_mixed_nothing_changes(run_locally):
     plain, allowed = (run_locally(*PLUS, *more).model(None) for more in ([], [BORROWING]))
     weights = "model.safetensors"
     assert (plain / weights).read_bytes() == (allowed / weights).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_private_client_never_borrows(run_locally, monkeypatch):
     always = "strategy.fedstg-plus.borrow-below=1"
     private = [*PLUS, BORROWING, always, sites.LABELS, "privacy.epsilon=8", "clients.epochs=1"]

@@ -127,6 +127,7 @@ def test_it_learns_the_clients_labels_and_not_the_prompts(run_locally, tmp_path)
     assert run_locally(*PLUS, f"data.train={flipped}").read_result()["accuracy"] < 0.05
 
 
+@pytest.mark.slow
 def test_a_private_client_never_centres_on_its_rows(run_locally, monkeypatch):
     private = [*PLUS, sites.LABELS, "privacy.epsilon=8", "rounds=1", "clients.epochs=1"]
     assert run_locally(*private).read_result()["epsilon"] <= 8
@@ -149,6 +150,7 @@ def test_the_gain_is_over_what_training_alone_gives(run_locally):
     assert f"{np.mean(expected):.3f}   {gain:+.3f}\n" in shared.log.read_text()
 
 
+@pytest.mark.slow
 def test_swaps_teach_words_that_the_generator_never_wrote(run_locally, monkeypatch):
     written = [*toy.WORDS["negative"][:1], *toy.WORDS["positive"][:1]]
     generate = Server.generate

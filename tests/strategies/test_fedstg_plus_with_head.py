@@ -69,6 +69,7 @@ def test_a_client_that_a_teacher_would_ruin_ends_as_it_would_alone(
         assert ours.read_bytes() == theirs.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_private_client_undoes_a_failed_distillation_at_no_cost(run_locally, public_model):
     private = [*PLUS, sites.LABELS, "privacy.epsilon=50", "privacy.reproducible=true"]
     private += ["clients.count=2", f"clients.models={public_model}", "clients.steps=2"]

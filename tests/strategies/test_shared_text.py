@@ -72,7 +72,8 @@ def test_each_spends_its_target_under_privacy(run_locally, public, name):
     assert [2.99 < client["epsilon"] <= 3 for client in run.read_result()["clients"]] == [True] * 2
 
 
-@pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["local", "ray"])
+@pytest.mark.slow
 def test_the_plugin_of_the_docs_runs_from_its_folder_and_pays_for_its_counts(
     start_fedsyn, toy_config, public, tmp_path, engine
 ):
