@@ -33,6 +33,10 @@ class Codes:
     def __len__(self) -> int:
         return math.prod(self._shape)
 
+    @property
+    def labels(self) -> list[str]:
+        return next(iter(self.columns.values()))
+
     def cells_of(self, examples: Examples) -> np.ndarray:
         return np.asarray(np.ravel_multi_index(tuple(examples.label_columns.T), self._shape))
 

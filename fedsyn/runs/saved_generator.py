@@ -77,7 +77,7 @@ class SavedGenerator:
 
     @property
     def labels(self) -> list[str]:
-        return next(iter(self.tuned.codes.columns.values()))
+        return self.tuned.codes.labels
 
     @property
     def prompt_agreement(self) -> float | None:

@@ -85,7 +85,7 @@ class TunedGenerator:
 
     def prompts(self, labels: Sequence[str] | None = None) -> CodePrompts:
         """Prompt for those labels, with attributes as in the histogram, or else for each cell."""
-        codes, names = self.codes.prompts(), next(iter(self.codes.columns.values()))
+        codes, names = self.codes.prompts(), self.codes.labels
         if labels is None:
             ids = [cell * len(names) // len(codes) for cell in range(len(codes))]
             return CodePrompts.among(codes, [[code] for code in codes], [[1.0]] * len(codes), ids)

@@ -60,7 +60,7 @@ def code_shares(codes: Codes, unit: Examples) -> Tensor:
 def code_and_token_shares(codes: Codes, model: Any, size: int, unit: Examples) -> Tensor:
     """Return the mean of the rows' sparse vectors. A token counts once in a row."""
     places, values = [codes.cells_of(unit)], [np.full(len(unit), CODE_NORM)]
-    vocabulary = (size - len(codes)) // len(next(iter(codes.columns.values())))
+    vocabulary = (size - len(codes)) // len(codes.labels)
     for label, own in zip(unit.labels.tolist(), model.text_tokens(unit), strict=True):
         distinct = np.unique(own).astype(np.int64)
         places.append(len(codes) + label * vocabulary + distinct)
