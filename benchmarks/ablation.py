@@ -11,7 +11,7 @@ import torch
 import fedsyn
 from fedsyn.config.schema import StrategyConfig
 from fedsyn.problems.single_label import log_odds, ranking_scores
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.training.evaluator import Evaluator
 from strategies.fedstg_plus import FedSTGPlus
 
@@ -31,7 +31,7 @@ class Ablation(FedSTGPlus):
     def teach(self, cohort, number):
         if number < self.server.config.rounds:
             return {}
-        server, whole, tests = self.server, self.settings, Plan.of(self.server.config).task.tests
+        server, whole, tests = self.server, self.settings, make_plan(self.server.config).task.tests
         evaluate, start = Evaluator(tests, server.model), server.model.trained()
         labels = fedsyn.Supervised(torch.tensor([label for _, label in self.kept]))
         texts = [text for text, _ in self.kept]

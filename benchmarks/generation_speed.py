@@ -16,7 +16,7 @@ from fedsyn.generation import int8
 from fedsyn.generation.chat import encode_chat
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.generation.reward import token_log_probs
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.utils.seeds import random_stream
 
 SAMPLING = {"max_new_tokens", "temperature", "top_k", "top_p", "no_repeat_ngram_size"}
@@ -88,7 +88,7 @@ def main():
     parser.add_argument("--caches", nargs="+", default=CACHES, choices=CACHES)
     args = parser.parse_args()
 
-    plan = Plan.of(load_config(args.config, args.overrides))
+    plan = make_plan(load_config(args.config, args.overrides))
     settings, random = plan.config.generator, random_stream(0)
     backend = InProcessBackend(settings, plan.compute)
     labels = random.integers(len(plan.task.label_names), size=max(args.texts, *args.batches))

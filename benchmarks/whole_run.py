@@ -18,7 +18,7 @@ from timing import hardware, seconds
 from fedsyn import load_config
 from fedsyn.config.load import override_tables
 from fedsyn.config.tables import dotted
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 
 CONFIG, REFERENCE = "cpu/sst2", Path(__file__).parent / "reference"
 # Both peers get their rows from fedsyn. A key that ends in a dot stands for its whole table.
@@ -71,7 +71,7 @@ def reference_loop(folder, overrides):
 
 
 def flowers_fedavg(folder, overrides):
-    plan, rows = Plan.of(load_config(CONFIG, overrides)), folder / "peer"
+    plan, rows = make_plan(load_config(CONFIG, overrides)), folder / "peer"
     clients, config = plan.config.clients, plan.config
     rows.mkdir()
     parts = {id: plan.dataset.examples(id) for id in range(clients.count)}

@@ -15,6 +15,7 @@ from fedsyn.utils.importing import heavy_imports
 
 with heavy_imports():
     from fedsyn.runs.plan import Plan
+    from fedsyn.runs.planning import draft_plan, foreseen, make_plan, with_sizes
     from fedsyn.runs.resuming import begun_in, folder_for
     from fedsyn.server.transport import is_deployed
     from server_app.rounds import Run
@@ -43,7 +44,7 @@ def _run(grid: Grid, context: Context) -> None:
         config = load_config(_submitted(str(settings["config"])), overrides)
     out = Path(str(settings["out"])) if settings["out"] else None
     resume = settings.get("resume") is True
-    plan = Plan.of(config, is_deployed(grid), begun_in(out) if resume else None)
+    plan = make_plan(config, is_deployed(grid), begun_in(out) if resume else None)
     folder = folder_for(plan, out, resume)
     with folder.in_use():
         Run(grid, plan, folder, resumed=resume and folder.has_result()).execute()

@@ -20,7 +20,7 @@ from fedsyn import load_config
 from fedsyn.cli.main import main
 from fedsyn.launch.engines import run_plan
 from fedsyn.launch.superlink import private_environment
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.runs.provenance import KEY
 from fedsyn.runtime.devices import Compute
 from fedsyn.utils.supervisor import supervised
@@ -65,7 +65,7 @@ def finished_run():
 def run_locally(tmp_path_factory, toy_config):
     def run(*overrides, config=toy_config, out=None, resume=False):
         folder = FinishedRun(out or tmp_path_factory.mktemp("run"))
-        run_plan(Plan.of(load_config(config, overrides)), folder, "local", resume)
+        run_plan(make_plan(load_config(config, overrides)), folder, "local", resume)
         return folder
 
     return run

@@ -19,7 +19,7 @@ from fedsyn.launch.engines import ray_resources
 from fedsyn.launch.superlink import private_environment
 from fedsyn.models.classifier import Classifier
 from fedsyn.runs.memory import memory_by_device
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.runtime import placement
 from fedsyn.runtime.devices import Compute
 from fedsyn.runtime.placement import Placement, Workers, client_compute, most_workers
@@ -67,7 +67,7 @@ def test_ray_deals_exactly_the_clients_gpus_to_as_many_workers_as_asked(
     monkeypatch.setattr(placement, "most_workers", lambda: 32)
     show_gpus("4,5,6,7")
     overrides = ["device=auto", "placement=4x40gb", "clients.count=12"]
-    plan = Plan.of(load_config(toy_config, overrides))
+    plan = make_plan(load_config(toy_config, overrides))
     asked = {k: json.loads(v) for k, v in (s.split("=") for s in ray_resources(plan, None).split())}
     share = SimulationConfig(client_resources_num_gpus=asked["client-resources-num-gpus"])
     script = f"""
@@ -124,7 +124,7 @@ def plan_at_8b(tmp_path_factory, toy_config, classifier_folder, generator_folder
         *("generator.backend=vllm", "generator.executable=/bin/sh", f"generator.model={llama}"),
         *("generator.texts-per-round=25000", "generator.max-new-tokens=100"),
     ]
-    return lambda *overrides: Plan.of(load_config(toy_config, [*settings, *overrides]))
+    return lambda *overrides: make_plan(load_config(toy_config, [*settings, *overrides]))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ import transformers
 
 from fedsyn import load_config
 from fedsyn.generation.chat import encode_chat, ending_tokens
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 
 EXCHANGE = 16
 
@@ -110,7 +110,7 @@ def train_alone(client, examples, settings):
 
 
 def main():
-    plan = Plan.of(load_config(sys.argv[1], sys.argv[2:]))
+    plan = make_plan(load_config(sys.argv[1], sys.argv[2:]))
     config, task, settings, device = plan.config, plan.task, plan.settings, plan.compute.device
     torch.manual_seed(config.seed)
     random, classes = np.random.default_rng(config.seed), len(task.label_names)

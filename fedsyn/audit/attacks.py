@@ -24,6 +24,7 @@ from fedsyn.runs.budgets import shares_noise
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.identity import changed_settings
 from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.runs.resuming import begun_in, folder_for
 from fedsyn.strategy import find_strategy
 from fedsyn.training.objectives import SquaredError
@@ -41,7 +42,7 @@ def audit(config: Config, out: Path, engine: Engine, resume: bool = False) -> st
     clients = config.clients.model_copy(update={"keep_models": True})  # they are attacked too
     begun = begun_in(out) if resume else None
     config = config.model_copy(update={"audit": _settings(config, begun), "clients": clients})
-    plan = Plan.of(config, begun=begun)
+    plan = make_plan(config, begun=begun)
     if plan.strategy.spec.is_client_level_dp or not plan.strategy.spec.uses_clients:
         raise InputError(
             f"Canaries are single rows, and {config.strategy.name} either reads no rows or gives "
@@ -57,7 +58,7 @@ def audit(config: Config, out: Path, engine: Engine, resume: bool = False) -> st
     has_run = resume and folder.status() == "completed" and not changed_settings(folder, plan)
     if not has_run or folder.audit.exists():
         run_plan(plan, folder := folder_for(plan, out, resume), engine, resume)
-    findings = Attack(Plan.of(config, begun=folder), folder).findings()
+    findings = Attack(make_plan(config, begun=folder), folder).findings()
     write_json(folder.audit, findings)
     if plan.config.tracking.report:
         Report([folder.path]).write_page(folder.path)

@@ -8,7 +8,7 @@ from fedsyn.launch.engines import Engine, run_plan
 from fedsyn.launch.ranks import Launch, follow
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.notes import notes_for_holder, tell_holder
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.runs.resuming import begun_in, folder_for
 from fedsyn.utils.errors import RunError
 
@@ -27,7 +27,7 @@ def start(config: Config, out: Path | None, engine: Engine, resume: bool = False
 
 
 def run_here(config: Config, out: Path | None, engine: Engine, resume: bool = False) -> RunFolder:
-    plan = Plan.of(config, begun=begun_in(out) if resume else None)
+    plan = make_plan(config, begun=begun_in(out) if resume else None)
     folder = folder_for(plan, out, resume)
     tell_holder(notes_for_holder(plan))
     if engine == "ray":

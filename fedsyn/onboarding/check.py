@@ -20,6 +20,7 @@ from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.guarantee import guarantee_record
 from fedsyn.runs.notes import notes_on, on_persons, text_lengths
 from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import draft_plan, foreseen
 from fedsyn.runs.summary import MAX_CLIENT_ROWS
 from fedsyn.runs.synthetic import ledger_of
 from fedsyn.strategy import find_strategy, strategy_settings
@@ -29,7 +30,7 @@ SAMPLED_TEXTS = 10_000
 
 
 def facts_of(config: Config) -> Record:
-    return _without_download(config) or overview(Plan.draft(config).foreseen())
+    return _without_download(config) or overview(foreseen(draft_plan(config)))
 
 
 def _without_download(config: Config) -> Record | None:

@@ -1,6 +1,5 @@
-"""A run's plan: everything that can be decided, or refused, before any training."""
+"""A run's plan: all that is settled before any training, and what follows from it."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,38 +7,22 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedsyn.config.schema import ClientsConfig, Config, Settings
-from fedsyn.config.tables import dotted, spell
-from fedsyn.config.validate import validate
+from fedsyn.config.schema import Config, Settings
 from fedsyn.data.examples import Task, Text
 from fedsyn.data.federated import FederatedDataset
 from fedsyn.data.stores import data_folder
 from fedsyn.data.tasks import load_public_texts
 from fedsyn.generation.prompts import Prompts
-from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.privacy.accounting import Phase
 from fedsyn.privacy.budget import Budget, inherited, noises_for
-from fedsyn.runs.budgets import budget_of, reads_rows, reference_of, releases_size
-from fedsyn.runs.checks import (
-    check_folders,
-    check_frozen_a,
-    check_head,
-    check_language,
-    check_models,
-    check_problem,
-    check_task,
-)
-from fedsyn.runs.extending import Extension, after_earlier_run
-from fedsyn.runs.federation import check_federation, without_rows
+from fedsyn.runs.budgets import budget_of, reference_of
+from fedsyn.runs.extending import Extension
 from fedsyn.runs.folder import Record, RunFolder
-from fedsyn.runs.provenance import EXTENDED, earlier_runs, inheriting_epsilon, provenance_of
-from fedsyn.runs.safeguards import check_new_run, check_public_inputs, check_rows
-from fedsyn.runs.tracking import check_trackers
-from fedsyn.runs.tuned_generator import TunedGenerator, borrowed_generator, with_generator_of
-from fedsyn.runs.unseen import check_initial_models
+from fedsyn.runs.provenance import earlier_runs, provenance_of
+from fedsyn.runs.tuned_generator import TunedGenerator
 from fedsyn.runtime.devices import Compute
 from fedsyn.runtime.placement import Placement
-from fedsyn.strategy import Spec, Strategy, find_strategy, strategy_settings, with_strategy_settings
+from fedsyn.strategy import Spec, Strategy
 from fedsyn.utils.errors import InputError
 
 if TYPE_CHECKING:
@@ -60,106 +43,6 @@ class Plan:
     overridden: tuple[str, ...] = ()  # a note for each written value that the strategy replaced
     extension: Extension | None = None
     tuned: TunedGenerator | None = None  # an earlier run's, in place of the pretrained generator
-
-    @classmethod
-    def of(cls, config: Config, deployed: bool = False, begun: RunFolder | None = None) -> "Plan":
-        """Draft a plan and check that it can run here. `begun` is the folder of a resumed run."""
-        plan = cls.draft(config, deployed, begun)
-        plan.check_ready()
-        return plan
-
-    @classmethod
-    def draft(
-        cls, config: Config, deployed: bool = False, begun: RunFolder | None = None
-    ) -> "Plan":
-        if begun:
-            from fedsyn.runs.defaults import as_begun
-
-            config = as_begun(config, begun.read_config())
-        settings = strategy_settings(config.strategy)
-        placement = Placement.of(config)
-        check_folders(config)
-        check_trackers(config.tracking)
-        chosen = find_strategy(config.strategy.name)
-        written, config = config, chosen.configure(config, settings)
-        overridden = tuple(_overridden(written, config))
-        config = after_earlier_run(config)
-        check_head(config, chosen.spec)
-        check_problem(config, chosen.spec)
-        if chosen.spec.is_centralized or deployed:
-            partition = config.partition.model_copy(update={"column": None})
-            config = config.model_copy(update={"partition": partition})
-        if not config.partition.column:  # else the rows say how many clients there are
-            check_federation(config, deployed)
-        if not begun:
-            check_new_run(config)
-        check_public_inputs(config)
-        config, dataset = (
-            without_rows(config) if deployed else (config, FederatedDataset.of(config))
-        )
-        task = dataset.task
-        if task.holders:
-            config = chosen.configure(_with_clients(config, len(dataset.rows)), settings)
-            check_federation(config, deployed)
-        check_task(config, task)
-        stored = begun.read_config().prompt if begun else None
-        is_prompted = chosen.spec.uses_generator and not task.format
-        prompt = complete_prompt(config.prompt, task, stored, is_prompted)
-        prompts = Prompts.of(prompt, task.label_names, len(task.text_columns))
-        prompts = replace(prompts, continues_texts=chosen.spec.generator == "continuing")
-        if tuned := borrowed_generator(config, chosen.spec, task):
-            config, prompts = with_generator_of(config, tuned), tuned.prompts(task.label_names)
-        plan = cls(
-            config=with_strategy_settings(config).model_copy(update={"prompt": prompt}),
-            strategy=chosen,
-            settings=settings,
-            placement=placement,
-            dataset=dataset,
-            prompts=prompts,
-            deployed=deployed,
-            overridden=overridden,
-            tuned=tuned,
-        )
-        missing_requirements = tuple(check_models(plan))
-        plan = replace(plan, extension=Extension.of(plan))
-        if not begun:
-            check_language(plan)
-            check_frozen_a(plan)
-            check_initial_models(config, task, plan.models)
-        from fedsyn.runs.defaults import with_threads
-
-        threaded = with_threads(plan.config, chosen.spec.trains_clients, deployed)
-        plan = replace(plan, config=threaded, missing_requirements=missing_requirements)
-        if placement.vllm_gpus:
-            from fedsyn.runs.memory import with_vllm_share
-
-            plan = replace(plan, placement=with_vllm_share(plan))
-        has_sizes = releases_size(config) and not deployed
-        if begun:
-            return plan.with_sizes(begun.read_sizes() if has_sizes else None)
-        is_apart = plan.extension and not plan.extension.reads_rows_again
-        earlier = [run for run in plan.earlier_runs if not (is_apart and run.get(EXTENDED))]
-        config = inheriting_epsilon(plan.config, earlier, deployed)
-        plan = replace(plan, config=config, awaits_sizes=has_sizes)
-        foreseen = plan.foreseen() if plan.awaits_sizes else plan.with_sizes(None)
-        check_rows(foreseen.config, foreseen.dataset)
-        return plan._without_sizes() if plan.awaits_sizes else foreseen
-
-    def with_sizes(self, released: Sequence[int] | None) -> "Plan":
-        """Complete the plan with the noisy sizes, if clients release any."""
-        dataset = self.dataset.with_sizes(self.config, released) if released else self.dataset
-        plan = replace(self, dataset=dataset, awaits_sizes=False)
-        is_unread = self.config.partitions_by_hash and not reads_rows(self.config)
-        if self.spec.is_client_level_dp or is_unread:
-            plan = plan._without_sizes()
-        plan = replace(plan, config=plan._with_defaults())
-        plan._check_budgets()
-        return plan
-
-    def foreseen(self) -> "Plan":
-        """Complete the plan with exact sizes, to show to the data holder. It is never run."""
-        exact = [max(units, 1) for units in self.dataset.units]
-        return self.with_sizes(exact) if self.awaits_sizes else self
 
     def check_ready(self) -> None:
         if self.missing_requirements:
@@ -305,7 +188,7 @@ class Plan:
         """The private run that a low-batch proxy run imitates, at its costliest client."""
         if self.config.dp_guarantee or not (self.config.dp_noise and self.lists_clients):
             return None
-        runs = (reference_of(self.config, c, self.dataset.sizes[c]) for c in self._extremes())
+        runs = (reference_of(self.config, c, self.dataset.sizes[c]) for c in self.extreme_clients)
         return max(runs, key=lambda run: run["epsilon"])
 
     @property
@@ -360,58 +243,11 @@ class Plan:
             return load_public_texts(file, self.task.text_columns, self.task.test.texts)
         return [], []
 
-    def _without_sizes(self) -> "Plan":
-        if self.deployed:
-            return self
-        return replace(self, dataset=replace(self.dataset, sizes=[1] * len(self.partition)))
-
-    def _with_defaults(self) -> Config:
-        from fedsyn.runs import defaults
-
-        spec, config = self.spec, self.config
-        if not self.deployed:
-            config = defaults.with_delta(config, sum(self.dataset.sizes))
-        trains = spec.uses_clients and spec.trains_clients
-        if trains and not (self.task.format or spec.tunes_generator):
-            # A simulation of sites knows no more than their server would, and so gives its numbers.
-            at_sites, classes = self.deployed or config.data.sites, len(self.task.label_names)
-            local_models = self.classifiers if spec.sends_weights or not at_sites else []
-            sizes = [] if at_sites or spec.is_client_level_dp else self.dataset.sizes
-            private = bool(config.dp_noise) and not spec.is_client_level_dp
-            config = defaults.with_training(config, sizes, classes, local_models, private)
-        if spec.tunes_generator:
-            config = defaults.with_generator_training(config)
-        if spec.uses_global_model and not (self.task.format or self.has_head):
-            config = defaults.with_server_rate(config)
-        return defaults.settled(config)
-
-    def _check_budgets(self) -> None:
-        self.client_level_phase()
-        for client in self._extremes():
-            self.budget(client)
-
-    def _extremes(self) -> set[int]:
-        """Return each model's smallest and largest client, as calibrating all takes minutes."""
+    @property
+    def extreme_clients(self) -> set[int]:
+        """Each model's smallest and largest client, as calibrating all takes minutes."""
         by_model: dict[str, list[int]] = {}
         for client in np.argsort(self.dataset.sizes).tolist():
             if self.dataset.sizes[client]:
                 by_model.setdefault(repr(self.config.clients.model_of(client)), []).append(client)
         return {clients[end] for clients in by_model.values() for end in (0, -1)}
-
-
-def _overridden(written: Config, configured: Config) -> Iterator[str]:
-    """Yield a note for each value, other than a default, that `Strategy.configure` has changed."""
-    values = written.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-    # Where a key has a value for each fine-tuning method, the user has written the new one too.
-    tables = {"clients": written.clients, "server": written.server}
-    single = dict(dotted(values | {name: t.table_for(t.tuning) for name, t in tables.items()}))
-    used = dict(dotted(configured.as_table()))
-    for key, value in dotted(values):
-        if key in single and value is not None and used.get(key) != value:
-            action = f"uses {spell(used[key])} instead" if key in used else "leaves it unset"
-            yield f"The config has {key} = {spell(value)}, but {written.strategy.name} {action}."
-
-
-def _with_clients(config: Config, count: int) -> Config:
-    clients = validate(ClientsConfig, config.clients.as_table() | {"count": count}, "clients.")
-    return config.model_copy(update={"clients": clients})

@@ -8,6 +8,7 @@ from fedsyn.privacy.sizes import noisy_size
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.guarantee import unit_of
 from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import with_sizes
 from fedsyn.utils.seeds import derive_seed
 
 
@@ -23,7 +24,7 @@ def open_ledgers(plan: Plan, folder: RunFolder, run: str) -> Plan:
             sizes[id], costs[id] = noisy_size(count, privacy, derive_seed(seed, id, "size"))
         elif id in plan.kept_sums:
             sizes[id] = plan.kept_sums[id]["examples"]
-    plan = plan.with_sizes(sizes)
+    plan = with_sizes(plan, sizes)
     assert plan.config.dp_guarantee
     terms = terms_of(plan.config.dp_guarantee, privacy.unit)
     for client, cost in costs.items():

@@ -8,7 +8,7 @@ from fedsyn.launch.engines import Engine
 from fedsyn.runs.composition import attempts_in, foreseen_total, spent_total
 from fedsyn.runs.folder import Record, RunFolder
 from fedsyn.runs.identity import code_digest, differences
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import draft_plan, make_plan
 from fedsyn.runs.summary import plain_table
 from fedsyn.runs.yardstick import of_sampled
 from fedsyn.studies.jobs import Job, alone_in
@@ -39,10 +39,10 @@ def run_batch(configs: Mapping[str, Config], out: Path, engine: Engine) -> None:
 
 def _check(job: Job) -> None:
     if not job.folder.has_result():
-        Plan.of(job.config)
+        make_plan(job.config)
     if not job.is_done():
         return
-    plan = Plan.draft(job.config, begun=job.folder)
+    plan = draft_plan(job.config, begun=job.folder)
     if changed := differences(job.folder, plan):
         raise InputError(
             f"{job.folder.path} holds a completed run of other settings or data "

@@ -14,7 +14,7 @@ from fedsyn.config.schema import Config
 from fedsyn.runs.folder import RunFolder
 from fedsyn.runs.identity import code_digest, code_files, experiment_digest
 from fedsyn.runs.notes import IN_A_STUDY, notes_for_holder
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import draft_plan, make_plan
 from fedsyn.runs.resuming import check_resumable
 from fedsyn.utils.errors import InputError, printable
 from fedsyn.utils.files import last_written, locked, remove
@@ -49,7 +49,7 @@ class Job:
         if folder.has_result():
             folder.check_unused()
             try:
-                check_resumable(Plan.draft(self.config, begun=folder), folder)
+                check_resumable(draft_plan(self.config, begun=folder), folder)
                 return
             except InputError as error:
                 if folder.read_config().protects_own_rows:
@@ -57,7 +57,7 @@ class Job:
                         f"{error} Starting this private run again would spend its ε twice. To "
                         f"accept that, rename its folder to {aside.name}."
                     ) from None
-            Plan.of(self.config)  # a config that cannot run must not cost the old checkpoint
+            make_plan(self.config)  # a config that cannot run must not cost the old checkpoint
             # These can be large. The ledgers stay, since they count towards the study's total ε.
             remove(folder.working_states(folder.read_config(), folder.read_result()["run_id"]))
             remove(folder.checkpoint)
@@ -108,7 +108,7 @@ class Jobs:
 
     def of(self, config: Config, seeds: range) -> list[Job]:
         """Return a job for each seed, or refuse a config that could not run."""
-        plan = Plan.draft(config)
+        plan = draft_plan(config)
         config = plan.config
         self.inputs.update(plan.client_inputs, filter(None, [config.data.public]))
         if plan.uses_generator and not config.generator.cache:

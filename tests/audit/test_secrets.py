@@ -14,7 +14,7 @@ from fedsyn.audit.attacks import audit
 from fedsyn.audit.extraction import likelihoods, reappearances
 from fedsyn.data.federated import FederatedDataset
 from fedsyn.data.secret_canaries import KINDS
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from tests import toy
 from tests.sites import LABELS
 
@@ -78,7 +78,7 @@ def test_an_overfitted_generator_gives_back_the_planted_secrets_and_no_others(ov
 @pytest.mark.full
 def test_the_likelihoods_are_those_of_the_saved_model(overfitted):
     folder = RunFolder(overfitted[0])
-    plan, tuned = Plan.of(folder.read_config(), begun=folder), TunedGenerator.of(folder)
+    plan, tuned = make_plan(folder.read_config(), begun=folder), TunedGenerator.of(folder)
     group = plan.dataset.canary_set.secrets[0]
     examples = group.examples([*group.repeats, *group.alternatives[:5]])
     model = transformers.AutoModelForCausalLM.from_pretrained(tuned.weights)

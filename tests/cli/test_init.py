@@ -8,7 +8,7 @@ import pytest
 
 import fedsyn as api
 from fedsyn.onboarding import languages, recipes
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.strategy import DEFAULT_EMBEDDER, builtin_strategies
 from tests import toy
 
@@ -60,7 +60,7 @@ def test_each_strategys_config_is_ready_to_run(init, strategy, privacy):
     if strategy == "dp-fedavg" and not privacy:
         assert status == 2 and "needs --epsilon" in error
         return
-    plan = Plan.of(api.load_config("fedsyn.toml"))
+    plan = make_plan(api.load_config("fedsyn.toml"))
     assert plan.config.strategy.name == strategy and bool(plan.config.dp_guarantee) == bool(privacy)
 
 

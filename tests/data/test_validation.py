@@ -8,7 +8,7 @@ from fedsyn.config.schema import DataConfig
 from fedsyn.data.examples import Examples
 from fedsyn.data.splits import split_phrases
 from fedsyn.data.tasks import load_task
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 
 
 def write(path, numbers):
@@ -41,7 +41,7 @@ def test_a_private_run_does_not_validate_on_private_rows_unasked(toy_config):
     private = ["strategy.name=local", "privacy.epsilon=8", 'data.labels=["negative", "positive"]']
     private += ["data.public-test=false"]
     with pytest.raises(InputError, match=r"data\.validation"):
-        Plan.of(load_config(toy_config, [*private, "data.score-on=validation"]))
+        make_plan(load_config(toy_config, [*private, "data.score-on=validation"]))
 
 
 @given(

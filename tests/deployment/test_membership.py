@@ -11,7 +11,7 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
 from fedsyn import InputError, load_config
 from fedsyn.protocol.local_grid import LocalGrid
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.server.checkpointer import Checkpointer
 from fedsyn.server.enrollment import Enrollment
 from tests import sites
@@ -118,9 +118,9 @@ def test_sites_count_themselves_and_keep_their_ids(toy_config, site_files, tmp_p
     config.write_text(config.read_text().replace("count = 4\n", ""))
     settings = [sites.LABELS, "strategy.name=local"]
     with pytest.raises(InputError, match=r"Set clients\.count to 3"):
-        Plan.of(load_config(config, [*settings, "clients.count=4"]))
+        make_plan(load_config(config, [*settings, "clients.count=4"]))
     files[1].unlink()
-    plan = Plan.of(load_config(config, [*settings, "membership.withdrawn.1=1"]))
+    plan = make_plan(load_config(config, [*settings, "membership.withdrawn.1=1"]))
     assert plan.dataset.sizes == [120, 0, 40]
 
 

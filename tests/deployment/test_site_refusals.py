@@ -217,12 +217,15 @@ def test_a_marker_in_a_sites_rows_reaches_no_message_log_or_run_folder(
 def test_a_site_answers_no_request_meant_for_a_simulation(deploy, nodes, toy_config):
     from client_app import app
     from fedsyn import load_config
-    from fedsyn.runs.plan import Plan
+    from fedsyn.runs.planning import make_plan
     from fedsyn.server.clients import Clients
     from fedsyn.server.progress import Progress
     from fedsyn.server.result import create_run
 
-    plan, folder = Plan.of(load_config(toy_config)), RunFolder(Path(nodes[0]["state-folder"]) / "x")
+    plan, folder = (
+        make_plan(load_config(toy_config)),
+        RunFolder(Path(nodes[0]["state-folder"]) / "x"),
+    )
     create_run(plan, folder)
     grid = LocalGrid(app, nodes)
     grid.has_sites = False

@@ -17,7 +17,7 @@ from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.generation.reward import RewardTrainer, log_probs
 from fedsyn.models.hub import load_tokenizer
 from fedsyn.runs.defaults import as_begun, settled
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import draft_plan
 from fedsyn.runtime.devices import torch_threads
 from strategies.zero_shot import ZeroShot
 
@@ -142,7 +142,7 @@ def test_the_precision_is_recorded_and_no_resume_switches_it(
 
 
 def test_the_cache_keeps_the_precisions_apart(wide_generator, toy_config, cpu, monkeypatch):
-    spec = Plan.draft(load_config(toy_config, [f"generator.model={wide_generator}"])).generator
+    spec = draft_plan(load_config(toy_config, [f"generator.model={wide_generator}"])).generator
     rounded = spec.caching(InProcessBackend(spec.settings, cpu), Path(), cpu).key
     monkeypatch.setattr(int8, "is_supported", lambda: False)
     assert spec.caching(InProcessBackend(spec.settings, cpu), Path(), cpu).key != rounded

@@ -15,7 +15,7 @@ from fedsyn.generation.task_prompts import complete_prompt
 from fedsyn.models.coverage import MULTILINGUAL_EMBEDDER, measure, quick_coverage
 from fedsyn.onboarding import languages
 from fedsyn.runs.notes import notes_for_holder, notes_on
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from tests import toy
 from tests.sentences import ENGLISH, FOREIGN, texts_of
 from tests.sites import LABELS
@@ -88,15 +88,15 @@ def test_a_run_that_cannot_read_its_texts_is_refused_unless_it_has_begun(
 ):
     config = load_config(toy_config, [*LOCAL, f"data.train={with_thai(tmp_path / 'a.csv', 1)}"])
     with pytest.raises(InputError, match=f"cannot read.*100%.*{MULTILINGUAL_EMBEDDER}"):
-        Plan.of(config)
-    assert Plan.of(config, begun=run_locally(*LOCAL)).readers
+        make_plan(config)
+    assert make_plan(config, begun=run_locally(*LOCAL)).readers
 
 
 def test_a_note_on_private_rows_goes_to_their_holder_alone(toy_config, tmp_path):
     settings = [*LOCAL, f"data.train={with_thai(tmp_path / 'a.csv', 5)}"]
-    plain = Plan.of(load_config(toy_config, settings))
+    plain = make_plan(load_config(toy_config, settings))
     assert "loses 20% of the letters" in json.dumps(notes_on(plain))
-    private = Plan.of(load_config(toy_config, [*settings, "privacy.noise-multiplier=1"]))
+    private = make_plan(load_config(toy_config, [*settings, "privacy.noise-multiplier=1"]))
     assert "letters" not in json.dumps(notes_on(private))
     assert "of the letters" in json.dumps(notes_for_holder(private))
 
@@ -104,7 +104,7 @@ def test_a_note_on_private_rows_goes_to_their_holder_alone(toy_config, tmp_path)
 def test_the_default_prompt_follows_the_test_rows_and_not_the_private_ones(toy_config, tmp_path):
     def task(key):
         file = with_thai(tmp_path / "a.csv", 5)
-        return Plan.of(load_config(toy_config, [*LOCAL, f"data.{key}={file}"])).task
+        return make_plan(load_config(toy_config, [*LOCAL, f"data.{key}={file}"])).task
 
     english = complete_prompt(PromptConfig(), task("train"))
     assert '"The' in english.openings and not english.attributes

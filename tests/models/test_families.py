@@ -21,7 +21,7 @@ from fedsyn.privacy import layers
 from fedsyn.privacy.clipping import GhostClipping, trainable
 from fedsyn.privacy.mechanism import Clipper
 from fedsyn.runs.card_code import logits_code
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.training.private import can_ghost_clip
 from tests import families
 
@@ -266,4 +266,4 @@ def test_a_head_is_kept_for_labels_that_differ_only_in_case(classifier_folder, c
 def test_pairs_cannot_be_cut_in_the_middle_where_their_separator_is(toy_config):
     config = load_config(toy_config, ['data.text=["text", "second"]', "data.keep=head-and-tail"])
     with pytest.raises(InputError, match="is for single texts"):
-        Plan.of(config)
+        make_plan(config)

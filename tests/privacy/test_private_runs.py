@@ -11,7 +11,7 @@ from fedsyn.client.handler import RequestHandler
 from fedsyn.config.schema import TUNINGS
 from fedsyn.models.classifier import Classifier
 from fedsyn.privacy.accounting import Phase, epsilon_of
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from tests import toy
 
 LABELS = 'data.labels=["negative", "positive"]'
@@ -179,4 +179,4 @@ def test_a_linear_schedule_spans_the_whole_run(run_locally):
 )
 def test_a_guarantee_that_cannot_be_kept_is_refused_before_training(toy_config, overrides, message):
     with pytest.raises(InputError, match=message):
-        Plan.of(load_config(toy_config, overrides))
+        make_plan(load_config(toy_config, overrides))

@@ -21,7 +21,7 @@ from fedsyn.privacy.mechanism import Clipper
 from fedsyn.privacy.sizes import noisy_size, size_phase
 from fedsyn.runs.checkpoint import Checkpoint
 from fedsyn.runs.notes import notes_for_holder, notes_on
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan, with_sizes
 from fedsyn.runtime.devices import Compute
 from fedsyn.runtime.placement import client_compute
 from fedsyn.server.checkpointer import Checkpointer
@@ -48,7 +48,7 @@ def plan(toy_config, tmp_path):
     """A config with 400 private rows of 100 persons, and 100 other test rows."""
     files = [f"data.train={write(tmp_path / 'train.csv', range(400))}"]
     files.append(f"data.test={write(tmp_path / 'test.csv', range(1000, 1100))}")
-    return lambda *overrides: Plan.of(load_config(toy_config, [*PRIVATE, *files, *overrides]))
+    return lambda *overrides: make_plan(load_config(toy_config, [*PRIVATE, *files, *overrides]))
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def at_sites(toy_config, tmp_path):
         more = [
             tomllib.loads(line) for line in ("privacy.epsilon=8", "clients.count=2", *overrides)
         ]
-        return Plan.of(config_of(overridden(table, more)))
+        return make_plan(config_of(overridden(table, more)))
 
     return plan
 
@@ -94,7 +94,7 @@ def test_test_rows_are_cut_from_a_private_file_only_if_asked(plan):
     config = plan().config
     data = config.data.model_copy(update={"test": None})
     with pytest.raises(InputError, match=r"data\.public-test = true"):
-        Plan.of(config.model_copy(update={"data": data}))
+        make_plan(config.model_copy(update={"data": data}))
 
 
 def test_a_person_is_one_unit_in_all_files(at_sites, tmp_path):
@@ -151,14 +151,16 @@ def test_what_would_void_the_guarantee_is_refused(plan, overrides, message):
 
 def test_privacy_is_switched_off_only_explicitly(toy_config, tmp_path):
     with pytest.raises(InputError, match=r"\[privacy\] has no epsilon"):
-        Plan.of(load_config(toy_config, ["privacy.delta=1e-6"]))
-    config = Plan.of(load_config(toy_config, ["privacy.delta=1e-6", "privacy.epsilon=inf"])).config
+        make_plan(load_config(toy_config, ["privacy.delta=1e-6"]))
+    config = make_plan(
+        load_config(toy_config, ["privacy.delta=1e-6", "privacy.epsilon=inf"])
+    ).config
     save_config(config, tmp_path / "saved.toml")
-    assert Plan.of(load_config(tmp_path / "saved.toml")).config.dp_guarantee is None
+    assert make_plan(load_config(tmp_path / "saved.toml")).config.dp_guarantee is None
 
 
 def test_the_default_delta_is_below_one_over_the_size(plan):
-    deltas = [plan().with_sizes([n] * 4).config.privacy.delta for n in (100, 20_000, 30_000)]
+    deltas = [with_sizes(plan(), [n] * 4).config.privacy.delta for n in (100, 20_000, 30_000)]
     assert deltas == [1e-5, 1e-5, pytest.approx(1e-6)]
 
 

@@ -10,7 +10,7 @@ import pytest
 from fedsyn import InputError, load_config
 from fedsyn.privacy.accounting import EarlierRun, Phase, epsilon_of, round_up
 from fedsyn.runs.composition import spent_total
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.runs.provenance import KEY
 from tests import toy
 from tests.sites import LABELS
@@ -55,13 +55,13 @@ def test_a_model_from_a_run_without_privacy_starts_no_private_run(
         shutil.copy(toy_run.path / "result.json", tmp_path)
     settings = [*CENTRAL, *starting_from(model), "privacy.epsilon=1"]
     with pytest.raises(InputError, match="comes from a run without a guarantee"):
-        Plan.of(load_config(toy_config, settings))
+        make_plan(load_config(toy_config, settings))
     settings += ["privacy.public-start=true"]
     if place == "copied away":
         with pytest.raises(InputError, match="learnt from the same training data"):
-            Plan.of(load_config(toy_config, settings))
+            make_plan(load_config(toy_config, settings))
     other = toy.write_reviews(tmp_path / "other.csv", 400, seed=3)
-    assert Plan.of(load_config(toy_config, [*settings, f"data.train={other}"]))
+    assert make_plan(load_config(toy_config, [*settings, f"data.train={other}"]))
 
 
 def test_a_run_carries_the_epsilon_of_the_model_that_it_starts_from(run_locally, toy_config):
@@ -81,7 +81,7 @@ def test_a_run_carries_the_epsilon_of_the_model_that_it_starts_from(run_locally,
     assert f"ε = {round_up(third.read_result()['epsilon'], 2)}" in total
     by_client = ["privacy.epsilon=9", "strategy.name=dp-fedavg"]
     with pytest.raises(InputError, match="without a guarantee per client"):
-        Plan.of(load_config(toy_config, [*CENTRAL, *starting_from(first.model()), *by_client]))
+        make_plan(load_config(toy_config, [*CENTRAL, *starting_from(first.model()), *by_client]))
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from fedsyn.client import holder
 from fedsyn.head.ridge import PENALTIES, Sums
 from fedsyn.privacy.sums import bounded_products
 from fedsyn.problems import MultiLabel
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from tests.head.test_private_head import deviations, epsilon_by_dp_accounting  # noqa: F401
 from tests.problems.toy_files import TAGS, rows
 
@@ -101,7 +101,7 @@ def test_distillation_is_the_divergence_of_each_labels_bernoulli_distribution():
 )
 def test_what_cannot_serve_a_problem_says_so_first(config_for, problem, setting, words):
     with pytest.raises(fedsyn.InputError, match=words):
-        Plan.of(fedsyn.load_config(config_for(problem), [setting]))
+        make_plan(fedsyn.load_config(config_for(problem), [setting]))
 
 
 @pytest.mark.full

@@ -12,7 +12,7 @@ from fedsyn import load_config, run
 from fedsyn.config.load import config_of
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.runs.defaults import learning_rate
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import foreseen, make_plan
 from fedsyn.server.checkpointer import Checkpointer
 from tests import toy
 from tests.runs.test_resume import dying
@@ -31,7 +31,7 @@ def bare(toy_config, tmp_path):
 
 
 def resolved(config, *overrides):
-    return Plan.of(load_config(config, [LABELS, *overrides])).foreseen().config
+    return foreseen(make_plan(load_config(config, [LABELS, *overrides]))).config
 
 
 @pytest.mark.parametrize(
@@ -68,9 +68,9 @@ def test_each_model_gets_its_own_rate_unless_one_is_written(bare, classifier_fol
 
 def test_they_stay_open_on_the_way_to_a_server_and_are_settled_in_the_run_folder(bare, fedsyn):
     asked = load_config(bare, [LABELS, "privacy.epsilon=8"])
-    settled = Plan.of(config_of(asked.as_table())).foreseen().config
-    again = Plan.of(config_of(settled.as_table())).foreseen().config
-    assert settled == Plan.of(asked).foreseen().config == again
+    settled = foreseen(make_plan(config_of(asked.as_table()))).config
+    again = foreseen(make_plan(config_of(settled.as_table()))).config
+    assert settled == foreseen(make_plan(asked)).config == again
     keys = {"batch-size", "learning-rate", "epochs", "threads", "distil-learning-rate"}
     assert keys <= settled.as_table()["clients"].keys() - asked.as_table()["clients"].keys()
     shown = fedsyn("check", bare, LABELS, "privacy.epsilon=8")[1]

@@ -9,7 +9,7 @@ from fedsyn import InputError, load_config
 from fedsyn.report.export import write_report
 from fedsyn.runs.distance import distances, frechet_distance, published_texts
 from fedsyn.runs.folder import RunFolder
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.utils.spreadsheets import write_csv
 
 
@@ -84,4 +84,4 @@ def test_the_baselines_distance_is_in_its_result_and_its_report(run_locally, toy
 
 def test_an_embedder_that_cannot_be_opened_is_refused_before_the_run(toy_config, tmp_path):
     with pytest.raises(InputError, match="Cannot open the model"):
-        Plan.of(load_config(toy_config, [f"evaluation.embedder={tmp_path}"]))
+        make_plan(load_config(toy_config, [f"evaluation.embedder={tmp_path}"]))

@@ -9,7 +9,7 @@ import transformers
 from fedsyn import InputError, RunFolder, load_config
 from fedsyn.config.load import save_config
 from fedsyn.runs.composition import spent_total
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.runs.provenance import KEY, provenance_of
 from fedsyn.runs.unseen import check_unseen
 from tests import toy
@@ -53,7 +53,7 @@ def copy(lender, tmp_path):
 
 @pytest.fixture
 def plan_of(config, own_file):
-    return lambda *more: Plan.of(load_config(config, [*own_file, *more]))
+    return lambda *more: make_plan(load_config(config, [*own_file, *more]))
 
 
 def borrowing(run):
@@ -225,6 +225,6 @@ def test_lora_on_a_classifiers_embeddings_needs_a_trained_a(toy_config, classifi
         settings += [f"clients.models={classifier_folder('bert')}", f"strategy.name={name}"]
         return load_config(toy_config, settings)
 
-    assert Plan.of(config("fedavg"))
+    assert make_plan(config("fedavg"))
     with pytest.raises(InputError, match="'word_embeddings' cannot have a frozen A"):
-        Plan.of(config("ffa-lora"))
+        make_plan(config("ffa-lora"))

@@ -4,7 +4,7 @@ import pytest
 
 from fedsyn import load_config
 from fedsyn.config.load import config_of
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.studies.jobs import Jobs
 from strategies.local import Local
 
@@ -30,14 +30,14 @@ class Stubborn(Local):
 )
 def test_any_strategy_is_reported_with_the_key_and_both_values(toy_config, written, notes):
     name = f"{__name__}:Stubborn"
-    plan = Plan.of(load_config(toy_config, [f"strategy.name={name}", *written]))
+    plan = make_plan(load_config(toy_config, [f"strategy.name={name}", *written]))
     assert list(plan.overridden) == [f"The config has {note.format(name)}." for note in notes]
-    assert not Plan.of(config_of(plan.config.as_table())).overridden  # as a run folder stores it
+    assert not make_plan(config_of(plan.config.as_table())).overridden  # as a run folder stores it
 
 
 def test_a_value_that_was_written_for_the_chosen_method_is_no_change(toy_config, classifier_folder):
     written = ["strategy.name=ffa-lora", f"clients.models={classifier_folder('bert')}"]
-    plan = Plan.of(load_config(toy_config, [*written, "clients.epochs={full=1, lora=2}"]))
+    plan = make_plan(load_config(toy_config, [*written, "clients.epochs={full=1, lora=2}"]))
     assert plan.config.clients.epochs == 2 and not plan.overridden
 
 

@@ -11,7 +11,7 @@ import pytest
 import fedsyn
 from fedsyn.data.federated import FederatedDataset
 from fedsyn.runs.folder import RunFolder
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.studies.batch import run_batch
 from tests import toy
 from tests.sites import LABELS
@@ -121,7 +121,9 @@ def test_a_batch_keeps_the_completed_run_and_resumes_the_other(stored):
 def test_a_completed_one_opens_and_hands_on_its_epsilon(stored, toy_config):
     result, model = fedsyn.open_run(stored / "completed"), stored / "completed" / "model"
     assert result.predict(["the film is good"])[0] in toy.WORDS
-    assert Plan.of(fedsyn.load_config(stored / "completed/config.toml", ["data.public-test=true"]))
+    assert make_plan(
+        fedsyn.load_config(stored / "completed/config.toml", ["data.public-test=true"])
+    )
     with pytest.raises(fedsyn.InputError, match=r"already cost ε = (3\.99|4\.00)"):
         fedsyn.run(toy_config, [LABELS, *PRIVATE, f"server.model={model}"])
 

@@ -12,7 +12,7 @@ from fedsyn.generation.backend import Chat
 from fedsyn.generation.served.launch import Hosting, arguments, find_executable, own_server
 from fedsyn.generation.served.openai import sentence_in
 from fedsyn.launch.superlink import private_environment
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.utils.network import free_port
 
 
@@ -48,7 +48,7 @@ def test_a_key_in_the_config_is_refused_without_being_shown(override):
 def test_a_run_that_could_not_generate_never_starts(toy_config, overrides, message):
     overrides = [f"generator.{override.format(port=free_port())}" for override in overrides]
     with pytest.raises(InputError, match=message):
-        Plan.of(load_config(toy_config, overrides))
+        make_plan(load_config(toy_config, overrides))
 
 
 def test_the_server_is_started_for_its_gpus_and_the_next_rank_that_it_takes(tmp_path):

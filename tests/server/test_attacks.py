@@ -9,7 +9,7 @@ from fedsyn.client.attacks import flipped
 from fedsyn.client.handler import RequestHandler
 from fedsyn.client.worker import Worker
 from fedsyn.data.examples import Examples, Task
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.utils.errors import Declined
 from tests import toy
 from tests.problems import toy_files
@@ -141,13 +141,13 @@ def test_no_honest_sum_is_refused_for_its_noise_or_its_public_size(run_locally, 
 )
 def test_what_cannot_work_is_refused_in_the_plan(toy_config, fedavg, overrides, words):
     with pytest.raises(InputError, match=words):
-        Plan.of(load_config(toy_config, [*fedavg, *overrides]))
+        make_plan(load_config(toy_config, [*fedavg, *overrides]))
 
 
 def test_neither_a_deployment_nor_a_site_plays_an_attacker(toy_config, fedavg):
     config = load_config(toy_config, [*fedavg, LABELS, *attack("flip-labels")])
     with pytest.raises(InputError, match="only in a simulation"):
-        Plan.of(config, deployed=True)
+        make_plan(config, deployed=True)
     with pytest.raises(Declined, match="attackers"):
         Worker("run", None, config, None)
 

@@ -18,7 +18,7 @@ from fedsyn.protocol import masking
 from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import Reply
 from fedsyn.report.export import write_report
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.server.secure_sum import FLOWERS_WORKFLOW, MODULUS
 from fedsyn.training.averaging import weighted_sum
 from tests.sites import LABELS
@@ -246,4 +246,4 @@ def test_what_looks_at_single_replies_refuses_secure_aggregation(
 ):
     alike = f"clients.models={classifier_folder('bert')}"
     with pytest.raises(InputError, match=r"aggregate securely|at least two"):
-        Plan.of(load_config(toy_config, [SECURE, alike, *overrides]))
+        make_plan(load_config(toy_config, [SECURE, alike, *overrides]))

@@ -9,7 +9,7 @@ from fedsyn.config.load import config_of
 from fedsyn.config.migration import migrated
 from fedsyn.onboarding.estimates import _Estimator
 from fedsyn.runs.defaults import as_begun, settled
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import draft_plan, make_plan
 from fedsyn.runs.summary import closing_summary
 from fedsyn.runs.yardstick import shortfalls
 from fedsyn.studies.batch import _row
@@ -82,7 +82,7 @@ def test_the_estimate_of_disk_counts_the_saved_models_and_the_kept_texts(
 ):
     def disk(*overrides):
         model = f'clients.models=["{classifier_folder("bert")}"]'
-        return _Estimator(Plan.draft(load_config(toy_config, [*MANY, model, *overrides]))).disk()
+        return _Estimator(draft_plan(load_config(toy_config, [*MANY, model, *overrides]))).disk()
 
     fedavg = "strategy.name=fedavg"
     none, every = (disk(fedavg, f"clients.keep-models={own}") for own in ("false", "true"))
@@ -97,9 +97,9 @@ def test_models_that_clients_keep_as_their_own_are_all_saved(short_run):
 
 def test_noisy_updates_are_all_saved_since_no_rerun_repeats_them(toy_config, classifier_folder):
     fedavg = ["strategy.name=fedavg", f'clients.models=["{classifier_folder("bert")}"]']
-    assert Plan.of(load_config(toy_config, fedavg)).clients_hold_updates
+    assert make_plan(load_config(toy_config, fedavg)).clients_hold_updates
     private = [*fedavg, "privacy.epsilon=8", 'data.labels=["negative","positive"]']
-    assert not Plan.of(load_config(toy_config, private)).clients_hold_updates
+    assert not make_plan(load_config(toy_config, private)).clients_hold_updates
 
 
 def test_the_seed_draws_the_sample_and_a_robust_mean_scores_all(connect):

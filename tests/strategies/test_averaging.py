@@ -11,7 +11,7 @@ from fedsyn import InputError, RunError, load_config
 from fedsyn.config.schema import TrainingConfig
 from fedsyn.models.classifier import Classifier
 from fedsyn.protocol.messages import Body
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.server import transport
 from fedsyn.server.cohort import Cohort
 from fedsyn.training.objectives import Supervised
@@ -133,7 +133,7 @@ def test_ffa_lora_sends_b_and_the_head_and_its_mean_is_exact(run):
 def test_a_strategy_that_changes_the_method_takes_that_methods_rate(toy_config):
     rates = [f"{who}.learning-rate={{ full = 0.5, lora = 0.25 }}" for who in ("clients", "server")]
     alike = f"clients.models={load_config(toy_config).server.model}"
-    config = Plan.of(load_config(toy_config, ["strategy.name=ffa-lora", alike, *rates])).config
+    config = make_plan(load_config(toy_config, ["strategy.name=ffa-lora", alike, *rates])).config
     assert config.clients.learning_rate == config.server.learning_rate == 0.25
 
 
@@ -194,4 +194,4 @@ def test_flower_is_not_left_waiting_for_clients_that_do_not_exist(run, monkeypat
 )
 def test_what_cannot_be_averaged_is_refused(toy_config, overrides, message):
     with pytest.raises(InputError, match=message):
-        Plan.of(load_config(toy_config, overrides))
+        make_plan(load_config(toy_config, overrides))

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from fedsyn import InputError, RunFolder, TunedGenerator, load_config
 from fedsyn.privacy.accounting import EarlierRun, Phase, epsilon_of
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.runs.provenance import provenance_of
 from fedsyn.server.server import Server
 from tests import toy
@@ -51,7 +51,7 @@ def private(run_locally):
 
 @pytest.fixture
 def plan_of(toy_config):
-    return lambda *overrides: Plan.of(load_config(toy_config, overrides))
+    return lambda *overrides: make_plan(load_config(toy_config, overrides))
 
 
 @pytest.mark.parametrize("privacy", [[], pytest.param(PRIVATE, marks=pytest.mark.full)])

@@ -18,7 +18,7 @@ from fedsyn.onboarding.check import overview
 from fedsyn.privacy.accounting import Phase, epsilon_of
 from fedsyn.privacy.mechanism import Clipper
 from fedsyn.privacy.sums import bounded_products
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.server.cohort import Cohort
 from strategies.popri import Popri
 from strategies.private_evolution import PrivateEvolution
@@ -252,7 +252,7 @@ def test_each_client_adds_the_whole_noise_and_pays_for_it(
     spent = epsilon_of([Phase(1.0, 500.0, releases)], 1e-5)
     assert [client["epsilon"] for client in result["clients"]] == [spent] * 4
     assert {float(row["epsilon"]) for row in published(run)} == {spent}
-    planned = overview(Plan.of(load_config(toy_config, own)))
+    planned = overview(make_plan(load_config(toy_config, own)))
     assert (planned["epsilon"], planned["clients"][0]["noise_multiplier"]) == (spent, 500)
 
 
@@ -289,7 +289,7 @@ def test_a_preference_step_is_the_naive_dpo_step(generator_folder, cpu):
 )
 def test_popri_refuses_what_gives_it_nothing_to_learn(toy_config, settings, override, message):
     with pytest.raises(InputError, match=message):
-        Plan.of(load_config(toy_config, [*settings("popri"), override]))
+        make_plan(load_config(toy_config, [*settings("popri"), override]))
 
 
 @pytest.mark.parametrize(

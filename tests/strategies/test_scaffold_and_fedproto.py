@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from fedsyn import load_config
 from fedsyn.models.building import new_classifier
 from fedsyn.models.classifier import Classifier
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.utils.seeds import random_stream
 from strategies.fedproto import projection
 
@@ -48,7 +48,7 @@ def descend(model, loss, correction=None):
 def test_scaffold_is_algorithm_1_with_option_2(run_locally, toy_config, classifier_folder):
     settings = [*PLAIN, f"clients.models={classifier_folder('bert')}", "clients.fraction=0.75"]
     settings += ["strategy.name=scaffold", "strategy.scaffold.eta=0.8"]
-    plan = Plan.of(load_config(toy_config, settings))
+    plan = make_plan(load_config(toy_config, settings))
     model, sizes = model_of(plan, 0), plan.dataset.sizes
     x = model.trained()
     c, own = {n: 0 * x[n] for n in x}, [{n: 0 * x[n] for n in x} for _ in sizes]
@@ -81,7 +81,7 @@ def test_fedproto_is_algorithm_1_with_nearest_prototype_inference(
     run_locally, toy_config, cpu, secure
 ):
     settings = [*PLAIN, "strategy.name=fedproto", "strategy.fedproto={weight=5.0, width=8}"]
-    plan = Plan.of(load_config(toy_config, settings))
+    plan = make_plan(load_config(toy_config, settings))
     models, prototypes = [model_of(plan, i) for i in range(4)], None
 
     def embedded(model, examples):

@@ -21,7 +21,7 @@ from fedsyn.privacy.accounting import Phase, epsilon_of
 from fedsyn.privacy.budget import Budget
 from fedsyn.privacy.clipping import trainable
 from fedsyn.privacy.step import DpSgd
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from fedsyn.runs.tuned_generator import allocate
 from fedsyn.training.private import can_ghost_clip
 from tests import toy
@@ -110,7 +110,7 @@ def test_each_stage_runs_alone_and_inherits_what_was_spent(whole, run_locally, p
     assert synthetic(written) == synthetic(whole)
     for key in ("accuracy", "test_loss", "epsilon"):
         assert taught.read_result()[key] == whole.read_result()[key]
-    assert overview(Plan.of(taught.read_config()))["epsilon"] == whole.read_result()["epsilon"]
+    assert overview(make_plan(taught.read_config()))["epsilon"] == whole.read_result()["epsilon"]
     assert not written.ledger(0).exists() and not (tuned.path / "model").exists()
     with pytest.raises(InputError, match="another `privacy`"):
         alone("classify", f"generator.from-run={written.path}", "privacy.epsilon=1")

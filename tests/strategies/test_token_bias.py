@@ -15,7 +15,7 @@ from fedsyn.data.codes import Codes
 from fedsyn.privacy.mechanism import Clipper
 from fedsyn.privacy.sums import bounded_sum
 from fedsyn.runs.federation import terms_for_sites
-from fedsyn.runs.plan import Plan
+from fedsyn.runs.planning import make_plan
 from strategies.dp_synthetic_text import counts as counting
 from tests.sites import LABELS
 
@@ -31,7 +31,7 @@ def biased(run_locally):
 
 @pytest.fixture(scope="module")
 def rows(toy_config):
-    return Plan.of(load_config(toy_config, TUNING)).task.train
+    return make_plan(load_config(toy_config, TUNING)).task.train
 
 
 def pmi_of(run):
@@ -61,7 +61,7 @@ def test_the_papers_codes_are_not_counted_though_their_loss_is(biased, run_local
 
 
 def test_sites_are_told_to_count_and_check_foresees_the_bytes(biased, toy_config, fedsyn):
-    plan = Plan.of(load_config(toy_config, BIASED))
+    plan = make_plan(load_config(toy_config, BIASED))
     assert terms_for_sites(plan.config, plan.task)["config"]["generator"]["token-bias"] == 8
     with_bias, without = (
         json.loads(fedsyn("check", toy_config, *own, "--json")[1])["estimates"]["bytes_up"]
@@ -123,4 +123,4 @@ def test_a_run_without_token_counts_cannot_lend_a_bias(run_locally, toy_config):
     again = [*BIASED, f"generator.from-run={earlier.path}"]
     for use in ("strategy.federated-generator.first=generate", "strategy.name=zero-shot"):
         with pytest.raises(InputError, match=r"Set generator\.token-bias = 0"):
-            Plan.of(load_config(toy_config, [*again, use]))
+            make_plan(load_config(toy_config, [*again, use]))
