@@ -19,7 +19,7 @@ def cost_of(run: str, config: Config, site: int, size: int) -> Reservation:
     if not (privacy := _own_guarantee(config)):
         return Reservation(run, config.strategy.name, None, None, None)
     budget, epsilon = budget_of(config, site, size), most_epsilon(config, site, size)
-    cost = Reservation(run, config.strategy.name, epsilon, privacy.delta, privacy.unit)
+    cost = _guarantee(run, config.strategy.name, epsilon, privacy.delta, privacy)
     if not shares_noise(config):
         return cost
     return _with_own_noise(cost, budget.epsilon(privacy.delta, _most_shares(config)))
@@ -31,7 +31,7 @@ def least_cost(run: str, config: Config, site: int) -> Reservation:
         return Reservation(run, config.strategy.name, None, None, None)
     for_size = size_cost(config, [size_phase(privacy)]).epsilon if releases_size(config) else 1e-9
     epsilon = privacy.epsilon or for_size
-    cost = Reservation(run, config.strategy.name, epsilon, privacy.delta, privacy.unit)
+    cost = _guarantee(run, config.strategy.name, epsilon, privacy.delta, privacy)
     if not (privacy.epsilon and shares_noise(config)):
         return cost
     sums = replace(budget_of(config, site, ANY_SIZE), trainings=0)
@@ -42,7 +42,13 @@ def size_cost(config: Config, phases: Sequence[Phase]) -> Reservation:
     """The cost of a run that the site declines after it has drawn its noisy size."""
     assert config.dp_guarantee
     epsilon = float(round_up(epsilon_of(phases, MIN_DELTA)))
-    return Reservation(uuid4().hex, "its size alone", epsilon, MIN_DELTA, config.dp_guarantee.unit)
+    return _guarantee(uuid4().hex, "its size alone", epsilon, MIN_DELTA, config.dp_guarantee)
+
+
+def _guarantee(
+    run: str, strategy: str, epsilon: float | None, delta: float, privacy: PrivacyConfig
+) -> Reservation:
+    return Reservation(run, strategy, epsilon, delta, privacy.unit, unit_column=privacy.unit_column)
 
 
 def _own_guarantee(config: Config) -> PrivacyConfig | None:

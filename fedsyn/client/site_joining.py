@@ -57,6 +57,8 @@ def check(run: SiteRun) -> None:
     if not run.has_joined:
         _check_language(run)
         _check_earlier_run(run)
+    if run.privacy and not run.has_joined:
+        _check_persons(run)
     if run.privacy and not (run.site.public_start or run.has_joined):
         _check_provenance(run)
 
@@ -121,6 +123,19 @@ def _check_provenance(run: SiteRun) -> None:
         raise Declined(
             "A model that it would start from may have learnt from its rows, beyond this ε.",
             f"If {found[0]['model']} has seen none of them, set public-start = true here.",
+        )
+
+
+def _check_persons(run: SiteRun) -> None:
+    """The server adds the earlier runs' ε to this one's, but does not know the site's columns."""
+    shared, own = run.models()
+    earlier = [record["run"] for record in earlier_runs(shared + own)]
+    earlier += [run.earlier.path.name] if run.earlier else []
+    columns = run.site_ledger.of_other_persons()
+    if found := [columns[id] for id in earlier if id in columns]:
+        raise Declined(
+            "The run builds on one in which the site told its persons apart in another way.",
+            f"That run's ε holds per {found[0]!r} alone; restore that unit-column.",
         )
 
 

@@ -14,7 +14,7 @@ from fedsyn.client.site_settings import SiteSettings
 from fedsyn.utils.errors import Declined, InputError
 from fedsyn.utils.files import durably, locked, open_versioned
 
-FORMAT = 2  # 1 lacked `shared_epsilon`
+FORMAT = 2  # 1 lacked `shared_epsilon` and `unit_column`
 RELEASES_FORMAT = 2  # 1 had only the run, time, kind and bytes
 LEDGER, RELEASES = "ledger.json", "releases.jsonl"
 
@@ -32,6 +32,7 @@ class Reservation:
     unit: str | None
     time: str = field(default_factory=now)
     shared_epsilon: float | None = None  # with the others' shares of the noise, if the run has such
+    unit_column: str | None = None
 
     def __post_init__(self) -> None:
         for epsilon in (self.epsilon, self.shared_epsilon):
@@ -81,10 +82,18 @@ class SiteLedger:
         trusts_others = self.settings.limit_applies_to == "shared-noise"
         return (trusts_others and run.shared_epsilon) or run.epsilon
 
+    def of_other_persons(self) -> dict[str, str]:
+        """Map each run whose persons were told apart by another column to that column."""
+        columns = {own.run: own.unit_column for own in self.reservations()}
+        return {
+            run: own for run, own in columns.items() if own and own != self.settings.unit_column
+        }
+
     def spent(self, *more: Reservation) -> tuple[Fraction, Fraction] | None:
         """The exact sums of ε and δ, or None if some run gave no guarantee for the site's unit."""
         runs = list({own.run: own for own in (*more, *self.reservations())}.values())
-        if any(self.counted(own) is None or own.unit != self.settings.unit for own in runs):
+        is_void = any(self.counted(own) is None or own.unit != self.settings.unit for own in runs)
+        if is_void or self.of_other_persons():
             return None
         epsilons, deltas = [_exact(self.counted(r)) for r in runs], [_exact(r.delta) for r in runs]
         return sum(epsilons, Fraction()), sum(deltas, Fraction())
@@ -111,6 +120,8 @@ class SiteLedger:
                 'limit-applies-to = "shared-noise"; or have the run set federation.shared-noise '
                 "= false."
             ) * any(r.shared_epsilon not in (None, self.counted(r)) for r in wanted)
+            if columns := list(self.of_other_persons().values()):
+                hint = f" Its earlier ε holds per {columns[0]!r} alone; restore that unit-column."
             raise Declined(
                 "Its budget does not cover the run.",
                 f"(ε, δ) = ({epsilon:g}, {delta:g}) is left{needs}.{hint}",

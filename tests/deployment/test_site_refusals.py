@@ -82,6 +82,29 @@ def test_a_site_whose_budget_is_spent_declines_and_the_others_carry_on(deploy, n
     assert site_status(nodes[1])["remaining"]["epsilon"] == 0
 
 
+@pytest.mark.parametrize("limit", [{}, LIMIT | {"max-epsilon": 10}])
+def test_epsilon_per_one_column_is_not_added_to_epsilon_per_another(
+    deploy, nodes, limit, classifier_folder
+):
+    del nodes[1:]
+    per_person = [*PRIVATE, "privacy.unit-column=person", "clients.count=1"]
+    per_person += [f"clients.models={classifier_folder('bert')}"]
+    nodes[0] |= limit | {"unit-column": "second"}
+    first = deploy(*per_person)
+    assert site_status(nodes[0])["reserved"]["epsilon"] == 2
+
+    nodes[0]["unit-column"] = "text"
+    assert site_status(nodes[0])["reserved"] is None
+    onward = [*per_person, "privacy.epsilon=4", f"membership.earlier-run={first.path}"]
+    with pytest.raises(InputError, match="does not cover" if limit else "persons apart") as refusal:
+        deploy(*onward)
+    assert "second" not in str(refusal.value)
+    assert "per 'second' alone" in site_status(nodes[0])["releases"][-1]["reason"]
+
+    nodes[0]["unit-column"] = "second"
+    assert deploy(*onward).read_result()["privacy"]["earlier_runs"] == 1
+
+
 @pytest.mark.parametrize(
     ("own", "overrides", "reason"),
     [
