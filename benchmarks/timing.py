@@ -7,7 +7,7 @@ from statistics import median
 
 import torch
 
-from fedsyn.runtime.arithmetic import SAME_KERNELS
+from fedsyn.runtime.arithmetic import SAME_KERNELS, cpu_capabilities
 
 # No ratio may rest on a switch that helps one maker's processors alone. Child processes inherit it.
 os.environ.setdefault(SAME_KERNELS, "1")
@@ -36,7 +36,7 @@ def median_ratio(sides, unit, turns):
 def hardware(compute=None):
     if compute and compute.device.type == "cuda":
         return f"{torch.cuda.get_device_name()}, {compute.dtype}"
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", platform.machine())
+    name = cpu_capabilities().get("cpu_name", platform.machine())
     vectors = torch.backends.cpu.get_cpu_capability()
     switch = "off" if os.environ[SAME_KERNELS] else "allowed"
     return f"{name} ({vectors}), {torch.get_num_threads()} threads, the switch for AMD {switch}"

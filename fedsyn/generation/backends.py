@@ -1,7 +1,7 @@
 """Checking a generator's config, and opening it on the back end that the config names."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,7 +78,7 @@ class GeneratorSpec:
         settings, prompts = self.settings, self.prompts
         if settings.backend == "transformers":
             local = InProcessBackend(settings, placement.generator, self.adapter, self.token_bias)
-            trainer = self._trainer(local.model, seed) if self.trainable else None
+            trainer = self._trainer(local.model, seed, local.quantized) if self.trainable else None
             yield Generator(local, prompts, settings, trainer), lambda: None
         elif settings.backend == "openai":
             remote = OpenAIBackend(self._endpoint(), prompts.parts)
@@ -137,8 +137,8 @@ class GeneratorSpec:
             stack.enter_context(watchdog(endpoint))
             yield Adapters(endpoint, run, folder)
 
-    def _trainer(self, model: Any, seed: int) -> RewardTrainer:
-        return RewardTrainer(model, self.settings, derive_seed(seed, "adapter"))
+    def _trainer(self, model: Any, seed: int, quantized: Iterable[Any] = ()) -> RewardTrainer:
+        return RewardTrainer(model, self.settings, derive_seed(seed, "adapter"), quantized)
 
     def _endpoint(self) -> Endpoint:
         return Endpoint(str(self.settings.url), api_key(self.settings), self.settings)

@@ -126,7 +126,7 @@ def _prefill(
     """Return the first token's logits and a KV cache with one right-aligned row per prompt."""
     layers: list[_PreallocatedLayer] = []
     first_logits: dict[int, Tensor] = {}
-    for rows, tree in build_trees(prompts):
+    for rows, tree in build_trees(prompts, model.device):
         # Padding repeats the first node, which the mask then hides.
         nodes = torch.tensor([[0] * (width - len(p)) + p for p in tree.paths], device=model.device)
         ends, end_of_row = nodes[:, -1].unique(return_inverse=True)

@@ -3,7 +3,7 @@
 Weights have a scale for each output and activations one for each token, so the texts of a batch do
 not affect each other's precision. Both are first multiplied by a block-diagonal Hadamard matrix,
 which leaves their product as it is but spreads out the few huge activations (QuaRot, Ashkboos et
-al. 2024). Adapters are not quantized, and neither is the model that trains.
+al. 2024). Adapters are not quantized.
 
 Rounding to integers amplifies a change in a float's last digit until another token is sampled. So
 that a text depends neither on its batch nor on the threads, whatever would sum in an order that

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 # Attention over the row is quadratic: beyond this it costs more than further sharing saves.
-MAX_NODES = 512
+MAX_NODES, MAX_NODES_ON_GPU = 256, 512
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
 
 
-def build_trees(sequences: Sequence[list[int]]) -> list[tuple[list[int], PrefixTree]]:
+def build_trees(
+    sequences: Sequence[list[int]], device: torch.device
+) -> list[tuple[list[int], PrefixTree]]:
     """Split the sequences into trees of bounded size. Return each tree with its rows.
 
     Only a tree's first node escapes quantization, and only if others follow it. So a tree has one
@@ -59,12 +61,12 @@ def build_trees(sequences: Sequence[list[int]]) -> list[tuple[list[int], PrefixT
     """
     groups: list[list[int]] = []
     previous: list[int] = []
-    nodes = 0
+    nodes, most = 0, MAX_NODES if device.type == "cpu" else MAX_NODES_ON_GPU
     for row in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[row]
         new_nodes = len(sequence) - _shared_length(previous, sequence)
         is_apart = new_nodes == len(sequence) or len(previous) == 1
-        is_full = nodes + new_nodes > max(MAX_NODES, 2 * len(sequence))
+        is_full = nodes + new_nodes > max(most, 2 * len(sequence))
         if not groups or (new_nodes and (is_apart or is_full)):
             groups.append([])
             nodes, new_nodes = 0, len(sequence)

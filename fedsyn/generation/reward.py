@@ -1,6 +1,6 @@
 """Training the generator's LoRA adapter towards texts that earned a high reward."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -9,12 +9,14 @@ from typing import Any
 import peft
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.backend import Completion, Preference, Trace
+from fedsyn.generation.bfloat16 import in_bfloat16
+from fedsyn.generation.int8 import using
 from fedsyn.generation.prefix_tree import build_trees
 from fedsyn.runtime.arithmetic import fast_arithmetic
 from fedsyn.utils.errors import InputError
@@ -39,7 +41,7 @@ def token_log_probs(model: Any, completions: Sequence[Completion]) -> list[Tenso
     """Score each completion's generated tokens, computing logits at those positions only."""
     sequences = [c.prompt_ids + c.token_ids[:-1] for c in completions]
     spans: dict[int, Tensor] = {}
-    for rows, tree in build_trees(sequences):
+    for rows, tree in build_trees(sequences, model.device):
         generated = [completions[row].token_ids for row in rows]
         nodes = [
             n for path, ids in zip(tree.paths, generated, strict=True) for n in path[-len(ids) :]
@@ -56,11 +58,15 @@ def token_log_probs(model: Any, completions: Sequence[Completion]) -> list[Tenso
 
 
 class RewardTrainer:
-    """Puts a LoRA adapter into `model`, in place, and trains nothing else."""
+    """Puts a LoRA adapter into `model`, in place, and trains nothing else.
 
-    def __init__(self, model: Any, settings: GeneratorConfig, seed: int) -> None:
-        self.model = model
-        self.settings = settings
+    The layers in `quantized` sample in 8 bits, so they need no more than 16 to train the adapter.
+    """
+
+    def __init__(
+        self, model: Any, settings: GeneratorConfig, seed: int, quantized: Iterable[nn.Module] = ()
+    ) -> None:
+        self.model, self.settings, self.quantized = model, settings, list(quantized)
         lora = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=settings.lora_rank,
@@ -163,7 +169,7 @@ class RewardTrainer:
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         try:
-            with fast_arithmetic(self.model.device):
+            with fast_arithmetic(self.model.device), using(in_bfloat16(self.quantized)):
                 yield
         finally:
             for layer in layers:

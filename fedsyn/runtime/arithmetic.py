@@ -58,11 +58,16 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def cpu_capabilities() -> dict[str, Any]:
+    """Older versions of PyTorch tell none."""
+    return getattr(torch.cpu, "get_capabilities", dict)()
+
+
 def _mkl_is_slow() -> bool:
     """On AMD's processors with AVX-512, MKL multiplies matrices at half of oneDNN's speed."""
     if os.environ.get(SAME_KERNELS):
         return False
-    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    cpu = cpu_capabilities()
     return "AMD" in cpu.get("cpu_name", "") and cpu["avx512_bf16"] and not cpu["amx_tile"]
 
 

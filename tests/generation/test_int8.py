@@ -1,5 +1,6 @@
 """Sampling in 8-bit integers against the same model in float32."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from fedsyn import InputError, load_config
 from fedsyn.config.load import config_of
 from fedsyn.config.migration import migrated
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.generation import in_process, int8
+from fedsyn.generation import bfloat16, in_process, int8
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.generation.reward import RewardTrainer, log_probs
@@ -76,7 +77,7 @@ def test_a_prompts_first_token_is_exact():
     assert first < 1e-5 < min(later)
 
 
-def test_texts_come_from_the_trained_adapter_and_training_stays_exact(wide_generator, cpu):
+def test_texts_come_from_the_trained_adapter_and_the_model_is_left_exact(wide_generator, cpu):
     backend = opened(wide_generator, cpu)
     trainer = RewardTrainer(backend.model, backend.settings, seed=0)
     with torch.no_grad(), torch_threads(2):
@@ -89,6 +90,27 @@ def test_texts_come_from_the_trained_adapter_and_training_stays_exact(wide_gener
             change = (log_probs(backend.model, completions) - sampled).abs().mean()
     assert 1e-3 < error < 0.1 and change > 10 * error
     assert not any("forward" in vars(layer) for layer in backend.model.modules())
+
+
+def test_reward_training_in_bfloat16_takes_nearly_the_step_of_float32(
+    wide_generator, toy_config, cpu, monkeypatch, tmp_path
+):
+    settings = [f"generator.model={wide_generator}", "generator.lora-dropout=0"]
+    plan = draft_plan(load_config(toy_config, settings))
+    traces = [[own] for own in opened(wide_generator, cpu).complete(CHATS, 0, lambda count: None)]
+
+    def gradient(is_native, **changes):
+        monkeypatch.setattr(bfloat16, "cpu_capabilities", lambda: {"avx512_bf16": is_native})
+        spec = replace(plan.generator, settings=plan.config.generator.model_copy(update=changes))
+        with spec.open(plan.placement, 0, "run", tmp_path) as (generator, _):
+            trainer = generator.trainer
+            trainer.update(traces, torch.tensor([1.0, -1.0] * 4), 0, lambda count: None)
+        assert not any("forward" in vars(layer) for layer in trainer.model.modules())
+        return torch.cat([own["exp_avg"].flatten() for own in trainer.optimizer.state.values()])
+
+    exact = gradient(False)
+    assert torch.equal(gradient(True, int8=False), exact)
+    assert 1e-4 < (gradient(True) - exact).norm() / exact.norm() < 0.03
 
 
 @pytest.mark.parametrize("has_template", [True, False])

@@ -1,3 +1,4 @@
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,7 +17,7 @@ def test_a_tree_has_one_node_per_distinct_prefix(sequences):
 
 def test_many_sequences_are_split_into_bounded_trees():
     sequences = [[7] * 20 + [row % 90] * 30 for row in range(200)]
-    trees = build_trees(sequences)
+    trees = build_trees(sequences, torch.device("cpu"))
     assert sorted(row for rows, _ in trees for row in rows) == list(range(200))
     assert len(trees) > 1
     assert all(len(tree.tokens) <= MAX_NODES for _, tree in trees)

@@ -40,7 +40,7 @@ class GeneratorConfig(Settings):
     """This many texts are sampled at once."""
     int8: bool = True
     """Unless it is false, `transformers` samples in 8-bit integers on x86 processors, if that
-    barely changes the model's predictions."""
+    barely changes the model's predictions. Reward training then uses any native bfloat16."""
     cache: File | None = None
     """Runs reuse an untrained generator's texts through this folder."""
     from_run: File | None = None
