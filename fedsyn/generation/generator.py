@@ -23,6 +23,8 @@ if TYPE_CHECKING:  # Importing peft takes seconds.
 
 QUOTES = '"“”„«»「」『』'
 FEWEST_DISTINCT = 4
+# A model that wants to end and may not, under `min-new-tokens`, can repeat one sign instead.
+DEGENERATE = re.compile(r"([^\w\s])\1{7}")
 # The pattern is narrow, because "I can't log in" is a valid support ticket.
 REFUSAL = re.compile(
     r"\bas an? (ai|language model)\b|\bI(.m| am) (just |only )?an? (ai|(large )?language model)\b"
@@ -224,6 +226,7 @@ def _clean(line: str, completion: Completion) -> str:
     """Strip the quotes around a sentence. Return "" if the model wrote no sentence."""
     says_something = any(character.isalnum() for character in completion.text)
     is_preamble = line.endswith(COLONS)  # An example is "Here is a review:".
+    if not says_something or is_preamble or DEGENERATE.search(completion.text):
+        return ""
     # The limit on tokens can cut a character of several bytes in two.
-    line = line.rstrip("\N{REPLACEMENT CHARACTER}")
-    return line.strip(QUOTES + " \N{NO-BREAK SPACE}") if says_something and not is_preamble else ""
+    return line.rstrip("\N{REPLACEMENT CHARACTER}").strip(QUOTES + " \N{NO-BREAK SPACE}")

@@ -62,7 +62,7 @@ def test_the_second_of_a_pair_is_written_after_the_first(make_generator):
 
 
 @pytest.mark.parametrize("parts", [(), ("First", "Second")])
-@pytest.mark.parametrize("unusable", ["", ' "..." ', " is an example:"])
+@pytest.mark.parametrize("unusable", ["", ' "..." ', " is an example:", "bad,,,,,,,, film"])
 def test_unusable_texts_are_replaced_up_to_the_cap_and_labels_stay_put(
     make_generator, parts, unusable
 ):
