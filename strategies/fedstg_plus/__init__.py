@@ -28,7 +28,7 @@ from fedsyn import (
 )
 from strategies.fedstg_plus.augment import splices, swapped, with_words, words_of
 from strategies.fedstg_plus.label_skew import label_diversity, label_shares
-from strategies.fedstg_plus.nearest_words import nearest_words
+from strategies.fedstg_plus.nearest_words import nearest_words, vocabulary
 from strategies.fedstg_plus.settings import FedSTGPlusSettings
 from strategies.fedstg_plus.student import distil_and_choose, loss_towards
 
@@ -77,7 +77,7 @@ class FedSTGPlus(Strategy):
         new, last = config.generator.texts_per_round, config.rounds - 1
         rounds = [last] if config.server.head == "ridge" else range(config.rounds)
         written = sum(new + min(done * new, settings.kept_texts) for done in rounds)
-        spliced = (len(rounds) - 1) * settings.splices + settings.final_splices
+        spliced = (len(rounds) - 1) * settings.splices + settings.final_splices + settings.words
         return written, spliced, min(len(rounds) * settings.client_texts, written + spliced)
 
     def __init__(self, server: Server, settings: Any) -> None:
@@ -111,9 +111,12 @@ class FedSTGPlus(Strategy):
         server, settings = self.server, self.settings
         random = random_stream(server.config.seed, "splices", number)
         generated, labels = [text for text, _ in self.kept], torch.tensor([y for _, y in self.kept])
-        more = settings.final_splices if number == server.config.rounds else settings.splices
+        is_last = number == server.config.rounds
+        more = settings.final_splices if is_last else settings.splices
         spliced = self._splices(generated, more, random)
-        texts = generated + (self._with_label_words(spliced, random) if self.has_head else spliced)
+        spliced = self._with_label_words(spliced, random) if self.has_head else spliced
+        words = vocabulary(server.model, settings.words) if is_last and settings.words else []
+        texts = generated + [(word,) * len(generated[0]) for word in words] + spliced
 
         teacher = self._teacher(cohort, texts, labels)
         agreement = teacher[: len(labels)].argmax(1) == labels

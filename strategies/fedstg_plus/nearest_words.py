@@ -1,4 +1,4 @@
-"""The nearest neighbours of words in a model's embedding matrix."""
+"""The words of a model's vocabulary, and their nearest neighbours in its embedding matrix."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,10 +18,7 @@ LETTERS = regex.compile(r"\p{L}(?:\p{L}|(?!\p{Inherited})\p{M})*")  # with their
 def nearest_words(words: Sequence[str], model: Classifier, count: int) -> dict[str, list[str]]:
     """Find each word's `count` nearest by cosine, in order. Only one-token words take part."""
     tokenizer, table = model.tokenizer, model.network.get_input_embeddings().weight
-    entries = sorted(
-        (tokenizer.convert_tokens_to_string([token]), id)
-        for token, id in tokenizer.get_vocab().items()
-    )
+    entries = _entries(tokenizer)
     spaced = _ids(sorted(entry.strip() for entry, _ in entries), tokenizer)
     ids = _ids([word for word in words if not is_unspaced(word)], tokenizer)
     known = {id: word for word, id in spaced.items()}
@@ -42,6 +39,17 @@ def nearest_words(words: Sequence[str], model: Classifier, count: int) -> dict[s
             cosines = (vectors[places] @ vectors.T).scatter(1, places[:, None], -torch.inf)
             nearest += cosines.topk(min(count, len(names) - 1)).indices.tolist()
     return {word: [names[i] for i in own] for word, own in zip(asked, nearest, strict=True)}
+
+
+def vocabulary(model: Classifier, count: int) -> list[str]:
+    """Return up to `count` one-token words. Tokenizers number the commonest first."""
+    ids = _ids([entry.strip() for entry, _ in _entries(model.tokenizer)], model.tokenizer)
+    return list({ids[word]: word for word in sorted(ids, key=ids.__getitem__)}.values())[:count]
+
+
+def _entries(tokenizer: Any) -> list[tuple[str, int]]:
+    tokens = tokenizer.get_vocab().items()
+    return sorted((tokenizer.convert_tokens_to_string([token]), id) for token, id in tokens)
 
 
 def _ids(words: Sequence[str], tokenizer: Any) -> dict[str, int]:

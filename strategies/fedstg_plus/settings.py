@@ -16,6 +16,8 @@ class FedSTGPlusSettings(Settings):
     """Clients score this many recombined spans a round, beside the generated texts."""
     final_splices: NonNegativeInt = 36_000
     """They score this many in the last round, whose ensemble is the best."""
+    words: NonNegativeInt = 0
+    """That round adds up to this many words of the global model's vocabulary as texts."""
     swaps: Annotated[float, Field(ge=0, le=1)] = 0.5
     """This fraction of a splice's words is replaced by nearest neighbours."""
     kept_texts: NonNegativeInt = 4096

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from fedsyn import RunError, Server, SquaredError
 from fedsyn.models.classifier import Classifier
 from fedsyn.training.objectives import balanced_mean
-from strategies.fedstg_plus import FedSTGPlusSettings, scaled
+from strategies.fedstg_plus import FedSTGPlus, FedSTGPlusSettings, scaled
 from strategies.fedstg_plus.augment import splices, swapped
-from strategies.fedstg_plus.nearest_words import nearest_words
+from strategies.fedstg_plus.nearest_words import nearest_words, vocabulary
 from tests import sites, toy
 
 PLUS = [
@@ -99,6 +99,22 @@ def test_neighbours_are_the_nearest_whole_words(tmp_path, cpu, count):
     neighbours = nearest_words([*words, "is", "unheard", "1999"], model, count)
     assert neighbours == {word: nearest(word)[:count] for word in words}
     assert nearest_words(["is", "1999"], model, count) == {}
+    assert vocabulary(model, count) == sorted(words, key=model.tokenizer.get_vocab().get)[:count]
+
+
+@pytest.mark.slow
+def test_the_vocabulary_joins_the_last_rounds_texts_ahead_of_the_splices(run_locally, monkeypatch):
+    scored, teacher = [], FedSTGPlus._teacher
+
+    def recording(self, cohort, texts, labels):
+        scored.append((texts[len(labels) :], vocabulary(self.server.model, 5)))
+        return teacher(self, cohort, texts, labels)
+
+    monkeypatch.setattr(FedSTGPlus, "_teacher", recording)
+    brief = ["rounds=2", "clients.epochs=1", "generator.texts-per-round=16"]
+    run_locally(*PLUS, *brief, "strategy.fedstg-plus={words=5, held-out=0, client-texts=0}")
+    (first, _), (last, words) = scored
+    assert (len(first), len(last)) == (200, 405) and last[:5] == [(word,) for word in words]
 
 
 @pytest.mark.slow
