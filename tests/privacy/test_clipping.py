@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from fedsyn import InputError
 from fedsyn.config.schema import TUNINGS, PrivacyConfig, TrainingConfig
@@ -251,7 +252,8 @@ def tied():
         (Odd(lambda n, x: n.first(x - x.mean(0) / 2)), "used unusually"),
         (Odd(lambda n, x: n.first(x.transpose(0, 1)).transpose(0, 1)), "used unusually"),
         (Odd(lambda n, x: n.first(x.flatten(0, 1))), "one row per example"),
-        (Odd(lambda n, x: n.last(n.first(x).relu_())), "used unusually"),
+        # Its output is a view, which an operation in place cuts off from its recorded gradient.
+        (Odd(lambda n, x: n.last(n.extra.gpt(x).relu_()), gpt=Conv1D(6, 6)), "used unusually"),
     ],
 )
 def test_a_network_that_ghost_clipping_would_get_wrong_takes_microbatches(network, obstacle):
