@@ -80,7 +80,8 @@ def test_an_installed_package_runs_on_ray_and_finds_its_configs(tmp_path, source
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     if source == "wheel":
         call(*pip, "wheel", "--no-deps", ROOT)
-    own = next(tmp_path.glob("*.whl"), f"fedsyn[demo] @ git+{ROOT.as_uri()}")
+    url = ROOT.as_uri().replace("://", "://localhost")  # pip 23 refuses a URL without a host
+    own = next(tmp_path.glob("*.whl"), f"fedsyn[demo] @ git+{url}")
     flower = f"flwr=={metadata.version('flwr')}"  # whose commands must start the new interpreter
     options = ["--no-deps", "--ignore-installed", "--no-compile"]
     call(*pip, "--python", venv / "bin/python", "install", *options, own, flower)
