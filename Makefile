@@ -41,6 +41,10 @@ bench: install
 	$(BIN)/python benchmarks/training_speed.py
 	$(BIN)/python benchmarks/generation_speed.py
 	$(BIN)/python benchmarks/private_speed.py
+	$(BIN)/python benchmarks/private_speed.py --tuning lora --rows 8192 --batch 2048
+	$(BIN)/python benchmarks/private_speed.py --tuning full --rows 8192 --batch 4096
+	$(BIN)/python benchmarks/private_speed.py --tuning lora,full --rows 512 --batch 256 \
+		--model distilbert-base-uncased
 	$(BIN)/python benchmarks/head_speed.py banking77
 
 # Tests and measures all that needs a GPU, and writes runs/gpu/table.md.
