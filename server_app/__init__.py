@@ -14,8 +14,7 @@ from fedsyn.utils.errors import BAD_INPUT
 from fedsyn.utils.importing import heavy_imports
 
 with heavy_imports():
-    from fedsyn.runs.plan import Plan
-    from fedsyn.runs.planning import draft_plan, foreseen, make_plan, with_sizes
+    from fedsyn.runs.planning import make_plan
     from fedsyn.runs.resuming import begun_in, folder_for
     from fedsyn.server.transport import is_deployed
     from server_app.rounds import Run
