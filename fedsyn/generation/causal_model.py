@@ -4,12 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import transformers
-from torch import Tensor
-from transformers.masking_utils import eager_mask
 
 from fedsyn.config.schema import GeneratorConfig
+from fedsyn.generation.attention import attend_by_group
 from fedsyn.generation.chat import encode_chat
 from fedsyn.generation.prompts import Prompts
 from fedsyn.models.hub import check_weights, load_model_config, load_tokenizer, load_weights
@@ -18,45 +16,15 @@ from fedsyn.utils.errors import InputError
 
 # A sentence can take more tokens inside a prompt than it was generated in.
 RETOKENIZATION_MARGIN = 16
-PLAIN_ATTENTION = ("llama", "qwen2", "qwen3")  # They use plain scaled dot-product attention.
-CONVERTED_AT_ONCE = 2**16  # A larger copy would get fresh memory each time, which is slow.
 
 
 def load_causal_model(name: str, compute: Compute) -> Any:
     model = load_weights(transformers.AutoModelForCausalLM, name, dtype=compute.dtype)
-    if compute.device.type == "cpu" and model.config.model_type in PLAIN_ATTENTION:
-        transformers.AttentionInterface.register("grouped", _attend_by_group)
-        transformers.AttentionMaskInterface.register("grouped", eager_mask)
-        model.set_attn_implementation("grouped")
+    if compute.device.type == "cpu":
+        attend_by_group(model)
     advice = "Lower gpus.generator-memory, move it to a freer GPU, or use a smaller generator.model"
     with explaining_memory("loading the generator", advice):
         return model.to(compute.device).eval()
-
-
-def _attend_by_group(
-    layer: Any,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    mask: Tensor,
-    scaling: float,
-    in_float64: bool = False,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """Compute grouped-query attention without copying the KV cache for each query head."""
-    multiply = _product_in_float64 if in_float64 else torch.matmul
-    grouped = (queries * scaling).reshape(*keys.shape[:2], -1, queries.shape[3])
-    scores = multiply(grouped, keys.mT).view(*queries.shape[:3], -1) + mask
-    weights = scores.softmax(-1, dtype=torch.float64 if in_float64 else torch.float32)
-    mixed = multiply(weights.to(scores.dtype).view(*grouped.shape[:3], -1), values)
-    return mixed.to(values.dtype).view(*queries.shape[:3], -1).transpose(1, 2), None
-
-
-def _product_in_float64(left: Tensor, right: Tensor) -> Tensor:
-    """Convert only a few rows of the KV cache at a time."""
-    rows = max(CONVERTED_AT_ONCE // right[0].numel(), 1)
-    parts = zip(left.double().split(rows), right.split(rows), strict=True)
-    return torch.cat([few @ others.double() for few, others in parts])
 
 
 def context_for(settings: GeneratorConfig, prompts: Prompts) -> int:

@@ -8,11 +8,12 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.generation.prefix_tree import additive_mask, build_trees
+from fedsyn.generation.attention import SharedPrefix, attends_by_group
+from fedsyn.generation.prefix_tree import additive_mask, build_trees, shared_length
 from fedsyn.generation.sampling import PADDING, candidates, draw
 from fedsyn.utils.errors import RunError
 
-ROWS_PER_CHUNK = 16  # A whole batch's logsumexp would allocate fresh memory at every step.
+ROWS_PER_CHUNK = 2  # On a CPU, the logsumexp of more rows would not stay in its cache.
 
 
 @torch.inference_mode()
@@ -37,8 +38,10 @@ def decode(
     device, steps = model.device, uniforms.shape[1]
     width = max(map(len, prompts))
     history = torch.tensor([[PADDING] * (width - len(p)) + p for p in prompts], device=device)
-    logits, layers = _prefill(model, prompts, width, steps)
-    cache = Cache(layers=layers)
+    # Each row keeps a token: a prompt of only one is rounded otherwise (see `build_trees`).
+    shared = shared_length(min(prompts)[:-1], max(prompts)) if attends_by_group(model) else 0
+    logits, layers, prefix = _prefill(model, prompts, shared, steps)
+    cache, more = Cache(layers=layers), {"shared_prefix": prefix} if shared else {}
 
     uniforms = uniforms.to(device)
     rows = torch.arange(len(prompts), device=device)  # These rows are unfinished.
@@ -46,7 +49,8 @@ def decode(
     log_probs = torch.zeros(len(prompts), device=device)
     reported = 0
     for step in range(steps):
-        log_totals = torch.cat([few.logsumexp(-1) for few in logits.split(ROWS_PER_CHUNK)])
+        chunks = logits.split(ROWS_PER_CHUNK if logits.is_cpu else len(logits))
+        log_totals = torch.cat([few.logsumexp(-1) for few in chunks])
         if not log_totals.isfinite().all():
             raise RunError("The generator's logits are not finite: lower generator.learning-rate.")
         if step < settings.min_new_tokens:
@@ -74,12 +78,14 @@ def decode(
             rows, history = rows[kept], history[kept]
 
         real = history != PADDING
+        cached = real[:, None, None, : real.shape[1] - shared]  # The padding stays on the left.
         output = model(
             input_ids=history[:, -1:],
             position_ids=real.sum(1, keepdim=True) - 1,
-            attention_mask=additive_mask(real[:, None, None], model.dtype),
+            attention_mask=additive_mask(cached, model.dtype),
             cache=cache,
             use_cache=True,
+            **more,
         )
         logits = output.logits[:, 0].float()
     written = [[token for token in row if token != PADDING] for row in sampled.tolist()]
@@ -121,26 +127,31 @@ class _PreallocatedLayer(DynamicLayer):
 
 
 def _prefill(
-    model: Any, prompts: Sequence[list[int]], width: int, room: int
-) -> tuple[Tensor, list[_PreallocatedLayer]]:
-    """Return the first token's logits and a KV cache with one right-aligned row per prompt."""
+    model: Any, prompts: Sequence[list[int]], shared: int, room: int
+) -> tuple[Tensor, list[_PreallocatedLayer], SharedPrefix]:
+    """Return the first token's logits and a KV cache with one right-aligned row per prompt.
+
+    The `shared` tokens with which all prompts begin are left out of it, and returned once.
+    """
+    width = max(map(len, prompts)) - shared
     layers: list[_PreallocatedLayer] = []
     first_logits: dict[int, Tensor] = {}
     for rows, tree in build_trees(prompts, model.device):
         # Padding repeats the first node, which the mask then hides.
-        nodes = torch.tensor([[0] * (width - len(p)) + p for p in tree.paths], device=model.device)
+        padded = [[0] * (width - len(path[shared:])) + path[shared:] for path in tree.paths]
+        nodes = torch.tensor(padded, device=model.device)
         ends, end_of_row = nodes[:, -1].unique(return_inverse=True)
         cache = DynamicCache()
         inputs = tree.inputs(model.device, model.dtype)
         logits = model(**inputs, cache=cache, use_cache=True, logits_to_keep=ends).logits[0]
         first_logits.update(zip(rows, logits[end_of_row], strict=True))
-        layers = layers or [
-            _PreallocatedLayer(like, len(prompts), width, room) for like in cache.layers
-        ]
-        for layer, source in zip(layers, cache.layers, strict=True):
+        computed: list[Any] = cache.layers
+        layers = layers or [_PreallocatedLayer(own, len(prompts), width, room) for own in computed]
+        for layer, source in zip(layers, computed, strict=True):
             for reserved, states in zip(layer.reserved, (source.keys, source.values), strict=True):
                 reserved[rows, :, :width] = states[0][:, nodes].transpose(0, 1)
-    return torch.stack([first_logits[row] for row in range(len(prompts))]).float(), layers
+    prefix = [(own.keys[0, :, :shared], own.values[0, :, :shared]) for own in computed]
+    return torch.stack([first_logits[row] for row in range(len(prompts))]).float(), layers, prefix
 
 
 def _fill_gaps(finished: Tensor, layers: Sequence[_PreallocatedLayer]) -> Tensor:

@@ -19,9 +19,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
-from fedsyn.generation.causal_model import PLAIN_ATTENTION
+from fedsyn.generation.attention import attends_by_group
 
 BLOCK = 64
 HADAMARD = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 6) / math.sqrt(BLOCK)
@@ -77,7 +78,7 @@ def quantize(model: Any, tokenizer: Any) -> Forwards:
     """
     if not (is_supported() and model.device.type == "cpu" and model.dtype == torch.float32):
         return {}
-    if model.config.model_type not in PLAIN_ATTENTION:  # Only theirs can be computed in float64.
+    if not attends_by_group(model):  # No other attention can be computed in float64.
         return {}
     head = model.get_output_embeddings()  # It reads only the last token of each prompt.
     layers = {own: Int8Linear(own, own is not head) for own in model.modules() if _is_worth_it(own)}
@@ -98,6 +99,8 @@ def batch_invariant(model: Any, layers: Forwards) -> Forwards:
             forwards[module] = partial(module.forward, in_float64=True)
         elif name.endswith(".act_fn"):
             forwards[module] = partial(_in_float64, module.forward)
+        elif isinstance(module, LoraLinear) and _is_untrained(module):
+            forwards[module] = module.base_layer
         elif isinstance(module, nn.Linear) and module not in layers:
             tensors = {key: own.detach().double() for key, own in module.named_parameters()}
             forwards[module] = partial(_in_float64, partial(F.linear, **tensors))
@@ -130,6 +133,11 @@ def _is_worth_it(layer: nn.Module) -> bool:
         and layer.in_features % BLOCK == 0
         and min(layer.in_features, layer.out_features) >= MIN_WIDTH
     )
+
+
+def _is_untrained(layer: LoraLinear) -> bool:
+    """LoRA's B starts at zero, so until the first update its products add nothing."""
+    return not any(weight.any() for weight in layer.lora_B.parameters())
 
 
 def _in_float64(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:

@@ -92,6 +92,18 @@ def test_texts_come_from_the_trained_adapter_and_the_model_is_left_exact(wide_ge
     assert not any("forward" in vars(layer) for layer in backend.model.modules())
 
 
+def test_an_untrained_adapter_changes_no_text_and_is_not_computed(wide_generator, cpu):
+    backend, calls = opened(wide_generator, cpu), []
+    without = backend.complete(CHATS, 0, lambda count: None)
+    RewardTrainer(backend.model, backend.settings, seed=0)
+    for name, layer in backend.model.named_modules():
+        if name.endswith("lora_A.default"):
+            layer.register_forward_hook(lambda *_: calls.append(1))
+    assert backend.complete(CHATS, 0, lambda count: None) == without and not calls
+    log_probs(backend.model, without)
+    assert calls
+
+
 def test_reward_training_in_bfloat16_takes_nearly_the_step_of_float32(
     wide_generator, toy_config, cpu, monkeypatch, tmp_path
 ):

@@ -11,8 +11,9 @@ from scipy.stats import chi2_contingency
 
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation import prefix_tree
+from fedsyn.generation.attention import PLAIN_ATTENTION, attend_by_group
 from fedsyn.generation.backend import Chat
-from fedsyn.generation.causal_model import PLAIN_ATTENTION, load_causal_model
+from fedsyn.generation.causal_model import load_causal_model
 from fedsyn.generation.decoding import decode
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.generation.sampling import PADDING, candidates, draw
@@ -20,6 +21,12 @@ from fedsyn.runtime.devices import torch_threads
 
 VOCABULARY = 24
 END = 1
+UNLIKE = [[2, 3, 4, 5], [2, 3, 4, 5], [2, 3], [2, 3, 6, 7, 8, 9, 10], [11], [2, 12, 4, 5]] * 3
+PROMPTS = {
+    "unlike": UNLIKE,
+    "a shared prefix": [[15, 16, 17, *prompt] for prompt in [*UNLIKE, []]],
+    "all the same": [[2, 3, 4]] * 18,
+}
 
 
 def reference_distribution(logits, history, settings):
@@ -92,16 +99,17 @@ def test_extreme_uniforms_never_draw_an_excluded_token():
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "gpt_neox"])
 @pytest.mark.parametrize("max_nodes", [8, 512])
+@pytest.mark.parametrize("prompts", PROMPTS.values(), ids=PROMPTS)
 @torch.no_grad()
-def test_decoding_equals_one_uncached_text_at_a_time(family, max_nodes, monkeypatch):
+def test_decoding_equals_one_uncached_text_at_a_time(family, max_nodes, prompts, monkeypatch):
     monkeypatch.setattr(prefix_tree, "MAX_NODES", max_nodes)
-    model = random_model(family)
+    model, ours = random_model(family), random_model(family)
+    attend_by_group(ours)
     settings = GeneratorConfig(top_k=10, no_repeat_ngram_size=2)
-    prompts = [[2, 3, 4, 5], [2, 3, 4, 5], [2, 3], [2, 3, 6, 7, 8, 9, 10], [11], [2, 12, 4, 5]] * 3
     uniforms = torch.rand(len(prompts), 10)
     endings = ends_at(END, 13, 14)
 
-    samples = decode(model, prompts, uniforms, endings, settings)
+    samples = decode(ours, prompts, uniforms, endings, settings)
 
     for prompt, numbers, (tokens, log_prob) in zip(prompts, uniforms, samples, strict=True):
         expected, expected_log_prob = [], 0.0
