@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fedsyn.models.prompted import Prompted
+from fedsyn.models.self_attention import SelfAttention
 from fedsyn.models.tokens import usual_width
 
 
@@ -69,9 +70,8 @@ def _first_token(body: Any, attention_mask: Tensor, cache: Any = None, **ids: Te
     for place, layer in enumerate(body.encoder.layer):
         own = layer.attention.self
         queried = states[:, :1] if layer is body.encoder.layer[-1] else states
-        projected = own.query(queried), own.key(states), own.value(states)
-        prefix = cache.layers[place] if cache else None
-        mixed = _attend(*projected, attention_mask, heads, own.dropout, prefix)
+        attention = SelfAttention(own.query, own.key, own.value, own.dropout, heads)
+        mixed = attention(queried, states, attention_mask, cache.layers[place] if cache else None)
         states = layer.feed_forward_chunk(layer.attention.output(mixed, queried))
     return states
 
@@ -87,34 +87,11 @@ def _distilbert(
     for layer in layers:
         own = layer.attention
         queried = states[:, :1] if layer is layers[-1] else states
-        projected = own.q_lin(queried), own.k_lin(states), own.v_lin(states)
-        mixed = _attend(*projected, attention_mask, own.n_heads, own.dropout)
+        attention = SelfAttention(own.q_lin, own.k_lin, own.v_lin, own.dropout, own.n_heads)
+        mixed = attention(queried, states, attention_mask)
         states = layer.sa_layer_norm(own.out_lin(mixed) + queried)
         states = layer.output_layer_norm(layer.ffn(states) + states)
     return network.classifier(network.dropout(network.pre_classifier(states[:, 0]).relu()))
-
-
-def _attend(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    real: Tensor,
-    heads: int,
-    dropout: nn.Dropout,
-    prefix: Any = None,
-) -> Tensor:
-    q, k, v = (own.unflatten(2, (heads, -1)).transpose(1, 2) for own in (queries, keys, values))
-    if prefix:
-        k, v = (
-            torch.cat([p.to(q.dtype), own], 2) for p, own in ((prefix.keys, k), (prefix.values, v))
-        )
-    visible = real.bool()[:, None, None]
-    if q.is_cpu:  # There the fused kernel is slower on short texts and cannot use QuickDropout.
-        scores = torch.where(visible, q @ k.mT * q.shape[-1] ** -0.5, -torch.inf)
-        mixed = dropout(scores.softmax(-1)) @ v
-    else:
-        mixed = F.scaled_dot_product_attention(q, k, v, visible, dropout.p * dropout.training)
-    return mixed.transpose(1, 2).flatten(2)
 
 
 _BODIES = ("BertModel", "DistilBertModel", "RobertaModel", "XLMRobertaModel")

@@ -6,6 +6,7 @@ import transformers
 
 from fedsyn.models.encoders import QuickDropout, logits_of, quicken_dropout
 from fedsyn.models.prompted import Prompted, as_bert
+from fedsyn.models.self_attention import SelfAttention
 from fedsyn.runtime.arithmetic import fast_arithmetic
 
 SIZES = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -18,6 +19,9 @@ def test_logits_and_gradients_are_those_of_transformers(kind, prompt):
     config = transformers.AutoConfig.for_model(kind, num_labels=3, initializer_range=0.3, **SIZES)
     network = transformers.AutoModelForSequenceClassification.from_config(config)
     quicken_dropout(network)
+    for name, parameter in network.named_parameters():
+        if name.endswith("bias"):  # They start at zero, which would hide a mistake.
+            torch.nn.init.normal_(parameter, std=0.3)
     if prompt == "prefix" and kind == "distilbert":
         network = as_bert(network)
     network = (Prompted(network, 3, prompt == "prefix") if prompt else network).double().eval()
@@ -31,6 +35,34 @@ def test_logits_and_gradients_are_those_of_transformers(kind, prompt):
         gradients = torch.autograd.grad(logits.square().sum(), list(network.parameters()))
         results.append([logits, *gradients])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.5, 0.95])  # At the last, some heads lose every token.
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_one_query_attends_as_if_every_token_were_projected(rate, is_hooked):
+    torch.manual_seed(0)
+    query, key, value = layers = [torch.nn.Linear(6, 6).double() for _ in range(3)]
+    calls, dropout = [], QuickDropout(rate)
+    if is_hooked:
+        key.register_forward_hook(lambda *_: calls.append(1))
+    states = torch.randn(5, 4, 6, dtype=torch.double, requires_grad=True)
+    real = torch.arange(4) < torch.tensor([4, 1, 2, 3, 4])[:, None]
+
+    def plainly():
+        q, k, v = (layer(states).view(5, 4, 2, 3).transpose(1, 2) for layer in layers)
+        scores = (q[:, :, :1] @ k.mT / 3**0.5).masked_fill(~real[:, None, None], -torch.inf)
+        return (dropout(scores.softmax(-1)) @ v).view(5, 1, 6)
+
+    def quickly():
+        return SelfAttention(query, key, value, dropout, 2)(states[:, :1], states, real)
+
+    results, leaves = [], [states, *(p for layer in layers for p in layer.parameters())]
+    for attend in (plainly, quickly):
+        torch.manual_seed(1)
+        mixed = attend()
+        results.append([mixed, *torch.autograd.grad(mixed.sin().sum(), leaves)])
+    torch.testing.assert_close(*results)
+    assert len(calls) == 2 * is_hooked
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.1, 0.5, 1.0])
