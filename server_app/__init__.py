@@ -13,12 +13,6 @@ from fedsyn.config.load import config_of
 from fedsyn.utils.errors import BAD_INPUT
 from fedsyn.utils.importing import heavy_imports
 
-with heavy_imports():
-    from fedsyn.runs.planning import make_plan
-    from fedsyn.runs.resuming import begun_in, folder_for
-    from fedsyn.server.transport import is_deployed
-    from server_app.rounds import Run
-
 app = ServerApp()
 
 BUNDLE = Path(__file__).parents[1]
@@ -35,6 +29,13 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def _run(grid: Grid, context: Context) -> None:
+    # Flower starts Ray only once this module is loaded, so these imports overlap with that.
+    with heavy_imports():
+        from fedsyn.runs.planning import make_plan
+        from fedsyn.runs.resuming import begun_in, folder_for
+        from fedsyn.server.transport import is_deployed
+        from server_app.rounds import Run
+
     settings = context.run_config
     if text := str(settings.get("experiment", "")):
         config = config_of(tomllib.loads(text))

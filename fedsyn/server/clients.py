@@ -8,7 +8,6 @@ from flwr.serverapp import Grid
 
 from fedsyn.privacy.client_level import PrivateMean
 from fedsyn.problems import Scores, problem_of
-from fedsyn.protocol.local_grid import LocalGrid
 from fedsyn.protocol.messages import PRETRAINED, Payload
 from fedsyn.runs.budgets import shares_noise
 from fedsyn.runs.folder import RunFolder
@@ -40,7 +39,7 @@ class Clients(Messenger):
         self._holds_updates = plan.clients_hold_updates
         self.shares_noise = shares_noise(plan.config)
         self._earlier_rounds = plan.earlier_rounds
-        has_workers = not (self.transport.deployed or isinstance(grid, LocalGrid))
+        has_workers = self.transport.has_workers
         self.work_apart = has_workers and bool(cluster_address() or generates_apart(plan.config))
         self.head: Callable[[], Weights] = dict  # what their models need beside the trained weights
 

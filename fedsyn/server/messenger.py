@@ -87,7 +87,7 @@ class Messenger:
         members = self.present(members)
         with self.progress.phase(action_of(kind), sum(map(work, members)), unit) as phase:
             batches = self.batches(kind, members, payload, self.next_request(action_of(kind)))
-            for client, reply in self.deliver(members, batches, phase.heartbeat, validator):
+            for client, reply in self.deliver(members, batches, phase.heartbeat, validator, work):
                 phase.advance(work(client))
                 if client.id == self._audited and kind == "query.score":
                     logits = reply.payload.tensors["logits"].tolist()
@@ -150,6 +150,7 @@ class Messenger:
         batches: Sequence[RequestBatch],
         waiting: Callable[[], None],
         validator: ReplyValidator = accept_any,
+        work: Work = lambda client: 1,
     ) -> Iterator[tuple[ClientInfo, Reply]]:
         watch = Watch(
             lambda position, failure: self._miss(members[position], failure),
@@ -157,7 +158,7 @@ class Messenger:
             lambda position: self.dropouts.is_needed(members[position].id),
             validator,
         )
-        replies = self.transport.exchange(batches, watch)
+        replies = self.transport.exchange(batches, watch, list(map(work, members)))
         for client, batch, reply in zip(members, batches, replies, strict=True):
             if reply:
                 for header in (request.header for request in batch.requests):

@@ -60,17 +60,25 @@ class Transport:
     def __init__(self, grid: Grid, timeout: float, at_once: int | None = None) -> None:
         self.grid = grid
         self.deployed = is_deployed(grid)
+        self.has_workers = not (self.deployed or isinstance(grid, LocalGrid))
         self.timeout = timeout
         self.at_once = None if self.deployed else at_once  # sites share no machine
         self.bytes_up = 0
         self.bytes_down = 0
 
-    def exchange(self, batches: Sequence[RequestBatch], watch: Watch) -> Iterator[Reply | None]:
-        """Yield the replies in the order of the messages, with None for each that failed."""
+    def exchange(
+        self, batches: Sequence[RequestBatch], watch: Watch, work: Sequence[int] = ()
+    ) -> Iterator[Reply | None]:
+        """Yield the replies in the order of the messages, with None for each that failed.
+
+        Ray's workers get the messages with most `work` first, so that none is left to finish alone.
+        """
         flight = _Flight(self, batches, watch)
         # Weights come back as large as they went.
         size = max((batch.size for batch in batches), default=0)
         most = max(min(MAX_IN_FLIGHT, MAX_BYTES_IN_FLIGHT // (size or 1)), self.at_once or 2)
+        if work and len(batches) <= most and self.has_workers:  # every reply may be held back
+            flight.unsent = deque(sorted(flight.unsent, key=lambda position: -work[position]))
         began = time.monotonic()
         for position in range(len(batches)):
             flight.renew()
@@ -125,7 +133,7 @@ class _Flight:
         for position in ready:
             node = self.batches[position].node
             if self.pool or node in online:
-                self._push(position, node or self.pool[position % len(self.pool)])
+                self._push(position, node or self.pool[self.deliveries.total() % len(self.pool)])
             elif self.watch.is_needed(position):
                 self.held.append(position)
             else:

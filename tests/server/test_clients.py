@@ -11,6 +11,7 @@ from fedsyn.client.handler import RequestHandler
 from fedsyn.client.store import ClientStore
 from fedsyn.models.classifier import Classifier
 from fedsyn.protocol.local_grid import LocalGrid
+from fedsyn.protocol.messages import RequestBatch
 from fedsyn.runtime.devices import torch_threads
 from fedsyn.server import transport
 from fedsyn.training.objectives import Distillation
@@ -196,3 +197,20 @@ def test_no_more_clients_are_asked_at_once_than_the_config_allows(connect):
 
     connect("clients.at-once=2", grid=Counting)[0].sample(1).train()
     assert max(in_flight) == 2
+
+
+@pytest.mark.parametrize("has_workers", [True, False])
+def test_workers_get_the_largest_client_first_and_replies_keep_their_order(connect, has_workers):
+    asked = []
+
+    class Recording(LocalGrid):
+        def push_messages(self, messages):
+            asked.extend(RequestBatch.read(own.content).header.client for own in messages)
+            return super().push_messages(messages)
+
+    clients, _ = connect("clients.count=4", grid=Recording)
+    clients.transport.has_workers = has_workers
+    work = [2, 9, 1, 5]
+    replies = clients.ask("evaluate", clients.all, Payload(), lambda client: work[client.id])
+    assert [client.id for client, _ in replies] == [0, 1, 2, 3]
+    assert asked == ([1, 3, 0, 2] if has_workers else [0, 1, 2, 3])
