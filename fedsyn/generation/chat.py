@@ -38,9 +38,11 @@ def encode_chat(tokenizer: Any, chat: Chat) -> list[int]:
 
 
 def end_of_turn_tokens(tokenizer: Any, generation_config: Any) -> set[int]:
+    """Every special token counts, or a model could open another turn and write its role."""
     declared = generation_config.eos_token_id
     endings = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
-    return endings - {None}
+    special = {token for token, own in tokenizer.added_tokens_decoder.items() if own.special}
+    return (endings | special) - {None}
 
 
 def ending_tokens(tokenizer: Any, generation_config: Any) -> set[int]:

@@ -69,13 +69,12 @@ def test_a_prompt_that_cannot_work_is_refused(given, message):
         prompts_for(**given)
 
 
-def test_endings_come_from_the_model_and_from_line_breaks(generator_folder):
+def test_endings_are_the_declared_and_special_tokens_and_line_breaks(generator_folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(generator_folder)
-    declared = transformers.GenerationConfig(
-        eos_token_id=tokenizer.convert_tokens_to_ids(["<user>"])
-    )
+    tokenizer.add_tokens(["<b>"])  # It is not special, and so is part of a text.
+    declared = transformers.GenerationConfig(eos_token_id=tokenizer.convert_tokens_to_ids(["film"]))
     endings = tokenizer.convert_ids_to_tokens(list(ending_tokens(tokenizer, declared)))
-    assert set(endings) == {"<end>", "<user>", "\n"}
+    assert set(endings) == {"film", "<unk>", "<end>", "<system>", "<user>", "<assistant>", "\n"}
 
 
 def test_a_chat_is_encoded_with_the_models_template_or_as_plain_lines(generator_folder):
