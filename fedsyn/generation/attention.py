@@ -4,16 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from transformers.masking_utils import eager_mask
 
 NAME = "grouped"
 PLAIN_ATTENTION = ("llama", "qwen2", "qwen3")  # They use plain scaled dot-product attention.
-CONVERTED_AT_ONCE = 2**16  # A larger copy would get fresh memory each time, which is slow.
-
-# It holds the keys and values of each layer, as [heads, tokens, width].
-SharedPrefix = Sequence[tuple[Tensor, Tensor]]
 
 
 def attend_by_group(model: Any) -> None:
@@ -25,7 +22,7 @@ def attend_by_group(model: Any) -> None:
 
 
 def attends_by_group(model: Any) -> bool:
-    """If so, its forward pass takes the arguments `in_float64` and `shared_prefix`."""
+    """If so, its forward pass takes the arguments `in_float64` and `reserved`."""
     return model.config._attn_implementation == NAME
 
 
@@ -37,32 +34,41 @@ def _attend(
     mask: Tensor,
     scaling: float,
     in_float64: bool = False,
-    shared_prefix: SharedPrefix = (),
+    reserved: Sequence[Sequence[Tensor]] = (),
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """The KV cache is not copied for each query head, nor `shared_prefix` for each row.
+    """The KV cache is not copied for each query head.
 
-    Every row sees the shared prefix before its own keys, which alone `mask` covers.
+    A decoding step gives `reserved`: each layer's whole buffers, of which `keys` and `values` are
+    the filled part. Those of the keys must be stored transposed.
     """
     dtype = torch.float64 if in_float64 else queries.dtype
     by_head, by_group = (*queries.shape[:3], -1), (*keys.shape[:2], -1)
-    grouped = (queries * scaling).to(dtype).reshape(*by_group, queries.shape[3])
-    scores = _product(grouped, keys.mT).view(by_head).add_(mask).view(*by_group, keys.shape[2])
-    if shared_prefix:
-        shared_keys, shared_values = (own.to(dtype) for own in shared_prefix[layer.layer_idx])
-        scores = torch.cat([torch.einsum("bhqd,hkd->bhqk", grouped, shared_keys), scores], -1)
-    weights = scores.softmax(-1, dtype=torch.promote_types(dtype, torch.float32)).to(dtype)
-    on_prefix, on_own = weights.tensor_split([-keys.shape[2]], -1)
-    mixed = _product(on_own, values)
-    if shared_prefix:
-        mixed += torch.einsum("bhqk,hkd->bhqd", on_prefix, shared_values)
-    return mixed.to(values.dtype).view(by_head).transpose(1, 2), None
+    length, product = keys.shape[2], _weighted_rows if reserved else torch.matmul
+    if reserved:
+        keys, values = reserved[layer.layer_idx]
+    else:
+        keys, values = keys.to(dtype), values.to(dtype)
+    grouped = (queries * scaling).to(keys.dtype).reshape(*by_group, queries.shape[3])
+    scores = product(grouped, keys.mT).view(by_head)[..., :length] + mask
+    weights = scores.softmax(-1, dtype=torch.promote_types(dtype, torch.float32))
+    mixed = product(weights.to(values.dtype).view(*by_group, length), values)
+    return mixed.to(queries.dtype).view(by_head).transpose(1, 2), None
 
 
-def _product(left: Tensor, cached: Tensor) -> Tensor:
-    """Where `left` is more precise, convert only a few rows of the KV cache at a time."""
-    if left.dtype == cached.dtype:
-        return left @ cached
-    rows = max(CONVERTED_AT_ONCE // cached[0].numel(), 1)
-    parts = zip(left.split(rows), cached.split(rows), strict=True)
-    return torch.cat([few @ others.to(left.dtype) for few, others in parts])
+def _weighted_rows(weights: Tensor, matrices: Tensor) -> Tensor:
+    """Multiply `weights` by the first of the `matrices`, of which only the first rows are read.
+
+    For matrices this small, `embedding_bag` is twice as fast as a batched product. It also adds the
+    rows up one by one, so that neither the batch nor its padding changes a sum.
+    """
+    texts, heads, _, used = weights.shape
+    starts = torch.arange(texts * heads, dtype=torch.int32) * matrices.shape[2]
+    rows = starts.view(texts, heads, 1, 1) + torch.arange(used, dtype=torch.int32)
+    sums = F.embedding_bag(
+        rows.expand(weights.shape).reshape(-1, used),
+        matrices.view(-1, matrices.shape[3]),
+        mode="sum",
+        per_sample_weights=weights.reshape(-1, used),
+    )
+    return sums.view(*weights.shape[:3], -1)

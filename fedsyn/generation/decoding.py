@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from fedsyn.config.schema import GeneratorConfig
-from fedsyn.generation.attention import SharedPrefix, attends_by_group
-from fedsyn.generation.prefix_tree import additive_mask, build_trees, shared_length
+from fedsyn.generation.attention import attends_by_group
+from fedsyn.generation.prefix_tree import additive_mask, build_trees
 from fedsyn.generation.sampling import PADDING, candidates, draw
 from fedsyn.utils.errors import RunError
 
@@ -38,10 +38,9 @@ def decode(
     device, steps = model.device, uniforms.shape[1]
     width = max(map(len, prompts))
     history = torch.tensor([[PADDING] * (width - len(p)) + p for p in prompts], device=device)
-    # Each row keeps a token: a prompt of only one is rounded otherwise (see `build_trees`).
-    shared = shared_length(min(prompts)[:-1], max(prompts)) if attends_by_group(model) else 0
-    logits, layers, prefix = _prefill(model, prompts, shared, steps)
-    cache, more = Cache(layers=layers), {"shared_prefix": prefix} if shared else {}
+    logits, layers = _prefill(model, prompts, steps)
+    cache = Cache(layers=layers)
+    more = {"reserved": [layer.reserved for layer in layers]} if attends_by_group(model) else {}
 
     uniforms = uniforms.to(device)
     rows = torch.arange(len(prompts), device=device)  # These rows are unfinished.
@@ -78,11 +77,10 @@ def decode(
             rows, history = rows[kept], history[kept]
 
         real = history != PADDING
-        cached = real[:, None, None, : real.shape[1] - shared]  # The padding stays on the left.
         output = model(
             input_ids=history[:, -1:],
             position_ids=real.sum(1, keepdim=True) - 1,
-            attention_mask=additive_mask(cached, model.dtype),
+            attention_mask=additive_mask(real[:, None, None], model.dtype),
             cache=cache,
             use_cache=True,
             **more,
@@ -106,13 +104,15 @@ def _draw_guided(
 class _PreallocatedLayer(DynamicLayer):
     """A layer's KV cache, allocated once. `DynamicLayer` copies its cache at every step."""
 
-    def __init__(self, like: Any, rows: int, length: int, room: int) -> None:
+    def __init__(self, like: Any, rows: int, length: int, room: int, transposed: bool) -> None:
         super().__init__()
         self.lazy_initialization(like.keys, like.values)
         self.reserved = [
             states.new_empty(rows, states.shape[1], length + room, states.shape[3])
             for states in (like.keys, like.values)
         ]
+        if transposed:  # The keys' empty places are then read too, so they must hold numbers.
+            self.reserved[0] = like.keys.new_zeros(self.reserved[0].mT.shape).mT
         self.length = length
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -127,18 +127,15 @@ class _PreallocatedLayer(DynamicLayer):
 
 
 def _prefill(
-    model: Any, prompts: Sequence[list[int]], shared: int, room: int
-) -> tuple[Tensor, list[_PreallocatedLayer], SharedPrefix]:
-    """Return the first token's logits and a KV cache with one right-aligned row per prompt.
-
-    The `shared` tokens with which all prompts begin are left out of it, and returned once.
-    """
-    width = max(map(len, prompts)) - shared
+    model: Any, prompts: Sequence[list[int]], room: int
+) -> tuple[Tensor, list[_PreallocatedLayer]]:
+    """Return the first token's logits and a KV cache with one right-aligned row per prompt."""
+    width = max(map(len, prompts))
     layers: list[_PreallocatedLayer] = []
     first_logits: dict[int, Tensor] = {}
     for rows, tree in build_trees(prompts, model.device):
         # Padding repeats the first node, which the mask then hides.
-        padded = [[0] * (width - len(path[shared:])) + path[shared:] for path in tree.paths]
+        padded = [[0] * (width - len(path)) + path for path in tree.paths]
         nodes = torch.tensor(padded, device=model.device)
         ends, end_of_row = nodes[:, -1].unique(return_inverse=True)
         cache = DynamicCache()
@@ -146,12 +143,14 @@ def _prefill(
         logits = model(**inputs, cache=cache, use_cache=True, logits_to_keep=ends).logits[0]
         first_logits.update(zip(rows, logits[end_of_row], strict=True))
         computed: list[Any] = cache.layers
-        layers = layers or [_PreallocatedLayer(own, len(prompts), width, room) for own in computed]
+        layers = layers or [
+            _PreallocatedLayer(own, len(prompts), width, room, attends_by_group(model))
+            for own in computed
+        ]
         for layer, source in zip(layers, computed, strict=True):
             for reserved, states in zip(layer.reserved, (source.keys, source.values), strict=True):
                 reserved[rows, :, :width] = states[0][:, nodes].transpose(0, 1)
-    prefix = [(own.keys[0, :, :shared], own.values[0, :, :shared]) for own in computed]
-    return torch.stack([first_logits[row] for row in range(len(prompts))]).float(), layers, prefix
+    return torch.stack([first_logits[row] for row in range(len(prompts))]).float(), layers
 
 
 def _fill_gaps(finished: Tensor, layers: Sequence[_PreallocatedLayer]) -> Tensor:

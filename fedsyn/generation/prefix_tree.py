@@ -64,7 +64,7 @@ def build_trees(
     nodes, most = 0, MAX_NODES if device.type == "cpu" else MAX_NODES_ON_GPU
     for row in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[row]
-        new_nodes = len(sequence) - shared_length(previous, sequence)
+        new_nodes = len(sequence) - _shared_length(previous, sequence)
         is_apart = new_nodes == len(sequence) or len(previous) == 1
         is_full = nodes + new_nodes > max(most, 2 * len(sequence))
         if not groups or (new_nodes and (is_apart or is_full)):
@@ -76,6 +76,6 @@ def build_trees(
     return [(rows, PrefixTree.of([sequences[row] for row in rows])) for rows in groups]
 
 
-def shared_length(first: list[int], second: list[int]) -> int:
+def _shared_length(first: list[int], second: list[int]) -> int:
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
