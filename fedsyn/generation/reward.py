@@ -18,9 +18,12 @@ from fedsyn.generation.backend import Completion, Preference, Trace
 from fedsyn.generation.bfloat16 import in_bfloat16
 from fedsyn.generation.int8 import using
 from fedsyn.generation.prefix_tree import build_trees
-from fedsyn.runtime.arithmetic import fast_arithmetic
+from fedsyn.runtime.arithmetic import backward_in_turn, fast_arithmetic, shard_count
 from fedsyn.utils.errors import InputError
 from fedsyn.utils.files import atomically
+
+# On a CPU, small micro-batches take no longer, need less memory, and let two cores overlap.
+MICRO_BATCH_TOKENS_ON_CPU = 128
 
 
 def policy_loss(new: Tensor, old: Tensor, rewards: Tensor, clip_range: float) -> Tensor:
@@ -83,6 +86,11 @@ class RewardTrainer:
                 f"names of its attention projections. ({error})"
             ) from error
         model.eval()
+        wanted, is_cpu = settings.gradient_checkpointing, model.device.type == "cpu"
+        self.recomputes = model.device.type == "cuda" if wanted is None else wanted
+        self.most_tokens = settings.micro_batch_tokens
+        if is_cpu:
+            self.most_tokens = min(self.most_tokens, MICRO_BATCH_TOKENS_ON_CPU)
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self.optimizer = torch.optim.AdamW(self.parameters, lr=settings.learning_rate, fused=True)
 
@@ -94,12 +102,15 @@ class RewardTrainer:
         size, rewards = self.settings.train_batch_size, rewards.to(self.model.device)
         with self._training_mode():
             for start in range(0, len(traces), size):
-                batch, earned = traces[start : start + size], rewards[start : start + size]
-                # Logits are large, so each micro-batch's are freed before the next is computed.
-                for part in _micro_batches(batch, self.settings.micro_batch_tokens):
-                    loss = self._loss(batch[part], earned[part], on_policy=start == 0)
-                    (loss * (len(batch[part]) / len(batch))).backward()
-                self._optimizer_step()
+                # Sorting puts prompts with a common prefix into the same micro-batch.
+                rows = range(len(traces))[start : start + size]
+                order = sorted(rows, key=lambda row: traces[row][0].prompt_ids)
+                batch, earned = [traces[row] for row in order], rewards[order]
+                self._step(
+                    self._loss(batch[part], earned[part], on_policy=start == 0)
+                    * (len(batch[part]) / len(batch))
+                    for part in _micro_batches(batch, self.most_tokens)
+                )
                 advance(len(batch))
 
     def prefer(
@@ -113,12 +124,14 @@ class RewardTrainer:
                 batch = [pairs[row] for row in order[start : start + size]]
                 # A pair is joined into one trace, so that it stays in one micro-batch.
                 joined = [[*better, *worse] for better, worse in batch]
-                for part in _micro_batches(joined, self.settings.micro_batch_tokens):
-                    with torch.no_grad(), self.adapter.disable_adapter():
-                        reference = self._margins(batch[part])
-                    losses = -F.logsigmoid(beta * (self._margins(batch[part]) - reference))
-                    (losses.sum() / len(batch)).backward()
-                self._optimizer_step()
+                parts = [batch[part] for part in _micro_batches(joined, self.most_tokens)]
+                # This freezes the adapter, so it must end before any backward pass begins.
+                with torch.no_grad(), self.adapter.disable_adapter():
+                    references = list(map(self._margins, parts))
+                self._step(
+                    -F.logsigmoid(beta * (self._margins(part) - reference)).sum() / len(batch)
+                    for part, reference in zip(parts, references, strict=True)
+                )
                 advance(len(batch))
 
     def save(self, folder: Path) -> None:
@@ -142,7 +155,11 @@ class RewardTrainer:
         better, worse = log_probs(self.model, completions).view(len(pairs), 2, -1).sum(2).T
         return better - worse
 
-    def _optimizer_step(self) -> None:
+    def _step(self, losses: Iterator[Tensor]) -> None:
+        """Take a step on the sum of the micro-batches' losses, whose logits are freed in turn."""
+        # Recomputing redraws the dropout masks, which a forward pass must not do meanwhile.
+        overlap = not self.recomputes and shard_count(self.model.device) > 1
+        backward_in_turn(losses, overlap)
         torch.nn.utils.clip_grad_norm_(self.parameters, self.settings.max_grad_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -162,9 +179,7 @@ class RewardTrainer:
         for name, module in self.model.named_modules():
             module.training = "lora_dropout" in name
         # transformers' own checkpointing needs training mode, which would turn that dropout on.
-        wanted = self.settings.gradient_checkpointing
-        recompute = self.model.device.type == "cuda" if wanted is None else wanted
-        modules = self.model.modules() if recompute else []
+        modules = self.model.modules() if self.recomputes else []
         layers = [layer for layer in modules if isinstance(layer, GradientCheckpointingLayer)]
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
@@ -42,13 +42,25 @@ def parallel_map(work: Callable[[A], B], parts: Sequence[A], shards: int) -> lis
     """Run parts on separate threads, since threads that share one matmul wait for each other."""
     if shards == 1:
         return list(map(work, parts))
-    each = torch.get_num_threads() // shards
-    with torch_threads(each):
-        pool = ThreadPoolExecutor(shards, initializer=torch.set_num_threads, initargs=(each,))
-        try:
-            return list(pool.map(work, parts))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    with _pool(shards, torch.get_num_threads() // shards) as pool:
+        return list(pool.map(work, parts))
+
+
+def backward_in_turn(losses: Iterable[Tensor], overlap: bool) -> None:
+    """Backpropagate each loss. With `overlap`, half of the threads compute the next meanwhile.
+
+    Random numbers are still drawn, and gradients added up, in the losses' order.
+    """
+    if not overlap:
+        for loss in losses:
+            loss.backward()
+        return
+    with _pool(1, torch.get_num_threads() // 2) as pool:
+        running: Future[None] = pool.submit(lambda: None)
+        for loss in losses:
+            running.result()
+            running = pool.submit(loss.backward)
+        running.result()
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -61,6 +73,17 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 def cpu_capabilities() -> dict[str, Any]:
     """Older versions of PyTorch tell none."""
     return getattr(torch.cpu, "get_capabilities", dict)()
+
+
+@contextmanager
+def _pool(workers: int, threads: int) -> Iterator[ThreadPoolExecutor]:
+    """Each worker, and the caller too, computes on that many threads."""
+    with torch_threads(threads):
+        pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads,))
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _mkl_is_slow() -> bool:

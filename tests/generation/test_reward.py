@@ -1,4 +1,6 @@
 import copy
+import itertools
+import threading
 import weakref
 
 import peft
@@ -11,6 +13,8 @@ from fedsyn.generation.generator import Generator, labels_of
 from fedsyn.generation.in_process import InProcessBackend
 from fedsyn.generation.prompts import Prompts
 from fedsyn.generation.reward import RewardTrainer, log_probs, policy_loss
+from fedsyn.runtime.arithmetic import backward_in_turn
+from fedsyn.runtime.devices import torch_threads
 from fedsyn.training.objectives import agreement
 from fedsyn.utils.seeds import derive_seed
 from tests import toy
@@ -127,6 +131,36 @@ def test_micro_batches_bound_the_logits_and_checkpointing_the_activations(make_g
     in_parts, part_logits = most_kept(micro_batch_tokens=20)
     assert all_logits > 80 and part_logits <= 20 and in_parts < everything
     assert most_kept(gradient_checkpointing=True)[0] < everything / 4
+
+
+@pytest.mark.parametrize("method", ["reinforce", "prefer"])
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_overlapping_the_passes_changes_no_weight(make_generator, method, recomputes):
+    def trained(threads):
+        generator = make_generator(
+            lora_dropout=0.5, micro_batch_tokens=20, gradient_checkpointing=recomputes
+        )
+        samples, workers = generator.write(32, seed=0), set()
+        generator.trainer.parameters[0].register_hook(lambda _: workers.add(threading.get_ident()))
+        with torch_threads(threads):
+            if method == "reinforce":
+                generator.reinforce(samples, torch.linspace(-1, 1, len(samples)), seed=0)
+            else:
+                pairs = [(a.trace, b.trace) for a, b in itertools.pairwise(samples)]
+                generator.prefer(pairs, 0.3, 0, lambda _: None)
+        return generator.trainer.parameters, workers != {threading.get_ident()}
+
+    (alone, _), (together, overlapped) = trained(1), trained(2)
+    assert overlapped != recomputes
+    exactly = {} if recomputes else {"atol": 0, "rtol": 0}  # Two threads in one product may round.
+    torch.testing.assert_close(together, alone, **exactly)
+
+
+@pytest.mark.parametrize("failing", [0, 2])
+def test_an_error_in_an_overlapped_backward_pass_is_raised(failing):
+    losses = [torch.ones((), requires_grad=place != failing) for place in range(3)]
+    with torch_threads(2), pytest.raises(RuntimeError, match="does not require grad"):
+        backward_in_turn(losses, overlap=True)
 
 
 def test_later_steps_stop_pushing_a_text_that_has_already_moved():

@@ -87,7 +87,7 @@ class GeneratorConfig(Settings):
     lora_modules: Names | None = None
     """It adapts these layers, or else query and value."""
     micro_batch_tokens: Count = 512
-    """Training holds this many tokens' logits in memory."""
+    """Training takes at most this many tokens in a pass."""
     gradient_checkpointing: bool | None = None
     """If true, training recomputes activations to save memory. Unset, it does on a GPU."""
 
