@@ -5,12 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import transformers
 
 from fedsyn import InputError, RunError, load_config
 from fedsyn.config.schema import GeneratorConfig
 from fedsyn.generation.backend import Chat
 from fedsyn.generation.served.launch import Hosting, arguments, find_executable, own_server
 from fedsyn.generation.served.openai import sentence_in
+from fedsyn.generation.served.vllm import stop_tokens
 from fedsyn.launch.superlink import private_environment
 from fedsyn.runs.planning import make_plan
 from fedsyn.utils.network import free_port
@@ -77,6 +79,13 @@ def test_the_server_gets_its_own_tools_and_the_users_home(tmp_path, monkeypatch)
     with pytest.raises(RunError, match="has ended"), own_server(settings, hosting, False, print):
         pass
     assert Path.home() != home and hosting.log.read_text() == f"{home} 0\nits own\n"
+
+
+def test_vllm_stops_at_every_special_token_that_the_model_can_write(generator_folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(generator_folder)
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    stops = tokenizer.convert_ids_to_tokens(stop_tokens(generator_folder, tokenizer))
+    assert set(stops) == {"<unk>", "<end>", "<system>", "<user>", "<assistant>"}
 
 
 def test_a_model_whose_adapter_vllm_cannot_serve_is_refused_unless_it_is_frozen(classifier_folder):

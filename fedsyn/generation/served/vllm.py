@@ -9,12 +9,19 @@ from fedsyn.generation.chat import continuation, encode_chat, end_of_turn_tokens
 from fedsyn.generation.served import probes
 from fedsyn.generation.served.adapters import Adapters
 from fedsyn.generation.served.endpoint import Endpoint, Json, Refused
-from fedsyn.models.hub import load_generation_config, load_tokenizer
+from fedsyn.models.hub import load_generation_config, load_model_config, load_tokenizer
 from fedsyn.utils.errors import RunError
 from fedsyn.utils.seeds import derive_seed
 
 # This requires one line with a letter or digit, so a pair's sentence cannot be left empty.
 SENTENCE = r"[^\n]*[^\x00-/:-@\[-`{-\x7f][^\n]*\n*"
+
+
+def stop_tokens(model: str, tokenizer: Any) -> list[int]:
+    """vLLM refuses a token beyond the model's outputs, such as a tokenizer may have for images."""
+    outputs = load_model_config(model).get_text_config().vocab_size
+    endings = end_of_turn_tokens(tokenizer, load_generation_config(model))
+    return sorted(token for token in endings if token < outputs)
 
 
 class VllmBackend(Backend):
@@ -69,7 +76,6 @@ class VllmBackend(Backend):
     def _sampling_fields(self, pairs: bool) -> Json:
         """Give every setting, since the server takes missing ones from the model's defaults."""
         settings = self.settings
-        endings = end_of_turn_tokens(self.tokenizer, load_generation_config(settings.model))
         return {
             "max_tokens": settings.max_new_tokens,
             "temperature": settings.temperature,
@@ -81,7 +87,7 @@ class VllmBackend(Backend):
             "frequency_penalty": 0.0,
             "vllm_xargs": {"no_repeat_ngram_size": settings.no_repeat_ngram_size},
             "stop": ["\n"],
-            "stop_token_ids": sorted(endings),
+            "stop_token_ids": stop_tokens(settings.model, self.tokenizer),
             "logprobs": 0,
             "return_token_ids": True,
             **({"structured_outputs": {"regex": SENTENCE}} if pairs else {}),
