@@ -16,7 +16,9 @@ PLUS = [
     "strategy.fedstg-plus.passes=6",
     "rounds=1",
 ]
-BORROWING = "strategy.fedstg-plus.borrowed-texts=400"
+# A client borrows only as many texts as it has rows, and with few the threshold is often off.
+ROWS = 1200
+BORROWING = f"strategy.fedstg-plus.borrowed-texts={ROWS}"
 PAIRS = ['data.text=["text", "second"]', 'prompt.parts=["First", "Second"]']
 
 
@@ -52,7 +54,7 @@ def test_mixing_by_hand(counts, expected):
 def with_one_label_each(run_locally, toy_config, tmp_path):
     """The labels are flipped, so nothing that the generator knows can pass for their teaching."""
     files = [
-        toy.write_reviews(tmp_path / f"{label}.csv", 300, seed, flipped=True, labels=[label])
+        toy.write_reviews(tmp_path / f"{label}.csv", ROWS, seed, flipped=True, labels=[label])
         for seed, label in enumerate(toy.WORDS)
     ]
     config, shared = sites.simulating(toy_config, files), [*PLUS, sites.LABELS, "clients.count=2"]
